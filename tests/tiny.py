@@ -150,9 +150,30 @@ def random_net(family, **changes):
     return net.eval()
 
 
-def save(net, folder, tokenizer=None):
+#: A chat template that writes BOS and today's date, and trims messages, as Llama 3.2's does.
+CHAT = (
+    "{{ bos_token }}{{ strftime_now('%d %b %Y') }}\n"
+    "{% for m in messages %}{{ m.role }}: {{ m.content | trim }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}assistant:\n{% endif %}"
+)
+
+
+def chat_tokenizer(template=CHAT, bos=True):
+    """`byte_level` with a template. Its one more token, `<|end|>`, has a row in every tiny model."""
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=byte_level(bos=bos), bos_token="<|endoftext|>", eos_token="<|endoftext|>"
+    )
+    tokenizer.add_tokens(["<|end|>"], special_tokens=True)
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+def save(net, folder, tokenizer=None, chat=False):
     net.save_pretrained(folder)
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer or byte_level()).save_pretrained(folder)
+    wrapped = (
+        chat_tokenizer() if chat else PreTrainedTokenizerFast(tokenizer_object=tokenizer or byte_level())
+    )
+    wrapped.save_pretrained(folder)
     return str(folder)
 
 

@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig
 from lesion.core.errors import LesionError
 from lesion.core.model import hardware, hub, legacy, sizes
 from lesion.core.model.card import Card
+from lesion.core.model.chat import ChatTemplate
 from lesion.core.model.check import require_sound
 from lesion.core.model.families import FAMILIES, Family, find_family
 from lesion.core.model.model import Model
@@ -78,12 +79,21 @@ def _shape(skeleton: Any, family: Family) -> Shape:
     )
 
 
-def _tokens(name: str, tokenizer: Any) -> Tokens:
+def _endings(*sources: Any) -> set[int]:
+    """The EOS ids of a tokenizer and of configurations, each of which may have none, one or a list."""
+    found = [getattr(source, "eos_token_id", None) for source in sources]
+    return {
+        token for ids in found for token in (ids if isinstance(ids, list) else [ids]) if token is not None
+    }
+
+
+def _tokens(name: str, tokenizer: Any, *configs: Any) -> Tokens:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     # Given no files, transformers builds a tokenizer of special tokens alone.
     if backend is None or backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):
         raise LesionError(f"{name} has no tokenizer that Lesion can read. Put its tokenizer.json beside it.")
-    return Tokens(backend)
+    template = ChatTemplate(tokenizer) if tokenizer.chat_template else None
+    return Tokens(backend, template, _endings(tokenizer, *configs))
 
 
 def _family(net: Any) -> Family:
@@ -114,10 +124,12 @@ def describe(spec: ModelSpec, here: bool = True) -> Card:
         precision = hardware.choose_precision(spec.name, spec.precision, parameters, embeddings, room)
         identity = Identity(spec.name, revision, precision, parameters)
         if old := legacy.FORMATS.get(raw["model_type"]):
-            tokens = Tokens(old.tokenizer(hub.fetch(spec.name, revision, old.tokenizer_file)))
+            tokens = Tokens(
+                old.tokenizer(hub.fetch(spec.name, revision, old.tokenizer_file)), endings=_endings(config)
+            )
         else:
             tokens = _tokens(
-                spec.name, AutoTokenizer.from_pretrained(spec.name, **_source(spec.name, revision))
+                spec.name, AutoTokenizer.from_pretrained(spec.name, **_source(spec.name, revision)), config
             )
         return Card(
             identity, device, _shape(skeleton, family), family, tokens, config, architecture, embeddings
@@ -208,7 +220,7 @@ def adopt(net: Any, tokenizer: Any) -> Model:
     for parameter in net.parameters():
         weights.update(parameter.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     identity = Identity(name, f"{IN_MEMORY}{weights.hexdigest()[:32]}", precision, parameters)
-    shape, tokens = _shape(net, family), _tokens(name, tokenizer)
+    shape, tokens = _shape(net, family), _tokens(name, tokenizer, net.config, net.generation_config)
     model = Model(
         Card(identity, str(net.device), shape, family, tokens, net.config, type(net), embeddings), net
     )

@@ -2,7 +2,7 @@ import pytest
 import tiny
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, processors
+from tokenizers import Tokenizer, decoders, models, processors
 
 from lesion.core import LesionError
 from lesion.core.data.spacing import spaced
@@ -34,7 +34,16 @@ def test_pieces_spell_the_text(tokens, text):
 def test_labels_show_spaces_and_partial_characters():
     tokens = Tokens(tiny.byte_level())
     assert "".join(tokens.labels(tokens.encode("Größe 雪山\n"))) == "Größe␣雪山↵"
-    assert tokens.labels(tokens.encode("🦉")) == ["\\xf0", "\\x9f", "\\xa6", "\\x89"]
+    owl = tokens.encode("🦉")
+    assert tokens.labels(owl) == ["🦉(1/4)", "🦉(2/4)", "🦉(3/4)", "🦉(4/4)"]
+    assert tokens.labels(owl[:2]) == [tokens.label(token) for token in owl[:2]] == ["\\xf0", "\\x9f"]
+
+
+def test_a_piece_that_straddles_characters_shows_both():
+    vocabulary = {"Ġé": 0, "Ľªå": 1, "±±": 2}  # the bytes of " 雪山", cut inside both characters
+    backend = Tokenizer(models.BPE(vocabulary, []))
+    backend.decoder = decoders.ByteLevel()
+    assert Tokens(backend).labels((0, 1, 2)) == ["␣雪(1/2)", "雪(2/2)山(1/2)", "山(2/2)"]
 
 
 def test_a_space_belongs_to_the_answer_wherever_it_was_typed(tokens):
