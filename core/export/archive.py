@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from lesion.core.charts.catalogue import figures
 from lesion.core.errors import LesionError, first_line
 from lesion.core.findings import finding
-from lesion.core.runs.files import atomic
+from lesion.core.runs.files import atomic, is_plain_name
 from lesion.core.runs.run import Run, folder_of, model_of, shape_of
 from lesion.core.runs.store import Store
 from lesion.core.studies.settings import from_record
@@ -20,7 +20,16 @@ MAX_BYTES = 2_000_000_000  # packed or unpacked
 MAX_FILES = 1000
 MAX_CELLS = 300_000_000  # in one table
 _MAX_JSON = 200_000_000
-_MEMBER = re.compile(r"(run|title)\.json|[a-z]{1,40}/(stage\.json|[a-z_]{1,60}\.parquet)")
+
+
+def _is_member(name: str) -> bool:
+    """Whether a run's folder could hold this path."""
+    stage, _, file = name.partition("/")
+    if not file:
+        return name in ("run.json", "title.json")
+    return (
+        is_plain_name(stage) and is_plain_name(file) and (file == "stage.json" or file.endswith(".parquet"))
+    )
 
 
 def pack(run: Run) -> bytes:
@@ -50,7 +59,7 @@ def _extract(source: Path | io.BytesIO, folder: Path) -> None:
                 f"The archive is past the limits of {MAX_FILES:,} files and {MAX_BYTES // 10**9} GB unpacked. Copy "
                 "the run's folder into the store's `runs` folder instead."
             )
-        if odd := [member.filename for member in members if not _MEMBER.fullmatch(member.filename)]:
+        if odd := [member.filename for member in members if not _is_member(member.filename)]:
             raise ValueError(f"it holds {odd[0][:100]!r}")
         archive.extractall(folder, members)
     for path in folder.glob("*/*.parquet"):

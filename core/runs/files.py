@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -13,6 +14,14 @@ from lesion.core.errors import LesionError, NewerFormat, first_line
 
 #: The layout of the store and of run.json. A newer one is refused, never guessed at.
 FORMAT = 1
+_UNSAFE = re.compile(r'[\x00-\x1f/\\:*?"<>|]|^\.|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.IGNORECASE)
+
+
+def is_plain_name(name: object) -> bool:
+    """Whether this can name a visible file within a folder, on any system."""
+    return (
+        isinstance(name, str) and 0 < len(name.encode(errors="replace")) <= 200 and not _UNSAFE.search(name)
+    )
 
 
 def remove(path: Path) -> None:

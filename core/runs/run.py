@@ -1,7 +1,6 @@
 """A stored run: its record, and a folder of tables for each finished stage."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +13,7 @@ import pyarrow.parquet as pq
 from lesion.core.errors import LesionError, NewerFormat
 from lesion.core.model.spec import ModelSpec
 from lesion.core.model.units import Shape
-from lesion.core.runs.files import FORMAT, atomic, read_versioned, remove
+from lesion.core.runs.files import FORMAT, atomic, is_plain_name, read_versioned, remove
 
 Tables = Mapping[str, pd.DataFrame]
 
@@ -64,7 +63,7 @@ class Run(Tables):
                 # A damaged stage counts as not run, so that running again mends it.
                 with suppress(LesionError, KeyError, TypeError):
                     record = read_versioned(path)
-                    if all(re.fullmatch("[a-z_]+", name) for name in record["tables"]):
+                    if all(map(is_plain_name, record["tables"])):
                         records[path.parent.name] = record
         return dict(sorted(records.items(), key=lambda item: item[1]["order"]))
 
@@ -129,6 +128,8 @@ def has_stage(folder: Path, stage: str) -> bool:
 
 
 def write_stage(folder: Path, stage: str, tables: Tables, **facts: Any) -> None:
+    if odd := [name for name in (stage, *tables) if not is_plain_name(name)]:
+        raise ValueError(f"{odd[0]!r} cannot name a file, so it cannot name a stage or a table")
     with atomic(folder / stage) as draft:
         draft.mkdir()
         for name, table in tables.items():

@@ -16,6 +16,7 @@ from lesion.core.export import archive
 from lesion.core.export.formats import as_image
 from lesion.core.export.report import report
 from lesion.core.findings import finding
+from lesion.core.runs.run import folder_of, stage_tables, write_stage
 from lesion.core.runs.store import Store
 
 MARKUP = "Pay $4 or $9 for <b>a_b_c</b> *now* :red[x]"
@@ -35,6 +36,34 @@ def test_every_figure_of_a_study_draws_and_every_stage_has_its_sentence(finished
         assert re.search(r"n = \d|one prompt|single", " ".join(texts(chart))), name
     for stage in run.record["stages"][1:]:
         assert re.fullmatch(r"(?!.*\bnan\b).*\d.*\.", finding(stage, run, run.record["settings"]))
+
+
+def test_a_sentence_and_its_figure_give_the_numbers_of_their_table(finished):
+    run = finished["arithmetic"]
+    heads, knockout = run["heads"], run["knockout"]
+    top = heads.loc[heads["effect"].abs().idxmax()]
+    name, sentence = f"{int(top['layer'])}.{int(top['head'])}", finding("patch", run, run.record["settings"])
+    assert f"{name} at {top['effect']:.1%} [{top['low']:.1%}, {top['high']:.1%}]" in sentence.replace(
+        "−", "-"
+    )
+    assert f"over {(run['samples']['role'] == 'identify').sum()} pairs" in sentence
+    last = knockout[knockout["order"] == "effect"].sort_values("k").iloc[-1]
+    sentence = finding("knockout", run, run.record["settings"])
+    assert f"top {last['k']} heads" in sentence
+    assert f"{last['accuracy']:.0%} [{last['low']:.0%}, {last['high']:.0%}]" in sentence
+    assert any(f"n = {heads['n'].iloc[0]}" in text for text in texts(figures(run)["heads"]))
+
+
+def test_any_name_that_a_file_can_have_names_a_stage_or_a_table(finished, store, tmp_path):
+    run = archive.unpack(io.BytesIO(archive.pack(finished["pairs"])), Store())
+    table, facts = pd.DataFrame({"a": [1]}), {"order": 99, "seconds": 0, "workers": [], "notes": []}
+    write_stage(folder_of(run), "Top-10 v2", {"seed_1": table, "größe.x": table}, **facts)
+    moved = archive.unpack(io.BytesIO(archive.pack(run)), Store(tmp_path / "other"))
+    assert stage_tables(moved)["Top-10 v2"] == ["seed_1", "größe.x"]
+    pd.testing.assert_frame_equal(moved["seed_1"], table)
+    for name in ("../up", "a/b", "a\\b", ".hidden", "C:x", "nul", ""):
+        with pytest.raises(ValueError, match="cannot name"):
+            write_stage(folder_of(run), "other", {name: table}, **facts)
 
 
 def test_a_head_map_is_centred_on_zero_with_layers_in_order():
