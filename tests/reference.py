@@ -29,6 +29,7 @@ class Reference:
         )
         self.layers = getattr(self.net.base_model, layers)
         self.heads = self.net.config.num_attention_heads
+        self.dense = not any(hasattr(layer.mlp, "experts") for layer in self.layers)
 
     def run(self, ids, edit=None, inputs=None):
         """Logits, and every value by (site, layer). `edit(site, layer, x)` changes x (positions × columns) in place."""
@@ -60,7 +61,12 @@ class Reference:
                     stack.enter_context(
                         owner.register_forward_pre_hook(lambda _, a, s=site, n=n: (visit(s, n, a[0]), *a[1:]))
                     )
-                for site, owner in (("neuron", layer.get_submodule(self.act)), ("mlp", layer.mlp)):
+                outputs = {"mlp": layer.mlp}
+                if self.dense:
+                    outputs["neuron"] = layer.get_submodule(self.act)
+                else:
+                    seen["neuron", n] = torch.zeros(len(ids if inputs is None else inputs), 0)
+                for site, owner in outputs.items():
                     stack.enter_context(
                         owner.register_forward_hook(lambda _, a, out, s=site, n=n: visit(s, n, out))
                     )

@@ -102,7 +102,11 @@ def word_level():
 
 
 _GROUPED = {"num_key_value_heads": 2}
-#: Each family's awkward settings: grouped heads, a head width that is not hidden / heads, caps, windows.
+_MIXED_WINDOWS = {
+    "sliding_window": 4,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+}
+#: Each dense family's awkward settings: grouped heads, a head width that is not hidden / heads, caps, windows.
 AWKWARD = {
     "gpt2": {"n_inner": 48, "scale_attn_by_inverse_layer_idx": True},
     "llama": {
@@ -128,7 +132,32 @@ AWKWARD = {
     "phi": _GROUPED | {"qk_layernorm": True},
     "phi3": _GROUPED | {"sliding_window": 4},
     "gpt_neox": {"use_parallel_residual": True},
+    "gemma3_text": _GROUPED | _MIXED_WINDOWS | {"head_dim": 12, "query_pre_attn_scalar": 5},
+    "olmo2": _GROUPED,
+    "olmo3": _GROUPED | _MIXED_WINDOWS,
+    "granite": _GROUPED
+    | {
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.2,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 1.5,
+    },
+    "cohere": _GROUPED | {"use_qk_norm": True, "logit_scale": 0.7},
 }
+_ROUTED = _GROUPED | {"num_experts_per_tok": 2}
+#: The same for mixtures of experts, which have heads and MLPs but no neurons.
+EXPERTS = {
+    "mixtral": _ROUTED | {"num_local_experts": 4, "sliding_window": 4},
+    "qwen3_moe": _ROUTED
+    | {"num_experts": 4, "moe_intermediate_size": 16, "mlp_only_layers": [0], "head_dim": 16},
+    "olmoe": _ROUTED | {"num_experts": 4, "clip_qkv": 1.5},
+}
+FAMILIES = AWKWARD | EXPERTS
+
+
+def present(model, units):
+    """Those of these units that the model has: in a mixture of experts, all but the neurons."""
+    return type(units)(unit for unit in units if unit.kind != "neuron" or model.shape.neurons)
 
 
 def random_net(family, **changes):
@@ -142,7 +171,7 @@ def random_net(family, **changes):
     }
     torch.manual_seed(0)
     net = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(family, **sizes | AWKWARD.get(family, {}) | changes)
+        AutoConfig.for_model(family, **sizes | FAMILIES.get(family, {}) | changes)
     )
     with torch.no_grad():  # large enough that every head, norm and bias matters
         for parameter in net.parameters():

@@ -5,43 +5,92 @@ from typing import Any
 
 
 @dataclass(frozen=True)
+class Wiring:
+    """What the edge pass needs to know of a layer: the norms around attention and MLP, and q, k and v."""
+
+    attention_norm: str = "input_layernorm"
+    mlp_norm: str = "post_attention_layernorm"  # the same as `attention_norm` where the two share one
+    after_attention: str | None = None  # a norm of the output, before it joins the residual stream
+    after_mlp: str | None = None
+    qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # in the attention module; one name if fused
+    by_head: bool = False  # whether the fused output is q, k and v of one head after another
+
+
+@dataclass(frozen=True)
 class Family:
-    layers: str  # in the base model
-    final_norm: str
-    attention: str  # in a layer
-    projection: str  # in the attention module; its input is `z`
-    activation: str  # in the layer's `mlp`; its outputs are the neurons
-    down: str
+    """The names of an architecture's modules. The defaults are Llama's."""
+
+    layers: str = "layers"  # in the base model
+    final_norm: str = "norm"
+    attention: str = "self_attn"  # in a layer
+    projection: str = "o_proj"  # in the attention module; its input is `z`
+    activation: str = "act_fn"  # in the layer's `mlp`; its outputs are the neurons
+    down: str = "down_proj"
+    experts: bool = False  # whether MLPs are mixtures of experts, which have neither of the last two
+    wiring: Wiring | None = Wiring()  # None where q and k are normalised across heads
 
     def fits(self, base: Any) -> bool:
-        """Whether a base model has these modules, in every layer."""
-        paths = (f"{self.attention}.{self.projection}", f"mlp.{self.activation}", f"mlp.{self.down}")
+        """Whether a base model has these modules, in every layer. Some of a mixture's may be dense."""
+        in_mlp = ["mlp"] if self.experts else [f"mlp.{self.activation}", f"mlp.{self.down}"]
         try:
             base.get_submodule(self.final_norm)
-            found = [layer.get_submodule(p) for layer in base.get_submodule(self.layers) for p in paths]
+            layers = list(base.get_submodule(self.layers))
+            for layer in layers:
+                for path in (f"{self.attention}.{self.projection}", *in_mlp):
+                    layer.get_submodule(path)
         except (AttributeError, TypeError):
             return False
-        return bool(found)
+        return bool(layers) and self.experts == any(hasattr(layer.mlp, "experts") for layer in layers)
 
 
-_LLAMA = Family("layers", "norm", "self_attn", "o_proj", "act_fn", "down_proj")
-_GLM = replace(_LLAMA, activation="activation_fn")
+_LLAMA = Family()
+_GLM = Family(activation="activation_fn")
+_PARALLEL = Wiring(mlp_norm="input_layernorm")
+_GEMMA = Family(
+    wiring=Wiring(
+        mlp_norm="pre_feedforward_layernorm",
+        after_attention="post_attention_layernorm",
+        after_mlp="post_feedforward_layernorm",
+    )
+)
 
+#: By the `model_type` of a configuration.
 FAMILIES = {
-    "gpt2": Family("h", "ln_f", "attn", "c_proj", "act", "c_proj"),
     "llama": _LLAMA,
     "qwen2": _LLAMA,
     "qwen3": _LLAMA,
     "mistral": _LLAMA,
-    "gemma2": _LLAMA,
+    "granite": _LLAMA,
+    "gemma2": _GEMMA,
+    "gemma3_text": _GEMMA,
+    "olmo2": Family(wiring=None),
+    "olmo3": Family(wiring=None),
+    "cohere": Family(wiring=_PARALLEL),
     "glm": _GLM,
-    "glm4": _GLM,
-    "phi3": _GLM,
-    "phi": Family("layers", "final_layernorm", "self_attn", "dense", "activation_fn", "fc2"),
-    "gpt_neox": Family("layers", "final_layer_norm", "attention", "dense", "act", "dense_4h_to_h"),
+    "glm4": replace(
+        _GLM, wiring=Wiring(after_attention="post_self_attn_layernorm", after_mlp="post_mlp_layernorm")
+    ),
+    "phi3": replace(_GLM, wiring=Wiring(qkv=("qkv_proj",))),
+    "phi": replace(_GLM, final_norm="final_layernorm", projection="dense", down="fc2", wiring=_PARALLEL),
+    "gpt2": Family(
+        "h", "ln_f", "attn", "c_proj", "act", "c_proj", wiring=Wiring("ln_1", "ln_2", qkv=("c_attn",))
+    ),
+    "gpt_neox": Family(
+        final_norm="final_layer_norm",
+        attention="attention",
+        projection="dense",
+        activation="act",
+        down="dense_4h_to_h",
+        wiring=Wiring(qkv=("query_key_value",), by_head=True),
+    ),
+    "mixtral": Family(experts=True),
+    "qwen3_moe": Family(experts=True),
+    "olmoe": Family(experts=True, wiring=None),
 }
 
 
 def find_family(base: Any) -> Family | None:
-    """The row whose names fit, listed under this model's type or not. The self-check has the last word."""
-    return next((family for family in FAMILIES.values() if family.fits(base)), None)
+    """A listed type's own row, or else the first whose names fit. The self-check has the last word."""
+    own = FAMILIES.get(base.config.model_type)
+    rows = [own, *FAMILIES.values()] if own else FAMILIES.values()
+    return next((family for family in rows if family.fits(base)), None)

@@ -56,3 +56,9 @@ def fastest(device: torch.device, hidden: int) -> AbstractContextManager[Any]:
         PRESENT and _AMD and torch.backends.mkldnn.enabled and device.type == "cpu" and hidden >= _NARROWEST
     )
     return _Rerouted() if wanted else nullcontext()
+
+
+def matrix(module: Any) -> Tensor:
+    """A linear layer's weights in float32, as outputs × inputs."""
+    weight = module.weight.T if hasattr(module, "nx") else module.weight  # GPT-2's Conv1D is transposed
+    return weight.float()

@@ -73,7 +73,7 @@ def _shape(skeleton: Any, family: Family) -> Shape:
         layers=len(layers),
         heads=config.num_attention_heads,
         head_width=width(f"{family.attention}.{family.projection}") // config.num_attention_heads,
-        neurons=width(f"mlp.{family.down}"),
+        neurons=0 if family.experts else width(f"mlp.{family.down}"),
         hidden=config.hidden_size,
         context=min(limit for limit in limits if limit),
     )

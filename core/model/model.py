@@ -81,6 +81,11 @@ class Model:
             module = self.layers[layer] if site == "resid" else self.projection(layer)
             return module.register_forward_pre_hook(lambda _, args: (_tapped(tap, args[0]), *args[1:]))
         mlp = self.layers[layer].mlp
+        if site == "neuron" and self.card.family.experts:
+            # A tap sees no columns here, so that a method on heads and neurons still measures the heads.
+            return mlp.register_forward_hook(
+                lambda _, args, output: output + _tapped(tap, output[..., :0]).sum()
+            )
         module = mlp if site == "mlp" else mlp.get_submodule(self.card.family.activation)
         return module.register_forward_hook(lambda _, args, output: _tapped(tap, output))
 
@@ -158,7 +163,7 @@ class Model:
         """The whole vocabulary's logits, in float32."""
         with kernels.fastest(self.device, self.shape.hidden):
             logits = self.net.get_output_embeddings()(final)
-        return self.finite(self._capped(logits.float()))
+        return self.finite(self._adjusted(logits.float()))
 
     def unembedding(self, tokens: Tensor) -> Tensor:
         """These tokens' rows of the unembedding, which 8-bit loading leaves unquantised."""
@@ -170,10 +175,15 @@ class Model:
         index = torch.tensor(tokens)
         rows, bias = self.unembedding(index), self.net.get_output_embeddings().bias
         logit = (final.to(rows.device).float() * rows).sum(-1)
-        return self._capped(logit if bias is None else logit + bias[index.to(bias.device)])
+        return self._adjusted(logit if bias is None else logit + bias[index.to(bias.device)])
 
-    def _capped(self, logits: Tensor) -> Tensor:
-        cap = getattr(self.net.config, "final_logit_softcapping", None)
+    def _adjusted(self, logits: Tensor) -> Tensor:
+        """What families do to logits outside the unembedding: Cohere's and Granite's scales, and Gemma's cap."""
+        config = self.net.config
+        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        if scale != 1:
+            logits = logits * scale
+        cap = getattr(config, "final_logit_softcapping", None)
         return cap * torch.tanh(logits / cap) if cap else logits
 
     def finite(self, values: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tiny
 import torch
 
 from lesion.core.methods import prompting
@@ -49,7 +50,7 @@ def test_zero_scale_and_mean_equal_plain_hooks(both, where, budget, monkeypatch)
         "scale": lambda site, layer, x: x * 2.5,
         "mean": lambda site, layer, x: torch.cat([s[site, layer][first:] for s in seen]).mean(0).expand_as(x),
     }
-    sets = [UNITS, frozenset(), frozenset([Unit("head", 0, 1)])]
+    sets = [tiny.present(model, UNITS), frozenset(), frozenset([Unit("head", 0, 1)])]
     interventions = [Intervention(units, mode, where, 2.5) for mode in values for units in sets]
     expected = [
         [
@@ -77,7 +78,7 @@ def test_resampling_takes_each_positions_own_donor(both):
         edit = reference.setting(UNITS, lambda site, layer, x: donor[site, layer][[*positions, 0]], [2, 4, 5])
         return reference.logprob(prompt, (7, 8), edit)
 
-    ours = score_under(model, queries, [Intervention(UNITS, "resample")]).logprob[0]
+    ours = score_under(model, queries, [Intervention(tiny.present(model, UNITS), "resample")]).logprob[0]
     np.testing.assert_allclose(ours, [expected(query) for query in queries], atol=1e-4)
 
 
