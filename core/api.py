@@ -13,6 +13,7 @@ from lesion.core.errors import LesionError
 from lesion.core.export import archive, folder
 from lesion.core.methods import prompting
 from lesion.core.methods.effects import effect_table, unit_columns
+from lesion.core.methods.metrics import own_metric
 from lesion.core.methods.patching import patch_to_logits
 from lesion.core.methods.stats import Bootstrap
 from lesion.core.model import loading
@@ -120,7 +121,7 @@ def patch_heads(
     """
     loaded, found = load_model(model), _rows(pairs, files.PAIRS)
     made = [row.pair for row in tokenise_pairs(loaded.card, found.rows, found.lines, add_spaces=True)]
-    parts = [patch_to_logits(loaded, shard, metric=metric) for shard in chunks(made, 8)]
+    parts = [patch_to_logits(loaded, shard, metric=own_metric(metric)) for shard in chunks(made, 8)]
     patched, bootstrap = (
         stacked(parts, "reference", "other", "change"),
         Bootstrap([p.prompt for p in made], seed),

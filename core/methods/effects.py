@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from lesion.core.methods.metrics import metric_of
 from lesion.core.methods.stats import Arrays, Bootstrap, percentiles
 from lesion.core.model.units import Kind, Shape
 
@@ -16,8 +17,8 @@ def unit_columns(shape: Shape, kind: Kind, count: int | None = None) -> pd.DataF
 
 
 def relative(change: np.ndarray, reference: np.ndarray, metric: str) -> np.ndarray:
-    """Effect = (mean patched − mean reference) / |mean reference|. Log-probability stays raw."""
-    return change if metric == "logprob" else change / np.abs(reference)
+    """Effect = (mean patched − mean reference) / |mean reference|, or the raw change where the metric says so."""
+    return change / np.abs(reference) if metric_of(metric).relative else change
 
 
 def effect_columns(patched: Arrays, metric: str, bootstrap: Bootstrap) -> Arrays:
@@ -45,11 +46,14 @@ def effect_table(
     metric: str,
     bootstrap: Bootstrap,
 ) -> pd.DataFrame:
-    """A row for each unit. Those not among the exact `senders` show their estimate, with no interval."""
+    """A row for each unit. Those not among the exact `senders` show their estimate, with no interval.
+
+    Where the estimate is of a surrogate they show nothing.
+    """
     n, reference = bootstrap.n, patched["reference"].mean(dtype=float)
     table = units.join(pd.DataFrame(effect_columns(patched, metric, bootstrap), index=np.asarray(senders)))
     table["exact"] = table.index.isin(senders)
-    if "estimate" in patched:
+    if "estimate" in patched and not metric_of(metric).surrogate:
         table["estimate"] = relative(patched["estimate"] / n, reference, metric)
         table["magnitude"] = relative(patched["magnitude"] / n, reference, metric)
         table["effect"] = table["effect"].where(table["exact"], table["estimate"])

@@ -1,13 +1,13 @@
 """One prompt at a time: its next tokens, a continuation and the logit lens, with units zeroed or scaled."""
 
 from collections.abc import Collection
-from functools import partial
 
 import pandas as pd
 import torch
 from torch import Tensor
 
 from lesion.core.errors import LesionError
+from lesion.core.model import edits
 from lesion.core.model.attention import Place, Tap
 from lesion.core.model.batches import everywhere
 from lesion.core.model.model import Model
@@ -16,21 +16,13 @@ from lesion.core.model.tokens import Ids
 from lesion.core.model.units import Unit
 
 
-def _scaled(columns: list[int], factor: float, values: Tensor) -> Tensor:
-    values = values.clone()
-    values[:, columns] *= factor
-    return values
-
-
 def _last_state(
     model: Model, ids: Ids, units: Collection[Unit], factor: float, taps: dict[Place, Tap]
 ) -> Tensor:
     if not ids:
         raise LesionError("The prompt is empty. Type some text for the model to continue.")
     model.shape.require(units)
-    scaling = {
-        place: partial(_scaled, columns, factor) for place, columns in model.shape.by_place(units).items()
-    }
+    scaling = edits.taps(edits.of_units(model.shape, units, keep=factor))
     return model.run(pack([Row(ids)]), taps | scaling)[-1]
 
 

@@ -5,15 +5,15 @@ from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from lesion.core.methods.attribution import answer_logprob
 from lesion.core.methods.stats import Arrays, largest
 from lesion.core.model.answers import Query
 from lesion.core.model.batches import FINAL, in_batches, record
+from lesion.core.model.edits import Edit, taps
+from lesion.core.model.gradients import BACKWARD, taped
 from lesion.core.model.model import Model
 from lesion.core.model.packing import Row, pack
-from lesion.core.model.scoring import judge
+from lesion.core.model.scoring import Branches, answer_logprobs, judge
 from lesion.core.model.units import Where
 
 _KEPT_A_STEP = 0.88
@@ -25,43 +25,43 @@ class Gated:
 
     def __init__(self, model: Model, queries: Sequence[Query], means: np.ndarray, where: Where) -> None:
         self.model, self.queries, self.means = model, queries, torch.tensor(means)
-        lasts = [len(query.prompt) - 1 for query in queries]
-        self.starts = lasts if where == "last" else [0] * len(queries)
-        self.trace = record(model, [query.ids for query in queries], lasts, [], cache=where == "last")
-        self.intact = judge(model, queries, self.trace[FINAL]).correct.mean()
+        self.branches = Branches(queries)
+        rows = self.branches.rows
+        lasts = [len(row.prompt) - 1 for row in rows]
+        self.starts = lasts if where == "last" else [0] * len(rows)
+        self.trace = record(model, [row.ids for row in rows], lasts, [], cache=where == "last")
+        self.intact = self.branches.merged(judge(model, rows, self.trace[FINAL])).correct.mean()
 
-    def _batch(self, kept: np.ndarray, rows: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-        model, shape, queries = self.model, self.model.shape, [self.queries[n] for n in rows]
+    def _batch(self, kept: np.ndarray, numbers: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        model, shape, bounds = self.model, self.model.shape, self.branches.bounds
+        batch = Branches([self.queries[n] for n in numbers])
         tails = [
-            Row(self.queries[n].ids[self.starts[n] :], self.trace.paths[n][: self.starts[n]], n) for n in rows
+            Row(self.branches.rows[r].ids[self.starts[r] :], self.trace.paths[r][: self.starts[r]], owner)
+            for owner, n in enumerate(numbers)
+            for r in range(bounds[n], bounds[n + 1])
         ]
         tree = pack(tails, self.trace.cached)
-        row_of = torch.tensor([row for row, path in enumerate(tree.paths) for _ in path])
-        gates = torch.zeros(len(rows), shape.count("head"))
-        gates[:, kept] = 1
-        gates.requires_grad_()
-
-        def gate(layer: int, z: Tensor) -> Tensor:
-            opening = (
-                gates.unflatten(1, (shape.layers, -1))[row_of, layer]
-                .repeat_interleave(shape.head_width, 1)
-                .to(z)
-            )
-            return opening * z + (1 - opening) * self.means[layer].to(z)
-
-        with model.hooked({}, grad=True):
-            taps = {("head", layer): partial(gate, layer) for layer in range(shape.layers)}
-            final = model.run(tree, taps, cache=self.trace.cache, grad=True)
-            scored = tree.nodes(
-                [len(q.prompt) - 1 - len(tail.past) for q, tail in zip(queries, tails, strict=True)]
-            )
-            final = final[scored.to(final.device)]
-            (gradient,) = torch.autograd.grad(answer_logprob(model, queries, final), gates)
-        return judge(model, queries, final.detach()).correct, model.finite(gradient).numpy()
+        owners = {node: tail.tag for tail, path in zip(tails, tree.paths, strict=True) for node in path}
+        opened = torch.zeros(len(numbers), shape.count("head"))
+        opened[:, kept] = 1
+        with taped(model) as tape:
+            gates = tape.watch("gates", opened)[torch.tensor(list(owners.values()))]
+            gates = gates.unflatten(1, (shape.layers, -1)).repeat_interleave(shape.head_width, 2)
+            gating = [
+                Edit(("head", layer), keep=gate, new=(1 - gate) * self.means[layer])
+                for layer, gate in enumerate(gates.unbind(1))
+            ]
+            final = model.run(tree, taps(gating), cache=self.trace.cache, grad=True)
+            firsts = [len(q.prompt) - 1 - len(tail.past) for q, tail in zip(batch.rows, tails, strict=True)]
+            final = final[tree.nodes(firsts).to(final.device)]
+            logprobs = answer_logprobs(model, batch.rows, final).tensor_split(batch.bounds[1:-1])
+            gradient = tape.gradients(torch.stack([part.logsumexp(0) for part in logprobs]))["gates"]
+        return batch.merged(judge(model, batch.rows, final.detach())).correct, model.finite(gradient).numpy()
 
     def with_only(self, kept: np.ndarray) -> tuple[float, np.ndarray]:
         """The accuracy with only these heads, and each query's gradient at every gate."""
-        costs = [2 * (len(query.ids) - start) for query, start in zip(self.queries, self.starts, strict=True)]
+        tails = [len(row.ids) - start for row, start in zip(self.branches.rows, self.starts, strict=True)]
+        costs = (BACKWARD * np.add.reduceat(tails, self.branches.bounds[:-1])).tolist()
         parts = in_batches(self.model, range(len(costs)), costs, partial(self._batch, kept))
         correct, gradients = (np.concatenate(column) for column in zip(*parts, strict=True))
         return float(correct.mean()), gradients

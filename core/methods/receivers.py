@@ -1,109 +1,131 @@
-"""Path patching from earlier heads to one head's queries, keys or values."""
+"""Path patching from earlier heads into heads' queries, keys or values, and into MLPs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lesion.core.methods.patching import first_order, measure
-from lesion.core.methods.stats import Arrays, largest
-from lesion.core.model.answers import Pair, shared_length
-from lesion.core.model.attention import Tap, spread
-from lesion.core.model.batches import FINAL, everywhere, in_batches, record
-from lesion.core.model.model import Model
-from lesion.core.model.packing import Pack, Row, pack
+from lesion.core.methods.metrics import Metric
+from lesion.core.methods.stats import Arrays
+from lesion.core.methods.twins import Twins
+from lesion.core.model.answers import Pair
+from lesion.core.model.attention import Place, Tap, spread
+from lesion.core.model.batches import everywhere, in_batches
+from lesion.core.model.edits import EVERY, Edit, edited
+from lesion.core.model.gradients import first_order, taped
+from lesion.core.model.model import Model, remember
 from lesion.core.model.replay import Replay
-from lesion.core.model.units import Unit
+from lesion.core.model.units import Receiver, Unit
 
 
 class _Paths:
-    """One pair's paths into a receiver. Tokens before the pair's first difference are never run again."""
+    """One pair's paths into groups of receivers. The receivers of a group are patched together.
 
-    def __init__(self, model: Model, pair: Pair, receiver: Unit, metric: str, reverse: bool) -> None:
-        self.model, self.pair, self.receiver, self.metric = model, pair, receiver, metric
-        rows = [pair.counterfactual, pair.prompt] if reverse else [pair.prompt, pair.counterfactual]
-        start = min(shared_length(*rows), len(rows[0]) - 1)
-        self.trace = record(model, rows, [start, start], everywhere(model, "resid", "head"), cache=True)
-        self.tail, self.past = rows[0][start:], self.trace.paths[0][:start]
-        self.reference = self.trace.take(slice(len(self.tail)))
-        self.donor = self.trace.take(slice(len(self.tail), None))
-        self.replay = Replay(model, self.reference, end=receiver.layer)
+    A replay with every head frozen gives what each receiver would read, and an ordinary pass then gets that.
+    """
 
-    def _copies(self, count: int) -> Pack:
-        return pack([Row(self.tail, self.past, tag) for tag in range(count)], self.trace.cached)
+    def __init__(self, twins: Twins, groups: Sequence[Sequence[Receiver]]) -> None:
+        self.model, self.twins, self.groups = twins.model, twins, groups
+        self.receivers = sorted({receiver for group in groups for receiver in group})
+        self.end = max(receiver.depth for receiver in self.receivers)
+        self.replay = Replay(self.model, twins.reference, end=self.end)
+        self.donor = {place: twins.donor(place) for place in everywhere(self.model, "head")[: self.end]}
 
-    def _through(self, resid: Tensor, inputs: Sequence[str], grad: bool = False) -> list[Tensor]:
-        """For each input, the metric when it is read from `resid` (rows × tokens × hidden) instead."""
-        model, (_, layer, head) = self.model, self.receiver
-        tree, cache, heads = self._copies(len(resid)), self.trace.cache, model.shape.heads
-        received: dict[str, Tensor] = {}
+    def _replayed(self, replay: Callable[[], Tensor], count: int, grad: bool) -> dict[Place, Tensor]:
+        """For `count` copies of the nodes, each receiving layer's input and each receiving MLP's output."""
+        places = {("mlp" if site == "mlp" else "resid", unit.layer) for unit, site in self.receivers}
+        seen: dict[Place, Tensor] = {}
+        with self.model.hooked({place: partial(remember, seen, place) for place in places}, grad):
+            seen["resid", self.end] = replay().flatten(0, -2)
 
-        def read(name: str) -> Tap:
-            return lambda states: received.__setitem__(name, spread(states, heads)[:, head])
+        def filled(place: Place) -> Tensor:
+            """Senders that come after a place had not joined the replay there, and leave it as it was."""
+            plain = self.twins.reference[place].repeat(count, 1)
+            return torch.cat([seen[place], plain[len(seen[place]) :]]) if place in seen else plain
 
-        def replace(name: str) -> Tap:
-            def tap(states: Tensor) -> Tensor:
-                states = spread(states, heads).clone()  # this query head alone, not its group
-                states[:, head] = received[name]
-                return states
+        return {place: filled(place) for place in places}
 
-            return tap
+    def _through(self, replay: Callable[[], Tensor], count: int, grad: bool = False) -> list[Tensor]:
+        """For each group, the final states that the metric reads: copies × slots × hidden."""
+        model, shape, cache = self.model, self.model.shape, self.twins.trace.cache
+        tree, read = self.twins.copies([0] * count)
+        received = self._replayed(replay, count, grad)
+        for layer in sorted(layer for site, layer in received if site == "resid"):
+            reads = {(site, layer): partial(remember, received, (site, layer)) for site in "qkv"}
+            state = received["resid", layer]
+            model.run(tree, reads, cache=cache, resume=(layer, state), through=layer, grad=grad)
 
-        reads = {(name, layer): read(name) for name in inputs}
-        model.run(tree, reads, cache=cache, resume=(layer, resid.flatten(0, 1)), through=layer, grad=grad)
-        normal = (layer, self.reference["resid", layer].repeat(len(resid), 1))
-        metrics = []
-        for name in inputs:
-            final = model.run(tree, {(name, layer): replace(name)}, cache=cache, resume=normal, grad=grad)
-            last = final.unflatten(0, (len(resid), -1))[:, -1:]
-            metrics.append(measure(model, last, [self.pair], self.metric)[:, 0])
-        return metrics
+        def tap(place: Place, units: list[Unit]) -> Tap:
+            if place[0] == "mlp":
+                return partial(edited, [Edit(place, new=received[place])])
+            # Each query head gets its own keys and values, so that its group is left alone.
+            new = spread(received[place], shape.heads).flatten(1)
+            width = new.shape[1] // shape.heads
+            parts = [slice(unit.number * width, (unit.number + 1) * width) for unit in units]
+            edits = [Edit(place, EVERY, part, new=new[:, part]) for part in parts]
+            return lambda states: edited(edits, spread(states, shape.heads))
 
-    def exact(self, senders: Sequence[Unit], inputs: Sequence[str]) -> np.ndarray:
-        """The metric as inputs × (unpatched, then each sender)."""
+        finals = []
+        for group in self.groups:
+            units: dict[Place, list[Unit]] = {}
+            for unit, site in group:
+                units.setdefault((site, unit.layer), []).append(unit)
+            first = min(layer for _, layer in units)
+            plain = (first, self.twins.reference["resid", first].repeat(count, 1))
+            taps = {place: tap(place, some) for place, some in units.items()}
+            finals.append(model.run(tree, taps, cache=cache, resume=plain, grad=grad)[read])
+        return finals
+
+    def exact(self, senders: Sequence[Unit]) -> np.ndarray:
+        """The metric as groups × (unpatched, then each sender)."""
         rows = [None, *sorted(senders)]
-        later = 1 - self.receiver.layer / self.model.shape.layers
-        cost = len(self.tail) * (0.4 + len(inputs) * later)
+        later = 1 - min(unit.layer for unit, _ in self.receivers) / self.model.shape.layers
+        cost = self.twins.nodes * (0.4 + len(self.groups) * later)
 
         def work(batch: Sequence[Unit | None]) -> np.ndarray:
-            return torch.stack(self._through(self.replay.patched(batch, self.donor), inputs)).cpu().numpy()
+            finals = self._through(partial(self.replay.patched, batch, self.donor), len(batch))
+            return self.twins.measure(torch.stack(finals))[..., 0].cpu().numpy()
 
         values = np.concatenate(list(in_batches(self.model, rows, [cost] * len(rows), work)), axis=1)
         return values[:, [0, *(rows.index(unit) for unit in senders)]]
 
-    def estimate(self, inputs: Sequence[str]) -> np.ndarray:
-        """Inputs × earlier heads."""
+    def estimate(self) -> np.ndarray:
+        """Groups × earlier heads."""
         estimates = []
-        with self.model.hooked({}, grad=True):
-            resid, z = self.replay.differentiable(["head"])
-            for metric in self._through(resid[None], inputs, grad=True):
-                gradients = torch.autograd.grad(metric.sum(), list(z.values()), retain_graph=True)
+        with taped(self.model) as tape:
+            for final in self._through(partial(self.replay.watched, tape, "head"), 1, grad=True):
+                gradients = tape.gradients(self.twins.measure.differentiable(final), again=True)
                 layers = [
-                    first_order(self.model, "head", gradient, self.donor[place] - self.reference[place]).sum(
-                        0
-                    )
-                    for place, gradient in zip(z, gradients, strict=True)
+                    first_order(self.model.shape, "head", gradient, self.donor[at] - self.twins.reference[at])
+                    for at, gradient in gradients.items()
                 ]
-                estimates.append(torch.cat(layers).numpy())
+                estimates.append(torch.cat(layers, dim=1).sum(0).numpy())
         return np.array(estimates)
 
-    def other(self) -> float:
-        with self.model.turn():
-            return float(measure(self.model, self.donor[FINAL][-1:], [self.pair], self.metric))
+
+def _paths(
+    model: Model, pair: Pair, groups: Sequence[Sequence[Receiver]], metric: str | Metric, reverse: bool
+) -> _Paths:
+    sites = {"head"} | {site for group in groups for _, site in group if site == "mlp"}
+    return _Paths(Twins(model, pair, metric, reverse, sorted(sites)), groups)
 
 
 def estimate_to_receiver(
-    model: Model, pairs: Sequence[Pair], receiver: Unit, inputs: Sequence[str], metric: str, reverse: bool
+    model: Model,
+    pairs: Sequence[Pair],
+    receiver: Unit,
+    inputs: Sequence[str],
+    metric: str | Metric,
+    reverse: bool,
+    *,
+    together: Sequence[Receiver] = (),
 ) -> Arrays:
     """First-order effects of all earlier heads, as inputs × heads, summed over the pairs."""
-    estimates = np.array([_Paths(model, pair, receiver, metric, reverse).estimate(inputs) for pair in pairs])
+    groups = [[Receiver(receiver, site), *together] for site in inputs]
+    estimates = np.array([_paths(model, pair, groups, metric, reverse).estimate() for pair in pairs])
     return {"estimate": estimates.sum(0), "magnitude": np.abs(estimates).sum(0)}
-
-
-def strongest_senders(model_heads: list[Unit], magnitude: np.ndarray, count: int) -> list[Unit]:
-    """The heads with the largest estimate on any of the inputs."""
-    return [model_heads[flat] for flat in largest(magnitude.max(axis=0), count)]
 
 
 def patch_to_receiver(
@@ -112,15 +134,21 @@ def patch_to_receiver(
     receiver: Unit,
     inputs: Sequence[str],
     senders: Sequence[Unit],
-    metric: str,
+    metric: str | Metric,
     reverse: bool,
+    *,
+    together: Sequence[Receiver] = (),
 ) -> Arrays:
-    """Each sender's change of the metric, as pairs × inputs × senders. Pairs must have equal lengths."""
+    """Each sender's change of the metric, as pairs × inputs × senders.
+
+    Each of the receiver's `inputs` is patched in turn, and those in `together` are patched with it.
+    """
+    groups = [[Receiver(receiver, site), *together] for site in inputs]
     values, others = [], []
     for pair in pairs:
-        paths = _Paths(model, pair, receiver, metric, reverse)
-        values.append(paths.exact(senders, inputs))
-        others.append(paths.other())
+        paths = _paths(model, pair, groups, metric, reverse)
+        values.append(paths.exact(senders))
+        others.append(paths.twins.ends[1])
     metrics = np.array(values)
     return {
         "reference": metrics[:, 0, 0],

@@ -1,7 +1,8 @@
 """Where a prompt ends and its answer begins, in tokens."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, NamedTuple
 
 from lesion.core.errors import LesionError
 from lesion.core.model.tokens import Ids, Tokens
@@ -15,6 +16,21 @@ class Donor:
     positions: Ids
 
 
+class Target(NamedTuple):
+    """What a row should answer: its right and its wrong token sequences."""
+
+    right: tuple[Ids, ...]
+    wrong: tuple[Ids, ...] = ()
+
+
+class Position(NamedTuple):
+    """A named stretch of a pair: tokens of the prompt, each with its partner in the counterfactual."""
+
+    name: str
+    prompt: Ids
+    counterfactual: Ids
+
+
 @dataclass(frozen=True)
 class Query:
     """A prompt and the answer that should follow. With `whole_word`, the next token must not continue it."""
@@ -23,25 +39,54 @@ class Query:
     answer: Ids
     whole_word: bool = False
     donor: Donor | None = None
+    _: KW_ONLY
+    #: Other answers that are right too.
+    also: tuple[Ids, ...] = ()
 
     @property
     def ids(self) -> Ids:
         """What a teacher-forced pass reads."""
         return self.prompt + (self.answer if self.whole_word else self.answer[:-1])
 
+    def branches(self) -> list["Query"]:
+        """Queries that together have all the answers, each with those that differ in their last token alone.
+
+        One teacher-forced row scores a whole branch, so a set of single tokens costs what one does.
+        """
+        by_row: dict[Ids, list[Ids]] = {}
+        for answer in (self.answer, *self.also):
+            by_row.setdefault(answer if self.whole_word else answer[:-1], []).append(answer)
+        return [replace(self, answer=first, also=tuple(others)) for first, *others in by_row.values()]
+
 
 @dataclass(frozen=True)
 class Pair:
-    """A prompt and its counterfactual. Patching scores the first token of `answer`, against `wrong`."""
+    """A prompt and its counterfactual, with the right answer and the first token of a wrong one."""
 
     prompt: Ids
     counterfactual: Ids
     answer: Ids
     wrong: int | None = None
+    _: KW_ONLY
+    #: The other members of a set of right answers, and the first tokens of the other wrong ones.
+    also_right: tuple[Ids, ...] = ()
+    also_wrong: Ids = ()
+    #: How many of the prompt's last tokens begin both the right and the wrong answer. The model must give them.
+    shared: int = 0
+    #: Set only for the methods that read them: named positions, and the row that a user's metric sees.
+    positions: tuple[Position, ...] = ()
+    cells: tuple[tuple[str, Any], ...] = ()
+
+    @property
+    def target(self) -> Target:
+        wrong = () if self.wrong is None else (self.wrong, *self.also_wrong)
+        return Target((self.answer, *self.also_right), tuple((token,) for token in wrong))
 
     @property
     def query(self) -> Query:
-        return Query(self.prompt, self.answer)
+        end = len(self.prompt) - self.shared
+        answer, *also = (self.prompt[end:] + right for right in self.target.right)
+        return Query(self.prompt[:end], answer, also=tuple(also))
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:

@@ -1,14 +1,16 @@
 """Running the layers again with every head frozen. No token then needs any other, nor attention."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from lesion.core.model.attention import Place
-from lesion.core.model.model import Model, Standin, remember, swapped
-from lesion.core.model.units import Unit
+from lesion.core.model.edits import Edit, edited, taps
+from lesion.core.model.gradients import Tape
+from lesion.core.model.model import Model, Standin, swapped
+from lesion.core.model.units import Kind, Unit
 
 #: Recorded values of n tokens at each place.
 Values = Mapping[Place, Tensor]
@@ -30,7 +32,7 @@ class Replay:
         with model.hooked({}):
             self._outputs = [model.projection(n)(reference["head", n]) for n in range(self.end)]
 
-    def patched(self, senders: Sequence[Unit | None], donor: Values) -> Tensor:
+    def patched(self, senders: Sequence[Unit | None], donor: Values) -> Float[Tensor, "senders n hidden"]:
         """The residual stream at the end, senders × n × hidden, when each sender takes the donor's value.
 
         Senders come in order of layer, and each joins the batch at its own. `None` patches nothing, and
@@ -45,37 +47,33 @@ class Replay:
             if joining:
                 state = torch.cat([state, resid.expand(len(joining), -1, -1)])
 
-            def patch(
-                kind: str, first: int, values: Tensor, layer: int = layer, joining: list = joining
-            ) -> Tensor:
-                by_sender = values.clone().unflatten(0, (-1, len(self.reference["resid", layer])))
-                for row, sender in enumerate(joining, start=first):
-                    if sender and sender.kind == kind:
-                        columns = model.shape.columns(sender)
-                        part = slice(columns.start, columns.stop)
-                        by_sender[row, :, part] = donor[kind, layer][:, part]
-                return by_sender.flatten(0, 1)
-
-            kinds = {sender.kind for sender in joining if sender}
-            with model.hooked({(kind, layer): partial(patch, kind, earlier) for kind in kinds - {"head"}}):
+            count = len(resid)
+            in_mlp, in_z = [], []
+            for row, sender in enumerate(joining):
+                if sender:
+                    first = row if sender.kind == "head" else earlier + row
+                    columns = model.shape.columns(sender)
+                    part, place = slice(columns.start, columns.stop), (sender.kind, layer)
+                    edit = Edit(
+                        place, slice(first * count, (first + 1) * count), part, new=donor[place][:, part]
+                    )
+                    (in_z if sender.kind == "head" else in_mlp).append(edit)
+            with model.hooked(taps(in_mlp)):
                 outputs = self._outputs[layer].repeat(len(state), 1)
-                if "head" in kinds:
-                    z = patch("head", 0, self.reference["head", layer].repeat(len(joining), 1))
-                    outputs[earlier * len(resid) :] = model.projection(layer)(z)
+                if in_z:
+                    z = edited(in_z, self.reference["head", layer].repeat(len(joining), 1))
+                    outputs[earlier * count :] = model.projection(layer)(z)
                 state = _frozen_layer(model, layer, state.flatten(0, 1), outputs).view_as(state)
         return state
 
-    def differentiable(self, kinds: Sequence[str]) -> tuple[Tensor, dict[Place, Tensor]]:
-        """The unpatched residual stream at the end, and the values in its graph at each kind's places."""
-        model = self.model
-        values: dict[Place, Tensor] = {}
-        places = [(kind, layer) for kind in kinds if kind != "head" for layer in range(self.end)]
-        with model.hooked({place: partial(remember, values, place) for place in places}, grad=True):
-            state = self.reference["resid", 0].detach().requires_grad_()
+    def watched(self, tape: Tape, kind: Kind) -> Float[Tensor, "n hidden"]:
+        """The unpatched residual stream at the end, with the values of one kind of unit on the tape."""
+        model, state = self.model, self.reference["resid", 0]
+        places = [(kind, layer) for layer in range(self.end) if kind != "head"]
+        with model.hooked(tape.taps(places), grad=True):
             for layer in range(self.end):
                 output = self._outputs[layer]
-                if "head" in kinds:
-                    z = values["head", layer] = self.reference["head", layer].detach().requires_grad_()
-                    output = model.projection(layer)(z)
+                if kind == "head":
+                    output = model.projection(layer)(tape.watch((kind, layer), self.reference[kind, layer]))
                 state = _frozen_layer(model, layer, state, output)
-        return state, values
+        return state

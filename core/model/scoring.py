@@ -2,18 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import numpy as np
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
+from lesion.core.model import edits
 from lesion.core.model.answers import Query
 from lesion.core.model.attention import Place
 from lesion.core.model.batches import FINAL, Trace, everywhere, in_batches, record, tree_costs
 from lesion.core.model.model import Model
 from lesion.core.model.packing import Row, pack
+from lesion.core.model.tokens import Ids
 from lesion.core.model.units import Intervention
 
 #: For each kind of unit, its site's mean value: layers × columns.
@@ -31,7 +34,7 @@ class Scores:
     top: np.ndarray
     top_probability: np.ndarray
 
-    def __getitem__(self, index: int | slice | np.ndarray) -> "Scores":
+    def __getitem__(self, index: int | slice | np.ndarray | None) -> "Scores":
         return Scores(**{name: values[index] for name, values in vars(self).items()})
 
     @staticmethod
@@ -39,24 +42,65 @@ class Scores:
         return Scores(**{name: np.concatenate([vars(p)[name] for p in parts]) for name in vars(parts[0])})
 
 
-def judge(model: Model, queries: Sequence[Query], final: Tensor) -> Scores:
-    """Score queries from their final states, from each prompt's last token on."""
-    # The position after a whole word has no target; its first token fills the place and is ignored.
-    targets = [token for query in queries for token in query.answer + query.answer[:1] * query.whole_word]
+class Branches:
+    """Queries as rows for teacher-forced passes: one each, unless a set has answers of several tokens."""
+
+    def __init__(self, queries: Sequence[Query]) -> None:
+        by_query = [query.branches() if query.also else [query] for query in queries]
+        self.rows = [branch for branches in by_query for branch in branches]
+        #: Where each query's rows begin, and where the last one's end.
+        self.bounds = [0, *accumulate(map(len, by_query))]
+
+    def merged(self, scores: Scores) -> Scores:
+        """From a score for each row to one for each query: any answer is right, and their probabilities add."""
+        firsts = np.array(self.bounds[:-1])
+        correct = np.logical_or.reduceat(scores.correct, firsts)
+        return replace(scores[firsts], correct=correct, logprob=np.logaddexp.reduceat(scores.logprob, firsts))
+
+
+def _allowed(query: Query) -> list[Ids]:
+    """For each scored position of a branch, the tokens that are right there."""
+    last = tuple(answer[-1] for answer in (query.answer, *query.also))
+    # The position after a whole word has no target. It is filled, and ignored.
+    return [*((token,) for token in query.answer[:-1]), last, *([last] if query.whole_word else [])]
+
+
+def logprob_of(
+    logprobs: Float[Tensor, "*rows n vocabulary"], tokens: Sequence[Ids]
+) -> Float[Tensor, "*rows n"]:
+    """The log of the summed probability of each position's tokens."""
+    width = max(map(len, tokens))
+    cells = torch.tensor([some + some[:1] * (width - len(some)) for some in tokens])
+    filler = torch.arange(width) >= torch.tensor([len(some) for some in tokens])[:, None]
+    chosen = logprobs[..., torch.arange(len(tokens))[:, None], cells]
+    return chosen.masked_fill(filler.to(chosen.device), -torch.inf).logsumexp(-1)
+
+
+def answer_logprobs(
+    model: Model, branches: Sequence[Query], final: Float[Tensor, "positions hidden"]
+) -> Float[Tensor, " branches"]:
+    """Each branch's log-probability, with its gradient, from the final state before each answer token."""
+    allowed = [tokens for query in branches for tokens in _allowed(query)[: len(query.answer)]]
+    by_token = logprob_of(model.logits(final).log_softmax(-1), allowed)
+    return torch.stack([part.sum() for part in by_token.split([len(query.answer) for query in branches])])
+
+
+def judge(model: Model, branches: Sequence[Query], final: Float[Tensor, "positions hidden"]) -> Scores:
+    """Score branches from their final states, from each prompt's last token on."""
+    allowed = [tokens for query in branches for tokens in _allowed(query)]
 
     def work(slots: Sequence[int]) -> list[np.ndarray]:
         span = slice(slots[0], slots[-1] + 1)
         logprobs = model.logits(final[span]).log_softmax(-1)
-        chosen = logprobs.gather(1, torch.tensor(targets[span], device=logprobs.device)[:, None])[:, 0]
-        return [part.cpu().numpy() for part in (chosen, *logprobs.topk(TOP))]
+        return [part.cpu().numpy() for part in (logprob_of(logprobs, allowed[span]), *logprobs.topk(TOP))]
 
-    parts = list(in_batches(model, range(len(targets)), [1] * len(targets), work))
+    parts = list(in_batches(model, range(len(allowed)), [1] * len(allowed), work))
     logprobs, top_logprobs, top = (np.concatenate(column) for column in zip(*parts, strict=True))
     correct, total, firsts, at = [], [], [], 0
-    for query in queries:
+    for query in branches:
         end = at + len(query.answer)
         goes_on = query.whole_word and model.tokens.continues_word(int(top[end, 0]))
-        correct.append(tuple(top[at:end, 0]) == query.answer and not goes_on)
+        correct.append(tuple(top[at:end, 0]) in (query.answer, *query.also) and not goes_on)
         total.append(logprobs[at:end].sum())
         firsts.append(at)
         at = end + query.whole_word
@@ -65,8 +109,9 @@ def judge(model: Model, queries: Sequence[Query], final: Tensor) -> Scores:
 
 def score(model: Model, queries: Sequence[Query]) -> Scores:
     """Score queries on the intact model, by one teacher-forced pass."""
-    trace = record(model, [q.ids for q in queries], [len(q.prompt) - 1 for q in queries], [])
-    return judge(model, queries, trace[FINAL])
+    branches = Branches(queries)
+    trace = record(model, [q.ids for q in branches.rows], [len(q.prompt) - 1 for q in branches.rows], [])
+    return branches.merged(judge(model, branches.rows, trace[FINAL]))
 
 
 def _start(query: Query, intervention: Intervention) -> int:
@@ -92,7 +137,8 @@ class Baseline:
     def __init__(
         self, model: Model, queries: Sequence[Query], like: Sequence[Intervention], means: Means | None = None
     ) -> None:
-        self.model, self.queries, self.means = model, queries, means or {}
+        self.model, self.means, self._branches = model, means or {}, Branches(queries)
+        self.queries = queries = self._branches.rows
         starts = [min(_start(query, intervention) for intervention in like) for query in queries]
         rows = [query.ids for query in queries]
         cache = any(_start(query, intervention) for query in queries for intervention in like)
@@ -103,7 +149,7 @@ class Baseline:
             for n, query in enumerate(queries)
             for position in range(len(query.prompt) - 1, len(query.ids))
         ]
-        self.intact = judge(model, queries, self._trace[FINAL][scored])
+        self._intact = judge(model, queries, self._trace[FINAL][scored])
 
     def _record_donors(self, kinds: set[str]) -> Trace | None:
         if not kinds:
@@ -129,10 +175,11 @@ class Baseline:
                 costs.append(
                     whole if intervention.where == "all" and intervention.mode != "resample" else tail
                 )
-        scores = Scores.join([self.intact, *in_batches(self.model, branches, costs, self._run)])
+        scores = Scores.join([self._intact, *in_batches(self.model, branches, costs, self._run)])
         first = {intervention: count * (n + 1) for n, intervention in enumerate(distinct)}
         rank = np.argsort(order)
-        return scores[np.array([first[i] + rank if i.units else np.arange(count) for i in interventions])]
+        rows = [scores[first[i] + rank if i.units else np.arange(count)] for i in interventions]
+        return Scores.join([self._branches.merged(row)[None] for row in rows])
 
     def _run(self, branches: Sequence[tuple[Intervention, int]]) -> Scores:
         trace, rows = self._trace, []
@@ -153,35 +200,35 @@ class Baseline:
                 slots[node] = trace.slot(n, position)
                 if intervention.mode != "resample":
                     sources[intervention][node] = 0
-                elif donor and self._donors and donor.positions[position] >= 0:
+                elif (
+                    donor
+                    and self._donors
+                    and position < len(donor.positions)
+                    and donor.positions[position] >= 0
+                ):
                     sources[intervention][node] = self._donors.slot(n, donor.positions[position])
 
-        edits: dict[Place, list[tuple[Intervention, Tensor, Tensor, Tensor]]] = defaultdict(list)
-        for intervention, changed in sources.items():
-            nodes, donor_slots = torch.tensor(list(changed.items())).T[:, :, None]
-            for place, chosen in self.model.shape.by_place(intervention.units).items():
-                edits[place].append((intervention, nodes, donor_slots, torch.tensor(chosen)))
-
         layer = min(intervention.first_layer for intervention in numbers)
-        taps = {place: partial(self._edit, place, changes) for place, changes in edits.items()}
+        taps = edits.taps(edit for item in sources.items() for edit in self._edits(*item))
         final = self.model.run(tree, taps, cache=trace.cache, resume=(layer, trace["resid", layer][slots]))
         queries = [self.queries[n] for _, n in branches]
         scored = tree.nodes([len(q.prompt) - 1 - len(row.past) for q, row in zip(queries, rows, strict=True)])
         return judge(self.model, queries, final[scored.to(final.device)])
 
-    def _edit(
-        self, place: Place, changes: list[tuple[Intervention, Tensor, Tensor, Tensor]], values: Tensor
-    ) -> Tensor:
-        values = values.clone()
-        for intervention, nodes, donor_slots, columns in changes:
-            if intervention.mode == "mean":
-                new = torch.tensor(self.means[place[0]][place[1]])[columns]
-            elif intervention.mode == "resample" and self._donors:
-                new = self._donors[place][donor_slots, columns]
-            else:
-                new = values[nodes, columns] * (intervention.factor if intervention.mode == "scale" else 0)
-            values[nodes, columns] = new.to(values)
-        return values
+    def _edits(self, intervention: Intervention, sources: dict[int, int]) -> list[edits.Edit]:
+        nodes, slots = torch.tensor(list(sources.items())).T
+
+        def source(place: Place) -> Tensor:
+            if intervention.mode == "resample" and self._donors:
+                return self._donors[place][slots]
+            return torch.tensor(self.means[place[0]][place[1]])
+
+        shape, units = self.model.shape, intervention.units
+        if intervention.mode in ("mean", "resample"):
+            return edits.of_units(shape, units, nodes, source=source)
+        return edits.of_units(
+            shape, units, nodes, intervention.factor if intervention.mode == "scale" else 0.0
+        )
 
 
 def score_under(

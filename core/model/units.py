@@ -45,6 +45,36 @@ def format_units(units: Iterable[Unit]) -> str:
     return ",".join(str(unit) for unit in sorted(units))
 
 
+class Receiver(NamedTuple):
+    """Where a path ends: a head's `q`, `k` or `v`, written `24.2:q`, or an MLP's input, written `m24`."""
+
+    unit: Unit
+    site: str
+
+    def __str__(self) -> str:
+        return str(self.unit) if self.site == "mlp" else f"{self.unit}:{self.site}"
+
+    @property
+    def depth(self) -> int:
+        """How many layers' heads come before it."""
+        return self.unit.layer + (self.site == "mlp")
+
+    @classmethod
+    def parse(cls, text: str) -> "Receiver":
+        name, _, site = text.strip().lower().partition(":")
+        unit = Unit.parse(name)
+        if (unit.kind, site) not in {("head", "q"), ("head", "k"), ("head", "v"), ("mlp", "")}:
+            raise LesionError(
+                f"The receiver {text!r} is not a head's input or an MLP. Write it as 24.2:q, 24.2:k, 24.2:v or m24."
+            )
+        return cls(unit, site or "mlp")
+
+
+def parse_receivers(text: str) -> list[Receiver]:
+    """Read a comma-separated list of receivers."""
+    return sorted({Receiver.parse(part) for part in text.strip(", ").split(",")})
+
+
 @dataclass(frozen=True)
 class Shape:
     """How many parts a model has. `heads` and `neurons` are for one layer; `context` is in tokens."""

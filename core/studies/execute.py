@@ -114,7 +114,7 @@ def run_study(
 
 
 def _record(settings: Settings, spec: ModelSpec, card: Card, data: str) -> dict[str, Any]:
-    key = digest(versions.TASKS, versions.TABLES, card.identity, settings, data)
+    key = digest(versions.TASKS, versions.TABLES, card.identity, settings.as_json(), data)
     return {
         "id": f"{settings.study}-{key[:12]}",
         "study": settings.study,

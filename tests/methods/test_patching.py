@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from lesion.core.methods.patching import patch_to_logits
-from lesion.core.methods.positions import patch_positions
 from lesion.core.methods.receivers import estimate_to_receiver, patch_to_receiver
+from lesion.core.methods.total import patch_positions
 from lesion.core.model.answers import Pair
 from lesion.core.model.units import Unit
 

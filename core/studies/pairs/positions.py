@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from lesion.core.methods.effects import effect_columns
-from lesion.core.methods.positions import patch_positions
+from lesion.core.methods.total import patch_positions
 from lesion.core.runs.run import Tables
 from lesion.core.studies.pairs.study import PairStudy, Sample
 from lesion.core.studies.study import stacked

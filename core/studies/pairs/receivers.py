@@ -7,7 +7,8 @@ import pandas as pd
 
 from lesion.core.errors import LesionError
 from lesion.core.methods.effects import effect_table, unit_columns
-from lesion.core.methods.receivers import estimate_to_receiver, patch_to_receiver, strongest_senders
+from lesion.core.methods.receivers import estimate_to_receiver, patch_to_receiver
+from lesion.core.methods.stats import largest
 from lesion.core.model.units import Unit
 from lesion.core.runs.run import Tables
 from lesion.core.studies.pairs.study import PairStudy, Sample
@@ -32,7 +33,7 @@ def into(
     if exact is not None and exact < len(senders):
         parts = study.gather(f"Estimating paths into {receiver}", estimate_to_receiver, 4, None, **common)
         estimates = {name: np.sum([part[name] for part in parts], axis=0, dtype=float) for name in parts[0]}
-        senders = strongest_senders(senders, estimates["magnitude"], exact)
+        senders = [senders[n] for n in largest(estimates["magnitude"].max(axis=0), exact)]
     patched = stacked(
         study.gather(f"Patching paths into {receiver}", patch_to_receiver, 1, None, **common, senders=senders)
     )

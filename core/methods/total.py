@@ -1,0 +1,132 @@
+"""Activation patching: a value takes the counterfactual's, and everything after it is computed again."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from lesion.core.methods.metrics import Metric
+from lesion.core.methods.stats import Arrays
+from lesion.core.methods.twins import Twins
+from lesion.core.model.answers import Pair, Position
+from lesion.core.model.attention import Place
+from lesion.core.model.batches import everywhere, in_batches
+from lesion.core.model.edits import EVERY, Edit, edited, taps
+from lesion.core.model.gradients import first_order, taped
+from lesion.core.model.model import Model
+from lesion.core.model.units import Kind, Unit
+
+#: The units whose total effects are measured, in the order of their columns.
+KINDS: tuple[Kind, ...] = ("head", "mlp")
+
+
+class _Patch(NamedTuple):
+    place: Place
+    columns: slice
+    position: Position
+
+
+def _changes(twins: Twins, patches: Sequence[_Patch]) -> np.ndarray:
+    """Each patch's change of the metric. Its pass starts at its own layer and at its first token."""
+    model, trace = twins.model, twins.trace
+    links = {patch.position: twins.links(patch.position) for patch in patches}
+    first = {position: int(nodes.min()) for position, (nodes, _) in links.items() if len(nodes)}
+
+    def work(numbers: Sequence[int]) -> np.ndarray:
+        batch = [patches[n] for n in numbers]
+        firsts, layer = [first[patch.position] for patch in batch], batch[0].place[1]
+        tree, read = twins.copies(firsts)
+        ends = accumulate(twins.nodes - start for start in firsts)
+        edits = []
+        for (place, columns, position), end in zip(batch, ends, strict=True):
+            nodes, slots = links[position]
+            edits.append(Edit(place, nodes + end - twins.nodes, columns, new=trace[place][slots][:, columns]))
+        state = torch.cat([twins.reference["resid", layer][start:] for start in firsts])
+        state = edited([edit for edit in edits if edit.place == ("resid", layer)], state)
+        final = model.run(tree, taps(edits), cache=trace.cache, resume=(layer, state))
+        return twins.measure(final[read])[:, 0].cpu().numpy()
+
+    # A patch before the pair's first difference changes nothing, and is not run.
+    order = [n for n, patch in enumerate(patches) if patch.position in first]
+    order.sort(key=lambda n: patches[n].place[1])
+    costs = [twins.nodes - first[patches[n].position] for n in order]
+    changes = np.zeros(len(patches), np.float32)
+    if order:
+        changes[order] = np.concatenate(list(in_batches(model, order, costs, work))) - twins.ends[0]
+    return changes
+
+
+def _arrays(found: Sequence[tuple[np.ndarray, np.ndarray]]) -> Arrays:
+    ends, changes = zip(*found, strict=True)
+    reference, other = np.array(ends).T
+    return {"reference": reference, "other": other, "change": np.array(changes)}
+
+
+def _by_layer(twins: Twins, positions: Sequence[Position]) -> tuple[np.ndarray, np.ndarray]:
+    places = everywhere(twins.model, "resid")
+    return twins.ends, _changes(twins, [_Patch(place, EVERY, at) for place in places for at in positions])
+
+
+def patch_positions(model: Model, pairs: Sequence[Pair], metric: str | Metric, reverse: bool) -> Arrays:
+    """Patch each layer's input at each token: pairs × (layers × tokens). All must have one length."""
+    tokens = [Position("", (n,), (n,)) for n in range(len(pairs[0].prompt))]
+    return _arrays([_by_layer(Twins(model, pair, metric, reverse, []), tokens) for pair in pairs])
+
+
+def patch_named_positions(model: Model, pairs: Sequence[Pair], metric: str | Metric, reverse: bool) -> Arrays:
+    """Patch each layer's input at each named position: pairs × (layers × positions). All must have as many."""
+    return _arrays([_by_layer(Twins(model, pair, metric, reverse, []), pair.positions) for pair in pairs])
+
+
+def _named(twins: Twins, names: Sequence[str]) -> list[Position]:
+    """The pair's position of each name. One that it lacks has no tokens."""
+    known = {position.name: position for position in (twins.everywhere, *twins.pair.positions)}
+    return [known.get(name, Position(name, (), ())) for name in names]
+
+
+def _estimates(twins: Twins, names: Sequence[str]) -> np.ndarray:
+    model, trace = twins.model, twins.trace
+    tree, read = twins.copies([0])
+    with taped(model) as tape:
+        final = model.run(tree, tape.taps(everywhere(model, *KINDS)), cache=trace.cache, grad=True)
+        gradients = tape.gradients(twins.measure.differentiable(final[read]))
+    rows = []
+    for nodes, slots in map(twins.links, _named(twins, names)):
+        layers = [
+            first_order(
+                model.shape, kind, gradients[at][nodes], trace[at][slots] - twins.reference[at][nodes]
+            )
+            for kind in KINDS
+            for at in everywhere(model, kind)
+        ]
+        rows.append(torch.cat(layers, dim=1).sum(0).numpy())
+    return np.array(rows)
+
+
+def estimate_totals(
+    model: Model, pairs: Sequence[Pair], names: Sequence[str], metric: str | Metric, reverse: bool
+) -> Arrays:
+    """First-order total effects, as named positions × (heads, then MLPs), summed over the pairs."""
+    estimates = np.array([_estimates(Twins(model, pair, metric, reverse, KINDS), names) for pair in pairs])
+    return {"estimate": estimates.sum(0), "magnitude": np.abs(estimates).sum(0)}
+
+
+def patch_totals(
+    model: Model,
+    pairs: Sequence[Pair],
+    chosen: Sequence[tuple[Unit, str]],
+    metric: str | Metric,
+    reverse: bool,
+) -> Arrays:
+    """The exact total effect of each chosen unit at its named position: pairs × chosen."""
+    found = []
+    for pair in pairs:
+        twins = Twins(model, pair, metric, reverse, KINDS)
+        patches = []
+        for (unit, _), position in zip(chosen, _named(twins, [name for _, name in chosen]), strict=True):
+            columns = model.shape.columns(unit)
+            patches.append(_Patch((unit.kind, unit.layer), slice(columns.start, columns.stop), position))
+        found.append((twins.ends, _changes(twins, patches)))
+    return _arrays(found)
