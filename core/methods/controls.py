@@ -1,10 +1,17 @@
 """Random sets of units to compare a chosen set with."""
 
+import itertools
+import math
 from collections import Counter
 from collections.abc import Collection
+from typing import Literal, NamedTuple
 
+from lesion.core.methods.contrasts import FULL_DRAWS
 from lesion.core.model.units import Kind, Shape, Unit
 from lesion.core.seeds import rng
+
+Control = Literal["random", "matched"]
+CONTROLS: tuple[Control, ...] = ("random", "matched")
 
 
 def random_order(shape: Shape, kind: Kind, count: int, seed: int, draw: int) -> list[Unit]:
@@ -44,3 +51,47 @@ def with_controls(
         *(("random", draw, random_like(shape, chosen, seed, draw)) for draw in range(draws)),
         *(("matched", draw, matched(shape, chosen, seed, draw)) for draw in range(draws)),
     ]
+
+
+class Rivals(NamedTuple):
+    """The sets that a chosen one is ranked among. They are `complete` if no other exists."""
+
+    sets: list[frozenset[Unit]]
+    complete: bool
+
+
+def rivals(shape: Shape, units: Collection[Unit], control: Control, seed: int, draws: int) -> Rivals:
+    """Distinct sets, other than the chosen one, that chance could as well have given: what a rank p needs.
+
+    Unlike `matched`, these draw from the whole layer. Avoiding the chosen units would make any of them look
+    special too often. Where too few sets exist for a full test, all are taken.
+    """
+    chosen = frozenset(units)
+    # A pool is the units of one kind in a layer, or in the model, as a range of flat indices.
+    pools: Counter[tuple[Kind, range]] = Counter()
+    for unit in sorted(chosen):
+        size = shape.per_layer(unit.kind)
+        in_layer = range(unit.layer * size, (unit.layer + 1) * size)
+        pools[unit.kind, in_layer if control == "matched" else range(shape.count(unit.kind))] += 1
+    others = math.prod(math.comb(len(flats), count) for (_, flats), count in pools.items()) - 1
+    if others <= max(draws, FULL_DRAWS - 1):
+        choices = [
+            itertools.combinations([shape.unit(kind, flat) for flat in flats], count)
+            for (kind, flats), count in pools.items()
+        ]
+        every = (frozenset(itertools.chain(*parts)) for parts in itertools.product(*choices))
+        return Rivals([found for found in every if found != chosen], complete=True)
+
+    def drawn(draw: int) -> frozenset[Unit]:
+        if control == "random":
+            return random_like(shape, chosen, seed, draw)
+        return frozenset(
+            shape.unit(kind, flat)
+            for (kind, flats), count in pools.items()
+            for flat in rng(seed, "rival", kind, flats.start, draw).sample(flats, count)
+        )
+
+    found, candidates = {chosen: None}, map(drawn, itertools.count())
+    while len(found) <= draws:
+        found[next(candidates)] = None
+    return Rivals(list(found)[1:], complete=False)

@@ -1,16 +1,26 @@
-"""Intervals and tests. Every interval is at 95%, and is NaN where one sample cannot give one."""
+"""Intervals and tests. Every interval is at 95%, and is NaN where one sample cannot give one.
+
+SciPy is imported only where it is used: the app's first page imports this module.
+"""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from statistics import NormalDist
 
 import numpy as np
-from scipy import stats
 
 #: What one task computes for one shard of samples.
 Arrays = dict[str, np.ndarray]
 Interval = tuple[np.ndarray, np.ndarray]
 
 RESAMPLES = 2000
-Z = float(stats.norm.ppf(0.975))
+Z = NormalDist().inv_cdf(0.975)
+
+
+def student(freedom: int) -> float:
+    """Student's t for a 95% interval, in the place of `Z`."""
+    from scipy.special import stdtrit
+
+    return float(stdtrit(freedom, 0.975))
 
 
 def wilson(share: float | np.ndarray, n: int | np.ndarray) -> Interval:
@@ -77,23 +87,27 @@ def jackknife(blocks: int, statistic: Callable[[np.ndarray], np.ndarray | float]
     half = value * np.nan
     if blocks > 2:
         without = np.array([statistic(np.arange(blocks) != block) for block in range(blocks)], dtype=float)
-        half = stats.t.ppf(0.975, blocks - 1) * np.sqrt((blocks - 1) * without.var(axis=0))
+        half = student(blocks - 1) * np.sqrt((blocks - 1) * without.var(axis=0))
     return {"value": value[()], "low": value - half, "high": value + half}
 
 
 def p_values(effects: np.ndarray) -> np.ndarray:
     """Two-sided t tests that each column's mean is 0. A column that never varies shows nothing."""
+    from scipy.special import stdtr
+
     n = len(effects)
     if n < 2:
         return np.ones(effects.shape[1])
     error = effects.std(axis=0, ddof=1) / np.sqrt(n)
     t = np.divide(effects.mean(axis=0), error, out=np.zeros(effects.shape[1]), where=error > 0)
-    return np.asarray(2 * stats.t.sf(np.abs(t), n - 1))
+    return np.asarray(2 * stdtr(n - 1, -np.abs(t)))
 
 
 def benjamini_hochberg(p: np.ndarray, rate: float = 0.05) -> np.ndarray:
     """Which findings survive at this false discovery rate."""
-    return np.asarray(stats.false_discovery_control(p) <= rate)
+    from scipy.stats import false_discovery_control
+
+    return np.asarray(false_discovery_control(p) <= rate)
 
 
 def largest(values: np.ndarray, count: int) -> np.ndarray:
