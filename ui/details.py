@@ -18,7 +18,7 @@ from lesion.ui.results import Results
 
 @st.cache_data(show_spinner="Reading the model", max_entries=32)
 def _computed(_model: Any, _run: Run, key: object, function: str, *arguments: Any) -> pd.DataFrame:
-    from lesion.core.studies import details
+    from lesion.core.live import details
 
     return getattr(details, function)(_model, _run, *arguments)
 

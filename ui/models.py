@@ -7,9 +7,9 @@ from lesion.core.model.spec import ModelSpec
 from lesion.core.runs.run import Run, model_of
 
 if TYPE_CHECKING:
+    from lesion.core.live.bench import Bench
     from lesion.core.model.card import Card
     from lesion.core.model.model import Model
-    from lesion.core.studies.live import Bench
 
 
 class Models:
@@ -55,7 +55,7 @@ class Models:
         return model
 
     def bench(self, run: Run, device: str) -> "Bench":
-        from lesion.core.studies.live import Bench
+        from lesion.core.live.bench import Bench
 
         model, key, kept = self.get(model_of(run, device)), (run.id, "means" in run), self._bench
         if kept is None or kept[0] != key or kept[1].model is not model:

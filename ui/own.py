@@ -81,7 +81,7 @@ def rows(source: str) -> files.Rows | None:
 
 @st.cache_data(show_spinner="Loading the model and scoring the first rows", max_entries=4)
 def _previewed(_request: Request, key: str) -> pd.DataFrame:
-    from lesion.core.studies.preview import preview
+    from lesion.core.live.preview import preview
 
     return preview(resources.models().get(_request.spec), _request.settings)
 

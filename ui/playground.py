@@ -26,7 +26,7 @@ def loaded(spec: ModelSpec) -> Any:
 
 @st.cache_data(show_spinner="Running the model", max_entries=64)
 def _computed(_model: Any, key: object, function: str, *arguments: Any) -> Any:
-    from lesion.core.studies import playground
+    from lesion.core.live import playground
 
     return getattr(playground, function)(_model, *arguments)
 

@@ -7,12 +7,12 @@ import torch
 from reference import Reference
 
 from lesion.core import LesionError, load_model, patch_heads, run_arithmetic, run_pairs
+from lesion.core.live import details
+from lesion.core.live.bench import Bench, ids_of
 from lesion.core.methods.pruning import Gated
 from lesion.core.model.answers import Query
 from lesion.core.model.units import Unit
 from lesion.core.runs.run import shape_of
-from lesion.core.studies import details
-from lesion.core.studies.live import Bench, ids_of
 from lesion.core.studies.pairs import study as pair_study
 from lesion.core.studies.ranking import top_units
 

@@ -10,10 +10,10 @@ from reference import Reference
 
 from lesion.core import LesionError, load_model, run_typos
 from lesion.core.data.typos import INPUTS
+from lesion.core.live import details
+from lesion.core.live.bench import Bench, ids_of
 from lesion.core.model.units import Unit
 from lesion.core.runs.run import shape_of
-from lesion.core.studies import details
-from lesion.core.studies.live import Bench, ids_of
 from lesion.core.studies.typos import blocks
 
 

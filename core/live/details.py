@@ -4,12 +4,12 @@ import numpy as np
 import pandas as pd
 
 from lesion.core.data.typos import INPUTS
+from lesion.core.live.bench import ids_of
 from lesion.core.methods.behaviour import attention_maps, last_rows, neuron_activations
 from lesion.core.model.model import Model
 from lesion.core.model.units import Unit
 from lesion.core.runs.run import Run
 from lesion.core.studies.arithmetic.behaviour import grid_table, head_tokens, sentence_ids
-from lesion.core.studies.live import ids_of
 from lesion.core.studies.typos.deltas import attention_table
 
 _SEARCHED, _SHOWN = 100, 4
