@@ -1,20 +1,35 @@
-"""From a user's file to numbered rows of text, however it was saved."""
+"""From the bytes of a delimited file or a workbook to numbered rows of text."""
 
-import codecs
 import csv
 import io
-import json
 import re
 import zipfile
 from collections.abc import Iterator
 from typing import Any
+
+import chardet
 
 from lesion.core.errors import LesionError, first_line
 
 MAX_BYTES = 100_000_000
 MAX_ROWS = 200_000
 MAX_COLUMNS = 1000
-MAX_CELLS = 5_000_000  # counted as the marks that could part them, before anything is parsed
+MAX_CELLS = 5_000_000
+
+#: The encodings that a file may be guessed to have, with a label for each. A longer list guesses worse.
+ENCODINGS = {
+    "utf-8": "UTF-8",
+    "utf-16": "UTF-16",
+    "cp1252": "Windows-1252 (Western European)",
+    "cp1250": "Windows-1250 (Central European)",
+    "cp1251": "Windows-1251 (Cyrillic)",
+    "cp1253": "Windows-1253 (Greek)",
+    "mac-roman": "MacRoman",
+    "gb18030": "GB 18030 and GBK (Chinese)",
+    "cp932": "Shift JIS (Japanese)",
+    "cp949": "Windows-949 (Korean)",
+}
+_GUESSED = (*ENCODINGS, "ascii", "utf-8-sig", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 
 #: A row's number in its file, and its cells. A cell that is not text is a `NotText`.
 Grid = list[tuple[int, list[str]]]
@@ -31,118 +46,60 @@ def too_large(what: str) -> LesionError:
     )
 
 
-def decode(data: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32 with or without a mark, and otherwise Windows-1252."""
-    encoding = json.detect_encoding(data)
+def decode(data: bytes, encoding: str | None = None) -> tuple[str, str]:
+    """A file's text, with `\\n` for every line ending, and its encoding: the one given, or chardet's guess."""
+    encoding = encoding or chardet.detect(data, max_bytes=MAX_BYTES, include_encodings=_GUESSED)["encoding"]
+    if not encoding:
+        raise LesionError(
+            "The file is not text, or is dense with control characters. Save it as CSV, TSV, JSON, JSON Lines or "
+            "xlsx; or, if it is one of those, name its encoding."
+        )
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        # Other characters that do decode show a damaged UTF-8 file, which Windows-1252 would garble.
-        plain = encoding == "utf-8" and len(
-            re.findall(r"[^\x00-\x7f]", data.decode(errors="ignore"))
-        ) * 2 < len(re.findall("\ufffd", data.decode(errors="replace")))
-        try:
-            if not plain:
-                raise
-            text = data.decode("cp1252")
-        except UnicodeDecodeError:
-            line = data.count(b"\n", 0, error.start) + 1
-            raise LesionError(
-                f"Line {line} is not text in any one encoding. Save the file as UTF-8."
-            ) from error
-    if "\x00" in text:
-        raise LesionError("The file is not text. Save it as CSV, TSV, JSON, JSON Lines or xlsx.")
-    if sum(map(text.count, ",;\t|\n\r{[")) > MAX_CELLS:
-        raise too_large("cells")
-    return re.sub(r"\r\r?\n|\r", "\n", text.removeprefix(codecs.BOM_UTF8.decode())).rstrip("\x1a")
+        line = data.count(b"\n", 0, error.start) + 1
+        raise LesionError(
+            f"Line {line} is not {encoding} text. Save the file as UTF-8, or name the encoding that it has."
+        ) from error
+    except (LookupError, ValueError, TypeError) as error:
+        raise LesionError(
+            f"There is no text encoding {encoding!r}. Name one such as {', '.join(ENCODINGS)}."
+        ) from error
+    return re.sub(r"\r\r?\n|\r", "\n", text.removeprefix("\ufeff")).rstrip("\x1a"), encoding
 
 
 def delimited(text: str, delimiter: str, padded: bool) -> Iterator[tuple[int, list[str]]]:
     """Rows by the line on which they start. With `padded`, spaces after a delimiter are not part of a cell."""
-    lines = text.split("\n")
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=padded, strict=True)
+    last, counted = "", 0
+
+    def lines() -> Iterator[str]:
+        nonlocal last
+        for found in re.finditer(r".*\n|.+", text):
+            last = found[0]
+            if last.count(delimiter) > MAX_CELLS:  # before the row is built
+                raise too_large("cells")
+            yield last
+
+    reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=padded, strict=True)
     while True:
         line = reader.line_num + 1
         try:
-            yield line, next(reader)
+            cells = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
-            if delimiter == "\t" and reader.line_num == line and "field larger" not in str(error):
-                yield line, lines[line - 1].split("\t")  # many programs write tabs with no quoting at all
-            elif "field larger" in str(error):
-                yield line, [NotText("a cell is over 131,072 characters long; shorten it")]
+            if "field larger" in str(error):
+                cells = [NotText("a cell is over 131,072 characters long; shorten it")]
+            elif delimiter == "\t" and reader.line_num == line:
+                cells = last.removesuffix("\n").split("\t")  # many programs write tabs with no quoting at all
             else:
-                yield (
-                    line,
-                    [
-                        NotText(
-                            'a quotation mark is not closed; quote the whole cell, and write " in it as ""'
-                        )
-                    ],
-                )
-
-
-def _json_cell(value: Any) -> str:
-    if isinstance(value, dict | list):
-        return NotText("it holds a list or an object; write one text")
-    return "" if value is None else json.dumps(value) if isinstance(value, bool) else str(value)
-
-
-def _records(value: Any) -> list[Any]:
-    """The rows of a JSON document: itself, a list under one key, or an object of columns."""
-    if not isinstance(value, dict):
-        return value if isinstance(value, list) else [value]
-    lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
-    if len(lists) == 1:
-        return lists[0]
-    columns = [list(item.values()) if isinstance(item, dict) else item for item in value.values()]
-    if columns and all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
-        return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
-    return [value]
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        found[key] = NotText("its key is given twice; keep one") if key in found else value
-    return found
-
-
-def json_records(text: str) -> list[tuple[int, dict[str, str] | NotText]]:
-    """Objects by their number (JSON) or line (JSON Lines). Numbers keep their spelling."""
-
-    def parse(source: str) -> Any:
-        return json.loads(
-            source,
-            parse_int=str,
-            parse_float=str,
-            parse_constant=str,
-            strict=False,
-            object_pairs_hook=_unique,
-        )
-
-    def record(value: Any) -> dict[str, str] | NotText:
-        if not isinstance(value, dict):
-            return NotText("it is not an object; write each row as {...}")
-        return {key: cell if isinstance(cell, NotText) else _json_cell(cell) for key, cell in value.items()}
-
-    try:
-        return [(number, record(value)) for number, value in enumerate(_records(parse(text)), start=1)]
-    except RecursionError as error:
-        raise LesionError("The JSON is nested too deeply. Write it as a list of flat objects.") from error
-    except json.JSONDecodeError as error:
-        if not re.match(r"\s*\{.*\n\s*\{", text):
-            raise LesionError(
-                f"The JSON is broken at line {error.lineno}, column {error.colno}: {error.msg}. Mend it there."
-            ) from error
-    rows: list[tuple[int, dict[str, str] | NotText]] = []
-    for number, line in enumerate(text.split("\n"), start=1):
-        try:
-            rows += [(number, record(parse(line)))] if line.strip() else []
-        except (json.JSONDecodeError, RecursionError) as error:
-            rows.append((number, NotText(f"it is not JSON ({first_line(error)}); mend the line")))
-    return rows
+                cells = [
+                    NotText('a quotation mark is not closed; quote the whole cell, and write " in it as ""')
+                ]
+        counted += len(cells) or 1
+        if counted > MAX_CELLS:
+            raise too_large("cells")
+        yield line, cells
 
 
 def _shown(cell: Any) -> str:

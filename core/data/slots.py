@@ -1,117 +1,217 @@
-"""The user's own templates: texts with {slots}, expanded into pairs. Nothing in them is ever evaluated."""
+"""Filling a template's slots, to make pairs. Nothing in a template is ever run as code."""
 
 import math
 import re
-import tomllib
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from difflib import SequenceMatcher
+from itertools import accumulate, islice
 from typing import Any
 
-from lesion.core.data import decoding
-from lesion.core.data.decoding import MAX_BYTES, MAX_ROWS
-from lesion.core.data.files import PAIRS, Rows
-from lesion.core.errors import LesionError, first_line, listed
+from lesion.core.data import decoding, templates
+from lesion.core.data.cells import as_cell
+from lesion.core.data.decoding import MAX_BYTES, MAX_CELLS, MAX_ROWS
+from lesion.core.data.files import with_encoding
+from lesion.core.data.records import Raw
+from lesion.core.data.rows import Rows, Span, shared_answer
+from lesion.core.data.templates import COMPARISONS, SUMS, Form, Mention, Template, Text, Value
+from lesion.core.errors import LesionError
 from lesion.core.seeds import rng
 
-_SLOT = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
+DEFAULT_COUNT = 64
 _MAX_TEMPLATE_BYTES = 1_000_000
-#: A slot's values, each as the text of its fields; a plain value has the one field "".
-Values = list[dict[str, str]]
+_MAX_ALIGNED = 2000  # words and marks in a text
+_SPARE = 1000  # fillings tried past twice those asked for, when some are unusable
 
 
-def _read(data: bytes) -> tuple[dict[str, str], dict[str, Values]]:
-    if len(data) > _MAX_TEMPLATE_BYTES:
-        raise LesionError("A template may have at most 1 MB. Write that many values as a pairs file instead.")
-    try:
-        source = tomllib.loads(decoding.decode(data), parse_float=str)
-    except (ValueError, RecursionError) as error:
-        raise LesionError(f"The template is not TOML: {first_line(error)}. Mend it there.") from error
-    problems = [f"{key}: there is no such key" for key in source if key not in (*PAIRS.columns, "slots")]
-    texts = {column: source.get(column, "") for column in PAIRS.columns}
-    for column, text in texts.items():
-        if not isinstance(text, str) or not (text.strip() or column in PAIRS.optional):
-            problems.append(f"{column}: give it a text in quotes")
+class _Wording:
+    """A form, with what stands in the counterfactual where each slot stands in the prompt."""
 
-    def fields(value: Any) -> dict[str, str]:
-        entries = value if isinstance(value, dict) else {"": value}
-        return {
-            key: str(text) for key, text in entries.items() if type(text) in (str, int) and str(text).strip()
-        }
+    def __init__(self, form: Form) -> None:
+        self.form = form
+        self.prompt, self.counterfactual = form["prompt"][0], form["counterfactual"][0]
+        self.mentions = _places(self.prompt)
+        others = _places(self.counterfactual)
+        if len(self.mentions) == len(others):
+            self.across = {
+                place: (other, other + 1) for place, other in zip(self.mentions, others, strict=True)
+            }
+        else:
+            self.prompt, self.counterfactual = _in_words(self.prompt), _in_words(self.counterfactual)
+            self.mentions = _places(self.prompt)
+            self.across = _aligned(self.prompt, self.counterfactual)
+        counts, seen = Counter(self.mentions.values()), Counter[str]()
+        self.names = {}
+        for place, name in self.mentions.items():
+            seen[name] += 1
+            self.names[place] = f"{name} #{seen[name]}" if counts[name] > 1 else name
 
-    slots, given = {}, source.get("slots")
-    for name, values in given.items() if isinstance(given, dict) else ():
-        slots[name] = [fields(value) for value in values] if isinstance(values, list) else []
-        if not slots[name] or not all(slots[name]):
-            problems.append(f"slot {name}: give it a list of texts, or of tables of texts")
-        slots[name] = list({tuple(sorted(value.items())): value for value in slots[name]}.values())
-    if problems:
-        raise LesionError(listed("The template cannot be used as it is.", problems))
-    return texts, slots
+    def spans(self, prompt: list[str], counterfactual: list[str]) -> tuple[Span, ...]:
+        """`prompt` and `counterfactual` are the filled pieces."""
+        here, there = ([0, *accumulate(map(len, pieces))] for pieces in (prompt, counterfactual))
+        return tuple(
+            (self.names[place], here[place], here[place + 1], there[start], there[end])
+            for place, (start, end) in self.across.items()
+        )
 
 
-def _draws(texts: Mapping[str, str], slots: Mapping[str, Values]) -> dict[str, str]:
-    """Each name in the texts, and its slot. `{name2}` is another value of the slot `name`."""
-    draws, problems = {}, []
-    for column, text in texts.items():
-        for mention in dict.fromkeys(found[1] for found in _SLOT.finditer(text) if found[1] is not None):
-            name, _, field = mention.partition(".")
-            slot = name if name in slots else name.rstrip("0123456789")
-            if slot not in slots:
-                problems.append(
-                    f"{column}: {{{mention}}} is no slot; add it under [slots], or write {{{{ for a brace"
-                )
-            elif not all(field in value for value in slots[slot]):
-                problems.append(
-                    f"{column}: some values of {slot} do not give {{{mention}}}; check their fields"
-                )
-            else:
-                draws[name] = slot
-    for slot, values in slots.items():
-        if (needed := list(draws.values()).count(slot)) > len(values):
-            problems.append(
-                f"slot {slot}: it has {len(values)} values, and the texts need {needed} different ones"
+def _places(text: Text) -> dict[int, str]:
+    return {place: piece.name for place, piece in enumerate(text) if isinstance(piece, Mention)}
+
+
+def _in_words(text: Text) -> Text:
+    pieces: list[str | Mention] = []
+    for piece in text:
+        pieces += re.findall(r"\w+|\W", piece) if isinstance(piece, str) else [piece]
+    return tuple(pieces)
+
+
+def _aligned(prompt: Text, counterfactual: Text) -> dict[int, tuple[int, int]]:
+    """Match slots by the words around them, where the two texts have different numbers of slots."""
+    if max(len(prompt), len(counterfactual)) > _MAX_ALIGNED:
+        return {}
+    first, second = (
+        [piece if isinstance(piece, str) else tuple((t.slot, t.field) for t in piece.terms) for piece in text]
+        for text in (prompt, counterfactual)
+    )
+    across = {}
+    for _, start, end, other_start, other_end in SequenceMatcher(None, first, second).get_opcodes():
+        if end - start == other_end - other_start:
+            across |= {start + n: (other_start + n, other_start + n + 1) for n in range(end - start)}
+        elif end - start == 1 and other_end > other_start:
+            across[start] = other_start, other_end
+    return {place: across[place] for place in _places(prompt) if place in across}
+
+
+def _options(piece: str | Mention, chosen: Mapping[str, Value], template: Template) -> tuple[str, ...]:
+    """The texts that a piece stands for: one, unless it is a set."""
+    if isinstance(piece, str):
+        return (piece,)
+    first, last = piece.terms[0], piece.terms[-1]
+    if not piece.sign:
+        return chosen[first.draw][first.field]
+    right = int(chosen[last.draw][last.field][0])
+    if piece.sign in SUMS:
+        return (str(SUMS[piece.sign](int(chosen[first.draw][first.field][0]), right)),)
+    every = (value[first.field][0] for value in template.slots[first.slot])
+    return tuple(text for text in every if COMPARISONS[piece.sign](int(text), right))
+
+
+def _answers(texts: tuple[Text, ...], chosen: Mapping[str, Value], template: Template) -> Iterator[str]:
+    for text in texts:
+        pieces = [_options(piece, chosen, template) for piece in text]
+        if all(pieces):
+            for member in range(max(map(len, pieces))):
+                yield "".join(options[member % len(options)] for options in pieces)
+
+
+def _chosen(number: int, draws: Mapping[str, str], template: Template) -> tuple[dict[str, Value], int]:
+    """The values and the form of one numbered filling. Each draw is a digit of the number."""
+    taken: dict[str, list[int]] = {slot: [] for slot in draws.values()}
+    chosen = {}
+    for name, slot in draws.items():
+        number, place = divmod(number, len(template.slots[slot]) - len(taken[slot]))
+        for earlier in sorted(taken[slot]):
+            place += earlier <= place
+        taken[slot].append(place)
+        chosen[name] = template.slots[slot][place]
+    return chosen, number
+
+
+def _by_name(chosen: Mapping[str, Value]) -> dict[str, Raw]:
+    """A filling's values under the names that mention them, such as `place2.city`."""
+    return {
+        f"{draw}.{field}" if field else draw: texts[0] if len(texts) == 1 else texts
+        for draw, value in chosen.items()
+        for field, texts in value.items()
+    }
+
+
+def _numbers(total: int, seed: int) -> Iterator[int]:
+    """The numbers below `total` in a random order, without listing them."""
+    generator, seen = rng(seed, "template"), set[int]()
+    while len(seen) < total:
+        if (number := generator.randrange(total)) not in seen:
+            seen.add(number)
+            yield number
+
+
+def _require_small(template: Template, count: int) -> None:
+    """Refuse at once what could be too large, from the longest text and the largest set of each slot."""
+    longest, widest = {}, {}
+    for slot, values in template.slots.items():
+        fields = [texts for value in values for texts in value.values()]
+        longest[slot] = max(len(text) for texts in fields for text in texts)
+        widest[slot] = max(map(len, fields))
+
+    def size(piece: str | Mention) -> int:
+        return len(piece) if isinstance(piece, str) else sum(longest[term.slot] for term in piece.terms)
+
+    def width(piece: str | Mention) -> int:
+        if isinstance(piece, str):
+            return 1
+        slot = piece.terms[0].slot
+        return len(template.slots[slot]) if piece.sign in COMPARISONS else widest[slot]
+
+    for form in template.forms:
+        texts = [(max(map(width, text)), sum(map(size, text))) for column in form.values() for text in column]
+        if (
+            count * sum(n * length for n, length in texts) > MAX_BYTES
+            or count * sum(n for n, _ in texts) > MAX_CELLS
+        ):
+            raise LesionError(
+                f"The template could expand to over {MAX_BYTES // 10**6} MB or {MAX_CELLS:,} texts. Ask for fewer "
+                "pairs, or shorten it."
             )
-    if problems:
-        raise LesionError(listed("The template cannot be used as it is.", problems))
-    return draws
 
 
-def expand(data: bytes, count: int, seed: int) -> Rows:
+def expand(data: bytes, count: int, seed: int, encoding: str | None = None) -> Rows:
     """Up to `count` different fillings of a template, drawn without listing them all."""
     if not 1 <= count <= MAX_ROWS:
         raise LesionError(f"A template can give 1 to {MAX_ROWS:,} pairs. Ask for a number in that range.")
-    texts, slots = _read(data)
-    draws = _draws(texts, slots)
-    total = math.prod(
-        math.perm(len(values), list(draws.values()).count(slot)) for slot, values in slots.items()
-    )
-    longest = max(
-        (len(text) for values in slots.values() for value in values for text in value.values()), default=0
-    )
-    if min(count, total) * sum(len(text) + text.count("{") * longest for text in texts.values()) > MAX_BYTES:
-        raise LesionError(
-            f"The template could expand to over {MAX_BYTES // 10**6} MB. Ask for fewer pairs, or shorten it."
+    if len(data) > _MAX_TEMPLATE_BYTES:
+        raise LesionError("A template may have at most 1 MB. Write that many values as a pairs file instead.")
+    text, encoding = decoding.decode(data, encoding)
+    template = templates.read(text)
+    draws, wordings = template.draws(), [_Wording(form) for form in template.forms]
+    orders = (math.perm(len(template.slots[slot]), n) for slot, n in Counter(draws.values()).items())
+    total = len(wordings) * math.prod(orders)
+    _require_small(template, min(count, total))
+
+    rows: dict[tuple[Any, ...], tuple[tuple[Span, ...], dict[str, Raw]]] = {}
+    usable, unusable = 0, 0
+    for number in islice(_numbers(total, seed), 2 * count + _SPARE):
+        chosen, form = _chosen(number, draws, template)
+        wording = wordings[form]
+        answer, wrong = (
+            as_cell(list(_answers(wording.form[column], chosen, template)))
+            for column in ("answer", "wrong_answer")
         )
-    generator, numbers = rng(seed, "template"), dict[int, None]()
-    while len(numbers) < min(count, total):
-        numbers[generator.randrange(total)] = None
+        if not answer or (wording.form["wrong_answer"] and not wrong) or shared_answer(answer, wrong):
+            unusable += 1
+            continue
+        prompt, counterfactual = (
+            [_options(piece, chosen, template)[0] for piece in pieces]
+            for pieces in (wording.prompt, wording.counterfactual)
+        )
+        row = ("".join(prompt), "".join(counterfactual), answer, wrong)
+        rows.setdefault(row, (wording.spans(prompt, counterfactual), _by_name(chosen)))
+        usable += 1
+        if usable == count:
+            break
+    why = "an answer set was empty, or an answer was both right and wrong"
+    if not rows:
+        raise LesionError(f"The template gives no pairs: in each filling, {why}. Check its answers.")
 
-    def filled(number: int) -> tuple[str, ...]:
-        taken: dict[str, list[int]] = {slot: [] for slot in slots}
-        chosen = {}
-        for name, slot in draws.items():
-            number, place = divmod(number, len(slots[slot]) - len(taken[slot]))
-            for earlier in sorted(taken[slot]):
-                place += earlier <= place
-            taken[slot].append(place)
-            chosen[name] = slots[slot][place]
-
-        def value(found: re.Match[str]) -> str:
-            if found[1] is None:
-                return found[0][0]
-            name, _, field = found[1].partition(".")
-            return chosen[name][field]
-
-        return tuple(_SLOT.sub(value, text) for text in texts.values())
-
-    rows = tuple(dict.fromkeys(map(filled, numbers)))
-    return Rows(rows, tuple(range(1, len(rows) + 1)))
+    spans, extras = zip(*rows.values(), strict=True)
+    found = Rows(tuple(rows), tuple(range(1, len(rows) + 1)), spans=spans, extras=extras)
+    if unusable:
+        found = found.noted(f"Of the template's fillings, {unusable:,} had to be passed over: {why}.")
+    if len(rows) < count:
+        found = found.noted(f"The template gave {len(rows):,} different pairs, of the {count:,} asked for.")
+    if lost := [name for w in wordings for place, name in w.names.items() if place not in w.across]:
+        found = found.noted(
+            f"The counterfactual has no clear place for the slots {', '.join(dict.fromkeys(lost)):.200}, so those "
+            "are not positions of their own."
+        )
+    return with_encoding(found, text, encoding)
