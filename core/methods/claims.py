@@ -33,16 +33,19 @@ def _p(p: float) -> str:
     return f"{math.ceil(p / step - 1e-9) * step:.3g}"
 
 
-def _seen(test: Any, control: str) -> str:
-    """The set's place among too few draws."""
+def _seen(test: Any, control: str, does: str) -> str:
+    """The set's place among too few draws. It never says "no more than", which only an interval can show."""
     draws = int(test["draws"])
     beaten = draws + 1 - round(test["p"] * (draws + 1))
     sets = f"{'other ' if test['complete'] else ''}{control} set"
+    among = f"{'the ' if test['complete'] else ''}{draws} {sets}s"
     if draws == 1:
-        return f"{'more' if beaten else 'no more'} than the one {sets}"
+        return f"{does} more than the one {sets}" if beaten else f"is equalled or passed by the one {sets}"
+    if not beaten:
+        return f"is equalled or passed by each of {among}"
     if beaten == draws:
-        return f"more than {'either' if draws == 2 else 'any'} of {'the ' if test['complete'] else ''}{draws} {sets}s"
-    return f"more than {beaten or 'none'} of {'the ' if test['complete'] else ''}{draws} {sets}s"
+        return f"{does} more than {'either' if draws == 2 else 'any'} of {among}"
+    return f"{does} more than {beaten} of {among}"
 
 
 def _remedy(test: Any) -> str:
@@ -81,7 +84,7 @@ def claim(test: Any, subject: str = "the set") -> str:
         limit = f"p = {_p(test['p'])}, and with so few sets none can fall below {_p(1 / (draws + 1))}"
     else:
         limit = f"too few to test, as p ≤ {LEVEL} takes {FULL_DRAWS}"
-    return f"{start} {does} {_seen(test, control)} ({figures}): {limit}."
+    return f"{start} {_seen(test, control, does)} ({figures}): {limit}."
 
 
 def tested(tests: pd.DataFrame, subject: str = "the set") -> str:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from lesion.core.methods.metrics import metric_of
-from lesion.core.methods.stats import Arrays, Bootstrap, percentiles
+from lesion.core.methods.stats import Arrays, Bootstrap, mean_interval
 from lesion.core.model.units import Kind, Shape
 
 
@@ -24,10 +24,9 @@ def relative(change: np.ndarray, reference: np.ndarray, metric: str) -> np.ndarr
 def effect_columns(patched: Arrays, metric: str, bootstrap: Bootstrap) -> Arrays:
     """Effects of the exact senders, with the raw change and its share of the gap to the other run."""
     change, reference = patched["change"].astype(float), patched["reference"].astype(float)
-    resampled = bootstrap.means(change)
-    low, high = percentiles(relative(resampled, bootstrap.means(reference)[:, None], metric))
+    raw_low, raw_high = mean_interval(change, bootstrap.group_of)
+    low, high = bootstrap.ratio(change, reference) if metric_of(metric).relative else (raw_low, raw_high)
     raw, gap = change.mean(axis=0), patched["other"].mean(dtype=float) - reference.mean()
-    raw_low, raw_high = percentiles(resampled)
     return {
         "effect": relative(raw, reference.mean(), metric),
         "low": low,

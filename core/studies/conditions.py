@@ -7,8 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lesion.core.methods.contrasts import Estimate, Measure, difference, level
 from lesion.core.methods.stats import Arrays, Bootstrap
 from lesion.core.model.units import Intervention
+
+
+def _columns(estimates: Sequence[Estimate], prefix: str, name: str) -> Arrays:
+    names = (name or prefix.rstrip("_"), f"{prefix}low", f"{prefix}high")
+    return dict(zip(names, np.array(estimates).T, strict=True))
 
 
 @dataclass
@@ -34,22 +40,41 @@ class Conditions:
     def frame(self, **columns: Any) -> pd.DataFrame:
         return pd.DataFrame([labels for labels, _ in self.groups()]).assign(**columns)
 
+    def levels(
+        self, values: np.ndarray, bootstrap: Bootstrap, measure: Measure, prefix: str = "", name: str = ""
+    ) -> Arrays:
+        """Columns for `frame`: each condition's mean, with an interval that allows for its samples and its draws."""
+        found = [level(values[:, places], measure, bootstrap.group_of) for _, places in self.groups()]
+        return _columns(found, prefix, name)
+
+    def losses(
+        self, values: np.ndarray, bootstrap: Bootstrap, measure: Measure, prefix: str = "", name: str = ""
+    ) -> Arrays:
+        """The same for what each condition loses against the first, which changes nothing."""
+        found = [
+            difference(values[:, 0], values[:, places], measure, bootstrap.group_of)
+            for _, places in self.groups()
+        ]
+        return _columns([Estimate(0.0, 0.0, 0.0), *found[1:]], prefix, name)
+
     def accuracy(self, scores: Arrays, bootstrap: Bootstrap, **labels: Any) -> pd.DataFrame:
         """A row for each condition, with the spread of its draws. Scores are samples × interventions."""
         by_draw = scores["correct"].mean(axis=0)
         spreads = [by_draw[places] for _, places in self.groups()]
         return self.frame(
             **labels,
-            **bootstrap.accuracy(self.per_sample(scores["correct"])),
+            **self.levels(scores["correct"], bootstrap, "accuracy", name="accuracy"),
+            n=bootstrap.n,
             draws=[len(spread) for spread in spreads],
             draw_min=[spread.min() for spread in spreads],
             draw_max=[spread.max() for spread in spreads],
-            **bootstrap.mean(self.per_sample(scores["logprob"]), "logprob_"),
+            **self.levels(scores["logprob"], bootstrap, "logprob", "logprob_"),
         )
 
-    def draws(self, scores: Arrays, **labels: Any) -> pd.DataFrame:
+    def draws(self, scores: Arrays, bootstrap: Bootstrap | None = None, **labels: Any) -> pd.DataFrame:
+        """A row for each draw of each condition. Without a `bootstrap` every sample is independent."""
         correct = scores["correct"]
-        columns = Bootstrap(len(correct), 0).accuracy(correct)
+        columns = (bootstrap or Bootstrap(len(correct), 0)).accuracy(correct)
         return pd.DataFrame(self.labels).assign(**labels, **columns, logprob=scores["logprob"].mean(axis=0))
 
     def rows(self, scores: Arrays, samples: Sequence[int], **labels: Any) -> pd.DataFrame:
