@@ -9,6 +9,16 @@ class NewerFormat(LesionError):
     """A file that a later Lesion wrote. Unlike a damaged one, it must never be replaced."""
 
 
+class MissingTable(LesionError, KeyError):
+    """A run was asked for a table that it lacks."""
+
+    __str__ = LesionError.__str__  # a KeyError would put the sentence in quotes
+
+
+class NotDrawn(LesionError):
+    """The chart renderer failed or died."""
+
+
 class Cancelled(Exception):
     """The user stopped a job. Its finished shards stay in the store."""
 

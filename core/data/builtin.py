@@ -74,7 +74,7 @@ TASKS = {
             "two-digit-sums",
             "Two-digit sums",
             "What is the sum of two numbers of two digits?",
-            "Zhang et al. (2024)",
+            '"Interpreting the Inner Mechanisms of Large Language Models in Mathematical Addition"',
             _SMOLLM2,
             "answer-logprob",
         ),

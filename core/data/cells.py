@@ -14,6 +14,7 @@ _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _MEMBER = re.compile(rf"\s*+(?:np\.\w+\()?({_QUOTED}|-?[0-9]++(?:\.[0-9]++)?)\)?(?:\s*+,|\s++|$)", re.DOTALL)
 _FORMULA = r"'*\s*[=+\-@]|'*[\t\r]"
 _HIDDEN = re.compile(r"[\x00-\x08\x0b-\x1f\xa0\u200b\u202f\ufeff]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
 _NUMBER = re.compile(r"\s*[+-]?[0-9]+(\.[0-9]+)?")
 
 
@@ -77,6 +78,11 @@ def guarded(text: str) -> str:
 
 def unguarded(text: str) -> str:
     return text[1:] if text.startswith("'") and guarded(text[1:]) == text else text
+
+
+def visible(text: str) -> str:
+    """The text with a mark such as ‹U+000B› for each control character but tabs and new lines."""
+    return _CONTROL.sub(lambda found: f"‹U+{ord(found[0]):04X}›", text)
 
 
 def hidden_characters(rows: Sequence[Sequence[Cell]], answer_column: int) -> list[str]:

@@ -1,18 +1,21 @@
 """A run as one zip file, to open in another store. Importing runs nothing and trusts no path."""
 
 import io
+import os
 import re
-import tempfile
 import zipfile
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import BinaryIO
 
 import pyarrow.parquet as pq
 
 from lesion.core.charts.catalogue import figures
 from lesion.core.errors import LesionError, first_line
 from lesion.core.findings import finding
-from lesion.core.runs.files import atomic, is_plain_name
-from lesion.core.runs.run import Run, folder_of, model_of, shape_of
+from lesion.core.runs.damage import damaged_files, require_whole
+from lesion.core.runs.files import atomic, draft_in, is_plain_name, is_refused_write, remove, writing
+from lesion.core.runs.run import MEND, Run, folder_of, model_of, shape_of, stage_tables
 from lesion.core.runs.store import Store
 from lesion.core.studies.settings import from_record
 
@@ -33,17 +36,32 @@ def _is_member(name: str) -> bool:
 
 
 def pack(run: Run) -> bytes:
-    folder, stages, packed = folder_of(run), run.record["stages"], io.BytesIO()
-    with zipfile.ZipFile(packed, "w") as archive:
-        for path in [
-            *folder.glob("*.json"),
-            *(path for stage in stages for path in (folder / stage).iterdir()),
-        ]:
-            archive.write(path, path.relative_to(folder).as_posix())
+    """The whole run, or an error that names what is damaged in it."""
+    require_whole(run)
+    folder, packed = folder_of(run), io.BytesIO()
+    names = ["run.json", "title.json"] if (folder / "title.json").exists() else ["run.json"]
+    for stage, tables in stage_tables(run).items():
+        names += [f"{stage}/stage.json", *(f"{stage}/{table}.parquet" for table in tables)]
+    try:
+        with zipfile.ZipFile(packed, "w", strict_timestamps=False) as archive:
+            for name in names:
+                archive.write(folder / name, name)
+    except OSError as error:
+        raise LesionError(f"The run {run.id} changed while it was read. Export it again.") from error
     return packed.getvalue()
 
 
-def _extract(source: Path | io.BytesIO, folder: Path) -> None:
+def save(run: Run, path: Path) -> None:
+    """Write a run as a new zip file."""
+    if path.exists() or path.is_symlink():
+        raise LesionError(f"{path} exists. Choose another name, or remove it.")
+    packed = pack(run)
+    with atomic(path) as draft:
+        draft.write_bytes(packed)
+
+
+def extract(source: Path | BinaryIO, folder: Path) -> None:
+    """Unpack an archive that is within the limits and holds only what a run can."""
     with zipfile.ZipFile(source) as archive:
         members = [member for member in archive.infolist() if not member.is_dir()]
         sizes = [
@@ -90,28 +108,54 @@ def _verify(folder: Path) -> Run:
     return run
 
 
-def unpack(source: Path | io.BytesIO, store: Store) -> Run:
-    """Add an archived run to the store. Stages that the store already has are kept."""
-    store.mark()
-    with tempfile.TemporaryDirectory(dir=store.root, prefix=".import") as scratch:
-        try:
-            _extract(source, Path(scratch))
-            run = _verify(Path(scratch))
-        except LesionError as error:
-            raise LesionError(str(error).replace(scratch, "the archive")) from error
-        except Exception as error:  # a stranger's zip, JSON or Parquet can fail in any way
-            raise LesionError(
-                f"This is not a whole Lesion archive ({first_line(error)}). Give the run.zip that --out or the "
-                "Runs page wrote."
-            ) from error
-        record = run.record
-        folder = store.run_folder(record["id"])
-        for name in [
-            *record["stages"],
-            "title.json",
-            "run.json",
-        ]:  # the record last: it makes the run visible
-            if (Path(scratch) / name).exists() and not (folder / name).exists():
-                with atomic(folder / name) as draft:
-                    (Path(scratch) / name).rename(draft)
+def _opened(source: Path | BinaryIO) -> AbstractContextManager[BinaryIO]:
+    if not isinstance(source, Path):
+        return nullcontext(source)
+    try:
+        return source.expanduser().open("rb")
+    except OSError as error:
+        raise LesionError(f"Could not read {source}: {error.strerror}. Check the path.") from error
+
+
+def _checked(source: BinaryIO, folder: Path) -> Run:
+    try:
+        extract(source, folder)
+        return _verify(folder)
+    except LesionError as error:
+        sentence = (
+            str(error).replace(f"{folder}{os.sep}", "the archive's ").replace(MEND, "Export the run again.")
+        )
+        raise LesionError(sentence[0].upper() + sentence[1:]) from error
+    except Exception as error:  # a stranger's zip, JSON or Parquet can fail in any way
+        if is_refused_write(error):
+            raise
+        raise LesionError(
+            f"This is not a whole Lesion archive ({first_line(error)}). Give the run.zip that --out or the "
+            "Runs page wrote."
+        ) from error
+
+
+def _merge(copy: Run, folder: Path) -> None:
+    """Give a stored run each stage and record of the copy that it lacks, or has only in a damaged state."""
+    damaged = {name.partition("/")[0] for name in damaged_files(folder)}
+    for name in [*stage_tables(copy), "title.json", "run.json"]:  # the record last: it makes the run visible
+        if name in damaged and name != "run.json":
+            remove(folder / name)
+        if (folder_of(copy) / name).exists() and (name in damaged or not (folder / name).exists()):
+            with atomic(folder / name) as draft:
+                (folder_of(copy) / name).rename(draft)
+
+
+def unpack(source: Path | BinaryIO, store: Store) -> Run:
+    """Add an archived run to the store. Stages that the store already has are kept, unless they are damaged."""
+    with _opened(source) as file, writing(store.root), draft_in(store.root) as draft:
+        store.mark()
+        draft.mkdir()
+        copy = _checked(file, draft)
+        folder = store.run_folder(copy.record["id"])
+        if folder.exists():
+            _merge(copy, folder)
+        else:
+            with atomic(folder) as moved:
+                draft.rename(moved)
     return Run(folder)

@@ -1,17 +1,32 @@
 """A run as a folder of ordinary files."""
 
-import json
+import os
 import tempfile
-from collections.abc import Callable, Collection
-from functools import partial
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 from lesion.core.charts.catalogue import figures
-from lesion.core.errors import LesionError
-from lesion.core.export import archive, formats
+from lesion.core.data.cells import visible
+from lesion.core.errors import LesionError, NotDrawn
+from lesion.core.export import archive, formats, ownership, swap
 from lesion.core.export.report import report
-from lesion.core.runs.files import atomic, remove, write_json, writing
+from lesion.core.runs.files import draft_in, json_bytes, writing
 from lesion.core.runs.run import Run
+
+
+def _replaceable(folder: Path, names: Iterable[str], keep: Collection[Path] = ()) -> set[str]:
+    """The earlier export's files, or an error if one of `names` is taken by any other file."""
+    kept = {Path(path).expanduser().resolve() for path in keep}
+    ours = {name for name in ownership.our_files(folder) if (folder / name).resolve() not in kept}
+    if clashes := [name for name in names if os.path.lexists(folder / name) and name not in ours]:
+        more = f" and {len(clashes) - 1} more" if len(clashes) > 1 else ""
+        raise LesionError(
+            f"Exporting would overwrite {folder / clashes[0]}{more}, which Lesion did not write, or which was "
+            "changed since or is this run's input. Choose another folder, or move what is yours out of this one. "
+            "A stored run is not computed again."
+        )
+    return ours
 
 
 def prepare(folder: Path) -> None:
@@ -19,47 +34,50 @@ def prepare(folder: Path) -> None:
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
+        swap.recover(folder)
+    _replaceable(folder, ["run.json"])
 
 
-def _earlier_files(folder: Path) -> set[str]:
-    """What an earlier export to this folder wrote."""
-    try:
-        listed = set(json.loads((folder / "run.json").read_bytes())["files"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return set()
-    present = (path.relative_to(folder).as_posix() for path in [*folder.glob("*"), *folder.glob("figures/*")])
-    return listed.intersection(present) | {"run.json"}
+def _pictures(run: Run, missing: dict[str, str]) -> Iterator[tuple[str, bytes]]:
+    """The figures and the report. A figure that cannot be drawn goes into `missing`, with the reason."""
+    drawn = {}
+    for name, chart in figures(run).items():
+        try:
+            images = formats.as_images(chart)
+        except NotDrawn as error:
+            missing[name] = str(error)
+            continue
+        drawn[name] = images["svg"]
+        yield from ((f"figures/{name}.{kind}", image) for kind, image in images.items())
+    yield "report.html", visible(report(run, lambda name: drawn.get(name, formats.NOT_DRAWN))).encode()
 
 
-def export_run(run: Run, folder: Path | str, keep: Collection[Path] = ()) -> None:
+def export_run(
+    run: Run, folder: Path | str, keep: Collection[Path] = (), tell: Callable[[str], None] = warnings.warn
+) -> None:
     """Write `run.json`, a CSV for each table, each figure as SVG, PDF and PNG, a report and an archive.
 
-    An earlier export in the folder is replaced. No other file is, and none of those in `keep`.
+    The export is built aside, and then replaces what is unchanged of an earlier one in the folder. It touches
+    no other file, and none of those in `keep`. If figures cannot be drawn, the rest is written and `tell`
+    is given a sentence that names them.
     """
-    folder = Path(folder).expanduser()
+    folder, record, packed = Path(folder).expanduser(), run.record, archive.pack(run)
     prepare(folder)
-    files: dict[str, Callable[[], bytes]] = {
-        f"{name}.csv": partial(lambda name: formats.as_csv(run[name]), name) for name in run
-    }
-    if run.study == "typos":
-        files["samples.jsonl"] = lambda: formats.typo_samples(run["samples"])
-    for name, chart in figures(run).items():
-        files |= {f"figures/{name}.{kind}": partial(formats.as_image, chart, kind) for kind in formats.IMAGES}
-    files["report.html"] = lambda: report(
-        run, lambda name: (folder / f"figures/{name}.svg").read_bytes()
-    ).encode()
-    files["run.zip"] = lambda: archive.pack(run)
-
-    kept = {path.resolve() for path in keep}
-    ours = {name for name in _earlier_files(folder) if (folder / name).resolve() not in kept}
-    if clashes := [name for name in (*files, "run.json") if (folder / name).exists() and name not in ours]:
-        raise LesionError(
-            f"Exporting would overwrite {folder / clashes[0]}, which is yours. Choose another folder: the run "
-            "is stored, and will not be computed again."
-        )
-    for name in ours - {"run.json"}:
-        remove(folder / name)
-    write_json(folder / "run.json", run.record | {"files": list(files)})
-    for name, make in files.items():
-        with atomic(folder / name) as draft:
-            draft.write_bytes(make())
+    checksums: dict[str, str | None] = {}
+    missing: dict[str, str] = {}
+    with writing(folder), draft_in(folder) as draft:
+        for files in (formats.tables_of(run), _pictures(run, missing), [("run.zip", packed)]):
+            for name, data in files:
+                path = draft / "new" / name
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(data)
+                checksums[name] = ownership.checksum(path)
+        if not set(record["stages"]) <= set(run.record["stages"]):
+            raise LesionError(f"The run {run.id} was deleted while it was exported. Run it again.")
+        if missing:
+            record["missing_figures"] = list(missing)
+        (draft / "new" / "run.json").write_bytes(json_bytes(ownership.sealed(record, checksums)))
+        swap.swap_in(draft, folder, lambda: _replaceable(folder, [*checksums, "run.json"], keep))
+    if missing:
+        reasons = " ".join(dict.fromkeys(missing.values()))
+        tell(f"The rest is in {folder}, but these figures are missing: {', '.join(missing)}. {reasons}")

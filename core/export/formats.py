@@ -2,16 +2,24 @@
 
 import csv
 import json
+from collections.abc import Collection, Iterator
 from typing import Any
 
+import altair as alt
 import numpy as np
 import pandas as pd
-import vl_convert
 
 from lesion.core.charts.style import Chart
-from lesion.core.data.cells import guarded
+from lesion.core.data.cells import guarded, visible
+from lesion.core.errors import NotDrawn
+from lesion.core.export import renderer
+from lesion.core.runs.run import Run
 
 IMAGES = {"svg": "image/svg+xml", "pdf": "application/pdf", "png": "image/png"}
+NOT_DRAWN = (
+    b'<svg xmlns="http://www.w3.org/2000/svg" width="620" height="30"><text y="20" font-family="sans-serif">'
+    b"This figure could not be drawn. Its numbers are in the run's tables.</text></svg>"
+)
 
 
 def _cell(value: Any) -> Any:
@@ -41,10 +49,37 @@ def typo_samples(samples: pd.DataFrame) -> bytes:
     return "".join(lines).encode()
 
 
+def tables_of(run: Run) -> Iterator[tuple[str, bytes]]:
+    """The files that hold a run's numbers, with their names."""
+    for name in run:
+        yield f"{name}.csv", as_csv(run[name])
+    if run.study == "typos":
+        yield "samples.jsonl", typo_samples(run["samples"])
+
+
+def _with_marks(value: Any) -> Any:
+    """A chart's specification with its control characters made visible: no image format can hold them."""
+    if isinstance(value, dict):
+        return {visible(key): _with_marks(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_marks(item) for item in value]
+    return visible(value) if isinstance(value, str) else value
+
+
+def as_images(chart: Chart, kinds: Collection[str] = IMAGES.keys()) -> dict[str, bytes]:
+    """A chart in several formats. It raises `NotDrawn` if the renderer fails or dies."""
+    with alt.data_transformers.enable("default", max_rows=None):
+        spec = chart.to_dict(validate=False)
+    return renderer.render(json.dumps(_with_marks(spec)), list(kinds))
+
+
 def as_image(chart: Chart, kind: str) -> bytes:
-    spec = chart.to_dict(validate=False)
-    if kind == "svg":
-        return vl_convert.vegalite_to_svg(spec, allowed_base_urls=[]).encode()
-    if kind == "pdf":
-        return vl_convert.vegalite_to_pdf(spec, allowed_base_urls=[])
-    return vl_convert.vegalite_to_png(spec, scale=2, allowed_base_urls=[])
+    return as_images(chart, [kind])[kind]
+
+
+def svg_or_notice(chart: Chart) -> bytes:
+    """For a report, which is worth having even without one of its figures."""
+    try:
+        return as_image(chart, "svg")
+    except NotDrawn:
+        return NOT_DRAWN

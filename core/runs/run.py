@@ -10,12 +10,44 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lesion.core.errors import LesionError, NewerFormat
+from lesion.core.errors import LesionError, MissingTable
 from lesion.core.model.spec import ModelSpec
 from lesion.core.model.units import Shape
 from lesion.core.runs.files import FORMAT, atomic, is_plain_name, read_versioned, remove
 
 Tables = Mapping[str, pd.DataFrame]
+MEND = "Run it again, which rebuilds only that, or import a good copy of the run."
+_RUN_FIELDS = {"id": str, "study": str, "created": str, "model": dict, "shape": dict, "settings": dict}
+_STAGE_FIELDS = {"tables": list, "order": int, "seconds": int | float, "workers": list, "notes": list}
+
+
+def _read(path: Path, fields: Mapping[str, Any]) -> dict[str, Any]:
+    record = read_versioned(path)
+    if lacking := [name for name, kind in fields.items() if not isinstance(record.get(name), kind)]:
+        raise LesionError(f"{path} is damaged: it has no {lacking[0]}. {MEND}")
+    return record
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    return _read(folder / "run.json", _RUN_FIELDS)
+
+
+def read_stage(folder: Path) -> dict[str, Any]:
+    record = _read(folder / "stage.json", _STAGE_FIELDS)
+    if not all(map(is_plain_name, record["tables"])):
+        raise LesionError(f"{folder / 'stage.json'} is damaged: no file can have its tables' names. {MEND}")
+    return record
+
+
+def read_title(folder: Path) -> str:
+    return str(_read(folder / "title.json", {"title": str})["title"])
+
+
+def read_table(path: Path) -> pd.DataFrame:
+    try:
+        return pd.read_parquet(path, page_checksum_verification=True)
+    except (OSError, pa.ArrowException, ValueError, KeyError, TypeError) as error:
+        raise LesionError(f"The table {path} is damaged. {MEND}") from error
 
 
 class Run(Tables):
@@ -23,7 +55,7 @@ class Run(Tables):
 
     def __init__(self, folder: Path, only: Sequence[str] | None = None) -> None:
         self._folder, self._only = folder, only
-        self._record = read_versioned(folder / "run.json")
+        self._record = read_record(folder)
 
     # A mapping would compare every cell of every table.
     __eq__, __hash__ = object.__eq__, object.__hash__
@@ -38,8 +70,8 @@ class Run(Tables):
 
     @property
     def title(self) -> str:
-        with suppress(LesionError, KeyError):
-            return str(read_versioned(self._folder / "title.json")["title"])
+        with suppress(LesionError):
+            return read_title(self._folder)
         title = f"{self.study.capitalize()}: {Path(self._record['model']['name']).name}"
         with suppress(OSError, pa.ArrowException):  # those kept, which may be fewer than were asked for
             title += f", {pq.read_metadata(self._folder / 'samples' / 'samples.parquet').num_rows:,} samples"
@@ -61,10 +93,8 @@ class Run(Tables):
         for path in self._folder.glob("[!.]*/stage.json"):
             if self._only is None or path.parent.name in self._only:
                 # A damaged stage counts as not run, so that running again mends it.
-                with suppress(LesionError, KeyError, TypeError):
-                    record = read_versioned(path)
-                    if all(map(is_plain_name, record["tables"])):
-                        records[path.parent.name] = record
+                with suppress(LesionError):
+                    records[path.parent.name] = read_stage(path.parent)
         return dict(sorted(records.items(), key=lambda item: item[1]["order"]))
 
     def _paths(self) -> dict[str, Path]:
@@ -81,11 +111,15 @@ class Run(Tables):
         return name in self._paths()
 
     def __getitem__(self, name: str) -> pd.DataFrame:
-        path = self._paths()[name]
-        try:
-            return pd.read_parquet(path, page_checksum_verification=True)
-        except (OSError, pa.ArrowException) as error:
-            raise LesionError(f"The table {path} is damaged. Run the study again to rebuild it.") from error
+        paths = self._paths()
+        if name in paths:
+            return read_table(paths[name])
+        if not self._folder.exists():
+            raise MissingTable(f"The run {self.id} has been deleted. Run it again, or import a copy of it.")
+        raise MissingTable(
+            f"The run {self.id} has no table {name!r}: the stage that makes it was not run, or is damaged. "
+            f"Run that stage, or choose one of: {', '.join(paths) or 'none'}."
+        )
 
     def __repr__(self) -> str:
         return f"<Run {self.id}: {', '.join(self)}>"
@@ -105,26 +139,27 @@ def stage_tables(run: Run) -> dict[str, list[str]]:
     return {stage: record["tables"] for stage, record in run._stage_records().items()}
 
 
+def stage_versions(run: Run) -> dict[str, int]:
+    """The version of each stage's method that made its tables."""
+    return {stage: record.get("version", 1) for stage, record in run._stage_records().items()}
+
+
 def folder_of(run: Run) -> Path:
     return run._folder
 
 
+def asked_stages(run: Run) -> Sequence[str] | None:
+    """The stages that this view of a run is confined to, if it is."""
+    return run._only
+
+
 def has_stage(folder: Path, stage: str) -> bool:
     """Whether a stage is finished and whole. A damaged one is removed, to be made again from its shards."""
-    if not (folder / stage).exists():
-        return False
-    run = Run(folder, [stage])
-    try:
-        read_versioned(folder / stage / "stage.json")
-        dict(run)
-        if run.record["stages"]:
-            return True
-    except NewerFormat:
-        raise
-    except LesionError:
-        pass
-    remove(folder / stage)
-    return False
+    from lesion.core.runs.damage import damaged_in_stage
+
+    if (folder / stage).exists() and damaged_in_stage(folder / stage):
+        remove(folder / stage)
+    return (folder / stage).exists()
 
 
 def write_stage(folder: Path, stage: str, tables: Tables, **facts: Any) -> None:

@@ -1,10 +1,11 @@
 """Named sets of heads and neurons, kept in the store so that they can be tested on other data."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from lesion.core.errors import LesionError
+from lesion.core.errors import LesionError, NewerFormat
 from lesion.core.model.units import Unit, format_units
 from lesion.core.runs.files import FORMAT, read_versioned, remove, write_json
 from lesion.core.runs.store import Store
@@ -25,7 +26,7 @@ def _path(store: Store, name: str) -> Path:
 def save(store: Store, name: str, model: str, units: Collection[Unit]) -> None:
     if not name.strip() or not units:
         raise LesionError("A set needs a name and at least one head or neuron. Choose some, and name them.")
-    if _path(store, name).exists():
+    if _path(store, name).exists() and _read(_path(store, name)):
         raise LesionError(f"There is already a set named {name!r}. Choose another name, or delete that one.")
     write_json(
         _path(store, name),
@@ -33,18 +34,30 @@ def save(store: Store, name: str, model: str, units: Collection[Unit]) -> None:
     )
 
 
+def _read(path: Path) -> NamedSet | None:
+    """`None` for a damaged file, which saving the set again mends."""
+    try:
+        record = read_versioned(path)
+    except NewerFormat:
+        raise
+    except LesionError:
+        return None
+    fields = [record.get(name) for name in ("name", "model", "units")]
+    return NamedSet(*map(str, fields)) if all(isinstance(field, str) for field in fields) else None
+
+
 def saved(store: Store) -> list[NamedSet]:
     found = []
     for path in (store.root / "sets").glob("*.json"):
-        try:
-            record = read_versioned(path)
-            found.append(NamedSet(record["name"], record["model"], record["units"]))
-        except (LesionError, KeyError):
-            continue
-    return sorted(found, key=lambda named: named.name)
+        with suppress(NewerFormat):
+            found.append(_read(path))
+    return sorted(filter(None, found), key=lambda named: named.name)
 
 
 def find(store: Store, name: str, model: str | None = None) -> NamedSet:
+    name = name.strip()
+    if _path(store, name).exists() and not _read(_path(store, name)):
+        raise LesionError(f"The set {name!r} is damaged. Save it again, or delete it.")
     sets = {named.name: named for named in saved(store)}
     if name not in sets:
         raise LesionError(f"There is no set named {name!r}. The store has: {', '.join(sets) or 'none'}.")

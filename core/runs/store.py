@@ -12,12 +12,14 @@ import platformdirs
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lesion.core.errors import LesionError
+from lesion.core.errors import LesionError, NewerFormat
+from lesion.core.runs.damage import damaged_files
 from lesion.core.runs.files import FORMAT, atomic, read_versioned, remove, write_json
 from lesion.core.runs.run import Run, folder_of
 
 PACKAGE = Path(__file__).resolve().parents[2]
 EXAMPLES = PACKAGE / "cache" / "examples"
+_RUN_ID = re.compile(r"[a-z]+-[0-9a-f]+")
 
 
 def default_root() -> Path:
@@ -88,17 +90,31 @@ class Store:
                 runs.setdefault(run.id, run)
         return list(runs.values())
 
-    def find(self, run_id: str) -> Run:
-        if re.fullmatch(r"[a-z]+-[0-9a-f]+", run_id):
+    def _folder(self, run_id: str) -> Path:
+        """A run's folder, whatever its state: the user's own, or else an example."""
+        if _RUN_ID.fullmatch(run_id):
             for folder in (self.run_folder(run_id), EXAMPLES / run_id):
-                if (folder / "run.json").exists():
-                    return Run(folder)
+                if folder.is_dir():
+                    return folder
         raise LesionError(f"The store has no run {run_id!r}. `lesion runs list` shows those that it has.")
 
+    def find(self, run_id: str) -> Run:
+        return Run(self._folder(run_id))
+
+    def damaged(self) -> dict[str, list[str]]:
+        """The user's runs that have damaged files, with those files. Of a table, only the index is checked."""
+        found = {}
+        for folder in sorted((self.root / "runs").glob("*/")):
+            with suppress(NewerFormat):
+                if _RUN_ID.fullmatch(folder.name) and (files := damaged_files(folder, thorough=False)):
+                    found[folder.name] = files
+        return found
+
     def _own(self, run_id: str) -> Path:
-        if is_example(run := self.find(run_id)):
+        folder = self._folder(run_id)
+        if folder.parent == EXAMPLES:
             raise LesionError("That run is an example that comes with Lesion. Only your own can be changed.")
-        return folder_of(run)
+        return folder
 
     def rename(self, run_id: str, title: str) -> None:
         if not title.strip():
@@ -106,7 +122,7 @@ class Store:
         write_json(self._own(run_id) / "title.json", {"format": FORMAT, "title": title.strip()})
 
     def delete(self, run_id: str) -> None:
-        """Its shards stay, as other runs may share them."""
+        """Delete a run, whole or damaged. Its shards stay, as other runs may share them."""
         remove(self._own(run_id))
 
 
