@@ -1,30 +1,29 @@
-"""What each command does. Torch is imported only by those that need a model."""
+"""What each command does, in a function of its name. Torch is imported only by those that need a model."""
 
 import json
-import os
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Sequence
-from dataclasses import fields
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lesion.core.data import files, slots
+from lesion.core.data import sources
+from lesion.core.data.rows import Rows
 from lesion.core.errors import LesionError
-from lesion.core.export import archive, folder
 from lesion.core.model.spec import ModelSpec
 from lesion.core.model.units import format_units, parse_units
 from lesion.core.runs import sets
-from lesion.core.runs.files import atomic, read_versioned
-from lesion.core.runs.run import Run, shape_of
+from lesion.core.runs.files import read_versioned
+from lesion.core.runs.run import Run
 from lesion.core.runs.store import PACKAGE, Store
-from lesion.core.studies.ranking import top_units
+from lesion.core.studies import inputs
+from lesion.core.studies.registry import chosen_stages
 from lesion.core.studies.settings import ArithmeticSettings, PairSettings, Settings, TypoSettings, from_record
 from lesion.core.terminal import TerminalWatcher, summary
 
 
 def _spec(arguments: Namespace) -> ModelSpec:
-    return ModelSpec(arguments.model, arguments.precision, arguments.device)
+    return ModelSpec(arguments.model, arguments.precision, arguments.device, arguments.revision)
 
 
 def _execute(
@@ -32,9 +31,11 @@ def _execute(
     settings: Settings,
     spec: ModelSpec,
     stages: Sequence[str] | None,
-    inputs: Sequence[Path] = (),
+    keep: Sequence[Path] = (),
 ) -> Run:
-    settings.chosen_stages(stages)
+    chosen_stages(settings, stages)
+    from lesion.core.export import folder
+
     if arguments.out:
         folder.prepare(arguments.out.expanduser())
     from lesion.core.studies.execute import run_study
@@ -44,43 +45,60 @@ def _execute(
     )
     print(summary(run))
     if arguments.out:
-        folder.export_run(run, arguments.out, keep=inputs)
+        folder.export_run(
+            run, arguments.out, keep=keep, tell=lambda sentence: print(sentence, file=sys.stderr)
+        )
         print(f"Exported to {arguments.out}")
     return run
 
 
-def _study(arguments: Namespace, kind: type[Settings], inputs: Sequence[Path] = (), **data: Any) -> None:
-    """Each flag that was given replaces the preset's setting of the same name."""
-    given = {
-        field.name: value
-        for field in fields(kind)
-        if (value := getattr(arguments, field.name, None)) is not None
-    }
-    spec = _spec(arguments)
-    if arguments.set:
-        given["units"] = sets.find(Store(), arguments.set, spec.name).units
-    _execute(arguments, kind.preset(arguments.preset, **given | data), spec, arguments.stages, inputs)
+def _given(arguments: Namespace, kind: type[Settings]) -> dict[str, Any]:
+    """The settings whose flags were given, and the choices for reading a file."""
+    flags = vars(arguments)
+    given = {name: flags[name] for name in ("task", "samples", *inputs.READING) if name in flags}
+    for name, option in kind.options().items():
+        if name in flags:
+            text = ",".join(flags[name]) if isinstance(flags[name], list) else flags[name]
+            given[name] = option.parse(text.replace("\\n", "\n") if name in ("prompt", "system") else text)
+    if flags.get("column"):
+        given["columns"] = sources.named_columns(arguments.column)
+    if flags.get("set"):
+        if "units" in given:
+            raise LesionError("--set and --units both say which units to test. Give one of them.")
+        given["units"] = sets.find(Store(), arguments.set, _spec(arguments).name).units
+    return given
+
+
+def _tell_reading(found: Rows | None) -> None:
+    for sentence in (*found.notes, *found.hints) if found else ():
+        print(sentence, file=sys.stderr)
 
 
 def patch(arguments: Namespace) -> None:
-    if arguments.pairs.suffix.lower() == ".toml":
-        count = 64 if arguments.samples is None else arguments.samples
-        found = slots.expand(files.read_bytes(arguments.pairs), count, arguments.seed or 0)
-    elif arguments.samples is not None:
-        raise LesionError("--samples is for templates, and a pairs file is used whole. Leave it out.")
-    else:
-        found = files.read(arguments.pairs, files.PAIRS)
-    if "knockout" in (arguments.stages or ()) or "circuit" in (arguments.stages or ()):
-        arguments.hold_out = True
-    _study(arguments, PairSettings, [arguments.pairs], rows=found.rows, lines=found.lines)
+    given = _given(arguments, PairSettings)
+    found = inputs.read_pairs(arguments.pairs, given)
+    settings = inputs.pair_settings(found, arguments.preset, arguments.stages, **given)
+    _tell_reading(found)
+    _execute(
+        arguments, settings, _spec(arguments), arguments.stages, [arguments.pairs] if arguments.pairs else []
+    )
+
+
+def arithmetic(arguments: Namespace) -> None:
+    settings = ArithmeticSettings.preset(arguments.preset, **_given(arguments, ArithmeticSettings))
+    _execute(arguments, settings, _spec(arguments), arguments.stages)
 
 
 def typos(arguments: Namespace) -> None:
-    if arguments.words in (None, "starter", "wordnet"):
-        _study(arguments, TypoSettings)
-    else:
-        rows = files.read(arguments.words, files.WORDS).rows
-        _study(arguments, TypoSettings, [Path(arguments.words)], rows=rows, words="starter")
+    given = _given(arguments, TypoSettings)
+    found = inputs.read_words(arguments.source, given)
+    if found:
+        given["words"] = "starter"
+    settings = inputs.typo_settings(found, arguments.preset, **given)
+    _tell_reading(found)
+    _execute(
+        arguments, settings, _spec(arguments), arguments.stages, [Path(arguments.source)] if found else []
+    )
 
 
 def rerun(arguments: Namespace) -> None:
@@ -110,13 +128,16 @@ def ask(arguments: Namespace) -> None:
         "n" + name.strip().removeprefix("n") for name in arguments.zero_neurons.split(",") if name.strip()
     ]
     units = parse_units(",".join([arguments.zero_heads, *neurons]))
-    from lesion.core import api
+    from lesion.core import probes
     from lesion.core.model import loading
 
     card = loading.describe(_spec(arguments))
     card.shape.require(units)
     print(loading.announcement(card), file=sys.stderr)
-    table = api.ask(arguments.prompt, loading.load(card), zero=format_units(units), top=arguments.top)
+    framing = _given(arguments, Settings)
+    table = probes.ask(
+        arguments.prompt, loading.load(card), zero=format_units(units), top=arguments.top, **framing
+    )
     if arguments.json:
         print(json.dumps(table.to_dict("records")))
     else:
@@ -150,61 +171,6 @@ def app(arguments: Namespace) -> None:
         flags.append(
             f"--server.allowedHosts={'*' if arguments.address in ('0.0.0.0', '::') else arguments.address}"
         )
-    os.execv(sys.executable, [sys.executable, "-m", "streamlit", "run", str(PACKAGE / "app.py"), *flags])
+    from streamlit.web import cli
 
-
-def runs(arguments: Namespace) -> None:
-    store = Store()
-    if arguments.action == "list":
-        for run in store.runs():
-            print(f"{run.id}  {run.record['created'][:10]}  {run.title}  ({', '.join(run.record['stages'])})")
-    elif arguments.action == "import":
-        print(archive.unpack(Path(arguments.path), store).id)
-    elif arguments.action == "rename":
-        store.rename(arguments.id, arguments.title)
-    elif arguments.action == "delete":
-        store.delete(arguments.id)
-    elif not arguments.path.endswith(".zip"):
-        folder.export_run(store.find(arguments.id), arguments.path)
-    elif Path(arguments.path).exists():
-        raise LesionError(f"{arguments.path} exists. Choose another name, or remove it.")
-    else:
-        with atomic(Path(arguments.path)) as draft:
-            draft.write_bytes(archive.pack(store.find(arguments.id)))
-
-
-def named_sets(arguments: Namespace) -> None:
-    store = Store()
-    if arguments.action == "list":
-        for named in sets.saved(store):
-            print(f"{named.name}  {named.model}  {named.units}")
-    elif arguments.action == "delete":
-        sets.delete(store, arguments.name)
-    else:
-        units, model = parse_units(arguments.units), ModelSpec(arguments.model).name
-        if min(arguments.heads, arguments.neurons) < 0 or (
-            not arguments.run and (arguments.heads or arguments.neurons)
-        ):
-            raise LesionError(
-                "--heads and --neurons count a run's strongest units. Give a positive number, and --run."
-            )
-        if arguments.run:
-            run = store.find(arguments.run)
-            shape_of(run).require(units)
-            units |= {*top_units(run, "head", arguments.heads), *top_units(run, "neuron", arguments.neurons)}
-            model = run.record["model"]["name"]
-        sets.save(store, arguments.name, model, units)
-        print(f"Saved {len(units)} units of {model} as {arguments.name!r}.")
-
-
-COMMANDS: dict[str, Callable[[Namespace], None]] = {
-    "app": app,
-    "patch": patch,
-    "arithmetic": lambda arguments: _study(arguments, ArithmeticSettings),
-    "typos": typos,
-    "ask": ask,
-    "check": check,
-    "rerun": rerun,
-    "runs": runs,
-    "sets": named_sets,
-}
+    cli.main(["run", str(PACKAGE / "app.py"), *flags], prog_name="streamlit")

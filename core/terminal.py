@@ -3,8 +3,9 @@
 import sys
 import time
 
-from lesion.core.findings import finding
 from lesion.core.runs.run import Run
+from lesion.core.studies.matching import outdated
+from lesion.core.studies.registry import findings
 from lesion.core.studies.watcher import Watcher
 
 
@@ -33,7 +34,8 @@ def summary(run: Run) -> str:
         f"Run {run.id}: {record['model']['name']} in {record['model']['precision']}",
         f"samples: {len(run['samples'])} kept. Dropped: {dropped}.",
     ]
+    said = findings(run)
     for stage in record["stages"]:
-        sentences = [finding(stage, run, record["settings"]), *record["notes"].get(stage, [])]
+        sentences = [said.get(stage), *record["notes"].get(stage, [])]
         lines += [f"{stage}: {sentence}" for sentence in sentences if sentence]
-    return "\n".join(lines)
+    return "\n".join(lines + outdated(run))

@@ -4,7 +4,7 @@ import random
 import string
 from collections.abc import Callable
 
-KINDS = ("insert", "delete", "substitute", "swap", "neighbour")
+TYPO_KINDS = ("insert", "delete", "substitute", "swap", "neighbour")
 _CHARACTERS = string.ascii_lowercase + string.digits
 _KEYBOARD = ("qwertyuiop", "asdfghjkl", "zxcvbnm")
 
@@ -46,3 +46,6 @@ def misspell(text: str, kind: str, generator: random.Random) -> str:
         "neighbour": lambda: generator.choice(_neighbours(text[at])) + text[at + 1 :],
     }
     return text[:at] + rests[kind]()
+
+
+KINDS = TYPO_KINDS

@@ -9,7 +9,8 @@ from lesion.core.methods.behaviour import attention_maps, last_rows, neuron_acti
 from lesion.core.model.model import Model
 from lesion.core.model.units import Unit
 from lesion.core.runs.run import Run
-from lesion.core.studies.arithmetic.behaviour import grid_table, head_tokens, sentence_ids
+from lesion.core.studies.arithmetic.behaviour import head_tokens, sentence_ids
+from lesion.core.studies.arithmetic.neurons import grid_table
 from lesion.core.studies.typos.deltas import attention_table
 
 _SEARCHED, _SHOWN = 100, 4

@@ -11,9 +11,7 @@ from lesion.core.model.batches import everywhere, record
 from lesion.core.model.model import Model
 from lesion.core.model.scoring import Means, score, score_under
 from lesion.core.model.tokens import Ids
-from lesion.core.model.units import Intervention, Kind, Where
-
-KINDS: tuple[Kind, ...] = ("head", "neuron", "mlp")
+from lesion.core.model.units import KINDS, Intervention, Where
 
 
 def answer(model: Model, queries: Sequence[Query]) -> Arrays:

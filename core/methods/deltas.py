@@ -29,12 +29,6 @@ def focus(attention: Tensor, positions: Tensor) -> Tensor:
     return 1 - torch.special.entr(attention).sum(-1) / log_m[:, None]
 
 
-def delta(scores: np.ndarray) -> np.ndarray:
-    """Equations 2 and 4, from mean scores on the clean, typo and split inputs (the first axis)."""
-    clean, typo, split = scores
-    return np.asarray(typo - np.maximum(clean, split))
-
-
 def _moments(scores: Tensor) -> Tensor:
     """Sums over samples of the three scores, and of the squares of typo − clean and typo − split."""
     clean, typo, split = scores.unflatten(0, (-1, 3)).unbind(1)

@@ -19,7 +19,7 @@ from lesion.core.model.model import Model
 from lesion.core.model.units import Kind, Unit
 
 #: The units whose total effects are measured, in the order of their columns.
-KINDS: tuple[Kind, ...] = ("head", "mlp")
+TOTAL_KINDS: tuple[Kind, ...] = ("head", "mlp")
 
 
 class _Patch(NamedTuple):
@@ -90,7 +90,7 @@ def _estimates(twins: Twins, names: Sequence[str]) -> np.ndarray:
     model, trace = twins.model, twins.trace
     tree, read = twins.copies([0])
     with taped(model) as tape:
-        final = model.run(tree, tape.taps(everywhere(model, *KINDS)), cache=trace.cache, grad=True)
+        final = model.run(tree, tape.taps(everywhere(model, *TOTAL_KINDS)), cache=trace.cache, grad=True)
         gradients = tape.gradients(twins.measure.differentiable(final[read]))
     rows = []
     for nodes, slots in map(twins.links, _named(twins, names)):
@@ -98,7 +98,7 @@ def _estimates(twins: Twins, names: Sequence[str]) -> np.ndarray:
             first_order(
                 model.shape, kind, gradients[at][nodes], trace[at][slots] - twins.reference[at][nodes]
             )
-            for kind in KINDS
+            for kind in TOTAL_KINDS
             for at in everywhere(model, kind)
         ]
         rows.append(torch.cat(layers, dim=1).sum(0).numpy())
@@ -109,7 +109,9 @@ def estimate_totals(
     model: Model, pairs: Sequence[Pair], names: Sequence[str], metric: str | Metric, reverse: bool
 ) -> Arrays:
     """First-order total effects, as named positions × (heads, then MLPs), summed over the pairs."""
-    estimates = np.array([_estimates(Twins(model, pair, metric, reverse, KINDS), names) for pair in pairs])
+    estimates = np.array(
+        [_estimates(Twins(model, pair, metric, reverse, TOTAL_KINDS), names) for pair in pairs]
+    )
     return {"estimate": estimates.sum(0), "magnitude": np.abs(estimates).sum(0)}
 
 
@@ -123,7 +125,7 @@ def patch_totals(
     """The exact total effect of each chosen unit at its named position: pairs × chosen."""
     found = []
     for pair in pairs:
-        twins = Twins(model, pair, metric, reverse, KINDS)
+        twins = Twins(model, pair, metric, reverse, TOTAL_KINDS)
         patches = []
         for (unit, _), position in zip(chosen, _named(twins, [name for _, name in chosen]), strict=True):
             columns = model.shape.columns(unit)

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from lesion.core.errors import LesionError
 
 Kind = Literal["head", "neuron", "mlp"]
+KINDS: tuple[Kind, ...] = ("head", "neuron", "mlp")
 Mode = Literal["zero", "mean", "resample", "scale"]
 Where = Literal["last", "all"]
 

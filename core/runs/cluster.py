@@ -18,7 +18,7 @@ from lesion.core.model.card import Card
 from lesion.core.model.loading import describe, load
 from lesion.core.model.model import Model
 from lesion.core.model.spec import GB, ModelSpec, memory_needed
-from lesion.core.runs.runner import Pending, Task, compute
+from lesion.core.runs.runner import Pending, Routine, compute
 
 _RETRIES = 3
 
@@ -31,9 +31,9 @@ class Worker:
         self._model: Model | None = None
         torch.set_num_threads(threads)
 
-    def compute(self, task: Task, arguments: dict[str, Any]) -> tuple[Arrays, int] | LesionError:
+    def compute(self, routine: Routine, arguments: dict[str, Any]) -> tuple[Arrays, int] | LesionError:
         try:
-            return compute(self._loaded(), task, arguments)
+            return compute(self._loaded(), routine, arguments)
         except LesionError as error:
             return LesionError(str(error))  # returned, or Ray would wrap it in a traceback
 
@@ -73,12 +73,12 @@ class RayPool:
         self._turn = 0
         self.lookahead = 2 * count
 
-    def submit(self, task: Task, arguments: dict[str, Any]) -> Pending:
+    def submit(self, routine: Routine, arguments: dict[str, Any]) -> Pending:
         for jobs in self._jobs:
             jobs[:] = self._ray.wait(jobs, num_returns=len(jobs), timeout=0)[1] if jobs else []
         count = len(self._actors)
         self._turn = min(range(count), key=lambda n: (len(self._jobs[n]), (n - self._turn - 1) % count))
-        job = self._actors[self._turn].compute.remote(task, arguments)
+        job = self._actors[self._turn].compute.remote(routine, arguments)
         self._jobs[self._turn].append(job)
         return lambda: self._result(job)
 

@@ -1,14 +1,15 @@
-"""Running tasks on shards of samples, each at most once.
+"""Running routines on shards of samples, each at most once.
 
-A task is a module-level function of a model and plain arguments that returns arrays. Its result is stored
-under a digest of the model, the task and those arguments, and of nothing else. That gives resuming, and
-reuse between runs whose settings differ only in what the task does not see.
+A routine is a function in `core/methods` of a model and plain arguments that returns arrays. Its result is
+stored under a digest of the model, the routine and those arguments, and of nothing else. That gives resuming,
+and reuse between runs whose settings differ only in what the routine does not see.
 """
 
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from pkgutil import resolve_name
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,13 +19,22 @@ from lesion.core.methods.stats import Arrays
 from lesion.core.model import hardware
 from lesion.core.model.card import Card
 from lesion.core.model.model import Model
+from lesion.core.model.spec import Identity
 from lesion.core.runs import versions
 from lesion.core.runs.store import Store
 from lesion.core.seeds import digest
 
-Task = Callable[..., Arrays]
+Routine = Callable[..., Arrays]
 #: Waits for a shard's arrays and the id of the process that computed them.
 Pending = Callable[[], tuple[Arrays, int]]
+
+
+def shard_key(identity: Identity, routine: Routine, arguments: dict[str, Any]) -> str:
+    """A keyword-only argument is one added since format 1. At its default it must not change old keys."""
+    later = routine.__kwdefaults__ or {}
+    given = {name: value for name, value in arguments.items() if name not in later or value != later[name]}
+    version = versions.of_routine(routine.__name__, identity.precision)
+    return digest(version, identity, routine.__name__, given)
 
 
 class Pool(Protocol):
@@ -33,12 +43,12 @@ class Pool(Protocol):
     #: How many shards to hand over before waiting for the first.
     lookahead: int
 
-    def submit(self, task: Task, arguments: dict[str, Any]) -> Pending: ...
+    def submit(self, routine: Routine, arguments: dict[str, Any]) -> Pending: ...
 
 
-def compute(model: Model, task: Task, arguments: dict[str, Any]) -> tuple[Arrays, int]:
+def compute(model: Model, routine: Routine, arguments: dict[str, Any]) -> tuple[Arrays, int]:
     try:
-        arrays = {name: np.asarray(values) for name, values in task(model, **arguments).items()}
+        arrays = {name: np.asarray(values) for name, values in routine(model, **arguments).items()}
     except (MemoryError, RuntimeError) as error:  # what a shard keeps between its batches cannot be halved
         if not hardware.out_of_memory(error):
             raise
@@ -63,29 +73,33 @@ class LocalPool:
     def model(self) -> Model:
         return self._load()
 
-    def submit(self, task: Task, arguments: dict[str, Any]) -> Pending:
-        return lambda: compute(self.model, task, arguments)
+    def submit(self, routine: Routine, arguments: dict[str, Any]) -> Pending:
+        return lambda: compute(self.model, routine, arguments)
 
 
 class Runner:
     def __init__(self, card: Card, pool: Pool, store: Store, workers: set[int]) -> None:
         self.card, self._pool, self._store, self._workers = card, pool, store, workers
 
-    def map(self, task: Task, shards: Iterable[dict[str, Any]]) -> Iterator[Arrays]:
-        """Each shard's result, in order, whoever computes it. `shards` is read only as far as needed."""
+    def map(self, name: str, shards: Iterable[dict[str, Any]]) -> Iterator[Arrays]:
+        """Each shard's result, in order, whoever computes it. `shards` is read only as far as needed.
+
+        `name` is the routine's module in `core/methods` and its function, such as "ablation.answer".
+        """
+        routine = resolve_name(f"lesion.core.methods.{name}")
         waiting: deque[Pending] = deque()
         for arguments in shards:
-            waiting.append(self._start(task, arguments))
+            waiting.append(self._start(routine, arguments))
             if len(waiting) >= self._pool.lookahead:
                 yield self._finish(waiting.popleft())
         while waiting:
             yield self._finish(waiting.popleft())
 
-    def _start(self, task: Task, arguments: dict[str, Any]) -> Pending:
-        key = digest(versions.TASKS, self.card.identity, task.__name__, arguments)
+    def _start(self, routine: Routine, arguments: dict[str, Any]) -> Pending:
+        key = shard_key(self.card.identity, routine, arguments)
         if stored := self._store.read_shard(key):
             return lambda: stored
-        pending = self._pool.submit(task, arguments)
+        pending = self._pool.submit(routine, arguments)
 
         def keep() -> tuple[Arrays, int]:
             result = pending()

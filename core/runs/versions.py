@@ -1,6 +1,33 @@
-"""The versions of our methods. They key the store, so a changed method never reuses an old result."""
+"""The versions of our routines. They key the store, so a changed one never reuses an old result.
 
-#: Raise this when any task's arrays change for the same arguments.
-TASKS = 1
-#: Raise this when any stage's tables change for the same arrays.
-TABLES = 1
+A stage's version is in its own record.
+"""
+
+from typing import NamedTuple
+
+
+class Change(NamedTuple):
+    """Some routines' arrays changed for the same arguments. `None` stands for all routines, or all precisions."""
+
+    routines: tuple[str, ...] | None
+    precisions: tuple[str, ...] | None
+    #: What to tell the user of a run that was made before it.
+    before: str
+
+
+#: Add to the end, and never remove one.
+CHANGES: tuple[Change, ...] = ()
+
+
+def changes_in(precision: str) -> list[Change]:
+    return [change for change in CHANGES if change.precisions is None or precision in change.precisions]
+
+
+def of_precision(precision: str) -> int:
+    """The version of all routines together, which enters a run's id."""
+    return 1 + len(changes_in(precision))
+
+
+def of_routine(name: str, precision: str) -> int:
+    """The version that enters a shard's key."""
+    return 1 + sum(change.routines is None or name in change.routines for change in changes_in(precision))

@@ -1,13 +1,15 @@
 """Running a study's stages into the store. The app, the command line and Python all come through here."""
 
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
 from typing import Any
+
+import torch
 
 from lesion.core.errors import LesionError
 from lesion.core.model import loading
@@ -17,12 +19,14 @@ from lesion.core.model.model import Model
 from lesion.core.model.spec import ModelSpec
 from lesion.core.model.units import parse_units
 from lesion.core.runs import cluster, versions
-from lesion.core.runs.run import Run, has_stage, write_stage
+from lesion.core.runs.recording import Recording
+from lesion.core.runs.run import Run, stage_versions
 from lesion.core.runs.runner import LocalPool, Pool, Runner
 from lesion.core.runs.store import Store
 from lesion.core.seeds import digest
-from lesion.core.studies.registry import STUDIES
+from lesion.core.studies.registry import STUDIES, chosen_stages, default_stages
 from lesion.core.studies.settings import Settings
+from lesion.core.studies.stage import Stage
 from lesion.core.studies.study import Unavailable
 from lesion.core.studies.watcher import Watcher
 
@@ -51,14 +55,15 @@ def run_study(
     load: Callable[[Card], Model] = loading.load,
 ) -> Run:
     """Run whatever the store lacks of these stages, and return them."""
-    names, store, watcher = settings.chosen_stages(stages), store or Store(), watcher or Watcher()
-    if workers is not None and workers < 1:
-        raise LesionError(f"{workers} workers cannot do anything. Ask for at least 1.")
+    names, store, watcher = chosen_stages(settings, stages), store or Store(), watcher or Watcher()
+    if workers is not None and (type(workers) is not int or workers < 1):
+        raise LesionError(f"The setting workers is {workers!r}. It must be a whole number, at least 1.")
     held = model if isinstance(model, Model) else None
     spec = model.card.spec if isinstance(model, Model) else model
     computed_by: set[int] = set()
 
     with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))  # some stages need gradients
         stack.enter_context(interruptible(watcher.checkpoint))
         connection = cache(lambda: stack.enter_context(cluster.connected(ray)))
 
@@ -83,46 +88,63 @@ def run_study(
             return Runner(card, pool, store, computed_by)
 
         kind = STUDIES[settings.study]
-        study = kind.study(settings, runners, watcher)
+        study = kind.make(settings, runners, watcher)
         study.shape.require(parse_units(settings.units))
-        record = _record(settings, spec, study.card, study.fingerprint())
-        folder = store.run_folder(record["id"])
-        if folder.exists():
-            store.begin_run(record)
+        data = study.fingerprint()
+        for name in names:
+            kind.stages[name].check(study)
+        record = _record(settings, spec, study.card, data, default_stages(settings))
+        if stale := _stale(store, record["id"], kind.stages, names):
+            record = _record(settings, spec, study.card, data, [*default_stages(settings), *stale])
+        recording = Recording(store, record)
         for number, name in enumerate(names):
-            if has_stage(folder, name):
+            if recording.has(name):
                 continue
             watcher.stage(name, number, len(names))
             began = time.monotonic()
             study.notes.clear()
             try:
-                tables = kind.stages[name](study)
+                tables = kind.stages[name].compute(study)
             except Unavailable as reason:
                 tables = {}
                 study.notes.append(str(reason))
-            store.begin_run(record)  # only now, so that a run which fails at once leaves nothing behind
-            write_stage(
-                folder,
+            recording.add(
                 name,
                 tables,
-                order=settings.all_stages().index(name),
+                order=list(kind.stages).index(name),
+                version=kind.stages[name].version,
                 notes=study.notes,
                 workers=sorted(computed_by),
                 seconds=round(time.monotonic() - began, 1),
             )
-    return Run(folder, names)
+    return recording.run(names)
 
 
-def _record(settings: Settings, spec: ModelSpec, card: Card, data: str) -> dict[str, Any]:
-    key = digest(versions.TASKS, versions.TABLES, card.identity, settings.as_json(), data)
+def _stale(store: Store, run_id: str, stages: Mapping[str, Stage], names: Sequence[str]) -> list[str]:
+    """Those of these stages that a run has in an older version. They go into a new run, and it is kept."""
+    with suppress(LesionError):
+        stored = stage_versions(Run(store.run_folder(run_id)))
+        return [name for name in names if name in stored and stored[name] < stages[name].version]
+    return []
+
+
+def _record(
+    settings: Settings, spec: ModelSpec, card: Card, data: str, names: Sequence[str]
+) -> dict[str, Any]:
+    """The versions of `samples` and of the stages in `names` enter the id, once they have been raised."""
+    stages = STUDIES[settings.study].stages
+    raised = {name: stages[name].version for name in ("samples", *names) if stages[name].changes}
+    routines = versions.of_precision(card.identity.precision)
+    key = digest(routines, raised or 1, card.identity, settings.key(), data)
     return {
         "id": f"{settings.study}-{key[:12]}",
         "study": settings.study,
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
-        "model": asdict(card.identity) | {"device": card.device, "asked_precision": spec.precision},
+        "model": asdict(card.identity)
+        | {"device": card.device, "asked_precision": spec.precision, "asked_revision": spec.revision},
         "shape": asdict(card.shape),
         "settings": settings.as_json(),
         "data_hash": data,
-        "methods": {"tasks": versions.TASKS, "tables": versions.TABLES},
+        "methods": {"tasks": routines, "tables": raised or 1},
         "versions": {name: version(name) for name in _LIBRARIES},
     }

@@ -1,13 +1,15 @@
-"""Recognising the stored run that a request would make, without loading the model."""
+"""Recognising the stored run that a request would make, and what an old one lacks, without loading the model."""
 
 from lesion.core.errors import LesionError
 from lesion.core.model.spec import ModelSpec, folder_revision, local_folder
 from lesion.core.runs import versions
-from lesion.core.runs.run import Run
+from lesion.core.runs.run import Run, stage_versions
+from lesion.core.studies.registry import STUDIES
 from lesion.core.studies.settings import Settings, from_record
 
 
 def matches(run: Run, settings: Settings, spec: ModelSpec) -> bool:
+    """Whether a run is of these settings and this model, whichever versions of our methods made it."""
     if run.study != settings.study:
         return False
     record = run.record
@@ -19,13 +21,22 @@ def matches(run: Run, settings: Settings, spec: ModelSpec) -> bool:
     }
     if model["name"] != spec.name or spec.precision not in precisions:
         return False
-    if record["methods"] != {"tasks": versions.TASKS, "tables": versions.TABLES}:
-        return False
     try:
-        same = from_record(record) == settings
+        same = from_record(record).key() == settings.key()
     except LesionError:
         return False
     return (
         same
         and (spec.revision or (folder and folder_revision(folder)) or model["revision"]) == model["revision"]
     )
+
+
+def outdated(run: Run) -> list[str]:
+    """What a run lacks because an earlier Lesion made it, a sentence each."""
+    record, stages = run.record, STUDIES[run.study].stages
+    missed = versions.changes_in(record["model"]["precision"])[record["methods"]["tasks"] - 1 :]
+    lacks = [change.before for change in missed]
+    for name, version in stage_versions(run).items():
+        if name in stages and stages[name].made(run):
+            lacks += stages[name].changes[version - 1 :]
+    return list(dict.fromkeys(lacks))

@@ -1,60 +1,150 @@
-"""Every study, and the function behind each of its stages."""
+"""Every study, as one record of its settings and its stages. Importing this does not import torch."""
 
-from collections.abc import Callable
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from lesion.core.runs.run import Tables
-from lesion.core.studies.arithmetic import behaviour, comparisons, transfer
+from lesion.core.errors import LesionError
+from lesion.core.runs.run import Run, Tables
+from lesion.core.studies.arithmetic import behaviour, counterfactuals, operations, transfer
+from lesion.core.studies.arithmetic import neurons as arithmetic_neurons
+from lesion.core.studies.arithmetic import samples as sums
 from lesion.core.studies.arithmetic.study import ArithmeticStudy
-from lesion.core.studies.pairs import heads, knockout, neurons, positions, receivers
+from lesion.core.studies.pairs import circuit, knockout, named_set, neurons, patch, positions, receivers
+from lesion.core.studies.pairs import samples as pairs
 from lesion.core.studies.pairs.own import OwnPairsStudy
-from lesion.core.studies.typos import accuracy, deltas, roles
+from lesion.core.studies.settings import ArithmeticSettings, PairSettings, Settings, TypoSettings, from_record
+from lesion.core.studies.stage import Stage
+from lesion.core.studies.study import Study
+from lesion.core.studies.typos import ablation, curve, damage, deltas, kinds, many, roles
+from lesion.core.studies.typos import named_set as typo_set
+from lesion.core.studies.typos import samples as words
 from lesion.core.studies.typos.study import TypoStudy
 
 
-class Entry(NamedTuple):
-    study: Any
-    stages: dict[str, Callable[[Any], Tables]]
+class StudyKind(NamedTuple):
+    title: str
+    #: The command that runs it.
+    command: str
+    settings: type[Settings]
+    make: type[Study[Any, Any]]
+    #: In the order in which they run. The first is `samples`.
+    stages: dict[str, Stage]
 
 
-_PAIR_STAGES: dict[str, Callable[[Any], Tables]] = {
-    "patch": heads.patch,
-    "knockout": knockout.knockout,
-    "circuit": knockout.circuit,
-    "receivers": receivers.receivers,
-    "neurons": neurons.neurons,
-    "positions": positions.positions,
-    "set": knockout.named_set,
-}
+def _named(*stages: Stage) -> dict[str, Stage]:
+    return {stage.name: stage for stage in stages}
+
 
 STUDIES = {
-    "pairs": Entry(
-        OwnPairsStudy, _PAIR_STAGES | {"samples": OwnPairsStudy.sample_tables, "patch": OwnPairsStudy.patch}
-    ),
-    "arithmetic": Entry(
+    "arithmetic": StudyKind(
+        "Arithmetic",
+        "arithmetic",
+        ArithmeticSettings,
         ArithmeticStudy,
-        _PAIR_STAGES
-        | {
-            "samples": ArithmeticStudy.sample_tables,
-            "behaviour": behaviour.behaviour,
-            "transfer": transfer.transfer,
-            "neurons": behaviour.neurons_with_grids,
-            "operations": comparisons.operations,
-            "counterfactuals": comparisons.counterfactuals,
-        },
+        _named(
+            sums.SAMPLES,
+            patch.PATCH,
+            knockout.KNOCKOUT,
+            behaviour.BEHAVIOUR,
+            transfer.TRANSFER,
+            receivers.RECEIVERS,
+            operations.OPERATIONS,
+            arithmetic_neurons.NEURONS_WITH_GRIDS,
+            circuit.CIRCUIT,
+            counterfactuals.COUNTERFACTUALS,
+            named_set.SET,
+        ),
     ),
-    "typos": Entry(
+    "typos": StudyKind(
+        "Typos",
+        "typos",
+        TypoSettings,
         TypoStudy,
-        {
-            "samples": TypoStudy.sample_tables,
-            "deltas": deltas.deltas,
-            "many": deltas.many,
-            "kinds": deltas.kinds,
-            "damage": deltas.damage,
-            "ablation": accuracy.ablation,
-            "curve": accuracy.curve,
-            "roles": roles.roles,
-            "set": accuracy.named_set,
-        },
+        _named(
+            words.SAMPLES,
+            deltas.DELTAS,
+            ablation.ABLATION,
+            curve.CURVE,
+            many.MANY,
+            kinds.KINDS_OF_TYPO,
+            damage.DAMAGE,
+            roles.ROLES,
+            typo_set.SET,
+        ),
+    ),
+    "pairs": StudyKind(
+        "Own pairs",
+        "patch",
+        PairSettings,
+        OwnPairsStudy,
+        _named(
+            pairs.SAMPLES,
+            patch.PATCH,
+            knockout.KNOCKOUT,
+            receivers.RECEIVERS,
+            neurons.NEURONS,
+            circuit.CIRCUIT,
+            positions.POSITIONS,
+            named_set.SET,
+        ),
     ),
 }
+
+
+def _brought(settings: Settings) -> list[str]:
+    """The stages that exist because a setting was given."""
+    stages = STUDIES[settings.study].stages.values()
+    return [stage.name for stage in stages if stage.given and getattr(settings, stage.given)]
+
+
+def all_stages(settings: Settings) -> list[str]:
+    """The stages that a run with these settings can have."""
+    stages, brought = STUDIES[settings.study].stages, _brought(settings)
+    if getattr(settings, "receiver", None):  # the other stages build on effects on the logits
+        return ["samples", "patch", *brought]
+    return [name for name, stage in stages.items() if not stage.given or name in brought]
+
+
+def default_stages(settings: Settings) -> list[str]:
+    """The stages that run after `samples` when none are named."""
+    stages, brought = STUDIES[settings.study].stages, _brought(settings)
+    usual = [name for name in all_stages(settings)[1:] if stages[name].default and name not in brought]
+    if getattr(settings, "receiver", None):
+        return usual + brought
+    return brought or (usual if getattr(settings, "hold_out", True) else usual[:1])
+
+
+def chosen_stages(settings: Settings, names: Sequence[str] | None) -> list[str]:
+    """The stages to run when these are asked for, in their order."""
+    wanted = [names] if isinstance(names, str) else default_stages(settings) if names is None else names
+    possible = all_stages(settings)
+    if not isinstance(wanted, Collection):
+        raise LesionError(f"The stages are {names!r}. Give a list of names, such as ['{possible[1]}'].")
+    if unknown := [name for name in wanted if name not in possible]:
+        why = " when it has a receiver" if getattr(settings, "receiver", None) else ""
+        raise LesionError(
+            f"The {settings.study} study has no stage {unknown[0]!r}{why}. Choose from {', '.join(possible[1:])}."
+        )
+    return [name for name in possible if name in ("samples", *_brought(settings), *wanted)]
+
+
+def finding(stage: str, tables: Tables, settings: Settings) -> str | None:
+    """A stage's answer in a sentence; `None` if it has none, or no tables yet."""
+    record = STUDIES[settings.study].stages.get(stage)
+    return record.finding(tables, settings) if record and record.made(tables) else None
+
+
+def findings(run: Run) -> dict[str, str]:
+    """The sentence of each of a run's stages that has one."""
+    settings = from_record(run.record)
+    return {stage: said for stage in run.record["stages"] if (said := finding(stage, run, settings))}
+
+
+def methods_sentences(run: Run) -> list[str]:
+    """What each stage did, for those that had anything to work on."""
+    settings, stages = from_record(run.record), STUDIES[run.study].stages.values()
+    return [
+        stage.methods(run, settings)
+        for stage in stages
+        if stage.name in run.record["stages"] and stage.made(run)
+    ]

@@ -1,105 +1,185 @@
-"""Each study's frozen settings, and their presets. Importing this does not import torch."""
+"""Each study's settings, and their presets.
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar, Self
+A setting is one field. Its flag, its place in the sidebar and the URL, its validation and its line in the
+manual all come from that field.
+"""
 
-from lesion.core.data.edits import KINDS
+from collections.abc import Mapping
+from functools import cache
+from importlib import import_module
+from os import PathLike
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
+
+from lesion.core.data.cells import Cell
+from lesion.core.data.edits import TYPO_KINDS
 from lesion.core.data.words import DEFAULT_PROMPT, check_prompt
 from lesion.core.errors import LesionError
+from lesion.core.methods.metrics import METRICS, OWN
 from lesion.core.model.spec import ModelSpec
-from lesion.core.model.units import Unit, Where, format_units, parse_units
+from lesion.core.model.units import Where, format_units, parse_receivers, parse_units
+from lesion.core.studies.options import Option, setting
 
 PRESETS = ("quick", "standard", "paper")
-METRICS = ("logit", "logit-diff", "logprob")
 MAX_SAMPLES = 1_000_000
+#: The settings of format 1, which are always in a run's id. Any other is there only when it is not at its
+#: default, so that adding a setting changes no id. Never add to this.
+_IN_EVERY_ID = frozenset(
+    {"seed", "draws", "units", "words", "rows", "keep_copies", "prompt", "samples", "identify", "screen_all"}
+    | {"samples_from", "importance_from", "typos", "kind", "head_score", "neuron_share", "head_share", "many"}
+    | {"curve", "role_units", "metric", "reverse", "estimate", "top", "where", "keep_share", "receivers"}
+    | {"receiver_samples", "receiver_exact", "counterfactual", "keep_leaks", "group", "side_samples", "lines"}
+    | {"add_spaces", "only_correct", "hold_out", "receiver"}
+)
 
 
-def _frozen(value: Any) -> Any:
-    return tuple(_frozen(item) for item in value) if isinstance(value, list | tuple) else value
+def _plain(value: Any) -> Any:
+    """Lists, ranges, paths and NumPy's scalars as the tuples, texts and numbers that they stand for."""
+    if isinstance(value, list | tuple | range):
+        return tuple(item if type(item) is str else _plain(item) for item in value)
+    if isinstance(value, PathLike):
+        return str(value)
+    return value.item() if isinstance(value, np.generic) else value
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings:
+class Settings(BaseModel):
+    """What every study has. A value of the wrong type, or past a limit, raises a `LesionError` that names it."""
+
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid", defer_build=True)
+
     study: ClassVar[str]
-    #: In the order in which they run.
-    stages: ClassVar[tuple[str, ...]]
     #: What each preset changes of the defaults, which are `quick`.
     presets: ClassVar[dict[str, dict[str, Any]]]
 
-    seed: int = 0
-    draws: int = 2  # of each random control
-    units: str = ""  # a set of the user's own, such as "24.2,24.9", for the `set` stage to test
+    seed: int = setting(0, "Seed", "Fixes every random choice.", low=0, high=2**32)
+    draws: int = setting(2, "Draws", "How many sets each random control draws.", low=1, high=1000)
+    full_test: bool = setting(
+        False, "Full test", "Give every test at least 19 draws, which a p of 0.05 needs, whatever they cost."
+    )
+    ablation: Literal["mean", "resample", "zero"] | None = setting(
+        None, "Ablation", "What an ablated unit is given. By default zero for typos, and else the mean."
+    )
+    units: str = setting("", "Set to test", "Units such as 24.2,n30.17, for the set stage to test.")
+    keep_only: bool = setting(
+        False, "Keep only the set", "Ablate everything of the set's kind but the set, to see if it is enough."
+    )
+    chat: bool = setting(
+        False, "Chat", "Make each text the user's message, in the tokenizer's chat template."
+    )
+    system: str | None = setting(None, "System message", "Put before each message of a chat.")
+    bos: bool = setting(
+        True, "Opening token", "Begin each prompt with BOS, if the tokenizer does.", flag="--no-bos"
+    )
+    #: What was chosen or guessed while the user's file was read. It is shown with the run, and changes nothing.
+    reading: tuple[str, ...] = ()
 
-    def __post_init__(self) -> None:
-        for field in fields(self):
-            object.__setattr__(self, field.name, _frozen(getattr(self, field.name)))
-        self._count("seed", 0, 2**32)
-        self._count("draws", 1, 1000)
-        object.__setattr__(self, "units", format_units(parse_units(self.units)))
+    def __init__(self, **values: Any) -> None:
+        if unknown := sorted(set(values) - set(type(self).model_fields)):
+            known = ", ".join(self.options())
+            raise LesionError(f"The {self.study} study has no setting {', '.join(unknown)}. It has {known}.")
+        try:
+            super().__init__(**{name: _plain(value) for name, value in values.items()})
+        except ValidationError as error:
+            name = str(error.errors()[0]["loc"][0])
+            if name in self.options():
+                raise self.options()[name].refusal(values[name]) from None
+            raise LesionError(
+                f"The setting {name} is not as a file gives it. Pass the data itself."
+            ) from None
+
+    @classmethod
+    @cache
+    def options(cls) -> Mapping[str, Option]:
+        """The settings that users choose, the study's own first. The others hold their data."""
+        names = sorted(cls.model_fields, key=lambda name: name not in cls.__annotations__)
+        names.sort(key=lambda name: name in Settings.model_fields)
+        return {
+            name: Option.of(name, cls.model_fields[name]) for name in names if cls.model_fields[name].title
+        }
 
     @classmethod
     def preset(cls, name: str = "quick", **changes: Any) -> Self:
         if name not in PRESETS:
             raise LesionError(f"There is no preset {name!r}. Choose {', '.join(PRESETS)}.")
-        if unknown := sorted(set(changes) - {field.name for field in fields(cls)}):
-            known = ", ".join(field.name for field in fields(cls))
-            raise LesionError(f"The {cls.study} study has no setting {', '.join(unknown)}. It has {known}.")
         return cls(**cls.presets.get(name, {}) | changes)
 
     def changed(self, **changes: Any) -> Self:
-        return replace(self, **changes)
-
-    def default_stages(self) -> tuple[str, ...]:
-        return self.stages
-
-    def all_stages(self) -> tuple[str, ...]:
-        return ("samples", *self.stages, *(["set"] if self.units else []))
-
-    def chosen_stages(self, stages: Sequence[str] | None) -> list[str]:
-        """The stages to run, in their order. Samples always come first."""
-        wanted = [stages] if isinstance(stages, str) else stages
-        if wanted is None:
-            wanted = () if self.units else self.default_stages()
-        if unknown := [name for name in wanted if name not in self.all_stages()]:
-            raise LesionError(
-                f"The {self.study} study has no stage {unknown[0]!r}. Choose from {', '.join(self.all_stages()[1:])}."
-            )
-        return [name for name in self.all_stages() if name in ("samples", "set", *wanted)]
+        return type(self)(**self.as_json() | changes)
 
     def as_json(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return dict(self)
 
-    def _refuse(self, name: str, allowed: str) -> LesionError:
-        return LesionError(f"The setting {name} is {getattr(self, name)!r}. It must be {allowed}.")
+    def key(self) -> dict[str, Any]:
+        """All that tells this run from another, as it enters the run's id."""
+        fields = type(self).model_fields
+        return {
+            name: value
+            for name, value in self
+            if name in _IN_EVERY_ID or (value != fields[name].default and name != "reading")
+        }
 
-    def _count(self, name: str, least: int, most: int = MAX_SAMPLES) -> None:
-        value = getattr(self, name)
-        if type(value) is not int or not least <= value <= most:
-            raise self._refuse(name, f"a whole number from {least} to {most:,}")
+    def differences(self) -> tuple[str, dict[str, Any]]:
+        """The nearest preset, and the options that differ from it."""
 
-    def _share(self, name: str) -> None:
-        value = getattr(self, name)
-        if not isinstance(value, int | float) or not 0 < value <= 1:
-            raise self._refuse(name, "a fraction above 0 and at most 1, such as 0.005 for 0.5%")
+        def apart(preset: str) -> dict[str, Any]:
+            usual = {name: option.default for name, option in self.options().items()}
+            usual |= self.presets.get(preset, {})
+            return {name: getattr(self, name) for name in usual if getattr(self, name) != usual[name]}
 
-    def _choice(self, name: str, *options: str) -> None:
-        if getattr(self, name) not in options:
-            raise self._refuse(name, "one of " + ", ".join(options))
+        nearest = min(PRESETS, key=lambda preset: len(apart(preset)))
+        return nearest, apart(nearest)
 
-    def _rows(self, name: str, width: int) -> None:
-        rows = getattr(self, name)
-        if not isinstance(rows, tuple) or not all(
-            isinstance(row, tuple) and len(row) == width and all(isinstance(cell, str) for cell in row)
-            for row in rows
-        ):
-            raise LesionError(f"The setting {name} must be rows of {width} texts each.")
+    def all_stages(self) -> list[str]:
+        return list(import_module("lesion.core.studies.registry").all_stages(self))
+
+    def default_stages(self) -> list[str]:
+        return list(import_module("lesion.core.studies.registry").default_stages(self))
+
+    def chosen_stages(self, names: Any) -> list[str]:
+        return list(import_module("lesion.core.studies.registry").chosen_stages(self, names))
+
+    @property
+    def stages(self) -> list[str]:
+        return [name for name in self.all_stages()[1:] if name != "set"]
+
+    @field_validator("*")
+    @classmethod
+    def _within_limits(cls, value: Any, field: Any) -> Any:
+        option = cls.options().get(field.field_name)
+        own_metric = field.field_name == "metric" and value.startswith(OWN)
+        if option and not option.admits(value) and not own_metric:
+            raise option.refusal(value)
+        return value
+
+    @field_validator("units")
+    @classmethod
+    def _sorted_units(cls, text: str) -> str:
+        return format_units(parse_units(text))
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.keep_only and not self.units:
+            raise LesionError("The setting keep_only needs a set to keep. Name one, or turn it off.")
+        if self.system and not self.chat:
+            raise LesionError("A system message belongs to a chat. Turn chat on, or leave the message out.")
+        return self
 
 
-@dataclass(frozen=True, kw_only=True)
+def _count(default: int | None, label: str, help: str, low: int = 1, high: int = MAX_SAMPLES) -> Any:
+    return setting(default, label, help, low=low, high=high)
+
+
+def _share(default: float, label: str, help: str) -> Any:
+    return setting(default, label, help, low=0, high=1)
+
+
+_SAMPLES = _count(48, "Samples", "Kept after screening, both parts together.", low=2)
+
+
 class TypoSettings(Settings):
     study = "typos"
-    stages = ("deltas", "ablation", "curve", "many", "kinds", "damage", "roles")
     presets: ClassVar[dict[str, dict[str, Any]]] = {
         "standard": {"samples": 300, "draws": 5, "curve": tuple(range(17)), "role_units": 4},
         "paper": {
@@ -112,143 +192,161 @@ class TypoSettings(Settings):
         },
     }
 
-    words: str = "starter"  # or "wordnet"; ignored when there are `rows`
-    rows: tuple[tuple[str, str], ...] = ()  # the user's own words and definitions
-    keep_copies: bool = False
-    prompt: str = DEFAULT_PROMPT
-    samples: int = 48
-    identify: int | None = None  # by default a third of the samples, and at most 100
-    screen_all: bool = False
-    samples_from: str | None = None
-    importance_from: str | None = None
-    typos: int = 1
-    kind: str = "insert"
-    head_score: str = "mean"
-    neuron_share: float = 0.005
-    head_share: float = 0.015
-    many: int = 16
-    curve: tuple[int, ...] = (0, 1, 2, 4, 8, 16)
-    role_units: int = 2  # tested singly, of each of the four nominated groups
+    words: Literal["starter", "wordnet"] = setting(
+        "starter", "Words", "A model-written list of everyday words, or WordNet."
+    )
+    samples: int = _SAMPLES
+    identify: int | None = _count(
+        None, "Samples that choose units", "The others are held out. By default a third, and at most 100."
+    )
+    typos: int = _count(
+        1, "Typos", "One goes into each of this many of the most important tokens.", high=1000
+    )
+    kind: str = setting(
+        "insert", "Kind of typo", "The paper inserts a letter or a digit.", choices=TYPO_KINDS
+    )
+    neuron_share: int | float = _share(0.005, "Share of neurons", "How many count as typo neurons.")
+    head_share: int | float = _share(0.015, "Share of heads", "How many count as typo heads.")
+    head_score: Literal["mean", "sum"] = setting(
+        "mean",
+        "Head score",
+        "Over an attention map's rows. The paper prints a sum, but its tables fit the mean.",
+    )
+    prompt: str = setting(DEFAULT_PROMPT, "Prompt", "Each definition takes the place of {definition}.")
+    importance_from: str | None = setting(
+        None, "Importance from", "A smaller model with the same tokenizer, to rank the tokens."
+    )
+    samples_from: str | None = setting(
+        None, "Share samples with", "A model with the same tokenizer, whose samples are tried first."
+    )
+    keep_copies: bool = setting(False, "Keep copies", "Keep definitions that contain their own word.")
+    screen_all: bool = setting(False, "Screen all", "Score every word, and keep the likeliest.")
+    many: int = _count(16, "Many typos", "The most typos in an input of the many stage.", high=1000)
+    curve: tuple[int, ...] = setting(
+        (0, 1, 2, 4, 8, 16), "Typos on the curve", "The numbers of typos to try.", low=0, high=1000
+    )
+    role_units: int = _count(2, "Units tested singly", "From each of the four nominated groups.", high=1000)
+    neuron_draws: int | None = _count(
+        None,
+        "Draws for the typo neurons",
+        "Layer-matched sets in their test, if not as many as draws.",
+        high=1000,
+    )
+    #: The user's own words and definitions, in the place of `words`.
+    rows: tuple[tuple[str, str], ...] = ()
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_prompt(self.prompt)
-        for name in ("samples_from", "importance_from"):
-            if getattr(self, name) is not None:
-                object.__setattr__(self, name, ModelSpec(getattr(self, name)).name)
-        self._rows("rows", 2)
-        self._choice("words", "starter", "wordnet")
-        self._choice("kind", *KINDS)
-        self._choice("head_score", "mean", "sum")
-        self._count("samples", 2)
-        for name in ("typos", "many", "role_units"):
-            self._count(name, 1, 1000)
-        if self.identify is not None:
-            self._count("identify", 1)
-        self._share("neuron_share")
-        self._share("head_share")
-        if not self.curve or not all(type(t) is int and 0 <= t <= 1000 for t in self.curve):
-            raise self._refuse("curve", "a list of numbers of typos, each from 0 to 1,000")
+    @field_validator("prompt")
+    @classmethod
+    def _has_slot(cls, prompt: str) -> str:
+        check_prompt(prompt)
+        return prompt
+
+    @field_validator("samples_from", "importance_from")
+    @classmethod
+    def _model_name(cls, name: str | None) -> str | None:
+        return None if name is None else ModelSpec(name).name
 
 
-@dataclass(frozen=True, kw_only=True)
 class PatchSettings(Settings):
     """What arithmetic and the user's own pairs have in common."""
 
-    metric: str = "logit"
-    reverse: bool = False
-    estimate: bool = False
-    top: int = 10  # heads knocked out
-    where: Where = "last"
-    keep_share: float = 0.9
-    receivers: int = 1  # how many of the strongest heads have their inputs traced
-    receiver_samples: int = 4
-    receiver_exact: int | None = 12  # senders computed exactly; None for all
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._choice("metric", *METRICS)
-        self._choice("where", "last", "all")
-        self._share("keep_share")
-        for name in ("top", "receivers", "receiver_samples"):
-            self._count(name, 1)
-        if self.receiver_exact is not None:
-            self._count("receiver_exact", 1)
+    metric: str = setting("logit", "Metric", "What every patch is measured by.", choices=tuple(METRICS))
+    where: Where = setting("last", "Knock out at", "The last position, as in the paper, or all positions.")
+    top: int = _count(10, "Key heads", "How many of the strongest heads are knocked out.")
+    keep_share: int | float = _share(
+        0.9, "Accuracy to keep", "The share that the smallest set of heads must keep."
+    )
+    estimate: bool = setting(
+        False, "Estimate", "Rank all heads by a gradient, and compute only the strongest 32 exactly."
+    )
+    reverse: bool = setting(False, "Reverse", "Patch the prompt's values into the counterfactual run.")
+    receivers: int = _count(1, "Heads to trace", "How many key heads have their inputs traced.")
+    receiver_samples: int = _count(4, "Pairs to trace", "How many the receivers and positions stages use.")
+    receiver_exact: int | None = _count(
+        12, "Exact senders", "How many of a traced head's senders are computed exactly. With none, all are."
+    )
+    total_samples: int = _count(64, "Pairs for total effects", "The most that the total stage uses.")
+    edge_samples: int = _count(50, "Pairs for a circuit", "The most that the edges stage takes of each half.")
+    edge_steps: int = _count(200, "Steps of the search", "How long the order of edges is learned.")
+    edge_seeds: int = _count(2, "Searches", "How many seeds search for a circuit, to be compared.", high=10)
+    drop_unequal: bool = setting(
+        False, "Leave out unequal pairs", "Let the edges stage leave out pairs whose token counts differ."
+    )
+    #: A circuit from another tool, packed as a text, for the `graph` stage to measure.
+    graph: str = ""
 
 
 _STANDARD = {"draws": 5, "receivers": 2, "receiver_samples": 16, "receiver_exact": 16}
-_PAPER = {
-    "draws": 20,
-    "receivers": 2,
-    "receiver_samples": 500,
-    "receiver_exact": None,
-}
+_PAPER = {"draws": 20, "receivers": 2, "receiver_samples": 500, "receiver_exact": None}
 
 
-@dataclass(frozen=True, kw_only=True)
 class ArithmeticSettings(PatchSettings):
     study = "arithmetic"
-    stages = (
-        *("patch", "knockout", "behaviour", "transfer", "receivers"),
-        *("operations", "neurons", "circuit", "counterfactuals"),
-    )
     presets: ClassVar[dict[str, dict[str, Any]]] = {
         "standard": _STANDARD | {"samples": 256, "side_samples": 36},
         "paper": _PAPER | {"samples": 100_000, "side_samples": 500, "counterfactual": "words"},
     }
 
-    samples: int = 48
-    counterfactual: str = "operands"
-    keep_leaks: bool = False
-    group: str = "prompt"  # what is held out and resampled whole: "prompt", "template" or "operands"
-    side_samples: int = 8  # for each transfer template, operation and kind of sentence
+    counterfactual: Literal["operands", "words"] = setting(
+        "operands", "Counterfactual", "Other numbers, or (the paper's) other words."
+    )
+    samples: int = _SAMPLES
+    group: Literal["prompt", "template", "operands"] = setting(
+        "prompt",
+        "Hold out and resample by",
+        "What is kept whole: samples of one template are not independent.",
+    )
+    keep_leaks: bool = setting(
+        False, "Keep leaks", "Keep counterfactuals on which the model still gives the answer."
+    )
+    side_samples: int = _count(
+        8, "Samples of side stages", "For each transfer template, operation and kind of sentence.", low=2
+    )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._count("samples", 2)
-        self._count("side_samples", 2)
-        self._choice("counterfactual", "operands", "words")
-        self._choice("group", "prompt", "template", "operands")
 
-
-@dataclass(frozen=True, kw_only=True)
 class PairSettings(PatchSettings):
     study = "pairs"
-    stages = ("patch", "knockout", "receivers", "neurons", "circuit", "positions")
     presets: ClassVar[dict[str, dict[str, Any]]] = {"standard": _STANDARD, "paper": _PAPER}
 
-    rows: tuple[tuple[str, str, str, str], ...] = ()  # prompt, counterfactual, answer, wrong answer or ""
-    lines: tuple[int, ...] = ()  # where each row is in its file, for messages
-    add_spaces: bool = True
-    only_correct: bool = False
-    hold_out: bool = False
-    receiver: str | None = None  # such as "24.2:q"; the `patch` stage then ends there, not at the logits
+    hold_out: bool = setting(
+        False, "Hold out", "Keep half of the pairs to test on, and run every usual stage."
+    )
+    only_correct: bool = setting(False, "Only correct", "Drop the pairs that the model answers wrongly.")
+    add_spaces: bool = setting(
+        True,
+        "Add spaces",
+        "Put a space between prompt and answer where text would have one.",
+        flag="--no-space",
+    )
+    receiver: str | None = setting(
+        None,
+        "Receivers",
+        "End the patched paths at these inputs, such as 24.2:q or m24, and not at the logits.",
+    )
+    #: Prompt, counterfactual, answer, and wrong answer or "".
+    rows: tuple[tuple[str, str, Cell, Cell], ...] = ()
+    #: Where each row is in its file, for messages.
+    lines: tuple[int, ...] = ()
+    #: For each row of a template, its slots: a name, and its characters in the prompt and in the counterfactual.
+    spans: tuple[tuple[tuple[str, int, int, int, int], ...], ...] = ()
+    #: Each row's other cells, as names and texts, if the metric is a function that can read them.
+    extras: tuple[tuple[tuple[str, str], ...], ...] = ()
+    #: The built-in task that made the rows, if one did.
+    task: str | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._rows("rows", 4)
+    def __init__(self, **values: Any) -> None:
+        rows, lines = values.get("rows", ()), values.get("lines", ())
+        if isinstance(rows, list | tuple) and isinstance(lines, list | tuple) and len(rows) != len(lines):
+            values["lines"] = range(1, len(rows) + 1)
+        super().__init__(**values)
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
         if not self.rows:
             raise LesionError("There are no pairs. Give at least one prompt, counterfactual and answer.")
-        if len(self.lines) != len(self.rows):
-            object.__setattr__(self, "lines", tuple(range(1, len(self.rows) + 1)))
         if self.receiver is not None:
-            parse_receiver(self.receiver)
-
-    def default_stages(self) -> tuple[str, ...]:
-        return self.stages if self.hold_out and not self.receiver else ("patch",)
-
-    def all_stages(self) -> tuple[str, ...]:
-        """The later stages build on effects on the logits, which a run with a receiver does not have."""
-        return ("samples", "patch") if self.receiver else super().all_stages()
-
-
-def parse_receiver(text: str) -> tuple[Unit, str]:
-    head, _, which = text.strip().lower().partition(":")
-    if which not in ("q", "k", "v") or Unit.parse(head).kind != "head":
-        raise LesionError(
-            f"The receiver {text!r} is not a head's input. Write it as 24.2:q, 24.2:k or 24.2:v."
-        )
-    return Unit.parse(head), which
+            parse_receivers(self.receiver)
+        return self
 
 
 SETTINGS: dict[str, type[Settings]] = {
@@ -259,6 +357,9 @@ SETTINGS: dict[str, type[Settings]] = {
 def from_record(record: dict[str, Any]) -> Settings:
     """The settings in a run.json."""
     try:
-        return SETTINGS[record["study"]].preset(**record["settings"])
+        kind = SETTINGS[record["study"]]
+        # Format 1 stored a switch as it was given, and went by its truth.
+        switches = {name for name, option in kind.options().items() if option.kind is bool}
+        return kind(**{name: bool(v) if name in switches else v for name, v in record["settings"].items()})
     except (KeyError, TypeError, AttributeError) as error:
         raise LesionError("This is not the record of a run. Give the run.json that --out wrote.") from error

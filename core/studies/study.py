@@ -1,20 +1,31 @@
-"""What every study has: settings, a runner for its shards, and someone watching."""
+"""What every study has: settings, samples in two parts, a runner for its shards, and someone watching."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import islice
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
 from lesion.core.errors import LesionError
 from lesion.core.methods.stats import Arrays
 from lesion.core.runs.run import Tables
-from lesion.core.runs.runner import Runner, Task
 from lesion.core.studies.settings import Settings
+from lesion.core.studies.stage import Sizes
 from lesion.core.studies.watcher import Watcher
+
+if TYPE_CHECKING:
+    from lesion.core.runs.runner import Runner
+
+
+class _HasRole(Protocol):
+    @property
+    def role(self) -> str: ...
+
 
 Item = TypeVar("Item")
 S = TypeVar("S", bound=Settings)
+Sampled = TypeVar("Sampled", bound=_HasRole)
 
 
 class Unavailable(LesionError):
@@ -32,37 +43,78 @@ def stacked(parts: Sequence[Arrays], *names: str) -> Arrays:
     return {name: np.concatenate([part[name] for part in parts]) for name in names or parts[0]}
 
 
-class Study(Generic[S]):
-    def __init__(self, settings: S, runners: Callable[[str | None], Runner], watcher: Watcher) -> None:
+class Study(Generic[S, Sampled]):
+    """The work that a study's stages share. Each piece is computed when a stage first asks for it."""
+
+    #: What to tell the user when no sample is held out.
+    none_held_out: str
+
+    def __init__(self, settings: S, runners: Callable[[str | None], "Runner"], watcher: Watcher) -> None:
         """`runners` gives the runner of a helper model by name, or of the studied one for `None`."""
         self.settings, self.runners, self.watcher = settings, runners, watcher
         self.runner = runners(None)
         self.card = self.runner.card
-        self.shape, self.tokens = self.card.shape, self.card.tokens
+        self.shape = self.card.shape
+        self.tokens = self.card.tokens.framed(settings.chat, settings.system, settings.bos)
         #: Sentences for the user about the stage in progress.
         self.notes: list[str] = []
 
-    def each(self, label: str, task: Task, size: int, **arguments: Any) -> Iterator[Arrays]:
-        """Run a task on shards of `size` samples. The first of `arguments` is the one to cut up."""
+    @staticmethod
+    def sizes(settings: Any, heads: float) -> Sizes:
+        """About how much the study has to work on, without a model."""
+        raise NotImplementedError
+
+    def fingerprint(self) -> str:
+        """A digest of the data that the settings only name."""
+        raise NotImplementedError
+
+    @cached_property
+    def samples(self) -> list[Sampled]:
+        raise NotImplementedError
+
+    @property
+    def identify(self) -> list[Sampled]:
+        """The samples that choose units."""
+        return [sample for sample in self.samples if sample.role == "identify"]
+
+    @property
+    def evaluate(self) -> list[Sampled]:
+        """The samples that are held out to test those units."""
+        if held_out := [sample for sample in self.samples if sample.role == "evaluate"]:
+            return held_out
+        raise Unavailable(self.none_held_out)
+
+    def each(self, label: str, routine: str, size: int, **arguments: Any) -> Iterator[Arrays]:
+        """Run a routine, such as "ablation.answer", on shards of `size` samples.
+
+        The first of `arguments` is the one to cut up.
+        """
         name, items = next(iter(arguments.items()))
         self.watcher.progress(label, 0, len(items))
         shards = (arguments | {name: chunk} for chunk in chunks(items, size))
-        for number, arrays in enumerate(self.runner.map(task, shards), start=1):
+        for number, arrays in enumerate(self.runner.map(routine, shards), start=1):
             self.watcher.progress(label, min(number * size, len(items)), len(items))
             yield arrays
 
     def gather(
         self,
         label: str,
-        task: Task,
+        routine: str,
         size: int,
         show: Callable[[list[Arrays]], Tables] | None = None,
         **arguments: Any,
     ) -> list[Arrays]:
         """All of `each`, with `show` making tables of what has come so far."""
         parts = []
-        for arrays in self.each(label, task, size, **arguments):
+        for arrays in self.each(label, routine, size, **arguments):
             parts.append(arrays)
             if show:
                 self.watcher.partial(lambda: show(parts))
         return parts
+
+    def summed(self, label: str, routine: str, size: int, **arguments: Any) -> Arrays:
+        """All of `each`, added up, for a routine that returns sums over its samples."""
+        totals: Arrays = {}
+        for part in self.each(label, routine, size, **arguments):
+            totals = {name: totals.get(name, 0) + values.astype(float) for name, values in part.items()}
+        return totals

@@ -37,7 +37,7 @@ def spelt(tokens, ids):
     return b"".join(map(tokens.piece, ids))
 
 
-@given(DEFINITIONS, st.sampled_from(edits.KINDS), st.integers(1, 16), st.integers(0, 99))
+@given(DEFINITIONS, st.sampled_from(edits.TYPO_KINDS), st.integers(1, 16), st.integers(0, 99))
 def test_the_three_inputs_align_and_only_the_spans_are_marked(tokens, definition, kind, count, seed):
     question = Question(tokens, DEFAULT_PROMPT, Word("dog", definition))
     weights = [random.Random(seed + n).random() for n in range(len(question.ids))]
@@ -83,7 +83,8 @@ def test_a_tokenizer_that_alters_text_leaves_no_candidate():
 
 def test_each_kind_of_typo_does_what_it_says():
     made = {
-        kind: {edits.misspell(" sea", kind, random.Random(n)) for n in range(3000)} for kind in edits.KINDS
+        kind: {edits.misspell(" sea", kind, random.Random(n)) for n in range(3000)}
+        for kind in edits.TYPO_KINDS
     }
     assert made["delete"] == {" ea", " sa", " se"}
     assert made["swap"] == {" esa", " sae"}

@@ -1,22 +1,22 @@
-"""What the key units do: where heads look and what they write (Figures 4, 5 and 9), and when neurons fire."""
+"""The `behaviour` stage: where the key heads look, and what they write (Figures 4, 5 and 9)."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import islice, product
+from itertools import islice
 
-import numpy as np
 import pandas as pd
 
 from lesion.core.data import arithmetic
 from lesion.core.data.arithmetic import Problem
-from lesion.core.methods.behaviour import last_rows, neuron_activations
 from lesion.core.methods.effects import unit_columns
 from lesion.core.methods.stats import Arrays, Bootstrap
 from lesion.core.model.tokens import Ids, Tokens
 from lesion.core.model.units import Shape, Unit
 from lesion.core.runs.run import Tables
+from lesion.core.studies import columns as c
 from lesion.core.studies.arithmetic.study import ArithmeticStudy
-from lesion.core.studies.pairs.neurons import neurons
+from lesion.core.studies.sentences import interval, unit_names
+from lesion.core.studies.settings import ArithmeticSettings
+from lesion.core.studies.stage import Stage, Table
 from lesion.core.studies.study import stacked
 from lesion.core.studies.tables import labelled
 
@@ -63,7 +63,7 @@ def behaviour(study: ArithmeticStudy) -> Tables:
     settings, heads = study.settings, study.key_heads
     count = max(settings.side_samples, 20)
     sets = {
-        "addition": [study.addition.problems[sample.number] for sample in study.testing],
+        "addition": [study.addition.problems[sample.number] for sample in study.evaluate],
         "subtraction": islice(
             arithmetic.drawn_evenly(arithmetic.templates("subtraction"), study.words, settings.seed),
             30 * count,
@@ -71,7 +71,9 @@ def behaviour(study: ArithmeticStudy) -> Tables:
         "meaningless": arithmetic.meaningless(study.words, count, settings.seed),
     }
     table = _token_table(study.tokens, sets, count)
-    arrays = stacked(study.gather("Reading attention", last_rows, 16, rows=sentence_ids(table), heads=heads))
+    arrays = stacked(
+        study.gather("Reading attention", "behaviour.last_rows", 16, rows=sentence_ids(table), heads=heads)
+    )
 
     shares, sorts = {}, []
     for name, rows in table.groupby("sentences", sort=False):
@@ -99,37 +101,64 @@ def behaviour(study: ArithmeticStudy) -> Tables:
     }
 
 
-def grid_table(prompts: pd.DataFrame, arrays: Arrays, units: Sequence[Unit]) -> pd.DataFrame:
-    """Each neuron's activation at the last token of every prompt of the A × B grid."""
-    last = arrays["activation"][np.cumsum(prompts["ids"].map(len).to_numpy()) - 1]
-    cells = prompts[["a", "b", "prompt"]]
-    frames = [
-        cells.assign(layer=u.layer, neuron=u.number, activation=last[:, n]) for n, u in enumerate(units)
-    ]
-    return pd.concat(frames, ignore_index=True)
+def _finding(tables: Tables, settings: ArithmeticSettings) -> str:
+    first = tables["behaviour_tokens"].iloc[0]
+    shares = tables["attention_share"]
+    rows = shares[(shares["layer"] == first["layer"]) & (shares["head"] == first["head"])]
+    parts = ", ".join(
+        f"{interval(row, 'numbers')} in {row['sentences']} sentences" for _, row in rows.iterrows()
+    )
+    return (
+        f"The strongest head, {unit_names(rows).iloc[0]}, gives numbers this share of its attention: {parts}."
+    )
 
 
-def neurons_with_grids(study: ArithmeticStudy) -> Tables:
-    """The `neurons` stage, with the strongest neurons' activations over all A and B in one sentence."""
-    tables = dict(neurons(study))
-    plain = [p for p in study.addition.problems if "A1" not in p.template.slots] or study.addition.problems
-    answered = Counter(problem.template.name for problem in plain)
-    problem = max(plain, key=lambda p: (answered[p.template.name], -len(p.prompt)))
-    cells = [problem.with_numbers(a, b, (a + b) % 10) for a, b in product(range(1, 10), repeat=2)]
-    prompts = pd.DataFrame(
-        {
-            "a": int(cell.fills["A"]),
-            "b": int(cell.fills["B"]),
-            "prompt": cell.prompt,
-            "ids": list(query.prompt),
-        }
-        for cell in cells
-        if (query := cell.query(study.tokens))
-    )
-    exact = tables["neurons"][tables["neurons"]["exact"]].sort_values("effect", key=abs, ascending=False)
-    units = [study.shape.unit("neuron", flat) for flat in exact.index]
-    rows = [tuple(ids) for ids in prompts["ids"]]
-    arrays = stacked(
-        study.gather("Reading neurons over A × B", neuron_activations, 27, rows=rows, neurons=units)
-    )
-    return tables | {"grid_prompts": prompts, "neuron_grid": grid_table(prompts, arrays, units)}
+def _methods(tables: Tables, settings: ArithmeticSettings) -> str:
+    counts = tables["attention_share"].groupby("sentences", sort=False)["n"].first()
+    sets = ", ".join(f"{n:,} {name}" for name, n in counts.items())
+    return f"Attention was read from the last position of sentences of three sorts ({sets})."
+
+
+_SENTENCES = {"sentences": "`addition`, `subtraction` or `meaningless`"}
+_TOKEN = _SENTENCES | {
+    "sentence": "Its number among those",
+    "position": "Counted from 0",
+    "id": "The token's id",
+    "token": "Its text",
+    "number": "Whether it is digits",
+    "operand": "Whether it holds A or B",
+}
+_ATTENTION = "The head's attention to it, from the last position"
+_WRITES = "What the head writes in its direction of the unembedding"
+BEHAVIOUR = Stage(
+    name="behaviour",
+    question="What do the key heads look at, and what do they write?",
+    compute=behaviour,
+    tables={
+        "attention_share": Table(
+            "Every head's attention from the last position",
+            _SENTENCES
+            | c.HEAD
+            | c.bounded("numbers", "The share that goes to numbers", "")
+            | c.bounded("operands", "The share that goes to A and B")
+            | c.N,
+        ),
+        "behaviour": Table(
+            "The key heads, on the mean token of each sort",
+            c.HEAD
+            | _SENTENCES
+            | {"tokens": "`numbers` or `other`"}
+            | c.bounded("attention", _ATTENTION)
+            | c.bounded("writes", _WRITES)
+            | c.N,
+        ),
+        "behaviour_sentences": Table("The sentences' tokens", _TOKEN),
+        "behaviour_tokens": Table(
+            "The key heads, on each token", _TOKEN | c.HEAD | {"attention": _ATTENTION, "writes": _WRITES}
+        ),
+    },
+    cost=lambda settings, sizes: 3 * max(settings.side_samples, 20) * sizes.length,
+    finding=_finding,
+    methods=_methods,
+    holds_out=True,
+)

@@ -1,7 +1,7 @@
 """The arithmetic study's samples: problems that the model answers, each with a counterfactual."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice, tee
@@ -14,19 +14,28 @@ from lesion.core.data import arithmetic
 from lesion.core.data.arithmetic import Problem, Template
 from lesion.core.data.holdout import choose_part
 from lesion.core.errors import LesionError
-from lesion.core.methods.screening import screen
 from lesion.core.methods.stats import Bootstrap
 from lesion.core.model.answers import Pair, Query
 from lesion.core.model.spec import DEFAULT_MODEL
-from lesion.core.runs.run import Tables
 from lesion.core.seeds import digest
+from lesion.core.studies import columns as c
 from lesion.core.studies.pairs.study import PairStudy, Sample
 from lesion.core.studies.settings import ArithmeticSettings
+from lesion.core.studies.stage import Sizes
 from lesion.core.studies.study import chunks
-from lesion.core.studies.tables import dropped_table
 
 _FEWEST = 6
 _SHARD = 20
+LEAK = c.bounded("leak", "The share of counterfactuals on which the model gives the prompt's answer") | {
+    "leak_n": "Counterfactuals tried"
+}
+#: The columns of `ArithmeticStudy.summary`.
+SUMMARY = (
+    c.ACCURACY
+    | c.bounded("probability", "The answer's mean probability")
+    | c.bounded("digits", "The mean probability of any digit")
+    | LEAK
+)
 
 
 @dataclass
@@ -47,6 +56,10 @@ class _Candidate:
 
 
 class ArithmeticStudy(PairStudy[ArithmeticSettings]):
+    @staticmethod
+    def sizes(settings: ArithmeticSettings, heads: float) -> Sizes:
+        return Sizes(settings.samples, settings.samples // 2, heads, length=18)
+
     @cached_property
     def words(self) -> dict[str, list[str]]:
         return arithmetic.pools(self.tokens)
@@ -96,7 +109,7 @@ class ArithmeticStudy(PairStudy[ArithmeticSettings]):
             }
             for chunk in ahead
         )
-        for chunk, arrays in zip(behind, self.runner.map(screen, shards), strict=True):
+        for chunk, arrays in zip(behind, self.runner.map("screening.screen", shards), strict=True):
             results = iter(pd.DataFrame(arrays).to_dict("records"))
             for candidate in chunk:
                 if reason := self._judge(found, candidate, next(results) if candidate.query else {}):
@@ -170,30 +183,3 @@ class ArithmeticStudy(PairStudy[ArithmeticSettings]):
                 "leak_n": leak["n"],
             }
         return row
-
-    def sample_tables(self) -> Tables:
-        samples, tried = self.samples_table(), pd.DataFrame(self.addition.tried)
-        if len(samples) < self.settings.samples:
-            self.notes.append(
-                f"Screening gave {len(samples)} of the {self.settings.samples} samples asked for."
-            )
-        if tried["correct"].mean() < 0.25:
-            self.notes.append(
-                f"This model is near chance on addition: it answered {tried['correct'].sum()} of {len(tried)} sums, "
-                f"so the samples may be lucky guesses. Try a stronger model such as {DEFAULT_MODEL}."
-            )
-        texts = {template.name: template.text + "{C}" for template in arithmetic.templates("addition")}
-        kept = samples["template"].value_counts()
-        by_template: Iterable[dict[str, Any]] = (
-            {"template": name, "text": texts[str(name)], **self.summary(rows), "kept": kept.get(name, 0)}
-            for name, rows in tried.groupby("template", sort=False)
-        )
-        on_kept = Bootstrap(len(samples), self.settings.seed).mean(
-            samples["digits"].to_numpy(), "kept_digits_"
-        )
-        return {
-            "samples": samples,
-            "screening": pd.DataFrame([self.summary(tried) | on_kept]),
-            "templates": pd.DataFrame(by_template),
-            "dropped": dropped_table(self.addition.dropped),
-        }

@@ -6,12 +6,16 @@ import numpy as np
 import pandas as pd
 
 from lesion.core.data import arithmetic
-from lesion.core.methods.ablation import answer
 from lesion.core.methods.stats import Bootstrap
 from lesion.core.runs.run import Tables
+from lesion.core.studies import columns as c
 from lesion.core.studies.arithmetic.study import ArithmeticStudy
+from lesion.core.studies.pairs.costs import condition_cost
 from lesion.core.studies.pairs.knockout import against_controls
 from lesion.core.studies.pairs.predictions import top_tokens
+from lesion.core.studies.sentences import interval, row_of
+from lesion.core.studies.settings import ArithmeticSettings
+from lesion.core.studies.stage import Stage, Table
 from lesion.core.studies.study import Unavailable, stacked
 from lesion.core.studies.tables import labelled
 
@@ -28,7 +32,9 @@ def transfer(study: ArithmeticStudy) -> Tables:
             )
             if (query := problem.query(study.tokens))
         ]
-        parts = study.gather(f"Screening {task}", answer, 32, queries=[query for _, query in problems])
+        parts = study.gather(
+            f"Screening {task}", "ablation.answer", 32, queries=[query for _, query in problems]
+        )
         correct = stacked(parts)["correct"] if parts else np.zeros(0, bool)
         names = np.array([problem.template.name for problem, _ in problems])
         for name in dict.fromkeys(names):
@@ -61,3 +67,41 @@ def transfer(study: ArithmeticStudy) -> Tables:
         "transfer_draws": labelled("task", draws),
         "transfer_tokens": labelled("task", examples),
     }
+
+
+def _finding(tables: Tables, settings: ArithmeticSettings) -> str:
+    table, names = tables["transfer"], {"unseen": "unseen addition", "subtraction": "subtraction"}
+    parts = [
+        f"{interval(row_of(table, task=task, choice='top'), 'accuracy')} on {names[task]} "
+        f"(random heads: {row_of(table, task=task, choice='random')['accuracy']:.0%})"
+        for task in table["task"].unique()
+    ]
+    return f"Without addition's key heads, accuracy goes from 100% to {' and to '.join(parts)}."
+
+
+def _methods(tables: Tables, settings: ArithmeticSettings) -> str:
+    counts = tables["transfer"].groupby("task", sort=False)["n"].first()
+    prompts = " and ".join(f"{n:,} {task}" for task, n in counts.items())
+    return (
+        f"The key heads were also knocked out on {prompts} prompts of other templates that the model answers."
+    )
+
+
+_TASK, _TEMPLATE = {"task": "`unseen` sums, or `subtraction`"}, {"template": "Its name"}
+TRANSFER = Stage(
+    name="transfer",
+    question="Do other sums, and subtraction, need the same heads?",
+    compute=transfer,
+    tables={
+        "transfer": Table("Accuracy without addition's key heads", _TASK | c.CHOICE | c.CONDITION),
+        "transfer_templates": Table("That, by template", c.CHOICE | _TASK | _TEMPLATE | c.CONDITION),
+        "transfer_screening": Table("The intact model on all prompts tried", _TASK | _TEMPLATE | c.ACCURACY),
+        "transfer_draws": Table("Each draw", _TASK | c.CHOICE | c.ONE_DRAW),
+        "transfer_tokens": Table("What the model says with and without the heads", _TASK | c.TOP_TOKENS),
+    },
+    cost=lambda settings, sizes: (
+        14 * settings.side_samples * (sizes.length + 2 * settings.draws * condition_cost(settings, sizes))
+    ),
+    finding=_finding,
+    methods=_methods,
+)

@@ -1,4 +1,4 @@
-"""The `knockout` and `circuit` stages: what held-out accuracy needs, and what is enough for it."""
+"""The `knockout` stage: what held-out accuracy needs."""
 
 from collections.abc import Sequence
 
@@ -6,14 +6,18 @@ import pandas as pd
 
 from lesion.core.data.arithmetic import unrelated_sentences
 from lesion.core.methods.controls import random_order, with_controls
-from lesion.core.methods.pruning import prune_heads
 from lesion.core.methods.stats import Bootstrap
 from lesion.core.model.answers import Query
-from lesion.core.model.units import Intervention, Unit, parse_units
+from lesion.core.model.units import Intervention, Unit
 from lesion.core.runs.run import Tables
+from lesion.core.studies import columns as c
 from lesion.core.studies.conditions import Conditions
+from lesion.core.studies.pairs.costs import condition_cost
 from lesion.core.studies.pairs.predictions import top_tokens
-from lesion.core.studies.pairs.study import CHOOSING_SAMPLES, PairStudy
+from lesion.core.studies.pairs.study import PairStudy
+from lesion.core.studies.sentences import counted, interval, row_of
+from lesion.core.studies.settings import PatchSettings
+from lesion.core.studies.stage import Sizes, Stage, Table
 
 
 def against_controls(study: PairStudy, units: Sequence[Unit]) -> Conditions:
@@ -55,7 +59,7 @@ def _unrelated(study: PairStudy, conditions: Conditions) -> pd.DataFrame:
 
 
 def knockout(study: PairStudy) -> Tables:
-    samples = study.testing
+    samples = study.evaluate
     queries, bootstrap = [sample.pair.query for sample in samples], study.bootstrap(samples)
     curves, controls = _curves(study), against_controls(study, study.key_heads)
     both = Conditions(curves.interventions + controls.interventions)
@@ -76,41 +80,63 @@ def knockout(study: PairStudy) -> Tables:
     }
 
 
-def circuit(study: PairStudy) -> Tables:
-    """The fewest heads found that keep a share of the accuracy: sought on one half, tested on the other."""
-    settings, shape, samples = study.settings, study.shape, study.testing
-    heads = shape.units("head")
-    queries = [sample.pair.query for sample in study.finding[:CHOOSING_SAMPLES]]
-    (found,) = study.gather(
-        "Seeking the smallest set",
-        prune_heads,
-        len(queries),
-        queries=queries,
-        means=study.means["head"],
-        where=settings.where,
-        share=settings.keep_share,
+def _finding(tables: Tables, settings: PatchSettings) -> str:
+    table = tables["knockout"]
+    k = table["k"].max()
+    top, random, kept = (
+        interval(row_of(table, order=order, k=k), "accuracy") for order in ("effect", "random", "keep")
     )
-    kept, conditions = [shape.unit("head", flat) for flat in found["kept"]], Conditions()
-    conditions.add(Intervention(), kept="all", heads=len(heads))
-    conditions.add(study.knock_out(set(heads) - set(kept)), kept="found", heads=len(kept))
-    for draw in range(settings.draws):
-        others = random_order(shape, "head", len(kept), settings.seed, draw)
-        conditions.add(study.knock_out(set(heads) - set(others)), draw, kept="random", heads=len(kept))
-    scores = study.under("Testing the smallest set", [sample.pair.query for sample in samples], conditions)
-    table = conditions.accuracy(scores, study.bootstrap(samples))
-    return {
-        "circuit": table.assign(
-            share=settings.keep_share, search_accuracy=float(found["accuracy"]), search_n=len(queries)
+    return (
+        f"Knocking out the top {k} heads takes held-out accuracy from "
+        f"{row_of(table, order='effect', k=0)['accuracy']:.0%} "
+        f"to {top}; {k} random heads leave {random}. With only the top {k} kept it is {kept}."
+    )
+
+
+def _methods(tables: Tables, settings: PatchSettings) -> str:
+    where = "the last position" if settings.where == "last" else "every position"
+    return (
+        f"On {counted(tables['knockout']['n'].iloc[0], 'held-out prompt')}, heads were knocked out at {where} with "
+        f"their mean over the counterfactuals, beside {counted(settings.draws, 'draw')} of each random control."
+    )
+
+
+def _cost(settings: PatchSettings, sizes: Sizes) -> float:
+    one, draws = condition_cost(settings, sizes), settings.draws
+    unrelated = 8 * draws * (sizes.length + 12 * draws * one)
+    return sizes.evaluate * (sizes.length + one * (20 + 11 * draws)) + unrelated
+
+
+_STEP = {
+    "order": "Which heads go: the top by `effect`, `random` ones, or all but the top (`keep`)",
+    "k": "How many go or, for `keep`, stay",
+}
+KNOCKOUT = Stage(
+    name="knockout",
+    question="Does the model need the key heads?",
+    compute=knockout,
+    tables={
+        "knockout": Table("Held-out accuracy as heads are knocked out", _STEP | c.CONDITION),
+        "knockout_draws": Table("Each draw of those curves", _STEP | c.ONE_DRAW),
+        "knockout_samples": Table("Each sample in each draw", c.SAMPLE | _STEP | c.DRAW | c.SCORE),
+        "knockout_controls": Table(
+            "All the key heads out, against their controls",
+            c.CHOICE
+            | c.CONDITION
+            | c.bounded("loss", "The log-probability lost, in nats")
+            | {"k": "How many heads go"},
         ),
-        "circuit_heads": study.heads.loc[found["kept"], ["layer", "head", "effect"]],
-    }
-
-
-def named_set(study: PairStudy) -> Tables:
-    """The user's own set, knocked out on every sample."""
-    conditions = against_controls(study, sorted(parse_units(study.settings.units)))
-    scores = study.under("Knocking the set out", [sample.pair.query for sample in study.samples], conditions)
-    return {
-        "set": conditions.accuracy(scores, study.bootstrap(study.samples), input="prompt"),
-        "set_samples": conditions.rows(scores, [sample.number for sample in study.samples]),
-    }
+        "knockout_tokens": Table("What the model says with and without the key heads", c.TOP_TOKENS),
+        "unrelated": Table(
+            "The same knockouts on prose that has nothing to do with the task",
+            c.CHOICE
+            | c.bounded("loss", "The next token's log-probability lost, in nats", "")
+            | c.bounded("changed", "The share of tokens whose likeliest successor changes")
+            | {"n": "Tokens predicted", "sentences": "Sentences that they come from"},
+        ),
+    },
+    cost=_cost,
+    finding=_finding,
+    methods=_methods,
+    holds_out=True,
+)

@@ -7,11 +7,15 @@ import pandas as pd
 
 from lesion.core.errors import LesionError
 from lesion.core.methods.effects import effect_table, unit_columns
-from lesion.core.methods.receivers import estimate_to_receiver, patch_to_receiver
+from lesion.core.methods.metrics import metric_of
 from lesion.core.methods.stats import largest
 from lesion.core.model.units import Unit
 from lesion.core.runs.run import Tables
+from lesion.core.studies import columns as c
 from lesion.core.studies.pairs.study import PairStudy, Sample
+from lesion.core.studies.sentences import counted, interval, largest_rows
+from lesion.core.studies.settings import PatchSettings
+from lesion.core.studies.stage import Sizes, Stage, Table
 from lesion.core.studies.study import Unavailable, stacked
 from lesion.core.studies.tables import labelled
 
@@ -31,11 +35,20 @@ def into(
     common |= {"metric": settings.metric, "reverse": settings.reverse}
     estimates = {}
     if exact is not None and exact < len(senders):
-        parts = study.gather(f"Estimating paths into {receiver}", estimate_to_receiver, 4, None, **common)
+        parts = study.gather(
+            f"Estimating paths into {receiver}", "receivers.estimate_to_receiver", 4, None, **common
+        )
         estimates = {name: np.sum([part[name] for part in parts], axis=0, dtype=float) for name in parts[0]}
         senders = [senders[n] for n in largest(estimates["magnitude"].max(axis=0), exact)]
     patched = stacked(
-        study.gather(f"Patching paths into {receiver}", patch_to_receiver, 1, None, **common, senders=senders)
+        study.gather(
+            f"Patching paths into {receiver}",
+            "receivers.patch_to_receiver",
+            1,
+            None,
+            **common,
+            senders=senders,
+        )
     )
     flats, bootstrap = [study.shape.flat(sender) for sender in senders], study.bootstrap(samples)
     tables = {}
@@ -58,3 +71,41 @@ def receivers(study: PairStudy) -> Tables:
         for head in heads
     }
     return {"receivers": labelled("receiver", tables)}
+
+
+def _finding(tables: Tables, settings: PatchSettings) -> str:
+    row = largest_rows(tables["receivers"], "effect", 1).iloc[0]
+    effect = interval(row, "effect", ".2%" if metric_of(settings.metric).relative else ".4f")
+    return (
+        f"The strongest path into a key head runs from {row['unit']} to {row['receiver']}'s "
+        f"{row['input'].upper()}, at {effect}."
+    )
+
+
+def _methods(tables: Tables, settings: PatchSettings) -> str:
+    table = tables["receivers"]
+    return (
+        f"On {counted(table['n'].iloc[0], 'pair')}, earlier heads were path-patched into the queries, keys and "
+        f"values of {' and '.join(table['receiver'].unique())}."
+    )
+
+
+def _cost(settings: PatchSettings, sizes: Sizes) -> float:
+    senders = settings.receiver_exact or 0.7 * sizes.heads
+    return settings.receivers * min(sizes.identify, settings.receiver_samples) * (300 + 13 * senders)
+
+
+RECEIVERS = Stage(
+    name="receivers",
+    question="Which heads feed the key heads?",
+    compute=receivers,
+    tables={
+        "receivers": Table(
+            "Each earlier head's effect through one input of a key head",
+            {"receiver": "The key head", "input": "`q`, `k` or `v`"} | c.HEAD | c.ESTIMATED,
+        ),
+    },
+    cost=_cost,
+    finding=_finding,
+    methods=_methods,
+)

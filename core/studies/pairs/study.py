@@ -9,12 +9,11 @@ import numpy as np
 import pandas as pd
 
 from lesion.core.errors import listed
-from lesion.core.methods.ablation import KINDS, ablate, activation_sums
 from lesion.core.methods.effects import effect_table, unit_columns
-from lesion.core.methods.patching import patch_to_logits
 from lesion.core.methods.stats import Arrays, Bootstrap, largest
 from lesion.core.model.answers import Pair, Query
-from lesion.core.model.units import Intervention, Kind, Unit
+from lesion.core.model.units import KINDS, Intervention, Kind, Unit
+from lesion.core.studies import columns as c
 from lesion.core.studies.conditions import Conditions
 from lesion.core.studies.settings import PatchSettings
 from lesion.core.studies.study import Study, Unavailable, stacked
@@ -23,6 +22,22 @@ P = TypeVar("P", bound=PatchSettings)
 
 #: With `estimate`, this many samples choose this many units to compute exactly.
 CHOOSING_SAMPLES, EXACT_UNITS = 64, 32
+#: The columns that `samples_table` always has.
+PAIR = (
+    {
+        "prompt": "The text",
+        "counterfactual": "Its contrast",
+        "answer": "The right one, or a JSON list of them",
+    }
+    | {"wrong_answer": "Likewise, or empty"}
+    | c.ROLE
+    | {"sample": "Its number, from 0"}
+    | {
+        f"{part}_{form}": f"The {part} as {words}" + (", or the first of a set" if part == "answer" else "")
+        for form, words in (("ids", "token ids"), ("tokens", "labels of tokens"))
+        for part in ("prompt", "counterfactual", "answer")
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -36,27 +51,13 @@ class Sample:
     facts: dict[str, Any] = field(default_factory=dict)
 
 
-class PairStudy(Study[P]):
-    @cached_property
-    def samples(self) -> list[Sample]:
-        raise NotImplementedError
-
-    @property
-    def finding(self) -> list[Sample]:
-        return [sample for sample in self.samples if sample.role == "identify"]
-
-    @property
-    def testing(self) -> list[Sample]:
-        if held_out := [sample for sample in self.samples if sample.role == "evaluate"]:
-            return held_out
-        raise Unavailable(
-            "No pair is held out to test on. Turn hold-out on, with at least two different prompts."
-        )
+class PairStudy(Study[P, Sample]):
+    none_held_out = "No pair is held out to test on. Turn hold-out on, with at least two different prompts."
 
     def aligned(self) -> list[Sample]:
         """The first finding samples whose two prompts have equal lengths, for methods that patch every position."""
-        aligned = [s for s in self.finding if len(s.pair.prompt) == len(s.pair.counterfactual)]
-        if unequal := [s for s in self.finding if len(s.pair.prompt) != len(s.pair.counterfactual)]:
+        aligned = [s for s in self.identify if len(s.pair.prompt) == len(s.pair.counterfactual)]
+        if unequal := [s for s in self.identify if len(s.pair.prompt) != len(s.pair.counterfactual)]:
             rows = [
                 f"row {s.facts['row']}: {len(s.pair.prompt)} and {len(s.pair.counterfactual)} tokens"
                 for s in unequal
@@ -72,6 +73,7 @@ class PairStudy(Study[P]):
         return aligned[: self.settings.receiver_samples]
 
     def bootstrap(self, samples: Sequence[Sample]) -> Bootstrap:
+        """Resamples of these samples, by their groups."""
         return Bootstrap([sample.group for sample in samples], self.settings.seed)
 
     def samples_table(self) -> pd.DataFrame:
@@ -97,7 +99,9 @@ class PairStudy(Study[P]):
             return merged | stacked(rows, "reference", "other", "change")
 
         def visit(pairs: Sequence[Pair], size: int, exact: int | list[Unit] | None) -> None:
-            for part in self.each(label, patch_to_logits, size, pairs=pairs, exact=exact, **common):
+            for part in self.each(
+                label, "patching.patch_to_logits", size, pairs=pairs, exact=exact, **common
+            ):
                 for name in {"estimate", "magnitude"} & set(part):
                     merged[name] = merged.get(name, 0) + part.pop(name).astype(float)
                 merged["senders"] = part["senders"]
@@ -120,36 +124,40 @@ class PairStudy(Study[P]):
 
     @cached_property
     def patched_heads(self) -> Arrays:
-        return self.patched("Patching heads", self.finding, "head", self.settings.estimate, show=True)
+        return self.patched("Patching heads", self.identify, "head", self.settings.estimate, show=True)
 
     @cached_property
     def heads(self) -> pd.DataFrame:
-        return self.effects(self.finding, "head", self.patched_heads)
+        return self.effects(self.identify, "head", self.patched_heads)
 
     def support(self, effects: Any) -> np.ndarray:
         """How much each unit helps the answer: its patch lowers the metric or, in reverse, raises it."""
         return np.asarray(effects) * (1 if self.settings.reverse else -1)
 
-    def strongest(self, kind: Kind, table: pd.DataFrame, count: int) -> list[Unit]:
+    def most_helpful(self, kind: Kind, table: pd.DataFrame, count: int) -> list[Unit]:
         return [self.shape.unit(kind, flat) for flat in largest(self.support(table["effect"]), count)]
 
     @property
     def key_heads(self) -> list[Unit]:
-        return self.strongest("head", self.heads, self.settings.top)
+        """The heads that help the answer most, which later stages knock out."""
+        return self.most_helpful("head", self.heads, self.settings.top)
 
     @cached_property
     def means(self) -> Arrays:
         """Every unit's mean value over the counterfactuals of the finding half."""
-        rows = [sample.pair.counterfactual for sample in self.finding]
+        rows = [sample.pair.counterfactual for sample in self.identify]
         size = max(32, len(rows) // 64)
-        totals: Arrays = {}
-        for part in self.each(
-            "Averaging counterfactuals", activation_sums, size, rows=rows, where=self.settings.where
-        ):
-            totals = {name: totals.get(name, 0) + values.astype(float) for name, values in part.items()}
+        totals = self.summed(
+            "Averaging counterfactuals",
+            "ablation.activation_sums",
+            size,
+            rows=rows,
+            where=self.settings.where,
+        )
         return {kind: (totals[kind] / totals["count"]).astype(np.float32) for kind in KINDS}
 
     def knock_out(self, units: Collection[Unit]) -> Intervention:
+        """Give these units their means, where the settings say."""
         return Intervention(frozenset(units), "mean", self.settings.where)
 
     def under(self, label: str, queries: Sequence[Query], conditions: Conditions, size: int = 32) -> Arrays:
@@ -160,6 +168,11 @@ class PairStudy(Study[P]):
         means = {kind: self.means[kind] for kind in kinds}
         return stacked(
             self.gather(
-                label, ablate, size, queries=queries, interventions=conditions.interventions, means=means
+                label,
+                "ablation.ablate",
+                size,
+                queries=queries,
+                interventions=conditions.interventions,
+                means=means,
             )
         )

@@ -1,22 +1,21 @@
-"""The stages that measure accuracy on held-out words: under ablations, and against the number of typos."""
+"""Accuracy on the three inputs under ablations, which the `ablation` and `set` stages share."""
 
 from collections.abc import Sequence
 
-import numpy as np
 import pandas as pd
 
 from lesion.core.data.typos import INPUTS
-from lesion.core.methods.ablation import ablate, answer
-from lesion.core.methods.controls import with_controls
 from lesion.core.methods.stats import Arrays, Bootstrap
-from lesion.core.model.units import Intervention, parse_units
 from lesion.core.runs.run import Tables
+from lesion.core.studies import columns as c
 from lesion.core.studies.conditions import Conditions
+from lesion.core.studies.stage import Table
 from lesion.core.studies.study import stacked
-from lesion.core.studies.typos.blocks import KINDS
 from lesion.core.studies.typos.study import Sample, TypoStudy
 
 _SHARD = 8
+#: Tokens of a sample's three inputs, less what they share.
+THREE_INPUTS = 50
 
 
 def _specificity(conditions: Conditions, scores: dict[str, Arrays], bootstrap: Bootstrap) -> pd.DataFrame:
@@ -36,7 +35,9 @@ def _specificity(conditions: Conditions, scores: dict[str, Arrays], bootstrap: B
     return pd.concat(frames, ignore_index=True)
 
 
-def _ablate(study: TypoStudy, name: str, samples: Sequence[Sample], conditions: Conditions) -> Tables:
+def accuracy_tables(study: TypoStudy, name: str, samples: Sequence[Sample], conditions: Conditions) -> Tables:
+    """The tables that `described` lists, under this name."""
+
     def tables(parts: Sequence[Arrays]) -> Tables:
         joined = stacked(parts, "correct", "logprob")
         scores = {which: {key: rows[n::3] for key, rows in joined.items()} for n, which in enumerate(INPUTS)}
@@ -56,58 +57,27 @@ def _ablate(study: TypoStudy, name: str, samples: Sequence[Sample], conditions: 
     queries = [sample.inputs.query(which) for sample in samples for which in INPUTS]
     interventions = conditions.interventions
     return tables(
-        study.gather("Ablating", ablate, 3 * _SHARD, tables, queries=queries, interventions=interventions)
+        study.gather(
+            "Ablating", "ablation.ablate", 3 * _SHARD, tables, queries=queries, interventions=interventions
+        )
     )
 
 
-def ablation(study: TypoStudy) -> Tables:
-    """Tables 1 and 3, with layer-matched controls and the split input."""
-    settings, conditions = study.settings, Conditions()
-    conditions.add(Intervention(), units="none", choice="none", count=0)
-    for kind in KINDS:
-        for choice, draw, units in with_controls(
-            study.shape, study.deltas.top_units(kind), settings.seed, settings.draws
-        ):
-            conditions.add(Intervention(units), draw, units=f"{kind}s", choice=choice, count=len(units))
-    return _ablate(study, "ablation", study.evaluate, conditions)
-
-
-def named_set(study: TypoStudy) -> Tables:
-    """The user's own set, zeroed on every sample."""
-    settings, conditions = study.settings, Conditions()
-    conditions.add(Intervention(), units="none", choice="none")
-    for choice, draw, units in with_controls(
-        study.shape, parse_units(settings.units), settings.seed, settings.draws
-    ):
-        conditions.add(Intervention(units), draw, units="set", choice=choice)
-    tables = dict(_ablate(study, "set", study.samples, conditions))
-    tables["set_specificity"] = tables.pop("specificity")
-    return tables
-
-
-def curve(study: TypoStudy) -> Tables:
-    """Figure 2. It uses the held-out samples if there are any, so that it agrees with the ablation table."""
-    samples = [sample for sample in study.samples if sample.role == "evaluate"] or study.samples
-    labels, queries = [], []
-    for sample in samples:
-        for count in sorted(set(study.settings.curve)):
-            inputs = study.variant(sample, count) if count else sample.inputs
-            for name in ("typo", "split") if inputs else ():
-                labels.append({"sample": sample.number, "typos": count, "input": name})
-                queries.append((inputs or sample.inputs).query(name if count else "clean"))
-    size = 2 * len(set(study.settings.curve)) * 4
-    if lost := size // 4 * len(samples) - len(queries):
-        study.notes.append(
-            f"{lost // 2} combinations of sample and t had no matching split and were left out."
-        )
-
-    def tables(parts: Sequence[Arrays]) -> Tables:
-        scores = stacked(parts, "correct", "logprob")
-        rows = pd.DataFrame(labels[: len(scores["correct"])]).assign(**scores)
-        points = [
-            {"typos": count, "input": name, **Bootstrap(len(group), 0).accuracy(np.array(group["correct"]))}
-            for (count, name), group in rows.groupby(["typos", "input"])
-        ]
-        return {"curve": pd.DataFrame(points), "curve_samples": rows}
-
-    return tables(study.gather("Adding typos", answer, size, tables, queries=queries))
+def described(name: str, specificity: str, labels: c.Columns) -> dict[str, Table]:
+    """What `accuracy_tables` makes of conditions with these labels."""
+    return {
+        name: Table(
+            "Accuracy on each input without the units and their controls", labels | c.INPUT | c.CONDITION
+        ),
+        specificity: Table(
+            "Whether an ablation costs more with a typo than without",
+            labels
+            | {"measure": "`accuracy` or `logprob`"}
+            | c.bounded("specificity", "`typo_loss` less `clean_loss`", "")
+            | c.bounded("clean_loss", "What the ablation costs on clean inputs")
+            | c.bounded("typo_loss", "What it costs on typo inputs")
+            | c.N,
+        ),
+        f"{name}_draws": Table("Each draw", labels | c.INPUT | c.ONE_DRAW),
+        f"{name}_samples": Table("Each sample in each draw", c.SAMPLE | labels | c.DRAW | c.INPUT | c.SCORE),
+    }

@@ -9,17 +9,42 @@ import pandas as pd
 
 from lesion.core.data.typos import TypoInputs
 from lesion.core.methods import stats
-from lesion.core.methods.deltas import delta, delta_sums
 from lesion.core.methods.effects import unit_columns
 from lesion.core.model.units import Kind, Shape, Unit
 from lesion.core.runs.run import Tables
+from lesion.core.studies import columns as c
 from lesion.core.studies.settings import TypoSettings
 from lesion.core.studies.study import Study
 
 #: However many samples there are, memory holds this many sums. They also give the jackknife its blocks.
 BLOCKS = 16
-KINDS: tuple[Kind, ...] = ("neuron", "head")
+SCORED_KINDS: tuple[Kind, ...] = ("neuron", "head")
 BANDS = ("early", "middle", "late")
+
+DELTA = (
+    {name: f"The unit's mean score on {name} inputs" for name in ("clean", "typo", "split")}
+    | c.bounded("delta", "Δ = `typo` − max(`clean`, `split`)", "")
+    | c.N
+    | {"top": "Whether it is a typo unit"}
+)
+MOMENT = (
+    {"kind": "`neuron` or `head`", "statistic": "`mean` or `sd`"}
+    | c.bounded("value", "Of Δ, over all units", "")
+    | c.N
+)
+BAND = (
+    {"band": "`early` (the first fifth of the layers), `middle`, or `late` (the last fifth)"}
+    | {"count": "Typo neurons there"}
+    | c.bounded("share", "Their share of all typo neurons", "")
+    | c.N
+)
+LAYER_SHARE = c.LAYER | {"depth": "The layer's middle, as a share of the depth"} | BAND
+
+
+def delta(scores: np.ndarray) -> np.ndarray:
+    """Equations 2 and 4, from mean scores on the clean, typo and split inputs (the first axis)."""
+    clean, typo, split = scores
+    return np.asarray(typo - np.maximum(clean, split))
 
 
 def depths(shape: Shape) -> np.ndarray:
@@ -71,7 +96,8 @@ class DeltaBlocks:
             return self.estimate(lambda mask: [(d := self.delta(kind, mask)).mean(), d.std()])
 
         frames = [
-            pd.DataFrame({"kind": kind, "statistic": ["mean", "sd"], **moments(kind)}) for kind in KINDS
+            pd.DataFrame({"kind": kind, "statistic": ["mean", "sd"], **moments(kind)})
+            for kind in SCORED_KINDS
         ]
         return pd.concat(frames, ignore_index=True).assign(n=self.n)
 
@@ -89,7 +115,7 @@ class DeltaBlocks:
             layers = np.bincount(chosen // shape.neurons, minlength=shape.layers)
             return np.concatenate([layers, np.bincount(band, layers, 3)])
 
-        shares = self.estimate(lambda mask: (c := counts(mask)) / max(c[-3:].sum(), 1))
+        shares = self.estimate(lambda mask: (found := counts(mask)) / max(found[-3:].sum(), 1))
         table = pd.DataFrame({"count": counts().astype(int), "share": shares["value"]})
         table = table.assign(low=shares["low"].clip(0, 1), high=shares["high"].clip(0, 1), n=self.n)
         layers = pd.DataFrame(
@@ -109,7 +135,7 @@ class DeltaBlocks:
 
 
 def delta_blocks(
-    study: Study[TypoSettings], label: str, inputs: Sequence[TypoInputs], show: bool = False
+    study: Study[TypoSettings, Any], label: str, inputs: Sequence[TypoInputs], show: bool = False
 ) -> DeltaBlocks:
     def blocks(parts: Sequence[stats.Arrays]) -> DeltaBlocks:
         return DeltaBlocks(parts, study.shape, study.settings)
@@ -117,5 +143,27 @@ def delta_blocks(
     size = max(math.ceil(len(inputs) / BLOCKS), 2 if len(inputs) >= 8 else 1)
     partial = (lambda parts: blocks(parts).tables()) if show else None
     return blocks(
-        study.gather(label, delta_sums, size, partial, samples=inputs, head_score=study.settings.head_score)
+        study.gather(
+            label, "deltas.delta_sums", size, partial, samples=inputs, head_score=study.settings.head_score
+        )
     )
+
+
+def overlap(first: np.ndarray, second: np.ndarray) -> float:
+    """The share of the first set that the second has."""
+    return len(np.intersect1d(first, second)) / len(first)
+
+
+def overlap_row(
+    blocks: DeltaBlocks, kind: Kind, statistic: Callable[[np.ndarray], float]
+) -> dict[str, object]:
+    """The columns of an overlap, which `statistic` computes from a mask of the blocks."""
+    found, size = blocks.estimate(statistic), len(blocks.top(kind))
+    bounds = {name: float(np.clip(found[name], 0, 1)) for name in ("low", "high")}
+    return {
+        "overlap": found["value"],
+        **bounds,
+        "chance": size / blocks.shape.count(kind),
+        "units": size,
+        "n": blocks.n,
+    }

@@ -10,15 +10,16 @@ import numpy as np
 import pandas as pd
 
 from lesion.core.methods import stats
-from lesion.core.methods.ablation import ablate
-from lesion.core.methods.attribution import resampling_estimates
 from lesion.core.methods.controls import matched
 from lesion.core.model.answers import Query
 from lesion.core.model.units import Intervention, Unit
 from lesion.core.runs.run import Tables
+from lesion.core.studies import columns as c
 from lesion.core.studies.conditions import Conditions
+from lesion.core.studies.settings import TypoSettings
+from lesion.core.studies.stage import Sizes, Stage, Table
 from lesion.core.studies.study import stacked
-from lesion.core.studies.typos.blocks import KINDS
+from lesion.core.studies.typos.blocks import SCORED_KINDS
 from lesion.core.studies.typos.study import TypoStudy
 
 _SIGNS = {"compensation": -1, "damage": 1}
@@ -31,11 +32,11 @@ def _nominate(study: TypoStudy) -> tuple[Groups, dict[Unit, float]]:
     The steadiest come first, to be tested singly: the largest means tend to come from one word each.
     """
     queries = [sample.inputs.carried("typo") for sample in study.identify]
-    totals: stats.Arrays = {}
-    for part in study.each("Nominating units", resampling_estimates, 16, queries=queries):
-        totals = {kind: totals.get(kind, 0) + values.astype(float) for kind, values in part.items()}
+    totals = study.summed("Nominating units", "attribution.resampling_estimates", 16, queries=queries)
     groups, estimates = Groups(), dict[Unit, float]()
-    for kind, share in zip(KINDS, (study.settings.neuron_share, study.settings.head_share), strict=True):
+    for kind, share in zip(
+        SCORED_KINDS, (study.settings.neuron_share, study.settings.head_share), strict=True
+    ):
         mean, mean_square = totals[kind] / len(queries)
         steadiness = mean / np.sqrt(mean_square).clip(1e-12)  # orders as a t statistic does
         count = min(stats.top_count(share, mean.size), mean.size // 2)
@@ -52,7 +53,7 @@ def _carry(
 ) -> np.ndarray:
     """The change of the answer's log-probability, as samples × sets."""
     interventions = [Intervention(units, "resample") for units in (frozenset[Unit](), *sets)]
-    parts = study.gather(label, ablate, 16, queries=queries, interventions=interventions)
+    parts = study.gather(label, "ablation.ablate", 16, queries=queries, interventions=interventions)
     logprob = stacked(parts, "logprob")["logprob"].astype(float)
     return logprob[:, 1:] - logprob[:, :1]
 
@@ -89,7 +90,7 @@ def roles(study: TypoStudy) -> Tables:
         study,
         "Carrying clean values into typo runs",
         typo_queries,
-        tested + [c.units for c in controls.interventions],
+        tested + [drawn.units for drawn in controls.interventions],
     )
     split = _carry(study, "Carrying clean values into split runs", split_queries, tested)
     placebo = _carry(study, "Carrying one split into another", placebo_queries, wholes)
@@ -129,3 +130,76 @@ def roles(study: TypoStudy) -> Tables:
         ),
         "role_samples": per_sample.assign(typo_effect=typo.ravel(), split_effect=split.ravel()),
     }
+
+
+def _finding(tables: Tables, settings: TypoSettings) -> str:
+    groups, counts = tables["role_groups"], tables["roles"]["role"].value_counts()
+    held = np.where(groups["role"] == "compensation", groups["typo_high"] < 0, groups["typo_low"] > 0)
+    specific = held & np.where(groups["role"] == "compensation", groups["high"] < 0, groups["low"] > 0)
+    singles = ", ".join(f"{role} {counts.get(role, 0)}" for role in ("compensation", "damage", "undecided"))
+    return (
+        f"On {groups['n'].iloc[0]:,} held-out words, {held.sum()} of the {len(groups)} nominated groups have the "
+        f"predicted effect with an interval clear of zero; in {specific.sum()} of those it is clearly larger with "
+        f"a typo than with a split. Roles of the {counts.sum()} units tested singly: {singles}."
+    )
+
+
+def _methods(tables: Tables, settings: TypoSettings) -> str:
+    return (
+        f"Roles were tested on {tables['roles']['n'].iloc[0]:,} held-out samples by carrying a unit's clean value "
+        "into the typo and split runs, with Benjamini–Hochberg control at 5% over t tests."
+    )
+
+
+def _cost(settings: TypoSettings, sizes: Sizes) -> float:
+    conditions = 12 + 4 * settings.draws + 5 * settings.role_units
+    return 100 * sizes.identify + sizes.evaluate * (140 + 14 * conditions)
+
+
+_ON_TYPO = "The change of the answer's log-probability when clean values are carried into the typo run"
+_ON_SPLIT = "The same in the split run"
+_MATCHED = "`typo_effect` of layer-matched sets"
+_EFFECTS = (
+    c.bounded("typo_effect", _ON_TYPO, "typo_")
+    | c.bounded("split_effect", _ON_SPLIT, "split_")
+    | c.bounded("specific", "`typo_effect` less `split_effect`", "")
+    | c.N
+)
+_GROUP = {"kind": "`neuron` or `head`", "role": "The role that it was nominated for"}
+_NOMINATED = {
+    "nominated": _GROUP["role"],
+    "estimate": "`typo_effect` by a gradient, on the samples that chose it",
+}
+ROLES = Stage(
+    name="roles",
+    question="Which units compensate for a typo, and which are damaged by it?",
+    compute=roles,
+    tables={
+        "roles": Table(
+            "The units tested singly",
+            c.UNIT
+            | _EFFECTS
+            | {"role": "`compensation`, `damage` or `undecided`, from `typo_effect`", "p": "Of its t test"}
+            | {"typo_specific": "Whether `specific` passes the same test"}
+            | _NOMINATED,
+        ),
+        "role_groups": Table(
+            "The nominated groups, each tested whole",
+            _GROUP
+            | {"count": "Its units"}
+            | _EFFECTS
+            | c.bounded("matched", _MATCHED)
+            | c.bounded("placebo", "The effect of carrying one split's values into another"),
+        ),
+        "role_members": Table("The groups' units", c.UNIT | _NOMINATED),
+        "role_draws": Table("Each matched draw", _GROUP | c.DRAW | c.bounded("matched", _MATCHED, "") | c.N),
+        "role_samples": Table(
+            "Each sample",
+            c.SAMPLE | {"units": "A unit or a group", "typo_effect": _ON_TYPO, "split_effect": _ON_SPLIT},
+        ),
+    },
+    cost=_cost,
+    finding=_finding,
+    methods=_methods,
+    holds_out=True,
+)

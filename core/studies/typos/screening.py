@@ -3,15 +3,17 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import tee
+from typing import TYPE_CHECKING
 
 from lesion.core.data.typos import Question
 from lesion.core.data.words import Word
 from lesion.core.errors import LesionError
-from lesion.core.methods.ablation import answer
-from lesion.core.runs.runner import Runner
 from lesion.core.studies.settings import TypoSettings
 from lesion.core.studies.study import chunks
 from lesion.core.studies.watcher import Watcher
+
+if TYPE_CHECKING:
+    from lesion.core.runs.runner import Runner
 
 _SHARD = 32
 _HOPELESS = (1500, 0.005)  # after this many words, give up below this accuracy
@@ -20,7 +22,7 @@ _HOPELESS = (1500, 0.005)  # after this many words, give up below this accuracy
 class Screening:
     """Yields the words that a model answers, with their log-probabilities, and counts what it passes over."""
 
-    def __init__(self, runner: Runner, settings: TypoSettings, watcher: Watcher) -> None:
+    def __init__(self, runner: "Runner", settings: TypoSettings, watcher: Watcher) -> None:
         self.runner, self.settings, self.watcher = runner, settings, watcher
         self.dropped: Counter[str] = Counter()
         self.tried = self.correct = 0
@@ -39,7 +41,7 @@ class Screening:
         made = chunks(map(self._question, words), _SHARD)
         ahead, behind = tee(made)
         shards = ({"queries": [q.query for q in chunk if isinstance(q, Question)]} for chunk in ahead)
-        for chunk, scores in zip(behind, self.runner.map(answer, shards), strict=True):
+        for chunk, scores in zip(behind, self.runner.map("ablation.answer", shards), strict=True):
             results = zip(scores["correct"], scores["logprob"], strict=True)
             for question in chunk:
                 if isinstance(question, str):

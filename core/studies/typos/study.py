@@ -1,31 +1,27 @@
 """The typo study's samples: screened words, their tokens' importance, and their three inputs."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice
+from typing import TYPE_CHECKING
 
 import numpy as np
-import pandas as pd
 
-from lesion.core.data.cells import hidden_characters
 from lesion.core.data.holdout import choose_part
-from lesion.core.data.typos import INPUTS, Question, TypoInputs
-from lesion.core.data.wordnet import wordnet_words
+from lesion.core.data.typos import Question, TypoInputs
 from lesion.core.data.words import Word, starter_words
 from lesion.core.errors import LesionError
-from lesion.core.methods.attribution import importance
-from lesion.core.methods.stats import wilson
 from lesion.core.model.spec import DEFAULT_MODEL
-from lesion.core.runs.run import Tables
-from lesion.core.runs.runner import Runner
 from lesion.core.seeds import digest
 from lesion.core.studies.settings import TypoSettings
-from lesion.core.studies.study import Study, Unavailable, chunks
-from lesion.core.studies.tables import dropped_table
+from lesion.core.studies.stage import Sizes
+from lesion.core.studies.study import Study, chunks
 from lesion.core.studies.typos.blocks import DeltaBlocks, delta_blocks
 from lesion.core.studies.typos.screening import Screening
+
+if TYPE_CHECKING:
+    from lesion.core.runs.runner import Runner
 
 _FEWEST = 6
 
@@ -40,12 +36,28 @@ class Sample:
     role: str = "evaluate"
 
 
-class TypoStudy(Study[TypoSettings]):
+def listed_count(settings: TypoSettings) -> int:
+    """About how many words there are to screen."""
+    return len(settings.rows) or (62_000 if settings.words == "wordnet" else 550)
+
+
+class TypoStudy(Study[TypoSettings, Sample]):
+    none_held_out = "No sample is held out to test on. Set identify below the number of samples."
+
+    @staticmethod
+    def sizes(settings: TypoSettings, heads: float) -> Sizes:
+        samples = min(settings.samples, listed_count(settings))
+        return Sizes(samples, min(samples, settings.identify or min(100, samples // 3)), heads, length=20)
+
     @cached_property
     def _listed(self) -> list[Word]:
         if self.settings.rows:
             return [Word(*row) for row in self.settings.rows]
-        return wordnet_words() if self.settings.words == "wordnet" else starter_words()
+        if self.settings.words == "starter":
+            return starter_words()
+        from lesion.core.data.wordnet import wordnet_words  # NLTK takes a second to import
+
+        return wordnet_words()
 
     def fingerprint(self) -> str:
         helpers = (self.settings.samples_from, self.settings.importance_from)
@@ -53,7 +65,7 @@ class TypoStudy(Study[TypoSettings]):
             sorted(map(digest, self._listed)), [self._helper(h).card.identity for h in helpers if h]
         )
 
-    def _helper(self, name: str | None) -> Runner:
+    def _helper(self, name: str | None) -> "Runner":
         runner = self.runners(name)
         if name and runner.card.tokens.fingerprint != self.tokens.fingerprint:
             raise LesionError(
@@ -63,11 +75,11 @@ class TypoStudy(Study[TypoSettings]):
         return runner
 
     @cached_property
-    def _screening(self) -> Screening:
+    def screening(self) -> Screening:
         return Screening(self.runner, self.settings, self.watcher)
 
     def _answered(self) -> Iterator[tuple[Question, float]]:
-        settings, screening = self.settings, self._screening
+        settings, screening = self.settings, self.screening
         words = list({(word.word, word.definition): word for word in self._listed}.values())
         screening.dropped["listed twice"] = len(self._listed) - len(words)
         if not settings.keep_copies:
@@ -85,7 +97,7 @@ class TypoStudy(Study[TypoSettings]):
     def _importances(self, questions: Sequence[Question]) -> Iterator[np.ndarray]:
         groups = list(chunks((question.query for question in questions), 8))
         runner = self._helper(self.settings.importance_from)
-        results = runner.map(importance, ({"queries": group} for group in groups))
+        results = runner.map("attribution.importance", ({"queries": group} for group in groups))
         for number, (group, arrays) in enumerate(zip(groups, results, strict=True)):
             self.watcher.progress("Finding the important tokens", 8 * number + len(group), len(questions))
             yield from np.split(arrays["importance"], np.cumsum([len(query.prompt) for query in group])[:-1])
@@ -103,9 +115,9 @@ class TypoStudy(Study[TypoSettings]):
                 ):
                     kept.append(Sample(len(kept), question, logprob, weights.tolist(), inputs))
                 else:
-                    self._screening.dropped["no typo could be matched by a split"] += 1
+                    self.screening.dropped["no typo could be matched by a split"] += 1
         if len(kept) < max(2, min(_FEWEST, settings.samples, len(self._listed) // 2)):
-            reasons = ", ".join(f"{n} {reason}" for reason, n in (+self._screening.dropped).most_common())
+            reasons = ", ".join(f"{n} {reason}" for reason, n in (+self.screening.dropped).most_common())
             raise LesionError(
                 f"Too few samples: {self.card.identity.name} left {len(kept)} usable words (dropped: "
                 f"{reasons or 'none'}). Try more or easier words, such as the starter list, or a stronger "
@@ -132,48 +144,7 @@ class TypoStudy(Study[TypoSettings]):
         seed = self.settings.seed if seed is None else seed
         return self._made(sample.question, sample.importance, count, kind or self.settings.kind, seed)
 
-    @property
-    def identify(self) -> list[Sample]:
-        return [sample for sample in self.samples if sample.role == "identify"]
-
-    @property
-    def evaluate(self) -> list[Sample]:
-        if held_out := [sample for sample in self.samples if sample.role == "evaluate"]:
-            return held_out
-        raise Unavailable("No sample is held out to test on. Set identify below the number of samples.")
-
     @cached_property
     def deltas(self) -> DeltaBlocks:
         inputs = [sample.inputs for sample in self.identify]
         return delta_blocks(self, "Measuring Δ", inputs, show=True)
-
-    def sample_tables(self) -> Tables:
-        rows = []
-        for sample in self.samples:
-            word, inputs = sample.question.word, sample.inputs
-            row = {
-                "sample": sample.number,
-                "word": word.word,
-                "definition": word.definition,
-                "role": sample.role,
-            }
-            row |= {"logprob": sample.logprob, "answer_ids": list(inputs.answer)}
-            for name in INPUTS:
-                row[f"{name}_ids"], row[f"{name}_marked"] = list(inputs.ids(name)), inputs.marked(name)
-                row[f"{name}_tokens"] = self.tokens.labels(inputs.ids(name))
-            rows.append(row)
-        self.notes += hidden_characters(self.settings.rows, answer_column=0)
-        tried, correct = self._screening.tried, self._screening.correct
-        if len(rows) < self.settings.samples:
-            self.notes.append(f"The words gave {len(rows)} of the {self.settings.samples} samples asked for.")
-        if correct < 0.06 * tried:
-            self.notes.append(
-                f"This model can hardly do the task: it named {correct} of {tried} words, so the samples may be "
-                f"lucky guesses. Try easier words, or a stronger model such as {DEFAULT_MODEL}."
-            )
-        low, high = wilson(correct / tried, tried)
-        return {
-            "samples": pd.DataFrame(rows),
-            "screening": pd.DataFrame({"accuracy": [correct / tried], "low": low, "high": high, "n": tried}),
-            "dropped": dropped_table(Counter(self._screening.dropped)),
-        }

@@ -1,0 +1,79 @@
+"""Arithmetic's `samples` stage: the sums that were kept, and how the model did on all that were tried."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pandas as pd
+
+from lesion.core.data import arithmetic
+from lesion.core.methods.stats import Bootstrap
+from lesion.core.model.spec import DEFAULT_MODEL
+from lesion.core.runs.run import Tables
+from lesion.core.studies import columns as c
+from lesion.core.studies.arithmetic.study import SUMMARY, ArithmeticStudy
+from lesion.core.studies.pairs.study import PAIR
+from lesion.core.studies.settings import ArithmeticSettings
+from lesion.core.studies.stage import Stage, Table
+from lesion.core.studies.tables import dropped_table
+
+
+def sample_tables(study: ArithmeticStudy) -> Tables:
+    samples, tried = study.samples_table(), pd.DataFrame(study.addition.tried)
+    if len(samples) < study.settings.samples:
+        study.notes.append(
+            f"Screening gave {len(samples)} of the {study.settings.samples} samples asked for."
+        )
+    if tried["correct"].mean() < 0.25:
+        study.notes.append(
+            f"This model is near chance on addition: it answered {tried['correct'].sum()} of {len(tried)} sums, "
+            f"so the samples may be lucky guesses. Try a stronger model such as {DEFAULT_MODEL}."
+        )
+    texts = {template.name: template.text + "{C}" for template in arithmetic.templates("addition")}
+    kept = samples["template"].value_counts()
+    by_template: Iterable[dict[str, Any]] = (
+        {"template": name, "text": texts[str(name)], **study.summary(rows), "kept": kept.get(name, 0)}
+        for name, rows in tried.groupby("template", sort=False)
+    )
+    on_kept = Bootstrap(len(samples), study.settings.seed).mean(samples["digits"].to_numpy(), "kept_digits_")
+    return {
+        "samples": samples,
+        "screening": pd.DataFrame([study.summary(tried) | on_kept]),
+        "templates": pd.DataFrame(by_template),
+        "dropped": dropped_table(study.addition.dropped),
+    }
+
+
+def _methods(tables: Tables, settings: ArithmeticSettings) -> str:
+    return (
+        f"We kept {len(tables['samples']):,} one-digit sums that the model answers greedily, from the twenty "
+        "templates of “Interpreting the Inner Mechanisms of Large Language Models in Mathematical Addition”, each "
+        f"with a counterfactual of equal length that changes its {settings.counterfactual}; those that still gave "
+        f"the answer were {'kept' if settings.keep_leaks else 'dropped'}. Samples were held out and resampled by "
+        f"{settings.group}."
+    )
+
+
+SAMPLES = Stage(
+    name="samples",
+    question="Which sums does the model answer?",
+    compute=sample_tables,
+    tables={
+        "samples": Table(
+            "The sums kept. It is a pairs file",
+            PAIR
+            | {"template": "Its name", "a": "The first operand", "b": "The second"}
+            | {"probability": "Of the answer", "digits": "The probability of any digit"}
+            | {"leak": "Whether the counterfactual gives the same answer"},
+        ),
+        "screening": Table(
+            "All sums tried", SUMMARY | c.bounded("kept_digits", "`digits`, on the samples kept")
+        ),
+        "templates": Table(
+            "Those, by template",
+            {"template": "Its name", "text": "Its text"} | SUMMARY | {"kept": "Samples kept"},
+        ),
+        "dropped": Table("Why sums were not kept", c.DROPPED),
+    },
+    cost=lambda settings, sizes: 3 * sizes.length * sizes.samples,
+    methods=_methods,
+)

@@ -1,0 +1,85 @@
+"""The `circuit` stage: the fewest heads that are enough for the answers."""
+
+from lesion.core.methods.controls import random_order
+from lesion.core.model.units import Intervention
+from lesion.core.runs.run import Tables
+from lesion.core.studies import columns as c
+from lesion.core.studies.conditions import Conditions
+from lesion.core.studies.pairs.costs import condition_cost
+from lesion.core.studies.pairs.study import CHOOSING_SAMPLES, PairStudy
+from lesion.core.studies.sentences import counted, interval, row_of
+from lesion.core.studies.settings import PatchSettings
+from lesion.core.studies.stage import Sizes, Stage, Table
+
+
+def circuit(study: PairStudy) -> Tables:
+    """The fewest heads found that keep a share of the accuracy: sought on one half, tested on the other."""
+    settings, shape, samples = study.settings, study.shape, study.evaluate
+    heads = shape.units("head")
+    queries = [sample.pair.query for sample in study.identify[:CHOOSING_SAMPLES]]
+    (found,) = study.gather(
+        "Seeking the smallest set",
+        "pruning.prune_heads",
+        len(queries),
+        queries=queries,
+        means=study.means["head"],
+        where=settings.where,
+        share=settings.keep_share,
+    )
+    kept, conditions = [shape.unit("head", flat) for flat in found["kept"]], Conditions()
+    conditions.add(Intervention(), kept="all", heads=len(heads))
+    conditions.add(study.knock_out(set(heads) - set(kept)), kept="found", heads=len(kept))
+    for draw in range(settings.draws):
+        others = random_order(shape, "head", len(kept), settings.seed, draw)
+        conditions.add(study.knock_out(set(heads) - set(others)), draw, kept="random", heads=len(kept))
+    scores = study.under("Testing the smallest set", [sample.pair.query for sample in samples], conditions)
+    table = conditions.accuracy(scores, study.bootstrap(samples))
+    return {
+        "circuit": table.assign(
+            share=settings.keep_share, search_accuracy=float(found["accuracy"]), search_n=len(queries)
+        ),
+        "circuit_heads": study.heads.loc[found["kept"], ["layer", "head", "effect"]],
+    }
+
+
+def _finding(tables: Tables, settings: PatchSettings) -> str:
+    row = row_of(tables["circuit"], kept="found")
+    return (
+        f"The smallest set found that keeps {row['share']:.0%} of the accuracy has {counted(row['heads'], 'head')}. "
+        f"On held-out prompts it gives {interval(row, 'accuracy')}."
+    )
+
+
+def _methods(tables: Tables, settings: PatchSettings) -> str:
+    row = tables["circuit"].iloc[0]
+    return (
+        f"A small sufficient set of heads was sought on {counted(row['search_n'], 'prompt')}, by dropping the heads "
+        f"of least gradient for as long as {row['share']:.0%} of the accuracy remained, and tested on {row['n']:,} "
+        "held-out ones."
+    )
+
+
+def _cost(settings: PatchSettings, sizes: Sizes) -> float:
+    search = min(sizes.identify, CHOOSING_SAMPLES) * (sizes.length + 80 * condition_cost(settings, sizes))
+    return search + sizes.evaluate * sizes.length
+
+
+CIRCUIT = Stage(
+    name="circuit",
+    question="How few heads are enough?",
+    compute=circuit,
+    tables={
+        "circuit": Table(
+            "Held-out accuracy with only some heads kept",
+            {"kept": "`all`, the set `found`, or `random` sets as large", "heads": "How many are kept"}
+            | c.CONDITION
+            | {"share": "The share of the accuracy that the search had to keep"}
+            | {"search_accuracy": "The set's accuracy in the search", "search_n": "Samples of the search"},
+        ),
+        "circuit_heads": Table("The heads of the set", c.HEAD | {"effect": "As in `heads`"}),
+    },
+    cost=_cost,
+    finding=_finding,
+    methods=_methods,
+    holds_out=True,
+)

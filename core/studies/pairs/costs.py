@@ -1,0 +1,14 @@
+"""What the steps of pair studies cost, in tokens through the whole model."""
+
+from lesion.core.studies.settings import PatchSettings
+from lesion.core.studies.stage import Sizes
+
+
+def sweep_cost(settings: PatchSettings, sizes: Sizes) -> float:
+    """Patching every head on one pair. A sender runs the MLPs, three quarters of a layer, in half of the layers."""
+    return 3 * sizes.length + (12 if settings.estimate else 0.38 * sizes.heads)
+
+
+def condition_cost(settings: PatchSettings, sizes: Sizes) -> float:
+    """One knockout on one prompt."""
+    return 1 if settings.where == "last" else sizes.length

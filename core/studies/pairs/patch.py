@@ -1,0 +1,128 @@
+"""The `patch` stage: every head's direct effect on the answer."""
+
+import numpy as np
+import pandas as pd
+
+from lesion.core.methods.effects import effect_columns, unit_columns
+from lesion.core.methods.metrics import metric_of
+from lesion.core.methods.stats import Bootstrap, largest
+from lesion.core.model.answers import Query
+from lesion.core.model.units import parse_receivers
+from lesion.core.runs.run import Tables
+from lesion.core.studies import columns as c
+from lesion.core.studies.pairs.costs import sweep_cost
+from lesion.core.studies.pairs.predictions import top_tokens
+from lesion.core.studies.pairs.receivers import into
+from lesion.core.studies.pairs.study import EXACT_UNITS, PairStudy
+from lesion.core.studies.sentences import counted, leaders
+from lesion.core.studies.settings import PatchSettings
+from lesion.core.studies.stage import Stage, Table
+from lesion.core.studies.tables import labelled
+
+
+def _predictions(study: PairStudy) -> pd.DataFrame:
+    """Figure 1: what the intact model says after a few prompts, and after their counterfactuals."""
+    samples = study.identify[:4]
+    queries = [Query(ids, s.pair.answer) for s in samples for ids in (s.pair.prompt, s.pair.counterfactual)]
+    (scores,) = study.gather("Reading predictions", "ablation.answer", len(queries), queries=queries)
+    paired = {name: values.reshape(len(samples), 2, -1) for name, values in scores.items()}
+    texts = {n: f"{s.facts['prompt']}\n{s.facts['counterfactual']}" for n, s in enumerate(samples)}
+    return top_tokens(study.tokens, paired, texts, ("prompt", "counterfactual"))
+
+
+def patch(study: PairStudy) -> Tables:
+    if named := getattr(study.settings, "receiver", None):
+        (receiver,) = parse_receivers(named)
+        exact = EXACT_UNITS if study.settings.estimate else None
+        return {"heads": into(study, study.identify, receiver.unit, receiver.site, exact)[receiver.site]}
+    samples, patched = study.identify, study.patched_heads
+    leading = largest(np.abs(patched["change"].mean(axis=0)), EXACT_UNITS)
+    units = unit_columns(study.shape, "head").iloc[patched["senders"][leading]].reset_index(drop=True)
+    change = patched["change"][:, leading]
+    per_sample = pd.DataFrame({"sample": [sample.number for sample in samples]})
+    per_sample = per_sample.assign(reference=patched["reference"], other=patched["other"])
+    tables = {
+        "heads": study.heads,
+        "predictions": _predictions(study),
+        "head_samples": per_sample.merge(units, how="cross").assign(change=change.ravel()),
+        # With these, a stored run's knockouts can be tried live.
+        "means": pd.DataFrame(
+            [(kind, layer, row) for kind, rows in study.means.items() for layer, row in enumerate(rows)],
+            columns=["kind", "layer", "values"],
+        ),
+    }
+    if "template" in samples[0].facts:
+        templates = np.array([sample.facts["template"] for sample in samples])
+        by_template = {}
+        for name in dict.fromkeys(templates):
+            rows = np.flatnonzero(templates == name)
+            part = {
+                "change": change[rows],
+                "reference": patched["reference"][rows],
+                "other": patched["other"][rows],
+            }
+            columns = effect_columns(part, study.settings.metric, Bootstrap(len(rows), study.settings.seed))
+            by_template[name] = units.assign(**columns, n=len(rows))
+        tables["heads_by_template"] = labelled("template", by_template)
+    return tables
+
+
+def _finding(tables: Tables, settings: PatchSettings) -> str:
+    heads = tables["heads"]
+    if heads["effect"].abs().max() < 1e-5:
+        return "No head changes the answer. Check that the counterfactuals differ from their prompts."
+    helping = np.sort((heads["effect"].fillna(0) * (1 if settings.reverse else -1)).clip(lower=0))[::-1]
+    count = int(np.searchsorted(np.cumsum(helping), helping.sum() / 2)) + 1
+    return (
+        f"{count} of {len(heads):,} heads {'carries' if count == 1 else 'carry'} half of the summed effect in "
+        f"favour of the answer. The largest effects are {leaders(heads, metric_of(settings.metric).form())}, over "
+        f"{counted(heads['n'].iloc[0], 'pair')}."
+    )
+
+
+def _methods(tables: Tables, settings: PatchSettings) -> str:
+    heads, metric = tables["heads"], metric_of(settings.metric)
+    source, target = ("reference", "counterfactual") if settings.reverse else ("counterfactual", "reference")
+    receiver = getattr(settings, "receiver", None)
+    path = f"every position, into the input {receiver}" if receiver else "the last position"
+    sentences = [
+        f"On {counted(heads['n'].iloc[0], 'pair')}, each head's {source} output was path-patched into the {target} "
+        f"run at {path}, with all other heads frozen and MLPs recomputed.",
+        f"The effect is the mean change of {metric.words}"
+        + (", over the magnitude of its unpatched mean." if metric.relative else "."),
+    ]
+    if not heads["exact"].all():
+        sentences.append(
+            f"All heads were ranked by a gradient estimate, and only the strongest {heads['exact'].sum()} "
+            "computed exactly."
+        )
+    return " ".join(sentences)
+
+
+PATCH = Stage(
+    name="patch",
+    question="Which heads carry the answer?",
+    compute=patch,
+    tables={
+        "heads": Table("Each head's direct effect", c.HEAD | c.ESTIMATED),
+        "predictions": Table("What the intact model says after the first four pairs", c.TOP_TOKENS),
+        "head_samples": Table(
+            f"Each pair's change for the {EXACT_UNITS} heads of largest effect",
+            c.SAMPLE
+            | {"reference": "The metric in the run that is patched", "other": "The metric in the other run"}
+            | c.HEAD
+            | {"change": "What the patch adds to `reference`"},
+        ),
+        "means": Table(
+            "Each layer's mean values over the counterfactuals, which a knockout puts in",
+            {"kind": c.UNIT["kind"]} | c.LAYER | {"values": "The units' columns, one after another"},
+        ),
+        "heads_by_template": Table(
+            "Those heads' effects in each template of arithmetic",
+            {"template": "Its name"} | c.HEAD | c.EFFECT,
+        ),
+    },
+    cost=lambda settings, sizes: sizes.identify * sweep_cost(settings, sizes),
+    finding=_finding,
+    methods=_methods,
+)

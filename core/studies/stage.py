@@ -1,0 +1,71 @@
+"""What a stage is. Each is one record, in a file that imports no torch."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from lesion.core.runs.run import Run, Tables
+
+
+class Table(NamedTuple):
+    """What a table's rows are, and a line on each column that it can have."""
+
+    about: str
+    columns: Mapping[str, str]
+
+
+class Sizes(NamedTuple):
+    """What a cost is estimated from, before any model is loaded."""
+
+    samples: int
+    #: How many of them choose the units.
+    identify: int
+    #: In the whole model.
+    heads: float
+    #: A prompt's tokens.
+    length: float
+
+    @property
+    def evaluate(self) -> int:
+        return self.samples - self.identify
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """One step of a study, from the question that it answers to the words for its result.
+
+    `finding` and `methods` take the run's tables and its settings, and are called only if the stage made any.
+    """
+
+    name: str
+    question: str
+    #: From the study to its tables. It raises `Unavailable` if it has nothing to work on.
+    compute: Callable[[Any], Tables]
+    tables: Mapping[str, Table]
+    #: From the settings and the sizes to tokens through the whole model.
+    cost: Callable[[Any, Sizes], float]
+    #: The answer to the question, which claims no more than was measured.
+    finding: Callable[[Tables, Any], str | None] = lambda tables, settings: None
+    #: What was done, for a paper's methods.
+    methods: Callable[[Tables, Any], str]
+    #: Whether it tests on held-out samples, so that asking for it holds some out.
+    holds_out: bool = False
+    #: Whether it runs when no stages are named.
+    default: bool = True
+    #: The setting that brings it, if it exists only with one. It then always runs, and others only if named.
+    given: str | None = None
+    #: Refuses what it cannot work on, before any stage runs and before the weights are loaded.
+    check: Callable[[Any], None] = lambda study: None
+    #: Add a sentence whenever the tables change for the same arrays: what a run made until then lacks.
+    #: It is shown by itself, so it names what it is about.
+    changes: tuple[str, ...] = ()
+    #: More files for an export, by name.
+    files: Mapping[str, Callable[[Run], bytes]] = field(default_factory=dict)
+
+    @property
+    def version(self) -> int:
+        return 1 + len(self.changes)
+
+    def made(self, tables: Tables) -> bool:
+        """Whether it has a result among these tables."""
+        return any(name in tables for name in self.tables)

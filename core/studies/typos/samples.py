@@ -1,0 +1,94 @@
+"""The typo study's `samples` stage: the words that were kept, with their three inputs."""
+
+from collections import Counter
+
+import pandas as pd
+
+from lesion.core.data.cells import hidden_characters
+from lesion.core.data.typos import INPUTS
+from lesion.core.methods.stats import wilson
+from lesion.core.model.spec import DEFAULT_MODEL
+from lesion.core.runs.run import Tables
+from lesion.core.studies import columns as c
+from lesion.core.studies.settings import TypoSettings
+from lesion.core.studies.stage import Sizes, Stage, Table
+from lesion.core.studies.tables import dropped_table
+from lesion.core.studies.typos.study import TypoStudy, listed_count
+
+
+def sample_tables(study: TypoStudy) -> Tables:
+    rows = []
+    for sample in study.samples:
+        word, inputs = sample.question.word, sample.inputs
+        row = {
+            "sample": sample.number,
+            "word": word.word,
+            "definition": word.definition,
+            "role": sample.role,
+        }
+        row |= {"logprob": sample.logprob, "answer_ids": list(inputs.answer)}
+        for name in INPUTS:
+            row[f"{name}_ids"], row[f"{name}_marked"] = list(inputs.ids(name)), inputs.marked(name)
+            row[f"{name}_tokens"] = study.tokens.labels(inputs.ids(name))
+        rows.append(row)
+    study.notes += study.settings.reading
+    study.notes += hidden_characters(study.settings.rows, answer_column=0)
+    tried, correct = study.screening.tried, study.screening.correct
+    if len(rows) < study.settings.samples:
+        study.notes.append(f"The words gave {len(rows)} of the {study.settings.samples} samples asked for.")
+    if correct < 0.06 * tried:
+        study.notes.append(
+            f"This model can hardly do the task: it named {correct} of {tried} words, so the samples may be "
+            f"lucky guesses. Try easier words, or a stronger model such as {DEFAULT_MODEL}."
+        )
+    low, high = wilson(correct / tried, tried)
+    return {
+        "samples": pd.DataFrame(rows),
+        "screening": pd.DataFrame({"accuracy": [correct / tried], "low": low, "high": high, "n": tried}),
+        "dropped": dropped_table(Counter(study.screening.dropped)),
+    }
+
+
+def _methods(tables: Tables, settings: TypoSettings) -> str:
+    sources = {"starter": "Lesion's model-written starter list", "wordnet": "Princeton WordNet"}
+    source = "a list supplied by the user" if settings.rows else sources[settings.words]
+    copies = "" if settings.keep_copies else ", less those whose definition contains the word"
+    judge = f" in {settings.importance_from}" if settings.importance_from else ""
+    return (
+        f"Following Tsuji et al., we kept {len(tables['samples']):,} word and definition pairs that the model "
+        f"answers greedily, from {source}{copies}, with the prompt {settings.prompt!r}. One typo of the kind "
+        f"“{settings.kind}” went into each of the top {settings.typos} definition tokens by gradient norm{judge}; a "
+        "split input cut the clean text into the same number of tokens."
+    )
+
+
+def _cost(settings: TypoSettings, sizes: Sizes) -> float:
+    listed, answered = listed_count(settings), 0.15 if settings.words == "wordnet" else 0.6
+    tried = listed if settings.screen_all else min(listed, sizes.samples / answered)
+    return sizes.length * tried + 65 * sizes.samples
+
+
+SAMPLES = Stage(
+    name="samples",
+    question="Which words does the model name from their definitions?",
+    compute=sample_tables,
+    tables={
+        "samples": Table(
+            "The words kept",
+            {
+                "sample": "Its number, from 0",
+                "word": "The answer",
+                "definition": "The text that takes the typos",
+            }
+            | c.ROLE
+            | {"logprob": "The answer's, on the clean input", "answer_ids": "The answer as token ids"}
+            | {f"{name}_ids": f"The {name} input as token ids" for name in INPUTS}
+            | {f"{name}_tokens": f"The {name} input as labels of tokens" for name in INPUTS}
+            | {f"{name}_marked": f"The {name} input's changed positions, and its last" for name in INPUTS},
+        ),
+        "screening": Table("All words tried", c.ACCURACY),
+        "dropped": Table("Why words were not kept", c.DROPPED),
+    },
+    cost=_cost,
+    methods=_methods,
+)
