@@ -67,9 +67,9 @@ def _with_marks(value: Any) -> Any:
 
 
 def as_images(chart: Chart, kinds: Collection[str] = IMAGES.keys()) -> dict[str, bytes]:
-    """A chart in several formats. It raises `NotDrawn` if the renderer fails or dies."""
+    """A chart, or its specification, in several formats. It raises `NotDrawn` if the renderer fails or dies."""
     with alt.data_transformers.enable("default", max_rows=None):
-        spec = chart.to_dict(validate=False)
+        spec = chart if isinstance(chart, dict) else chart.to_dict(validate=False)
     return renderer.render(json.dumps(_with_marks(spec)), list(kinds))
 
 
