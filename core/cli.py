@@ -10,7 +10,7 @@ from typing import Any
 from lesion.core import commands, library_commands
 from lesion.core.data.builtin import TASKS
 from lesion.core.errors import LesionError
-from lesion.core.model.spec import DEFAULT_MODEL, PRECISIONS
+from lesion.core.model.spec import DEFAULT_MODEL, PRECISION_HELP, PRECISIONS
 from lesion.core.studies.options import Option
 from lesion.core.studies.registry import STUDIES
 from lesion.core.studies.settings import PRESETS, Settings
@@ -48,7 +48,7 @@ def _framing(parser: Parser) -> None:
 def _model(parser: Parser) -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub id or a folder (default: %(default)s)")
     parser.add_argument(
-        "--precision", choices=PRECISIONS, default="auto", help="auto is float32 if it fits, else bfloat16"
+        "--precision", choices=PRECISIONS, default="auto", help=PRECISION_HELP
     )
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps")
     parser.add_argument("--revision", metavar="REV", help="a branch, tag or commit of the model")

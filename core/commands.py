@@ -151,17 +151,17 @@ def check(arguments: Namespace) -> None:
     card = loading.describe(_spec(arguments))
     print(loading.announcement(card), file=sys.stderr)
     model = loading.load_weights(card)
-    findings, shape = run_check(model), card.shape
+    comparisons, shape = run_check(model), card.shape
     print(
         f"{card.identity.name} in {card.identity.precision}: {shape.layers} layers of {shape.heads} "
         f"heads and {shape.neurons} neurons"
     )
-    for found in findings:
+    for found in comparisons:
         print(
             f"{'ok    ' if found.passed else 'FAILED'} {found.name} (error {found.error:.1e}, limit "
             f"{found.tolerance:g})"
         )
-    require_sound(model, findings)
+    require_sound(model, comparisons)
 
 
 def app(arguments: Namespace) -> None:

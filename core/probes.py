@@ -16,7 +16,7 @@ from lesion.core.methods.effects import effect_table, unit_columns
 from lesion.core.methods.metrics import own_metric
 from lesion.core.methods.patching import patch_to_logits
 from lesion.core.methods.stats import Bootstrap
-from lesion.core.model import loading
+from lesion.core.model import held, loading
 from lesion.core.model.model import Model
 from lesion.core.model.spec import DEFAULT_MODEL, ModelSpec
 from lesion.core.model.units import parse_units
@@ -37,14 +37,14 @@ def load_model(
     The result is a handle to pass as `model` to the other functions. Its attributes are not public.
     """
     if isinstance(model, Model):
-        return model
+        return held.current(model)
     if isinstance(model, str | Path):
         return loading.load(loading.describe(ModelSpec(str(model), precision, device, revision)))
     if tokenizer is None:
         raise LesionError(
             "A model that is already loaded needs its tokenizer: use load_model(model, tokenizer)."
         )
-    return loading.adopt(model, tokenizer)
+    return held.adopt(model, tokenizer)
 
 
 def patch_heads(

@@ -179,6 +179,30 @@ def random_net(family, **changes):
     return net.eval()
 
 
+def multimodal_net():
+    """Gemma 3 as it is from 4B up: a vision tower beside the text model."""
+    text = random_net("gemma3_text")
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = AutoConfig.for_model(
+        "gemma3",
+        text_config=text.config.to_dict(),
+        vision_config=vision | {"image_size": 8, "patch_size": 4},
+        mm_tokens_per_image=4,
+    )
+    net = AutoModelForCausalLM.from_config(config)
+    net.model.language_model.load_state_dict(text.model.state_dict())
+    return net.eval()
+
+
+def with_lora(folder):
+    """The model in a folder, under an adapter that changes it much."""
+    import peft
+
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "o_proj", "up_proj"], init_lora_weights=False)
+    return peft.get_peft_model(AutoModelForCausalLM.from_pretrained(folder), config).eval()
+
+
 #: A chat template that writes BOS and today's date, and trims messages, as Llama 3.2's does.
 CHAT = (
     "{{ bos_token }}{{ strftime_now('%d %b %Y') }}\n"

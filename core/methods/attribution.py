@@ -44,7 +44,7 @@ def importance(model: Model, queries: Sequence[Query]) -> Arrays:
         )
 
     costs = [BACKWARD * len(query.ids) for query in queries]
-    return {"importance": np.concatenate(list(in_batches(model, queries, costs, work)))}
+    return {"importance": np.concatenate(list(in_batches(model, queries, costs, work, grad=True)))}
 
 
 def resampling_estimates(model: Model, queries: Sequence[Query]) -> Arrays:
@@ -77,5 +77,5 @@ def resampling_estimates(model: Model, queries: Sequence[Query]) -> Arrays:
         }
 
     costs = [(BACKWARD + 1) * len(query.ids) for query in queries]
-    parts = list(in_batches(model, queries, costs, work))
+    parts = list(in_batches(model, queries, costs, work, grad=True))
     return {kind: np.sum([part[kind] for part in parts], axis=0) for kind in kinds}

@@ -62,7 +62,7 @@ class Gated:
         """The accuracy with only these heads, and each query's gradient at every gate."""
         tails = [len(row.ids) - start for row, start in zip(self.branches.rows, self.starts, strict=True)]
         costs = (BACKWARD * np.add.reduceat(tails, self.branches.bounds[:-1])).tolist()
-        parts = in_batches(self.model, range(len(costs)), costs, partial(self._batch, kept))
+        parts = in_batches(self.model, range(len(costs)), costs, partial(self._batch, kept), grad=True)
         correct, gradients = (np.concatenate(column) for column in zip(*parts, strict=True))
         return float(correct.mean()), gradients
 

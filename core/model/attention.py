@@ -33,7 +33,6 @@ class Tree:
     pack: Pack
     taps: Mapping[Place, Tap]
     cache: Mapping[Place, Tensor]
-    dtype: torch.dtype
     _layouts: dict[Any, tuple[Tensor, ...]] = field(default_factory=dict)
 
     def layout(self, device: torch.device, window: int | None) -> tuple[Tensor, ...]:
@@ -86,7 +85,7 @@ def attend(
 
     def gather(site: str, states: Tensor, index: Tensor) -> Tensor:
         chosen = tree.inputs(site, layer, states).index_select(0, index.flatten())
-        return chosen.unflatten(0, index.shape).transpose(1, 2).to(tree.dtype)
+        return chosen.unflatten(0, index.shape).transpose(1, 2).float()
 
     def by_node(rows: Tensor) -> Tensor:
         return rows.transpose(1, 2).flatten(0, 1).index_select(0, real)

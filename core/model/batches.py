@@ -12,6 +12,7 @@ from lesion.core.errors import LesionError
 from lesion.core.model import hardware
 from lesion.core.model.answers import shared_length
 from lesion.core.model.attention import Place
+from lesion.core.model.gradients import BACKWARD
 from lesion.core.model.model import Model
 from lesion.core.model.packing import Row, pack
 from lesion.core.model.tokens import Ids
@@ -24,17 +25,23 @@ FINAL: Place = ("final", 0)
 
 
 def in_batches(
-    model: Model, items: Sequence[Item], costs: Sequence[float], work: Callable[[Sequence[Item]], Result]
+    model: Model,
+    items: Sequence[Item],
+    costs: Sequence[float],
+    work: Callable[[Sequence[Item]], Result],
+    grad: bool = False,
 ) -> Iterator[Result]:
     """Apply `work` to runs of items whose costs, in tokens, fit the budget, one turn of the lock each.
 
-    When memory runs out the budget halves and the same items are tried again, so `work` must not keep
-    anything of a batch that it did not finish.
+    `grad` says that `work` keeps a pass for its gradient, so that fewer tokens fit. When memory runs out the
+    batch halves and the same items are tried again, so `work` must not keep anything of a batch that it did
+    not finish.
     """
-    start = 0
+    budget = min(model.budget, BACKWARD * model.gradient_budget) if grad else model.budget
+    start, squeeze = 0, model.squeezes[grad]
     while start < len(items):
         end, spent = start + 1, costs[start]
-        while end < len(items) and spent + costs[end] <= model.budget:
+        while end < len(items) and spent + costs[end] <= min(budget, squeeze.tokens):
             end, spent = end + 1, spent + costs[end]
         try:
             with model.turn():
@@ -43,9 +50,10 @@ def in_batches(
             if not hardware.out_of_memory(error):
                 raise
             if end == start + 1:
-                raise LesionError(hardware.NO_ROOM) from None
-            model.budget = max(1, int(spent / 2))
+                raise LesionError(hardware.no_room(model.card.identity.precision)) from None
+            squeeze.ran_out(spent)
         else:
+            squeeze.fitted()
             yield result
             start = end
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from lesion.core.errors import LesionError
 from lesion.core.model.families import Family
-from lesion.core.model.spec import Identity, ModelSpec
+from lesion.core.model.hub import Source
+from lesion.core.model.spec import Identity, ModelSpec, memory_needed
 from lesion.core.model.tokens import Tokens
 from lesion.core.model.units import Shape
 
@@ -19,7 +20,14 @@ class Card:
     tokens: Tokens
     config: Any
     architecture: Any  # the transformers class that loads the weights
-    embeddings: int  # parameters in the embedding and the unembedding
+    unquantised: int  # parameters outside linear layers, and in the unembedding
+    #: Any adapter's files, and then the model's. One that was handed over already loaded has none.
+    sources: tuple[Source, ...] = ()
+
+    @property
+    def memory(self) -> float:
+        """The bytes that it needs."""
+        return memory_needed(self.identity.parameters, self.unquantised, self.identity.precision)
 
     @property
     def spec(self) -> ModelSpec:

@@ -2,24 +2,30 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from lesion.core.errors import LesionError, first_line
+from lesion.core.model import hardware
+from lesion.core.model.attention import Place, spread
 from lesion.core.model.batches import FINAL, everywhere, record
-from lesion.core.model.model import Model, swapped
+from lesion.core.model.model import Model, remember, swapped
+from lesion.core.model.packing import Row, pack
 from lesion.core.model.replay import Replay
 from lesion.core.model.tokens import Ids
 from lesion.core.model.units import Unit
 
 _TEXTS = ("The sum of 3 and 4 is", "The sum of 6 and 1, plus 2, is", "Snow is")
-#: The largest root-mean-square error of the logits, as a share of their standard deviation.
-_TOLERANCE = {"float32": 1e-4, "float16": 0.03, "bfloat16": 0.2, "8bit": 0.4}
+#: The largest root-mean-square error, as a share of the standard deviation. The arithmetic is float32 in
+#: every precision, but for the differences that the replay rounds in bfloat16.
+_TOLERANCE = 1e-4
+_ROUNDED_TOLERANCE = 0.02
 
 
 @dataclass(frozen=True)
-class Finding:
+class Comparison:
     name: str
     error: float
     tolerance: float
@@ -41,57 +47,83 @@ def _own_logits(model: Model, ids: Ids, frozen: dict[int, Tensor] | None = None)
         return model.finite(model.net(inputs, use_cache=False, logits_to_keep=1).logits[0, -1].float())
 
 
-@torch.no_grad()
-def self_check(model: Model) -> list[Finding]:
-    shape, precision = model.shape, model.card.identity.precision
+def _without_one_head(model: Model, ids: Ids, layer: int) -> tuple[Tensor, Tensor]:
+    """A layer's `z` when its first head's values are zeroed, and what that is if heads are independent."""
+    tree, width, seen = pack([Row(ids)]), model.shape.head_width, dict[Place, Tensor]()
+
+    def silenced(values: Tensor) -> Tensor:
+        values = spread(values, model.shape.heads).clone()
+        values[:, 0] = 0
+        return values
+
+    keep = {place: partial(remember, seen, place) for place in (("resid", layer), ("head", layer))}
+    model.run(tree, keep, through=layer)
+    expected = seen["head", layer].clone()
+    expected[:, :width] = 0
+    model.run(tree, keep | {("v", layer): silenced}, resume=(layer, seen["resid", layer]), through=layer)
+    return seen["head", layer], expected
+
+
+def self_check(model: Model) -> list[Comparison]:
+    shape, middle = model.shape, model.shape.layers // 2
     known = model.net.get_input_embeddings().num_embeddings  # any ids will do, but they must exist
     rows = [tuple(token % known for token in model.tokens.encode(text)[: shape.context]) for text in _TEXTS]
     trace = record(model, rows, [len(row) - 1 for row in rows], everywhere(model, "resid", "head"))
     together = model.logits(trace[FINAL])
     alone = model.logits(torch.cat([record(model, [row], [len(row) - 1], [])[FINAL] for row in rows[1:]]))
+    some = range(0, known, max(1, known // 50))
+    singly = model.logit(trace[FINAL][:1].expand(len(some), -1), some)
 
     reference, donor = trace.take(slice(0, 1)), trace.take(slice(2, 3))
-    sender = Unit("head", shape.layers // 2, shape.heads - 1)
+    senders = [Unit("head", layer, shape.heads - 1) for layer in range(shape.layers)]
     replay = Replay(model, reference)
-    itself = model.logits(model.normalise(replay.patched([None, sender], reference)))
-    patched = model.logits(model.normalise(replay.patched([sender], donor)))[0, 0]
+    itself = model.logits(model.normalise(replay.patched(senders, reference)))[:, 0]
+    patched = model.logits(model.normalise(replay.patched([senders[middle]], donor)))[0, 0]
     frozen = {layer: reference["head", layer][0].clone() for layer in range(shape.layers)}
-    frozen[sender.layer][-shape.head_width :] = donor["head", sender.layer][0, -shape.head_width :]
+    frozen[middle][-shape.head_width :] = donor["head", middle][0, -shape.head_width :]
 
-    # 8-bit is coarse against the model's own attention, but on a CPU it repeats itself exactly.
-    loose = _TOLERANCE[precision]
-    tight = _TOLERANCE["float32"] if precision == "8bit" and model.device.type == "cpu" else loose
-    comparisons = [
-        ("our pass equals the model's own logits", together[0], _own_logits(model, rows[0]), loose),
-        ("a batch equals its rows alone", together[1:], alone, tight),
-        ("patching a prompt onto itself changes nothing", itself[1], itself[0], tight),
-        ("the replay equals a full pass with hooks", patched, _own_logits(model, rows[0], frozen), loose),
+    def compare(name: str, ours: Tensor, theirs: Tensor, limit: float = _TOLERANCE) -> Comparison:
+        theirs = theirs.to(ours)
+        error, scale = (ours - theirs).square().mean().sqrt(), theirs.std()
+        return Comparison(name, float(error / scale) if error else 0.0, limit)
+
+    rounded = _ROUNDED_TOLERANCE if model.card.identity.precision == "bfloat16" else _TOLERANCE
+    return [
+        compare("our pass equals the model's own logits", together[0], _own_logits(model, rows[0])),
+        compare("a batch equals its rows alone", together[1:], alone),
+        compare("patching a prompt onto itself changes nothing", itself, together[0]),
+        compare(
+            "the replay equals a full pass with hooks", patched, _own_logits(model, rows[0], frozen), rounded
+        ),
+        compare("a logit alone equals the same among all", singly, together[0, list(some)]),
+        compare("each head has its own columns of z", *_without_one_head(model, rows[0], middle)),
     ]
 
-    def error(ours: Tensor, theirs: Tensor) -> float:
-        difference = ours - theirs.to(ours)
-        if precision != "float32":  # GPT-2's logits all sit near -100, and 16 bits round that offset coarsely
-            difference = difference - difference.mean(-1, keepdim=True)
-        return float(difference.square().mean().sqrt() / theirs.std().to(ours))
 
-    return [Finding(name, error(ours, theirs), limit) for name, ours, theirs, limit in comparisons]
-
-
-def run_check(model: Model) -> list[Finding]:
+def run_check(model: Model) -> list[Comparison]:
     """The self-check, with a sentence for an architecture that our passes cannot even run."""
     try:
-        return self_check(model)
+        with model.turn():
+            return self_check(model)
     except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        if hardware.out_of_memory(error):
+            raise LesionError(hardware.no_room(model.card.identity.precision)) from None
         raise LesionError(
             f"{model.card.identity.name} cannot run the self-check ({first_line(error)}), so it is refused. "
             "Choose a model of a listed family."
         ) from error
 
 
-def require_sound(model: Model, findings: list[Finding] | None = None) -> None:
-    if failed := [finding for finding in findings or run_check(model) if not finding.passed]:
+def require_sound(model: Model, comparisons: list[Comparison] | None = None) -> None:
+    if failed := [made for made in comparisons or run_check(model) if not made.passed]:
         details = "; ".join(f"'{f.name}' is off by {f.error:.2g}, above {f.tolerance:g}" for f in failed)
+        remedy = "Choose a model of a listed family."
+        if not model.card.identity.storable:
+            remedy = (
+                "It runs a hook or a module of yours. Lesion packs many prompts into one row, and replays "
+                "layers without attention: hook an MLP or a projection, and treat every token alike."
+            )
         raise LesionError(
-            f"{model.card.identity.name} failed the self-check in {model.card.identity.precision}, so its "
-            f"results could not be trusted: {details}. Try float32, or a model of a listed family."
+            f"{model.card.identity.name} failed the self-check, so its results could not be trusted: "
+            f"{details}. {remedy}"
         )

@@ -1,47 +1,90 @@
-"""Finding a model's files, and saying why that failed. A token, if any, stays with huggingface_hub."""
+"""Finding a model's files, and saying why that failed. A token, if any, stays with huggingface_hub.
+
+The cache is always read first, and transformers is only ever given a folder. So a downloaded model makes no
+request, and keeps its commit when the hub has a newer one.
+"""
 
 import json
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download
+from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
 from lesion.core.errors import LesionError, first_line
 from lesion.core.model.spec import DEFAULT_MODEL, IN_MEMORY, folder_revision, local_folder
 
+_CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
+_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_VOCABULARIES = ("vocab.json", "tokenizer.model", "tokenizer.json")
+_TOKENIZER = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "merges.txt",
+    *_VOCABULARIES,
+)
+_EXACT = "[0-9a-f]{40}"
 
-def _explain(name: str, error: BaseException) -> str:
+
+def _wait(headers: Any) -> str:
+    """How long a 429 asks for, from either of the hub's headers."""
+    found = re.search(r"\bt=(\d+)", headers.get("ratelimit", ""))
+    seconds = found[1] if found else headers.get("retry-after", "")
+    return f"{seconds} seconds" if seconds.isdigit() else "a few minutes"
+
+
+def _explain(name: str, error: BaseException, state: str) -> str:
     causes = []
     cause: BaseException | None = error
-    while cause is not None and cause not in causes:  # transformers wraps the hub's errors
+    while cause is not None and cause not in causes:
         causes.append(cause)
         cause = cause.__cause__
 
     def because(*kinds: type) -> bool:
         return any(isinstance(cause, kinds) for cause in causes)
 
-    statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
+    responses = [response for cause in causes if (response := getattr(cause, "response", None)) is not None]
+    headers = {response.status_code: response.headers for response in responses}
+    if 429 in headers:
+        return (
+            f"{name} {state}, and the hub is limiting this machine's requests (429). Wait "
+            f"{_wait(headers[429])} and try again; `hf auth login` raises the limit."
+        )
     if because(errors.GatedRepoError):
         return (
             f"{name} is gated. Accept its terms at https://huggingface.co/{name}, run `hf auth login` in a "
             "terminal, and try again."
         )
     if because(errors.RevisionNotFoundError):
-        return f"{name} has no such revision on the hub. Leave the revision out to use the newest."
+        return (
+            f"{name} has no such revision on the hub. Check its branches and tags, or leave the revision out."
+        )
     if because(errors.RemoteEntryNotFoundError):
         return f"{name} lacks a file that a transformers checkpoint needs. Choose the original, not a GGUF."
     if because(errors.HFValidationError):
         return f"{name} is neither a folder nor a hub id. Check the path, or give an id like {DEFAULT_MODEL}."
-    if because(errors.RepositoryNotFoundError) or statuses & {401, 403, 404}:
+    if because(errors.RepositoryNotFoundError) or headers.keys() & {401, 403, 404}:
         return (
             f"The hub has no model {name} that you may read. Check its spelling; if it is private or gated, "
             "ask for access on its page and run `hf auth login`."
         )
-    if because(errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, ConnectionError):
+    if headers:
+        return f"{name} {state}, and the hub answers with an error ({max(headers)}). Try again later."
+    in_transport = any(type(cause).__module__.startswith("httpx") for cause in causes)
+    if in_transport or because(errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, ConnectionError):
         return (
-            f"{name} is not downloaded, and the hub cannot be reached. Connect to the network, or give a "
+            f"{name} {state}, and the hub cannot be reached. Connect to the network and try again, or give a "
             "folder that holds the model."
         )
     return (
@@ -51,34 +94,148 @@ def _explain(name: str, error: BaseException) -> str:
 
 
 @contextmanager
-def explained(name: str) -> Iterator[None]:
+def explained(name: str, state: str = "is not downloaded") -> Iterator[None]:
     """Turn whatever goes wrong while reading a stranger's checkpoint into a sentence."""
     try:
         yield
     except LesionError:
         raise
     except Exception as error:
-        raise LesionError(_explain(name, error)) from error
+        raise LesionError(_explain(name, error, state)) from error
 
 
-def fetch(name: str, revision: str | None, filename: str) -> Path:
-    folder = local_folder(name)
-    if folder is None:
-        return Path(hf_hub_download(name, filename, revision=revision))
-    if not (folder / filename).is_file():
-        raise LesionError(f"The folder {folder} has no {filename}. Choose one written by save_pretrained.")
-    return folder / filename
+def _read(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_text(encoding="utf-8"))
 
 
-def read_config(name: str, revision: str | None) -> tuple[dict[str, Any], str]:
-    """A model's configuration, and its exact revision: a commit on the hub, or a digest of its files."""
+@dataclass(frozen=True)
+class Source:
+    """One revision of a model or an adapter, and the folder that holds as much of it as is here."""
+
+    name: str
+    revision: str  # a commit on the hub, or a digest of a folder's files
+    folder: Path
+
+    @property
+    def is_adapter(self) -> bool:
+        return not (self.folder / _CONFIG).is_file()
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return _read(self.folder / (_ADAPTER_CONFIG if self.is_adapter else _CONFIG))
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any((self.folder / name).is_file() for name in _VOCABULARIES)
+
+    @property
+    def whole(self) -> bool:
+        """Whether all of the weights are here. An index of shards does not mean that they are."""
+        return bool(self._weights()) and not self._lacking()
+
+    def _weights(self) -> list[str]:
+        """The names of the weights' files, if a file that tells them is here."""
+        for name in _ADAPTER_WEIGHTS if self.is_adapter else _WEIGHTS:
+            if (path := self.folder / name).is_file():
+                return sorted(set(_read(path)["weight_map"].values())) if path.suffix == ".json" else [name]
+        return []
+
+    def _lacking(self) -> list[str]:
+        return [name for name in self._weights() if not (self.folder / name).is_file()]
+
+    def _obtain(self, filename: str) -> bool:
+        """Download a file unless it is here. Returns whether there is one."""
+        path = self.folder / filename
+        if path.is_file() or local_folder(self.name):
+            return path.is_file()
+        # The cache also remembers which files a commit does not have.
+        if try_to_load_from_cache(self.name, filename, revision=self.revision) is None:
+            with suppress(errors.RemoteEntryNotFoundError):
+                hf_hub_download(self.name, filename, revision=self.revision)
+        return path.is_file()
+
+    def fetch(self, filename: str) -> Path:
+        if not self._obtain(filename):
+            raise LesionError(f"{self.name} has no {filename}. Copy or download the whole model again.")
+        return self.folder / filename
+
+    def fetch_tokenizer(self) -> None:
+        if self.whole and (self.has_tokenizer or self.is_adapter):
+            return
+        with explained(self.name, "lacks its tokenizer here" if self.whole else "is not downloaded"):
+            for name in _TOKENIZER:
+                self._obtain(name)
+
+    def fetch_weights(self) -> None:
+        names = _ADAPTER_WEIGHTS if self.is_adapter else _WEIGHTS
+        with explained(self.name):
+            if not self._weights() and not any(map(self._obtain, names)):
+                raise LesionError(
+                    f"{self.name} has no weights that transformers can read ({names[0]}). Choose the "
+                    "original checkpoint, not a GGUF or ONNX copy."
+                )
+            count, lacking = len(self._weights()), self._lacking()
+        for done, name in enumerate(lacking, start=count - len(lacking)):
+            with explained(self.name, f"is only partly downloaded ({done} of {count} files of weights)"):
+                self.fetch(name)
+
+
+def _in_folder(folder: Path, revision: str | None) -> Source:
+    if not any((folder / name).is_file() for name in (_CONFIG, _ADAPTER_CONFIG)):
+        raise LesionError(f"The folder {folder} has no {_CONFIG}. Choose one written by save_pretrained.")
+    if revision and not re.fullmatch(_EXACT, revision):
+        raise LesionError(
+            f"{folder} is a folder, and only a model on the hub has revisions such as {revision!r}. Give the "
+            "folder of that checkpoint, and leave the revision out."
+        )
+    exact = folder_revision(folder)
+    if revision not in (None, exact):
+        raise LesionError(f"The files in {folder} have changed since this run was made. Run the study again.")
+    return Source(str(folder), exact, folder)
+
+
+def _locate(name: str, revision: str | None, download: bool) -> Source | None:
+    if folder := local_folder(name):
+        return _in_folder(folder, revision)
+    cached = [try_to_load_from_cache(name, file, revision=revision) for file in (_CONFIG, _ADAPTER_CONFIG)]
+    path = next((path for path in cached if isinstance(path, str)), None)
+    if path is None and download:
+        try:
+            path = hf_hub_download(name, _CONFIG, revision=revision)
+        except errors.RemoteEntryNotFoundError:
+            path = hf_hub_download(name, _ADAPTER_CONFIG, revision=revision)
+    return Source(name, Path(path).parent.name, Path(path).parent) if path else None
+
+
+def locate(name: str, revision: str | None, download: bool = True) -> list[Source]:
+    """A model's source; or an adapter's, and then its base model's. Only configurations are downloaded.
+
+    Without `download`, the list is empty unless they are all here.
+    """
     if revision and revision.startswith(IN_MEMORY):
         raise LesionError(
             "This run used a model held in Python's memory, which cannot be loaded by name. Go on there."
         )
-    path = fetch(name, revision, "config.json")
-    folder = local_folder(name)
-    exact = folder_revision(folder) if folder else path.parent.name
-    if folder and revision not in (None, exact):
-        raise LesionError(f"The files in {folder} have changed since this run was made. Run the study again.")
-    return json.loads(path.read_text(encoding="utf-8")), exact
+    both = re.fullmatch(rf"({_EXACT})\+({_EXACT})", revision or "")
+    with explained(name, f"is not downloaded at revision {revision}" if revision else "is not downloaded"):
+        source = _locate(name, both[1] if both else revision, download)
+        if source is None or not source.is_adapter:
+            return [source] if source else []
+        config = source.config
+    if not (base_name := config.get("base_model_name_or_path")):
+        raise LesionError(
+            f"{name} names no base model. Set base_model_name_or_path in its {_ADAPTER_CONFIG}."
+        )
+    try:
+        with explained(base_name):
+            base = _locate(base_name, both[2] if both else config.get("revision"), download)
+        if base and base.is_adapter:
+            raise LesionError("That is an adapter too. Merge it into its own base model first.")
+    except LesionError as error:
+        raise LesionError(f"{name} is an adapter on {base_name}. {error}") from error
+    return [source, base] if base else []
+
+
+def revision_of(sources: list[Source]) -> str:
+    """The revision with which `locate` finds exactly these again."""
+    return "+".join(source.revision for source in sources)

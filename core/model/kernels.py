@@ -60,5 +60,12 @@ def fastest(device: torch.device, hidden: int) -> AbstractContextManager[Any]:
 
 def matrix(module: Any) -> Tensor:
     """A linear layer's weights in float32, as outputs × inputs."""
+    if hasattr(module, "blocks"):  # quantised
+        return torch.cat(list(module.blocks()))
+    if hasattr(module, "base_layer"):  # an adapter's layer, of which `weight` is only a part
+        with torch.no_grad():
+            basis = torch.eye(module.in_features + 1, module.in_features, device=module.weight.device)
+            images = module(basis)
+        return (images[:-1] - images[-1]).T  # the last row is of zeros, and gives the bias
     weight = module.weight.T if hasattr(module, "nx") else module.weight  # GPT-2's Conv1D is transposed
     return weight.float()

@@ -1,82 +1,31 @@
-"""From a model's name to its card, and from the card to a checked model. Remote code is never run."""
+"""From a model's name to its card, and from the card to a checked model."""
 
 import gc
-import hashlib
 import logging
-import warnings
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig
+from transformers import AutoTokenizer, BitsAndBytesConfig
 
 from lesion.core.errors import LesionError
-from lesion.core.model import hardware, hub, legacy, sizes
+from lesion.core.model import adapters, architectures, hardware, hub, legacy, sizes, widening
 from lesion.core.model.card import Card
 from lesion.core.model.chat import ChatTemplate
 from lesion.core.model.check import require_sound
-from lesion.core.model.families import FAMILIES, Family, find_family
+from lesion.core.model.families import FAMILIES
 from lesion.core.model.model import Model
-from lesion.core.model.spec import (
-    DEFAULT_MODEL,
-    GB,
-    IN_MEMORY,
-    Identity,
-    ModelSpec,
-    local_folder,
-    memory_needed,
-)
+from lesion.core.model.spec import GB, Identity, ModelSpec
 from lesion.core.model.tokens import Tokens
-from lesion.core.model.units import Shape
 
-_SUPPORTED = f"Choose a model of the families {', '.join(FAMILIES)}, such as {DEFAULT_MODEL}."
-
-
-def _source(name: str, revision: str) -> dict[str, Any]:
-    return {"revision": None if local_folder(name) else revision, "trust_remote_code": False}
-
-
-def _architecture(name: str, raw: dict[str, Any], revision: str) -> tuple[Any, Any]:
-    """The configuration, and the class that loads it."""
-    kind = raw.get("model_type")
-    if raw.get("quantization_config") or raw.get("quantization_bit"):
-        raise LesionError(f"{name} is already quantised. Choose the original model, with precision 8bit.")
-    if kind in legacy.FORMATS:
-        return legacy.FORMATS[kind].architecture(raw)
-    if kind not in transformers.CONFIG_MAPPING:
-        raise LesionError(
-            f"{name} has the architecture {kind!r}, which transformers does not know, and Lesion never runs "
-            f"a model's own code. {_SUPPORTED}"
-        )
-    config = AutoConfig.from_pretrained(name, **_source(name, revision))
-    encoder = config.is_encoder_decoder or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    if encoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise LesionError(f"{name} ({kind}) is not a decoder that predicts the next token. {_SUPPORTED}")
-    return config, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-
-
-def _shape(skeleton: Any, family: Family) -> Shape:
-    def width(path: str) -> int:
-        module = layers[0].get_submodule(path)
-        return int(getattr(module, "in_features", None) or module.nx)  # GPT-2's Conv1D calls it nx
-
-    config, layers = skeleton.config, skeleton.base_model.get_submodule(family.layers)
-    limits = [getattr(config, "max_position_embeddings", None) or 2048]
-    # Past this length Phi-3 rescales its rotary by the longest row, so a row would depend on its batch.
-    if (rope := getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
-        limits.append(rope.get("original_max_position_embeddings"))
-    if config.model_type not in FAMILIES:  # the self-check's prompts are too short to try its window
-        limits += [getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size")]
-    return Shape(
-        layers=len(layers),
-        heads=config.num_attention_heads,
-        head_width=width(f"{family.attention}.{family.projection}") // config.num_attention_heads,
-        neurons=0 if family.experts else width(f"mlp.{family.down}"),
-        hidden=config.hidden_size,
-        context=min(limit for limit in limits if limit),
-    )
+_QUANTISATION: dict[str, dict[str, Any]] = {
+    "8bit": {"load_in_8bit": True},
+    "4bit": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
+}
 
 
 def _endings(*sources: Any) -> set[int]:
@@ -87,7 +36,7 @@ def _endings(*sources: Any) -> set[int]:
     }
 
 
-def _tokens(name: str, tokenizer: Any, *configs: Any) -> Tokens:
+def tokens_of(name: str, tokenizer: Any, *configs: Any) -> Tokens:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     # Given no files, transformers builds a tokenizer of special tokens alone.
     if backend is None or backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):
@@ -96,16 +45,24 @@ def _tokens(name: str, tokenizer: Any, *configs: Any) -> Tokens:
     return Tokens(backend, template, _endings(tokenizer, *configs))
 
 
-def _family(net: Any) -> Family:
-    if family := find_family(net.base_model):
-        return family
-    raise LesionError(f"Lesion cannot find the heads and MLPs of {net.config.model_type}. {_SUPPORTED}")
+def _read_tokens(sources: list[hub.Source], config: Any) -> Tokens:
+    """An adapter's own tokenizer if it has one, and else the model's."""
+    if old := legacy.FORMATS.get(sources[-1].config["model_type"]):
+        return Tokens(old.tokenizer(sources[-1].fetch(old.tokenizer_file)), endings=_endings(config))
+    for source in sources:
+        source.fetch_tokenizer()
+        if source.has_tokenizer:
+            break
+    tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+    return tokens_of(source.name, tokenizer, config)
 
 
-def _counts(net: Any) -> tuple[int, int]:
-    """All parameters, and those of the embedding and the unembedding."""
-    tables = {net.get_input_embeddings().weight, net.get_output_embeddings().weight}
-    return sum(parameter.numel() for parameter in net.parameters()), sum(table.numel() for table in tables)
+def _require_sound_architecture(card: Card) -> None:
+    """Run the self-check on a tiny copy, so that an unlisted type is refused before its weights are fetched."""
+    if net := architectures.tiny_copy(card.config, card.architecture, card.shape):
+        identity = replace(card.identity, precision="float32")
+        shape = architectures.shape_of(net, card.family)
+        require_sound(Model(replace(card, identity=identity, shape=shape, config=net.config), net))
 
 
 def describe(spec: ModelSpec, here: bool = True) -> Card:
@@ -114,78 +71,91 @@ def describe(spec: ModelSpec, here: bool = True) -> Card:
     With `here` false the weights will be loaded on other machines, whose memory is theirs to check.
     """
     device = hardware.choose_device(spec.device) if here else spec.device
+    sources = hub.locate(spec.name, spec.revision)
     with hub.explained(spec.name):
-        raw, revision = hub.read_config(spec.name, spec.revision)
-        config, architecture = _architecture(spec.name, raw, revision)
+        if sources[0].is_adapter:
+            adapters.require_lora(spec.name, sources[0].config)
+        config, architecture = architectures.read(sources[-1])
         with torch.device("meta"):
             skeleton = architecture(config)
-        family, (parameters, embeddings) = _family(skeleton), _counts(skeleton)
+        family, (parameters, unquantised) = architectures.family_of(skeleton), architectures.counts(skeleton)
         room = hardware.capacity(device) if here else None
-        precision = hardware.choose_precision(spec.name, spec.precision, parameters, embeddings, room)
-        identity = Identity(spec.name, revision, precision, parameters)
-        if old := legacy.FORMATS.get(raw["model_type"]):
-            tokens = Tokens(
-                old.tokenizer(hub.fetch(spec.name, revision, old.tokenizer_file)), endings=_endings(config)
-            )
-        else:
-            tokens = _tokens(
-                spec.name, AutoTokenizer.from_pretrained(spec.name, **_source(spec.name, revision)), config
-            )
-        return Card(
-            identity, device, _shape(skeleton, family), family, tokens, config, architecture, embeddings
-        )
+        precision = hardware.choose_precision(spec.name, spec.precision, parameters, unquantised, room)
+        identity = Identity(spec.name, hub.revision_of(sources), precision, parameters)
+        shape, tokens = architectures.shape_of(skeleton, family), _read_tokens(sources, config)
+    card = Card(identity, device, shape, family, tokens, config, architecture, unquantised, tuple(sources))
+    if config.model_type not in FAMILIES:
+        _require_sound_architecture(card)
+    return card
 
 
 def announcement(card: Card) -> str:
     """What loading will take, to say before it starts."""
-    name, precision = card.identity.name, card.identity.precision
-    size = None if sizes.on_disk(name) else sizes.size_of(name)
+    base = card.sources[-1]
+    size = None if base.whole else sizes.size_of(base.name, base.revision)
     download = f"{size.download / GB:.1f} GB to download and " if size else ""
-    memory = memory_needed(card.identity.parameters, card.embeddings, precision) / GB
-    return f"Loading {name} in {precision} on {card.device}, with {download}about {memory:.1f} GB of memory"
+    return (
+        f"Loading {card.identity.name} in {card.identity.precision} on {card.device}, with {download}about "
+        f"{card.memory / GB:.1f} GB of memory"
+    )
 
 
 def _device_map(card: Card) -> str:
     """One GPU when the model fits on it, else all of them."""
     if card.device != "cuda":
         return card.device
-    need = memory_needed(card.identity.parameters, card.embeddings, card.identity.precision)
-    return "cuda:0" if need <= hardware.capacity("cuda:0") else "auto"
+    return "cuda:0" if card.memory <= hardware.capacity("cuda:0") else "auto"
 
 
 @contextmanager
-def _no_progress_bars(hide: bool) -> Iterator[None]:
+def _no_progress_bars() -> Iterator[None]:
     """A download deserves its bar; reading from the disk does not."""
-    hide = hide and transformers.logging.is_progress_bar_enabled()
-    if hide:
+    shown = transformers.logging.is_progress_bar_enabled()
+    if shown:
         transformers.logging.disable_progress_bar()
     try:
         yield
     finally:
-        if hide:
+        if shown:
             transformers.logging.enable_progress_bar()
 
 
-def load_weights(card: Card) -> Model:
-    """Load a model without checking it. Any that nothing refers to any more is freed first."""
-    _release_memory()
+def _import_bitsandbytes() -> None:
+    """On some processors its import asks the hub for a kernel that we never use, and warns if there is none."""
+    log, kernels = logging.getLogger("bitsandbytes.backends.cpu.ops"), sys.modules.get("kernels")
+    log.setLevel(logging.ERROR)
+    sys.modules["kernels"] = None  # type: ignore[assignment]  # so that importing it fails
+    try:
+        import bitsandbytes  # noqa: F401
+    finally:
+        del sys.modules["kernels"]
+        if kernels:
+            sys.modules["kernels"] = kernels
+
+
+def _read_net(card: Card) -> Any:
     name, precision = card.identity.name, card.identity.precision
-    options: dict[str, Any] = {"dtype": torch.float32 if precision == "8bit" else getattr(torch, precision)}
-    if precision == "8bit":
-        # With an outlier threshold, a row's result would depend on the other rows of its batch.
-        options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0)
-        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it warns of a cast at every matmul
-        warnings.filterwarnings("ignore", message="MatMul8bitLt")
-    with hub.explained(name), _no_progress_bars(bool(sizes.on_disk(name))):
+    options: dict[str, Any] = {"dtype": torch.bfloat16 if precision in _QUANTISATION else precision}
+    if precision in _QUANTISATION:
+        options["quantization_config"] = BitsAndBytesConfig(**_QUANTISATION[precision])
+    no_room = LesionError(
+        f"{name} does not fit in the free memory of {card.device}, in {precision}. Close other programs that "
+        f"use it, or choose {hardware.smaller(precision)}."
+    )
+    try:
         net, report = card.architecture.from_pretrained(
-            name,
+            card.sources[-1].folder,
             config=card.config,
             attn_implementation="eager",
             device_map=_device_map(card),
             output_loading_info=True,
-            **_source(name, card.identity.revision),
+            trust_remote_code=False,
             **options,
         )
+    except (MemoryError, RuntimeError, ValueError) as error:
+        if hardware.out_of_memory(error) or "dispatched on the CPU or the disk" in str(error):
+            raise no_room from None
+        raise
     if missing := sorted(report["missing_keys"]):
         raise LesionError(
             f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would be random. Choose a "
@@ -194,36 +164,29 @@ def load_weights(card: Card) -> Model:
     if any(parameter.is_meta for parameter in net.parameters()) or (
         card.device == "cuda" and "cpu" in getattr(net, "hf_device_map", {}).values()
     ):
-        raise LesionError(f"{name} does not fit in the GPUs' free memory. Free them, or choose 8bit.")
+        raise no_room
+    return net
+
+
+def load_weights(card: Card) -> Model:
+    """Load a model without checking it. Any that nothing refers to any more is freed first."""
+    _release_memory()
+    for source in card.sources:
+        source.fetch_weights()
+    with hub.explained(card.identity.name), _no_progress_bars(), torch.inference_mode(False):
+        if card.identity.precision in _QUANTISATION or card.sources[0].is_adapter:  # PEFT imports it too
+            _import_bitsandbytes()
+        net = _read_net(card)
+        if card.sources[0].is_adapter:
+            net = adapters.applied(net, card.sources[0], merge=card.identity.precision == "float32")
+        if card.identity.precision in _QUANTISATION:
+            widening.multiply_in_float(net)
     return Model(card, net.eval().requires_grad_(False))
 
 
 def load(card: Card) -> Model:
     """Load a model, and refuse it if it fails the self-check."""
     model = load_weights(card)
-    require_sound(model)
-    return model
-
-
-def adopt(net: Any, tokenizer: Any) -> Model:
-    """Check a model that the user loaded. It may have been changed in memory, so its weights are its revision."""
-    if not isinstance(net, transformers.PreTrainedModel) or net.get_output_embeddings() is None:
-        raise LesionError("That is not a language model. Load it with AutoModelForCausalLM.")
-    if net.training or getattr(net, "is_quantized", False):
-        raise LesionError(
-            "The model is in training mode or quantised. Call model.eval(), or give Lesion its name."
-        )
-    precision, name = str(net.dtype).removeprefix("torch."), net.name_or_path or net.config.model_type
-    ModelSpec(name, precision)
-    family, (parameters, embeddings) = _family(net), _counts(net)
-    weights = hashlib.sha256(net.config.to_json_string().encode())
-    for parameter in net.parameters():
-        weights.update(parameter.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    identity = Identity(name, f"{IN_MEMORY}{weights.hexdigest()[:32]}", precision, parameters)
-    shape, tokens = _shape(net, family), _tokens(name, tokenizer, net.config, net.generation_config)
-    model = Model(
-        Card(identity, str(net.device), shape, family, tokens, net.config, type(net), embeddings), net
-    )
     require_sound(model)
     return model
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +15,16 @@ from lesion.core.model.attention import Place, Tap
 from lesion.core.model.card import Card
 from lesion.core.model.lock import TurnLock
 from lesion.core.model.packing import Pack
+from lesion.core.model.widening import Widened
+
+#: The model whose arithmetic this thread has set up.
+_COMPUTING: ContextVar["Model | None"] = ContextVar("computing", default=None)
+_LOCKS: WeakKeyDictionary[nn.Module, TurnLock] = WeakKeyDictionary()
+
+
+def lock_of(net: Any) -> TurnLock:
+    """One lock for a model's modules, however many handles there are to them."""
+    return _LOCKS.setdefault(net.base_model, TurnLock())
 
 
 class Standin(nn.Module):
@@ -63,13 +75,16 @@ class Model:
         self.net = net
         self.layers = net.base_model.get_submodule(card.family.layers)
         self.device = net.get_input_embeddings().weight.device
-        self.lock = TurnLock()
-        #: How many tokens one batch may hold. It halves when memory runs out.
-        self.budget = hardware.batch_tokens(card.identity.parameters, card.shape, self.device)
-        # Rounding to 8 bits magnifies a change in the last bit, such as another batch shape makes, to a
-        # third of a logit. Attention in float64 rounds to the same float32 whatever the batch.
-        exact = card.identity.precision == "8bit" and self.device.type != "mps"
-        self._attention_dtype = torch.float64 if exact else torch.float32
+        self.lock = lock_of(net)
+        devices = {parameter.device for parameter in net.parameters()}
+        #: How many tokens one batch may hold, and how many with gradients.
+        self.budget = hardware.batch_tokens(card, devices)
+        self.gradient_budget = hardware.batch_tokens(card, devices, grad=True)
+        #: Lower limits while memory is short, by whether gradients are kept.
+        self.squeezes = {False: hardware.Squeeze(), True: hardware.Squeeze()}
+
+    def require_ready(self) -> None:
+        """Called before any work. Only a model that the user holds can have been made unfit for it."""
 
     def projection(self, layer: int) -> nn.Module:
         family = self.card.family
@@ -90,16 +105,38 @@ class Model:
         return module.register_forward_hook(lambda _, args, output: _tapped(tap, output))
 
     @contextmanager
+    def _arithmetic(self) -> Iterator[None]:
+        """Within this the model's modules take and give float32, however their weights are stored."""
+        if _COMPUTING.get() is self:
+            yield
+            return
+        self.require_ready()
+        with ExitStack() as stack:
+            stack.callback(_COMPUTING.reset, _COMPUTING.set(self))
+            stack.enter_context(hardware.true_float32(self.device))
+            stack.enter_context(kernels.fastest(self.device, self.shape.hidden))
+            if self.card.identity.precision != "float32":
+                stack.enter_context(Widened())
+            yield
+
+    @contextmanager
     def turn(self, urgent: bool = False) -> Iterator[None]:
         """Hold the lock, with gradients off: a model that the user loaded may still ask for them."""
-        with self.lock.turn(urgent), torch.no_grad():
+        with self.lock.turn(urgent), torch.no_grad(), self._arithmetic():
             yield
 
     @contextmanager
     def hooked(self, taps: Mapping[Place, Tap], grad: bool = False) -> Iterator[ExitStack]:
         """Hold the lock with these taps attached. Whatever enters the stack is undone with them."""
-        with self.lock.turn(), torch.set_grad_enabled(grad), ExitStack() as stack:
-            stack.enter_context(kernels.fastest(self.device, self.shape.hidden))
+        if grad and self.net.get_input_embeddings().weight.is_inference():
+            raise LesionError(
+                "This needs gradients, and the model was made inside torch.inference_mode(), so it has none. "
+                "Load it outside that mode."
+            )
+        with self.lock.turn(), torch.set_grad_enabled(grad), self._arithmetic(), ExitStack() as stack:
+            if self.card.family.experts and self.card.identity.precision != "float32":
+                # The fused kernels for experts would round the activations to their weights' type.
+                stack.enter_context(swapped(self.net.config, "_experts_implementation", "eager"))
             for place, tap in taps.items():
                 if place[0] in ("resid", "head", "neuron", "mlp"):
                     stack.enter_context(self._hook(place, tap))
@@ -123,7 +160,7 @@ class Model:
         """
         taps = dict(taps or {})
         self.card.require_length(int(pack.positions.max()) + 1)
-        tree = attention.Tree(pack, taps, cache or {}, self._attention_dtype)
+        tree = attention.Tree(pack, taps, cache or {})
         with self.hooked(taps, grad) as stack:
             stack.enter_context(swapped(self.net.config, "_attn_implementation", attention.NAME))
             stack.callback(attention.CURRENT.reset, attention.CURRENT.set(tree))
@@ -154,19 +191,21 @@ class Model:
                 f"The model has no embedding for the token {self.tokens.text(token)!r}. Leave that text out, or "
                 "give the model the tokenizer that it was trained with."
             )
-        return table(pack.tokens.to(self.device))
+        with self._arithmetic():
+            return table(pack.tokens.to(self.device))
 
     def normalise(self, resid: Tensor) -> Tensor:
-        return self.finite(self.net.base_model.get_submodule(self.card.family.final_norm)(resid))
+        with self._arithmetic():
+            return self.finite(self.net.base_model.get_submodule(self.card.family.final_norm)(resid))
 
     def logits(self, final: Tensor) -> Tensor:
         """The whole vocabulary's logits, in float32."""
-        with kernels.fastest(self.device, self.shape.hidden):
+        with self._arithmetic():
             logits = self.net.get_output_embeddings()(final)
         return self.finite(self._adjusted(logits.float()))
 
     def unembedding(self, tokens: Tensor) -> Tensor:
-        """These tokens' rows of the unembedding, which 8-bit loading leaves unquantised."""
+        """These tokens' rows of the unembedding, which is never quantised."""
         weight = self.net.get_output_embeddings().weight
         return weight[tokens.to(weight.device)].float()
 
@@ -188,10 +227,6 @@ class Model:
 
     def finite(self, values: Tensor) -> Tensor:
         if not bool(values.isfinite().all()):
-            precision = self.card.identity.precision
-            remedy = {
-                "float16": "Choose bfloat16 or float32, which have a wider range.",
-                "8bit": "8-bit passes through float16; choose bfloat16 or float32.",
-            }.get(precision, "Lower any scaling that you applied, or check the model's weights.")
-            raise LesionError(f"The model's activations overflowed in {precision}. {remedy}")
+            remedy = "Lower any scaling that you applied, or check the model's weights."
+            raise LesionError(f"The model's activations overflowed. {remedy}")
         return values

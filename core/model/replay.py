@@ -1,6 +1,9 @@
 """Running the layers again with every head frozen. No token then needs any other, nor attention."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -11,6 +14,7 @@ from lesion.core.model.edits import Edit, edited, taps
 from lesion.core.model.gradients import Tape
 from lesion.core.model.model import Model, Standin, swapped
 from lesion.core.model.units import Kind, Unit
+from lesion.core.model.widening import Differences
 
 #: Recorded values of n tokens at each place.
 Values = Mapping[Place, Tensor]
@@ -32,6 +36,17 @@ class Replay:
         with model.hooked({}):
             self._outputs = [model.projection(n)(reference["head", n]) for n in range(self.end)]
 
+    @cached_property
+    def _products(self) -> AbstractContextManager[Any]:
+        """How layers multiply: in bfloat16, only their difference from the reference, which this first runs."""
+        if self.model.card.identity.precision != "bfloat16":
+            return nullcontext()
+        with self.model.hooked({}), Differences() as differences:
+            for layer, output in enumerate(self._outputs):
+                self.model.projection(layer)(self.reference["head", layer])
+                _frozen_layer(self.model, layer, self.reference["resid", layer], output)
+        return differences
+
     def patched(self, senders: Sequence[Unit | None], donor: Values) -> Float[Tensor, "senders n hidden"]:
         """The residual stream at the end, senders × n × hidden, when each sender takes the donor's value.
 
@@ -40,6 +55,7 @@ class Replay:
         """
         model, layers = self.model, [sender.layer if sender else 0 for sender in senders]
         state = self.reference["resid", layers[0]][None][:0]
+        products = self._products
         for layer in range(layers[0], self.end):
             joining = [sender for sender, own in zip(senders, layers, strict=True) if own == layer]
             resid = self.reference["resid", layer]
@@ -58,7 +74,7 @@ class Replay:
                         place, slice(first * count, (first + 1) * count), part, new=donor[place][:, part]
                     )
                     (in_z if sender.kind == "head" else in_mlp).append(edit)
-            with model.hooked(taps(in_mlp)):
+            with model.hooked(taps(in_mlp)), products:
                 outputs = self._outputs[layer].repeat(len(state), 1)
                 if in_z:
                     z = edited(in_z, self.reference["head", layer].repeat(len(joining), 1))

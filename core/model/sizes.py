@@ -1,12 +1,14 @@
 """How large a model is, known before its weights are downloaded and without importing torch."""
 
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import get_safetensors_metadata, try_to_load_from_cache
+from huggingface_hub import get_safetensors_metadata
 from safetensors import safe_open
 
+from lesion.core.errors import LesionError
 from lesion.core.model import hub
 from lesion.core.model.spec import DEFAULT_MODEL, GB, local_folder, memory_needed
 
@@ -14,12 +16,12 @@ from lesion.core.model.spec import DEFAULT_MODEL, GB, local_folder, memory_neede
 @dataclass(frozen=True)
 class Size:
     parameters: float
-    embeddings: float
+    unquantised: float  # the parameters of embeddings and experts
     download: float  # bytes
     gated: bool = False
 
     def memory(self, precision: str) -> float:
-        return memory_needed(self.parameters, self.embeddings, precision)
+        return memory_needed(self.parameters, self.unquantised, precision)
 
 
 #: The models that the sidebar offers: ours, then the thirteen of the two papers. Sizes are rounded.
@@ -40,39 +42,48 @@ LISTED = {
     "Qwen/Qwen-7B": Size(7.7e9, 1245e6, 15 * GB),
     "zai-org/chatglm2-6b": Size(6.2e9, 533e6, 12.5 * GB),
 }
-_WEIGHTS = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
 
 
-def on_disk(name: str) -> Path | None:
-    """The folder that holds a model's weights, if they are on this machine."""
-    if folder := local_folder(name):
-        return folder
-    with hub.explained(name):
-        found = [try_to_load_from_cache(name, file) for file in _WEIGHTS]
-    return next((Path(path).parent for path in found if isinstance(path, str)), None)
+def on_disk(name: str, revision: str | None = None) -> Path | None:
+    """The folder that holds a model's weights, if all of them are on this machine. It makes no request."""
+    try:
+        sources = hub.locate(name, revision, download=False)
+        with hub.explained(name):
+            return sources[0].folder if sources and all(source.whole for source in sources) else None
+    except LesionError:
+        return local_folder(name)  # nothing to download; loading says what is wrong with it
 
 
-def size_of(name: str) -> Size | None:
-    """From our list, the files on disk or the hub's headers; `None` where none of those tells."""
+def _tensors(source: hub.Source) -> dict[str, tuple[int, int]]:
+    """Each tensor's parameters and bytes to download, from the headers here or on the hub."""
+    if source.whole or local_folder(source.name):
+        counts = {}
+        for path in source.folder.glob("*.safetensors"):
+            with safe_open(path, "np") as file:
+                counts |= {key: (math.prod(file.get_slice(key).get_shape()), 0) for key in list(file.keys())}
+        return counts
+    try:
+        files = get_safetensors_metadata(source.name, revision=source.revision).files_metadata
+    except Exception:  # such as a checkpoint of .bin files, which still loads
+        return {}
+    return {
+        key: (tensor.parameter_count, tensor.data_offsets[1] - tensor.data_offsets[0])
+        for file in files.values()
+        for key, tensor in file.tensors.items()
+    }
+
+
+def size_of(name: str, revision: str | None = None) -> Size | None:
+    """From our list, the files on disk or the hub's headers; `None` where none of those tells.
+
+    An adapter has its base model's size.
+    """
     if name in LISTED:
         return LISTED[name]
+    source = hub.locate(name, revision)[-1]
     with hub.explained(name):
-        config, _ = hub.read_config(name, None)
-        embeddings = config.get("vocab_size", 0) * config.get("hidden_size", config.get("n_embd", 0))
-        if folder := on_disk(name):
-            parameters = 0
-            for path in folder.glob("*.safetensors"):
-                with safe_open(path, "np") as file:
-                    parameters += sum(math.prod(file.get_slice(key).get_shape()) for key in list(file.keys()))
-            return Size(parameters, embeddings, 0) if parameters else None
-    try:
-        counts = get_safetensors_metadata(name).parameter_count
-    except Exception:  # such as a checkpoint of .bin files, which still loads
-        return None
-    download = sum(count * (4 if dtype == "F32" else 2) for dtype, count in counts.items())
-    return Size(sum(counts.values()), embeddings, download)
+        tensors = _tensors(source)
+    used = {key: count for key, (count, _) in tensors.items() if not re.search("vision|multi_modal", key)}
+    unquantised = [count for key, count in used.items() if re.search(r"embed|wte|lm_head|\.experts\.", key)]
+    download = sum(size for _, size in tensors.values())
+    return Size(sum(used.values()), sum(unquantised), download) if used else None

@@ -1,6 +1,7 @@
 """Naming a model, without importing torch."""
 
 import hashlib
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,10 +9,16 @@ from lesion.core.errors import LesionError
 from lesion.core.seeds import digest
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M"
-PRECISIONS = ("auto", "float32", "bfloat16", "float16", "8bit")
+PRECISIONS = ("auto", "float32", "bfloat16", "float16", "8bit", "4bit")
+PRECISION_HELP = (
+    "How weights are stored; the arithmetic stays in float32. auto is float32 if that fits, else bfloat16. "
+    "bfloat16 and 8bit rank heads almost as float32 does; 4bit is a visibly different model."
+)
 GB = 1e9
 #: How the revision begins of a model that was handed over already loaded.
 IN_MEMORY = "memory-"
+#: The same for one that runs code of the user's, such as a hook. The rest of it is new each time.
+UNKNOWABLE = f"{IN_MEMORY}unknown-"
 _MODEL_FILES = {".json", ".safetensors", ".bin", ".model", ".tiktoken", ".txt"}
 
 
@@ -32,6 +39,12 @@ class ModelSpec:
             raise LesionError(f"No model was named. Give a hub id such as {DEFAULT_MODEL}, or a folder.")
         folder = local_folder(name)
         object.__setattr__(self, "name", str(folder) if folder else name)
+        revision = None if self.revision is None else str(self.revision).strip() or None
+        if revision and (not re.fullmatch(r"\w[\w./+@=,-]{0,199}", revision) or ".." in revision):
+            raise LesionError(
+                f"{revision!r} is no revision. Give a branch, a tag or a commit, such as step1000."
+            )
+        object.__setattr__(self, "revision", revision)
 
 
 @dataclass(frozen=True)
@@ -42,6 +55,11 @@ class Identity:
     revision: str
     precision: str
     parameters: int
+
+    @property
+    def storable(self) -> bool:
+        """Whether the same identity later means the same model, so that its results may be kept."""
+        return not self.revision.startswith(UNKNOWABLE)
 
 
 def local_folder(name: str) -> Path | None:
@@ -65,7 +83,10 @@ def folder_revision(folder: Path) -> str:
     return digest([(path.name, mark(path)) for path in files])[:40]
 
 
-def memory_needed(parameters: float, embeddings: float, precision: str) -> float:
-    """Bytes for the weights, and a tenth more plus 1 GB to work in. 8-bit keeps embeddings in float32."""
-    weights = {"float32": 4 * parameters, "8bit": parameters + 3 * embeddings}.get(precision, 2 * parameters)
-    return 1.1 * weights + GB
+def memory_needed(parameters: float, unquantised: float, precision: str) -> float:
+    """Bytes for the weights, and a tenth more plus 1 GB to work in.
+
+    8bit and 4bit keep the `unquantised` parameters, which are embeddings and experts, in 16 bits.
+    """
+    width = {"float32": 4, "8bit": 1, "4bit": 0.516}.get(precision, 2)  # NF4's scales add 0.127 bits
+    return 1.1 * (width * (parameters - unquantised) + max(width, 2) * unquantised) + GB

@@ -17,7 +17,7 @@ from lesion.core.model import hardware
 from lesion.core.model.card import Card
 from lesion.core.model.loading import describe, load
 from lesion.core.model.model import Model
-from lesion.core.model.spec import GB, ModelSpec, memory_needed
+from lesion.core.model.spec import GB, ModelSpec
 from lesion.core.runs.runner import Pending, Routine, compute
 
 _RETRIES = 3
@@ -50,7 +50,7 @@ class RayPool:
         gpus = 0 if card.device == "cpu" else int(ray.cluster_resources().get("GPU", 0))
         count = workers or gpus or sum(node["Alive"] for node in ray.nodes())
         share = gpus and (gpus // count or 1 / math.ceil(count / gpus))  # whole GPUs, or equal parts of one
-        need = count * memory_needed(card.identity.parameters, card.embeddings, card.identity.precision)
+        need = count * card.memory
         if local and need > (room := hardware.capacity(card.device)):
             raise LesionError(
                 f"{count} workers each hold the model, and need about {need / GB:.0f} GB of this machine's "

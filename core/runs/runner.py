@@ -52,12 +52,9 @@ def compute(model: Model, routine: Routine, arguments: dict[str, Any]) -> tuple[
     except (MemoryError, RuntimeError) as error:  # what a shard keeps between its batches cannot be halved
         if not hardware.out_of_memory(error):
             raise
-        raise LesionError(hardware.NO_ROOM) from None
+        raise LesionError(hardware.no_room(model.card.identity.precision)) from None
     if not all(np.isfinite(values).all() for values in arrays.values()):
-        raise LesionError(
-            f"A result overflowed in {model.card.identity.precision}. Choose bfloat16 or float32, which have "
-            "the widest range."
-        )
+        raise LesionError("A result overflowed. Check the model's weights, and any metric of your own.")
     return arrays, os.getpid()
 
 

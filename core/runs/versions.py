@@ -16,7 +16,14 @@ class Change(NamedTuple):
 
 
 #: Add to the end, and never remove one.
-CHANGES: tuple[Change, ...] = ()
+CHANGES: tuple[Change, ...] = (
+    Change(
+        None,
+        ("bfloat16", "float16", "8bit"),
+        "This run was made the old way, which rounded activations as well as weights. That finds the strongest "
+        "heads and scrambles the ranks of the others. Run it again to rank them all.",
+    ),
+)
 
 
 def changes_in(precision: str) -> list[Change]:

@@ -1,5 +1,8 @@
 """Running a study's stages into the store. The app, the command line and Python all come through here."""
 
+import atexit
+import shutil
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -7,12 +10,15 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from lesion.core.errors import LesionError
+from lesion.core.methods.metrics import OWN
 from lesion.core.model import loading
+from lesion.core.model.held import current
 from lesion.core.model.card import Card
 from lesion.core.model.lock import interruptible
 from lesion.core.model.model import Model
@@ -43,6 +49,20 @@ _LIBRARIES = (
 )
 
 
+_UNKEPT = (
+    "Your own code takes part (a hook, a module or a metric), and Lesion cannot know when it changes. So this "
+    "run is not in the store, and lasts until Python exits. Export it to keep it."
+)
+
+
+@cache
+def _unkept() -> Store:
+    """A store for results that no later call may be served. Their keys are new each time."""
+    folder = tempfile.mkdtemp(prefix="lesion-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Store(Path(folder))
+
+
 def run_study(
     settings: Settings,
     model: ModelSpec | Model,
@@ -58,8 +78,12 @@ def run_study(
     names, store, watcher = chosen_stages(settings, stages), store or Store(), watcher or Watcher()
     if workers is not None and (type(workers) is not int or workers < 1):
         raise LesionError(f"The setting workers is {workers!r}. It must be a whole number, at least 1.")
+    model = current(model) if isinstance(model, Model) else model
     held = model if isinstance(model, Model) else None
     spec = model.card.spec if isinstance(model, Model) else model
+    knowable = (not held or held.card.identity.storable) and not getattr(settings, "metric", "").startswith(OWN)
+    if not knowable:
+        store = _unkept()
     computed_by: set[int] = set()
 
     with ExitStack() as stack:
@@ -102,7 +126,7 @@ def run_study(
                 continue
             watcher.stage(name, number, len(names))
             began = time.monotonic()
-            study.notes.clear()
+            study.notes[:] = [] if knowable or number else [_UNKEPT]
             try:
                 tables = kind.stages[name].compute(study)
             except Unavailable as reason:

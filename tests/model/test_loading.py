@@ -3,26 +3,23 @@
 import json
 import shutil
 
-import httpx2
 import numpy as np
 import pytest
 import sentencepiece
 import tiktoken
 import tiny
 import torch
-from huggingface_hub import errors
+import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from lesion.core import LesionError, load_model
-from lesion.core.methods.attribution import importance
-from lesion.core.methods.patching import patch_to_logits
-from lesion.core.model import hardware, hub, legacy, loading, sizes
-from lesion.core.model.answers import Pair, Query
+from lesion.core.model import architectures, hardware, legacy, loading, sizes
 from lesion.core.model.batches import FINAL, record
 from lesion.core.model.families import FAMILIES
-from lesion.core.model.spec import ModelSpec
+from lesion.core.model.spec import PRECISIONS, ModelSpec
 from lesion.core.model.tokens import Tokens
+from lesion.core.model.units import Shape
 
 
 def test_every_listed_family_is_tested():
@@ -41,7 +38,7 @@ def test_auto_falls_back_and_a_refusal_says_what_would_fit():
     assert (choose("auto", 40), choose("auto", 24)) == ("float32", "bfloat16")
     with pytest.raises(LesionError, match=r"16\.4 GB in bfloat16.*would fit in 8bit"):
         choose("auto", 12)
-    with pytest.raises(LesionError, match="Even 8bit"):
+    with pytest.raises(LesionError, match="Even 4bit"):
         choose("float32", 4)
 
 
@@ -53,38 +50,70 @@ def test_a_model_too_large_is_refused_from_its_config_alone(tmp_path):
         loading.describe(ModelSpec(str(tmp_path)))
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2", "phi"])
-@pytest.mark.parametrize("precision", ["bfloat16", "float16", "8bit"])
-def test_low_precisions_follow_float32_with_gradients_too(folder_of, family, precision):
-    pairs = [Pair((n, 20, 30, 40), (n + 9, 21, 30, 40), (7,)) for n in range(1, 9)]
-    queries = [Query(pair.prompt, (7, 8)) for pair in pairs]
-    results = []
-    for model in (load_model(folder_of(family)), load_model(folder_of(family), precision=precision)):
-        patched = patch_to_logits(model, pairs, exact=model.shape.units("head"))
-        results.append([patched["change"], patched["estimate"], importance(model, queries)["importance"]])
-    for exact, low in zip(*results, strict=True):
-        assert low.dtype == np.float32
-        assert np.corrcoef(exact.ravel(), low.ravel())[0, 1] > 0.9
+@pytest.mark.parametrize("name", ["google/gemma-2-27b", "Qwen/Qwen2.5-32B"])
+def test_the_papers_largest_models_fit_24_gigabytes_in_4_bits(name):
+    size = sizes.LISTED[name]
+    assert hardware.choose_precision(name, "4bit", size.parameters, size.unquantised, 24e9) == "4bit"
+    with pytest.raises(LesionError, match="would fit in 4bit"):
+        hardware.choose_precision(name, "auto", size.parameters, size.unquantised, 24e9)
 
 
-def test_in_8_bit_a_result_does_not_depend_on_its_batch(folder_of):
-    model = load_model(folder_of("llama"), precision="8bit")
-    assert type(model.projection(0)).__name__ == "Linear8bitLt"
-    pairs = [Pair(tuple(range(n, 3 * n + 2)), tuple(range(n + 50, 2 * n + 53)), (7,)) for n in range(1, 8)]
-    itself = Pair((9, 8, 7, 6), (9, 8, 7, 6), (7,))
-    together = patch_to_logits(model, [*pairs, itself])["change"]
-    assert not together[-1].any()
-    assert together[:-1].any()
-    np.testing.assert_allclose(together[2], patch_to_logits(model, pairs[2:3])["change"][0], atol=1e-6)
+def test_experts_are_counted_as_never_quantised(folder_of):
+    model = load_model(folder_of("mixtral"), precision="8bit")
+    wide = sum(p.numel() for p in model.net.parameters() if p.dtype != torch.int8)
+    assert model.card.unquantised == sizes.size_of(folder_of("mixtral")).unquantised
+    assert model.card.unquantised == pytest.approx(wide, rel=0.01)  # norms and routers are the rest
 
 
-def test_an_unlisted_architecture_is_accepted_only_if_it_passes_the_self_check(tmp_path):
-    assert (
-        load_model(
-            tiny.save(tiny.random_net("gemma", num_key_value_heads=2), tmp_path / "gemma")
-        ).shape.layers
-        == 3
-    )
+def test_an_unlisted_architecture_is_accepted_if_it_passes_the_self_check(tmp_path):
+    assert load_model(tiny.save(tiny.random_net("gemma", num_key_value_heads=2), tmp_path)).shape.layers == 3
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("family", ["diffllama", "bitnet"])
+def test_heads_that_are_not_independent_are_refused_before_the_weights(tmp_path, family, precision):
+    tiny.save(tiny.random_net(family, num_key_value_heads=4), tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(LesionError, match="each head has its own columns"):
+        loading.describe(ModelSpec(str(tmp_path), precision))
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "8bit", "4bit"])
+def test_the_check_of_the_loaded_model_is_as_strict_in_every_precision(tmp_path, monkeypatch, precision):
+    monkeypatch.setattr(architectures, "tiny_copy", lambda *_: None)
+    with pytest.raises(LesionError, match="each head has its own columns"):
+        load_model(tiny.save(tiny.random_net("diffllama"), tmp_path), precision=precision)
+
+
+def test_the_tiny_copy_of_a_large_model_is_small_and_has_each_kind_of_layer():
+    config = AutoConfig.for_model("smollm3")  # 3B parameters; every fourth layer has no rotary
+    shape = Shape(36, 16, 128, 11008, 2048, 4096)
+    state = torch.get_rng_state()
+    net = architectures.tiny_copy(config, transformers.SmolLM3ForCausalLM, shape)
+    assert net.config.no_rope_layers == [1, 1, 1, 0]
+    assert net.num_parameters() < 5e6
+    assert config.num_hidden_layers == 36
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "olmo3"])
+def test_sliding_layers_do_not_limit_the_context(folder_of, family):
+    assert loading.describe(ModelSpec(folder_of(family))).shape.context == 160
+
+
+@pytest.mark.parametrize("way", ["saved", "saved under new names", "in memory"])
+def test_a_multimodal_gemma_3_gives_its_text_models_logits(tmp_path, way):
+    net, ids = tiny.multimodal_net(), tuple(range(3, 15))
+    if way == "in memory":
+        model = load_model(net, tiny.chat_tokenizer())
+    else:
+        tiny.save(net, tmp_path)
+        net.save_pretrained(tmp_path, save_original_format=way == "saved")
+        model = load_model(tmp_path)
+        assert sizes.size_of(str(tmp_path)).parameters == model.card.identity.parameters
+    with torch.no_grad():
+        ours = model.logits(record(model, [ids], [0], [])[FINAL])
+        torch.testing.assert_close(ours, net(torch.tensor([ids])).logits[0], atol=1e-4, rtol=0)
 
 
 @pytest.fixture(params=["qwen", "chatglm2"])
@@ -131,32 +160,11 @@ def test_the_chatglm2_tokenizer_equals_sentencepiece_after_its_opening(tmp_path)
     assert [list(ours.encode(text)) for text in TEXTS] == [opening + theirs.encode(text) for text in TEXTS]
 
 
-def response(status):
-    return httpx2.Response(status, request=httpx2.Request("GET", "http://127.0.0.1/"))
-
-
-@pytest.mark.parametrize(
-    ("error", "sentence"),
-    [
-        (errors.GatedRepoError("", response=response(403)), "is gated. Accept its terms.*hf auth login"),
-        (errors.RepositoryNotFoundError("", response=response(404)), "Check its spelling"),
-        (errors.LocalEntryNotFoundError(""), "hub cannot be reached"),
-    ],
-)
-def test_the_hubs_refusals_become_sentences(monkeypatch, error, sentence):
-    def refuse(*args, **kwargs):
-        raise error
-
-    monkeypatch.setattr(hub, "hf_hub_download", refuse)
-    for attempt in (load_model, sizes.size_of):
-        with pytest.raises(LesionError, match=sentence):
-            attempt("someone/model")
-
-
 @pytest.mark.parametrize(
     ("config", "sentence"),
     [
         ({"model_type": "bert"}, "not a decoder"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "not a decoder"),
         ({"model_type": "t5"}, "not a decoder"),
         ({"model_type": "novel"}, "never runs a model's own code"),
         ({"model_type": "opt"}, "cannot find the heads"),
@@ -186,6 +194,13 @@ def test_broken_folders_get_a_sentence(folder_of, tmp_path):
     (folder / "model.safetensors").write_bytes(b"cut short")
     with pytest.raises(LesionError, match="files are whole"):
         load_model(folder)
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(LesionError, match="has no weights"):
+        load_model(folder)
+    with pytest.raises(LesionError, match="only a model on the hub has revisions"):
+        loading.describe(ModelSpec(str(folder), revision="step1000"))
+    with pytest.raises(LesionError, match="is no revision"):
+        ModelSpec("a/b", revision="../main")
 
 
 def test_a_folders_size_is_read_without_loading_it(folder_of):

@@ -8,7 +8,6 @@ import torch
 
 from lesion.core import LesionError, ask, load_model
 from lesion.core.errors import Cancelled
-from lesion.core.model import hardware
 from lesion.core.model.answers import Query
 from lesion.core.model.lock import TurnLock, interruptible
 from lesion.core.model.packing import Row, pack
@@ -82,10 +81,16 @@ def test_a_job_can_be_stopped_between_batches(llama):
     assert len(score(llama, QUERIES).logprob) == len(QUERIES)
 
 
-def test_float16_overflow_stops_with_another_precision_to_try(folder_of):
-    model = load_model(folder_of("llama"), precision="float16")
-    with pytest.raises(LesionError, match=r"overflowed in float16. Choose bfloat16"):
-        score_under(model, QUERIES, [Intervention(frozenset([Unit("mlp", 1)]), "scale", factor=60000)])
+def test_float16_has_float32s_range_and_past_that_a_sentence(folder_of):
+    def scaled(precision, factor):
+        model = load_model(folder_of("llama"), precision=precision)
+        return score_under(
+            model, QUERIES, [Intervention(frozenset([Unit("mlp", 1)]), "scale", factor=factor)]
+        )
+
+    assert scaled("float16", 60000).logprob == pytest.approx(scaled("float32", 60000).logprob, abs=0.01)
+    with pytest.raises(LesionError, match=r"overflowed. Lower any scaling"):
+        scaled("float16", 3e38)
 
 
 @pytest.mark.parametrize(
@@ -105,24 +110,14 @@ def test_batches_halve_when_memory_runs_out_and_nothing_is_lost(llama, error):
 
     llama.layers[1].mlp.register_forward_pre_hook(allocate)
     assert score_under(llama, QUERIES, interventions).logprob == pytest.approx(expected, abs=1e-5)
-    assert llama.budget <= 30
     room[0] = 5
-    with pytest.raises(LesionError, match="smallest possible batch"):
+    with pytest.raises(LesionError, match="smallest possible batch, in float32. Choose bfloat16"):
         score(llama, QUERIES)
 
 
 def test_a_prompt_past_the_context_is_refused(llama):
     with pytest.raises(LesionError, match="at most 160"):
         ask("a " * 400, llama)
-
-
-def test_the_device_is_a_gpu_where_there_is_one(monkeypatch):
-    for gpus, mps, expected in ((2, False, "cuda"), (0, True, "mps"), (0, False, "cpu")):
-        monkeypatch.setattr(torch.cuda, "device_count", lambda gpus=gpus: gpus)
-        monkeypatch.setattr(torch.backends.mps, "is_available", lambda mps=mps: mps)
-        assert hardware.choose_device("auto") == expected
-    with pytest.raises(LesionError, match=r"no device 'cuda:1'. Choose auto, cpu"):
-        hardware.choose_device("cuda:1")
 
 
 def test_layers_under_accelerates_device_hooks_give_the_same_effects():

@@ -1,0 +1,50 @@
+"""LoRA adapters, through PEFT."""
+
+import re
+from typing import Any
+
+from lesion.core.errors import LesionError, first_line
+from lesion.core.model.hub import Source
+
+
+def require_lora(name: str, config: dict[str, Any]) -> None:
+    """Other kinds add tokens or switch on midway through a prompt, which our passes would leave out."""
+    kind = "activated LoRA" if config.get("alora_invocation_tokens") else config.get("peft_type")
+    if kind != "LORA":
+        raise LesionError(
+            f"{name} is an adapter of the kind {getattr(kind, 'value', kind)}, and Lesion reads only LoRA. If "
+            "PEFT can merge it, save the merged model and give that folder."
+        )
+    if config.get("task_type") not in (None, "CAUSAL_LM"):
+        raise LesionError(f"{name} was not trained to predict the next token. Choose a CAUSAL_LM adapter.")
+
+
+def applied(net: Any, adapter: Source, merge: bool) -> Any:
+    """A model with an adapter. Merge only into float32 weights: narrower ones would round its change away."""
+    from peft import PeftConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
+
+    config = PeftConfig.from_pretrained(str(adapter.folder))
+    weights = load_peft_weights(str(adapter.folder), device="cpu")
+    if any("language_model." in name for name in weights):  # of a multimodal model, whose text model this is
+        prefix = re.compile(r"model\.language_model\.|language_model\.model\.")
+        weights = {
+            prefix.sub("model.", name): weight for name, weight in weights.items() if prefix.search(name)
+        }
+        config.target_modules = {
+            name.removeprefix("base_model.model.").partition(".lora_")[0]
+            for name in weights
+            if ".lora_" in name
+        }
+    try:
+        adapted = get_peft_model(net, config)
+        report = set_peft_model_state_dict(adapted, weights)
+        problems = [f"it lacks {name}" for name in report.missing_keys if ".lora_" in name]
+        problems += [f"the model has no {name}" for name in report.unexpected_keys]
+    except (RuntimeError, ValueError) as error:
+        problems = [first_line(error)]
+    if problems:
+        raise LesionError(
+            f"The adapter {adapter.name} does not fit its base model ({problems[0]}). Merge it with PEFT's "
+            "merge_and_unload, save that model, and give its folder."
+        )
+    return adapted.merge_and_unload() if merge else adapted.get_base_model()

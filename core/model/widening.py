@@ -1,0 +1,153 @@
+"""Float32 arithmetic on weights that are stored in fewer bits.
+
+A weak head moves a logit by less than 16-bit or 8-bit activations round it. So a precision only says how
+weights are stored: each is widened to float32 for its own product, a block at a time, and dropped again.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+#: Gives a weight's rows in float32, one block after another.
+Blocks = Callable[[], Iterator[Tensor]]
+#: Weights in a block: few enough for a processor's cache, and on a GPU for little free memory.
+_CPU_BLOCK, _GPU_BLOCK = 2**22, 2**26
+_NARROW = (torch.bfloat16, torch.float16)
+
+
+def _block_rows(weight: Tensor) -> int:
+    return max(1, (_CPU_BLOCK if weight.is_cpu else _GPU_BLOCK) // weight.shape[1])
+
+
+class _Product(torch.autograd.Function):
+    """Autograd would keep every widened weight for the backward pass. This widens them again there."""
+
+    @staticmethod
+    def forward(context: Any, values: Tensor, blocks: Blocks) -> Tensor:
+        context.blocks = blocks
+        return torch.cat([functional.linear(values, block) for block in blocks()], dim=-1)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Any, None]:
+        total, start = 0, 0
+        for block in context.blocks():
+            total = total + gradient[..., start : start + len(block)] @ block
+            start += len(block)
+        return total, None
+
+
+def _linear(values: Tensor, blocks: Blocks, bias: Tensor | None) -> Tensor:
+    product = _Product.apply(values, blocks)
+    return product if bias is None else product + bias
+
+
+class _Call(NamedTuple):
+    """A linear layer's call on float32 values and a 16-bit weight."""
+
+    values: Float[Tensor, "*rows inputs"]
+    weight: Float[Tensor, "outputs inputs"]
+    bias: Tensor | None
+    stored: Tensor  # the weight as the module holds it
+
+
+def _narrow_call(func: Callable[..., Any], args: Any) -> _Call | None:
+    if func is functional.linear and len(args) > 1:
+        call = _Call(args[0], args[1], args[2] if len(args) > 2 else None, args[1])
+    elif func is torch.addmm and len(args) == 3:  # GPT-2's Conv1D
+        call = _Call(args[1], args[2].T, args[0], args[2])
+    else:
+        return None
+    return call if call.values.dtype == torch.float32 and call.weight.dtype in _NARROW else None
+
+
+def _wide(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype in _NARROW else value
+
+
+class Widened(TorchFunctionMode):
+    """Within this, and in this thread only, a model with 16-bit weights computes in float32."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if call := _narrow_call(func, args):
+            weight = call.weight.detach()
+            return _linear(call.values, lambda: map(_wide, weight.split(_block_rows(weight))), call.bias)
+        if func is functional.embedding:
+            return _wide(func(*args, **kwargs))
+        if func is functional.layer_norm or func is functional.rms_norm:
+            return func(*map(_wide, args), **{name: _wide(value) for name, value in kwargs.items()})
+        return func(*args, **kwargs)
+
+
+class Differences(TorchFunctionMode):
+    """Linear layers in bfloat16 that round a difference from a reference run, and not the value itself.
+
+    A layer's first call is its reference, and is exact. Later calls bring whole copies of those rows, and
+    get the reference's output + W × (input − the reference's input). Only that product is in bfloat16, so
+    the error is a small share of an effect, however small the effect is.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._references: dict[Tensor, tuple[Tensor, Tensor]] = {}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        call = _narrow_call(func, args)
+        # An expert's weight is a slice of a parameter, and its rows change with the routing.
+        if call is None or kwargs or not isinstance(call.stored, nn.Parameter):
+            return func(*args, **(kwargs or {}))
+        if call.stored not in self._references:
+            output = func(*args)
+            self._references[call.stored] = call.values.flatten(0, -2), output.flatten(0, -2).clone()
+            return output
+        inputs, outputs = self._references[call.stored]
+        copies = call.values.reshape(-1, *inputs.shape)
+        difference = torch.sub(copies, inputs, out=torch.empty_like(copies, dtype=call.weight.dtype))
+        change = functional.linear(difference, call.weight).float()
+        return change.add_(outputs).view(*call.values.shape[:-1], -1)
+
+
+class Quantised(nn.Module):
+    """Takes the place of one of bitsandbytes' linear layers: its stored weights, multiplied in float32.
+
+    Its own 8-bit product rounds the activations too, and its 4-bit one on a CPU rounds them to bfloat16.
+    """
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        self.in_features, self.out_features = layer.in_features, layer.out_features
+        self.weight, self.bias = layer.weight, layer.bias
+        if self.weight.dtype != torch.int8:
+            self.weight.quant_state.dtype = torch.float32  # what it is unpacked to
+
+    def blocks(self) -> Iterator[Tensor]:
+        from bitsandbytes.functional import dequantize_4bit
+
+        stored = self.weight.data
+        if stored.dtype == torch.int8:
+            rows = _block_rows(stored)
+            for block, largest in zip(stored.split(rows), self.weight.SCB.split(rows), strict=True):
+                yield block.float().mul_(largest[:, None] / 127)
+        else:
+            yield dequantize_4bit(stored, self.weight.quant_state)
+
+    def forward(self, values: Tensor) -> Tensor:
+        return _linear(values.to(self.weight.device), self.blocks, self.bias)
+
+
+def multiply_in_float(net: nn.Module) -> None:
+    """Replace all of bitsandbytes' layers in a model."""
+    from bitsandbytes.nn import Linear4bit, Linear8bitLt
+
+    for name, module in list(net.named_modules()):
+        if isinstance(module, Linear4bit | Linear8bitLt):
+            net.set_submodule(name, Quantised(module))

@@ -1,0 +1,96 @@
+"""LoRA adapters, against the model that PEFT merges."""
+
+import json
+
+import peft
+import pytest
+import tiny
+import torch
+
+from lesion.core import LesionError, load_model
+from lesion.core.methods.patching import patch_to_logits
+from lesion.core.model import held, kernels, loading, sizes
+from lesion.core.model.answers import Pair
+from lesion.core.model.spec import ModelSpec
+
+PAIRS = [Pair((n, 20, 30, 40), (n + 9, 21, 30, 40), (7,)) for n in range(1, 4)]
+
+
+def effects(model):
+    return patch_to_logits(model, PAIRS)["change"]
+
+
+@pytest.mark.parametrize(
+    ("precision", "error"), [("float32", 1e-5), ("bfloat16", 0.03), ("8bit", 0.06), ("4bit", 0.5)]
+)
+def test_an_adapters_folder_equals_the_merged_model(folder_of, llama, tmp_path, precision, error):
+    adapted = tiny.with_lora(folder_of("llama"))
+    adapted.save_pretrained(tmp_path)
+    model = load_model(tmp_path, precision=precision)
+    expected = effects(load_model(adapted.merge_and_unload(), tiny.chat_tokenizer()))
+
+    def distance(found):
+        return torch.tensor(found - expected).norm() / torch.tensor(expected).norm()
+
+    assert distance(effects(model)) < error < distance(effects(llama))
+    assert model.card.identity.name == str(tmp_path)
+    assert sizes.size_of(str(tmp_path)) == sizes.size_of(folder_of("llama"))
+
+
+def test_an_adapter_of_a_multimodal_model_applies_to_its_text_model(tmp_path):
+    adapted = tiny.with_lora(tiny.save(tiny.multimodal_net(), tmp_path / "base"))
+    adapted.save_pretrained(tmp_path / "adapter")
+    expected = effects(load_model(adapted.merge_and_unload(), tiny.chat_tokenizer()))
+    assert effects(load_model(tmp_path / "adapter")) == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_peft_model_in_memory_equals_the_merged_model_and_is_left_unmerged(folder_of, llama):
+    adapted = tiny.with_lora(folder_of("llama"))
+    model = load_model(adapted, tiny.chat_tokenizer())
+    found, matrix = effects(model), kernels.matrix(model.projection(1))
+    assert model.card.identity.storable
+    with adapted.disable_adapter():
+        without = held.current(model)
+        assert without.card.identity != model.card.identity
+        assert effects(without) == pytest.approx(effects(llama), abs=1e-5)
+    merged = load_model(adapted.merge_and_unload(), tiny.chat_tokenizer())
+    assert found == pytest.approx(effects(merged), abs=1e-5)
+    torch.testing.assert_close(matrix, merged.projection(1).weight)
+
+
+def test_a_run_is_tied_to_the_adapter_and_to_its_base(tmp_path):
+    base = tiny.save(tiny.random_net("llama"), tmp_path / "base")
+    tiny.with_lora(base).save_pretrained(tmp_path / "adapter")
+    spec = ModelSpec(str(tmp_path / "adapter"))
+    card = loading.describe(spec)
+    assert loading.describe(card.spec).identity == card.identity
+    tiny.save(tiny.random_net("llama", rms_norm_eps=0.1), base)
+    assert loading.describe(spec).identity != card.identity
+    with pytest.raises(LesionError, match=r"is an adapter on .* have changed"):
+        loading.describe(card.spec)
+
+
+@pytest.mark.parametrize(
+    ("change", "sentence"),
+    [
+        ({"peft_type": "PREFIX_TUNING"}, "PREFIX_TUNING, and Lesion reads only LoRA"),
+        ({"task_type": "SEQ_CLS"}, "not trained to predict the next token"),
+        ({"base_model_name_or_path": None}, "names no base model"),
+        ({"base_model_name_or_path": "/moved/away"}, "adapter on /moved/away.*neither a folder"),
+        ({"r": 3}, "does not fit its base model"),
+        ({"target_modules": ["o_proj", "k_proj"]}, "does not fit its base model .it lacks"),
+        ({"target_modules": ["o_proj"]}, "does not fit its base model .the model has no"),
+    ],
+)
+def test_an_adapter_that_cannot_be_applied_whole_is_refused(folder_of, tmp_path, change, sentence):
+    tiny.with_lora(folder_of("llama")).save_pretrained(tmp_path)
+    config = tmp_path / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(LesionError, match=sentence):
+        load_model(tmp_path)
+
+
+def test_prompt_tuning_in_memory_is_refused():
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    with pytest.raises(LesionError, match="kind PROMPT_TUNING"):
+        load_model(peft.get_peft_model(tiny.random_net("llama"), config).eval(), tiny.chat_tokenizer())

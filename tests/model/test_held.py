@@ -1,0 +1,114 @@
+"""A model that the user holds, and changes after handing it over."""
+
+import pytest
+import tiny
+import torch
+
+from lesion.core import LesionError, ask, load_model
+from lesion.core.methods.patching import patch_to_logits
+from lesion.core.model import held
+from lesion.core.model.answers import Pair
+
+PAIRS = [Pair((1, 2, 3), (4, 5, 3), (6,))]
+
+
+@pytest.fixture
+def net():
+    return tiny.random_net("llama")
+
+
+@pytest.fixture
+def model(net):
+    return load_model(net, tiny.chat_tokenizer())
+
+
+class Doubled(torch.nn.SiLU):
+    def forward(self, values):
+        return 2 * super().forward(values)
+
+
+KNOWABLE = {
+    "weights": lambda net: net.model.layers[1].mlp.up_proj.weight.data.mul_(2),
+    "a buffer": lambda net: net.model.rotary_emb.inv_freq.mul_(2),
+    "an attribute": lambda net: setattr(net.model.layers[1].self_attn, "scaling", 2.0),
+    "a module of torch's": lambda net: setattr(net.model.layers[1].mlp, "act_fn", torch.nn.Tanh().eval()),
+    "the precision": lambda net: net.bfloat16(),
+}
+UNKNOWABLE = {
+    "a hook": lambda net: net.model.layers[1].mlp.register_forward_hook(lambda _, args, out: 2 * out),
+    "a hook before": lambda net: net.model.layers[1].mlp.register_forward_pre_hook(
+        lambda _, args: 2 * args[0]
+    ),
+    "a patched forward": lambda net: setattr(net.model.layers[1].mlp, "forward", lambda values: values),
+    "a module of the user's": lambda net: setattr(net.model.layers[1].mlp, "act_fn", Doubled().eval()),
+}
+
+
+@pytest.mark.parametrize("change", KNOWABLE | UNKNOWABLE)
+def test_a_changed_model_has_another_identity(net, model, change):
+    before = patch_to_logits(model, PAIRS)["change"]
+    (KNOWABLE | UNKNOWABLE)[change](net)
+    now = held.current(model)
+    assert now.card.identity != model.card.identity
+    assert abs(patch_to_logits(now, PAIRS)["change"] - before).max() > 1e-4
+    assert now.card.identity.storable == (change in KNOWABLE)
+    assert (held.current(now).card.identity == now.card.identity) == (change in KNOWABLE)
+
+
+def test_a_hook_on_every_module_and_a_patched_class_are_seen(net, model, monkeypatch):
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert not held.current(model).card.identity.storable
+    assert held.current(model) is model
+    monkeypatch.setattr(type(net.model.layers[0].mlp), "forward", lambda self, values: values)
+    assert not held.current(model).card.identity.storable
+
+
+def test_using_a_model_does_not_change_its_identity(net, model):
+    patch_to_logits(model, PAIRS, exact=2)
+    net(torch.tensor([[1, 2]]), output_hidden_states=True)
+    net.generate(torch.tensor([[1, 2]]), max_new_tokens=1)
+    assert held.current(model) is model
+    assert load_model(tiny.random_net("llama"), tiny.chat_tokenizer()).card.identity == model.card.identity
+    assert load_model(net, tiny.chat_tokenizer(bos=False)).card.identity != model.card.identity
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_no_family_is_taken_for_the_users_own_code(family):
+    assert not held._runs_own_code(tiny.random_net(family))
+
+
+def test_a_hook_that_our_passes_would_misapply_is_refused(net, model):
+    def steer_last_token(_, args, output):
+        output[:, -1] += 1
+
+    with net.model.layers[1].mlp.register_forward_hook(steer_last_token):
+        with pytest.raises(LesionError, match="treat every token alike"):
+            held.current(model)
+    with net.model.layers[0].register_forward_pre_hook(lambda _, args: (2 * args[0],)):
+        with pytest.raises(LesionError, match="hook an MLP or a projection"):
+            held.current(model)
+
+
+def test_training_mode_is_refused_even_in_one_module():
+    net = tiny.random_net("gpt2")
+    model = load_model(net, tiny.chat_tokenizer())
+    expected = ask("Snow is", model)
+    net.transformer.h[1].mlp.train()
+    for attempt in (lambda: ask("Snow is", model), lambda: held.current(model)):
+        with pytest.raises(LesionError, match=r"training mode.*model\.eval\(\)"):
+            attempt()
+    net.eval()
+    assert ask("Snow is", model).equals(expected)
+
+
+def test_a_model_loaded_by_name_in_inference_mode_has_gradients(folder_of, llama):
+    with torch.inference_mode():
+        model, users_own = load_model(folder_of("llama")), tiny.random_net("llama")
+    estimates = [patch_to_logits(each, PAIRS, exact=1)["estimate"] for each in (model, llama)]
+    assert (estimates[0] == estimates[1]).all()
+    with pytest.raises(LesionError, match="Load it outside that mode"):
+        patch_to_logits(load_model(users_own, tiny.chat_tokenizer()), PAIRS, exact=1)
+
+
+def test_two_handles_to_one_model_take_turns(net, model):
+    assert load_model(net, tiny.chat_tokenizer()).lock is model.lock
