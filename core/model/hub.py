@@ -7,7 +7,7 @@ request, and keeps its commit when the hub has a newer one.
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -104,6 +104,18 @@ def explained(name: str, state: str = "is not downloaded") -> Iterator[None]:
         raise LesionError(_explain(name, error, state)) from error
 
 
+def _download(name: str, filename: str, revision: str | None) -> str | None:
+    """A file's path, or `None` if the model has no such file."""
+    try:
+        return str(hf_hub_download(name, filename, revision=revision))
+    except errors.EntryNotFoundError as error:
+        # A mirror answers a bare 404, which the library takes for a broken connection.
+        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+        if response is None or response.status_code != 404:
+            raise
+        return None
+
+
 def _read(path: Path) -> dict[str, Any]:
     return json.loads(path.read_text(encoding="utf-8"))
 
@@ -150,8 +162,7 @@ class Source:
             return path.is_file()
         # The cache also remembers which files a commit does not have.
         if try_to_load_from_cache(self.name, filename, revision=self.revision) is None:
-            with suppress(errors.RemoteEntryNotFoundError):
-                hf_hub_download(self.name, filename, revision=self.revision)
+            _download(self.name, filename, self.revision)
         return path.is_file()
 
     def fetch(self, filename: str) -> Path:
@@ -200,10 +211,7 @@ def _locate(name: str, revision: str | None, download: bool) -> Source | None:
     cached = [try_to_load_from_cache(name, file, revision=revision) for file in (_CONFIG, _ADAPTER_CONFIG)]
     path = next((path for path in cached if isinstance(path, str)), None)
     if path is None and download:
-        try:
-            path = hf_hub_download(name, _CONFIG, revision=revision)
-        except errors.RemoteEntryNotFoundError:
-            path = hf_hub_download(name, _ADAPTER_CONFIG, revision=revision)
+        path = _download(name, _CONFIG, revision) or hf_hub_download(name, _ADAPTER_CONFIG, revision=revision)
     return Source(name, Path(path).parent.name, Path(path).parent) if path else None
 
 
