@@ -5,28 +5,37 @@ from typing import Any
 
 import altair as alt
 
-from lesion.core.charts import pair_figures, plots, typo_figures
+from lesion.core.charts import contrasts, pair_figures, plots, typo_figures
 from lesion.core.charts.figure import Figure, View, collector
 from lesion.core.charts.style import Chart
+from lesion.core.methods.metrics import metric_of
+from lesion.core.methods.replacing import ablation_words
 from lesion.core.runs.run import Run, Tables
 
 _COMMON: dict[str, Figure] = {}
 
 
-@collector(_COMMON)("set")
-def named_set(view: View) -> Chart:
-    """A saved set of units, ablated as this study ablates, on all of its samples."""
-    names = {
-        "none": "nothing out",
-        "top": "the set out",
-        "random": "random units out",
-        "matched": "layer-matched units out",
-    }
-    table = view["set"].assign(choice=view["set"]["choice"].map(names))
-    colour = "input" if table["input"].nunique() > 1 else None
-    return plots.dots(
-        table, "accuracy", "choice", "A saved set against its controls", "accuracy", colour=colour
-    )
+@collector(_COMMON)("set", ablates=True)
+def named_set(view: View) -> Chart | dict[str, Chart]:
+    """A set of units that the user chose, beside random sets and sets with as many units in each layer, on all of
+    the run's samples."""
+    only = view.settings.get("keep_only")
+    title = "Keeping only a chosen set" if only else "Ablating a chosen set"
+    panels = {}
+    if "set_tests" in view.tables:
+        panels = contrasts.against_draws(view.tables, "set", title, _set_name(view.settings["units"]))
+    inputs = view["set"]["input"].nunique() > 1
+    if inputs or not panels:
+        names = {"none": "nothing out", "top": "the set", "random": "random", "matched": "layer-matched"}
+        table = view["set"].assign(condition=view["set"]["choice"].map(names))
+        tint: dict[str, Any] = {"colour": "input"} if inputs else {"meaning": "choice"}
+        panels["inputs"] = plots.dots(table, "accuracy", "condition", title, "accuracy", **tint)
+    return panels
+
+
+def _set_name(units: str) -> str:
+    names = units.split(",")
+    return ", ".join(names) if len(names) <= 4 else f"{names[0]} and {len(names) - 1} more"
 
 
 def catalogue(study: str) -> dict[str, Figure]:
@@ -52,3 +61,33 @@ def figures(run: Run) -> dict[str, Chart]:
     settings = run.record["settings"]
     drawn = {name: draw(figure, run, settings) for name, figure in catalogue(run.study).items()}
     return {name: whole(panels) for name, panels in drawn.items() if panels}
+
+
+def captions(run: Run) -> dict[str, str]:
+    """For each of a run's figures, a caption that needs no page around it."""
+    record, made = run.record, {}
+    settings, model = record["settings"], record["model"]
+    for name, figure in catalogue(run.study).items():
+        if not all(table in run for table in figure.tables):
+            continue
+        parts = [figure.about]
+        if figure.ablates:
+            parts.append(f"An ablated unit is {ablation_words(run.study, settings)}.")
+        elif "effect" in run[figure.tables[0]]:
+            parts.append(_metric_words(settings))
+        parts.append(f"The model is {model['name']}, in {model['precision']}.")
+        if figure.paper:
+            parts.append(f"After {figure.after} of {figure.paper.full}")
+        made[name] = " ".join(parts)
+    return made
+
+
+def _metric_words(settings: dict[str, Any]) -> str:
+    metric = metric_of(settings["metric"])
+    patched = (
+        "the prompt's value goes into the counterfactual"
+        if settings["reverse"]
+        else "the counterfactual's value goes into the prompt"
+    )
+    scale = ", as a share of its unpatched mean" if metric.relative else ""
+    return f"Here {patched}, and an effect is the {metric.axis}{scale}."

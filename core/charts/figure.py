@@ -1,12 +1,13 @@
-"""What a figure is: the tables it needs, a line of help, and a function that draws it."""
+"""What a figure is: the tables it needs, what it shows, and a function that draws it."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from lesion.core.charts.style import Chart, unit_names
+from lesion.core.methods.metrics import metric_of
 from lesion.core.runs.run import Tables
 
 
@@ -27,13 +28,19 @@ class View:
 
     @property
     def measure(self) -> str:
-        names = {"logit": "logit", "logit-diff": "logit difference", "logprob": "log-probability (nats)"}
-        return f"change of the answer's {names[self.settings['metric']]}"
+        return metric_of(self.settings["metric"]).axis
 
 
 def effect_form(settings: dict[str, Any], fine: bool = False) -> str:
-    """How effects are written: as percentages, or raw for log-probability. `fine` adds two digits."""
-    return f".{3 + 2 * fine}f" if settings["metric"] == "logprob" else f".{1 + 2 * fine}%"
+    """How effects are written: as percentages if the metric is relative. `fine` adds two digits."""
+    return metric_of(settings["metric"]).form(fine)
+
+
+class Paper(NamedTuple):
+    """How a paper is named beside a chart, and in a caption that stands alone."""
+
+    short: str
+    full: str
 
 
 Draw = Callable[[View], Chart | dict[str, Chart]]
@@ -41,20 +48,36 @@ Draw = Callable[[View], Chart | dict[str, Chart]]
 
 @dataclass(frozen=True)
 class Figure:
-    """The first of `tables` is the one that it shows."""
+    """The first of `tables` is the one that it shows. `after` is the place in `paper` that it follows."""
 
     tables: tuple[str, ...]
-    help: str
+    about: str
     draw: Draw
     clickable: bool
+    #: Whether it shows ablations, so that its caption must say of which kind.
+    ablates: bool = False
+    after: str = ""
+    paper: Paper | None = None
+
+    @property
+    def help(self) -> str:
+        """What goes under it on a page."""
+        return f"{self.about} After {self.after} of {self.paper.short}" if self.paper else self.about
 
 
-def collector(figures: dict[str, Figure]) -> Callable[..., Callable[[Draw], Draw]]:
-    """A decorator that lists a function as a figure under its name, with its docstring as the help."""
+def collector(
+    figures: dict[str, Figure], paper: Paper | None = None
+) -> Callable[..., Callable[[Draw], Draw]]:
+    """A decorator that lists a function as a figure under its name, with its docstring for what it shows."""
 
-    def figure(*tables: str, clickable: bool = False) -> Callable[[Draw], Draw]:
+    def figure(
+        *tables: str, clickable: bool = False, ablates: bool = False, after: str = ""
+    ) -> Callable[[Draw], Draw]:
         def add(draw: Draw) -> Draw:
-            figures[draw.__name__] = Figure(tables, " ".join((draw.__doc__ or "").split()), draw, clickable)
+            about = " ".join((draw.__doc__ or "").split())
+            figures[draw.__name__] = Figure(
+                tables, about, draw, clickable, ablates, after, paper if after else None
+            )
             return draw
 
         return add

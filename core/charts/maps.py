@@ -9,8 +9,22 @@ from lesion.core.charts import style
 from lesion.core.charts.style import WIDTH, Chart
 
 
-def _hover(table: pd.DataFrame) -> str:
-    return "hover for 95% intervals" if table["low"].notna().any() else "no intervals"
+def _layers() -> alt.X:
+    return alt.X("layer:O", axis=_numbers())
+
+
+def _numbers() -> alt.Axis:
+    return alt.Axis(labelAngle=0, labelOverlap="parity", labelSeparation=3, labelFlush=False)
+
+
+def _exact(base: Chart) -> Chart:
+    """A dot on each cell that is not an estimate, light and dark so that it shows on any colour."""
+    dots = base.mark_circle(size=12, color="#222222", stroke="white", strokeWidth=0.5, opacity=1)
+    return dots.transform_filter("datum.basis == 'exact'")
+
+
+def _basis(table: pd.DataFrame) -> pd.Series:
+    return table["exact"].map({True: "exact", False: "estimate, no interval"})
 
 
 def head_map(
@@ -31,11 +45,10 @@ def head_map(
     data = table.assign(unit=style.unit_names(table))
     estimated = "exact" in data and not data["exact"].all()
     if estimated:
-        data["basis"] = data["exact"].map({True: "exact", False: "estimate, no interval"})
-    columns = ["unit", value, "low", "high", *(["basis"] * estimated)]
+        data["basis"] = _basis(data)
+    columns = ["unit", value, "low", "high", *(["basis"] if estimated else [])]
     data = data[["layer", "head", *columns]].assign(off=data["unit"].isin(off or ()))
-    axis = alt.Axis(labelAngle=0, labelOverlap="parity", labelSeparation=3, labelFlush=False)
-    base = alt.Chart(data).encode(x=alt.X("layer:O", axis=axis), y=alt.Y("head:O", axis=axis))
+    base = alt.Chart(data).encode(x=_layers(), y=alt.Y("head:O", axis=_numbers()))
     colour = style.diverging(value, limit or float(data[value].abs().max()), legend, form)
     cells = base.mark_rect(
         stroke="#80808030", strokeWidth=0.5, cursor="pointer" if off is not None else "default"
@@ -45,14 +58,12 @@ def head_map(
     )
     layers = [cells if off is None else cells.add_params(style.picker())]
     if estimated:
-        layers.append(
-            base.mark_square(size=6, color="#222222", opacity=0.8).transform_filter("datum.basis == 'exact'")
-        )
+        layers.append(_exact(base))
     if off:
         layers.append(
             base.mark_rect(filled=False, stroke=style.OFF, strokeWidth=3).transform_filter("datum.off")
         )
-    note = _hover(table) + ("; dotted heads are exact, the rest estimates" if estimated else "")
+    note = "dotted cells are exact, the rest estimates" if estimated else ""
     return alt.layer(*layers).properties(
         title=style.counted(title, table["n"], note), width=WIDTH, height=height
     )
@@ -79,15 +90,12 @@ def head_maps(
 
 def neuron_grid(table: pd.DataFrame) -> Chart:
     """One neuron's activation at the last token, for every A and B."""
-    title = alt.Title(
-        f"{style.unit_names(table).iloc[0]} over A × B",
-        subtitle=f"one prompt a cell, such as “{table['prompt'].iloc[0]}”",
-        anchor="start",
-        subtitleColor=style.NEUTRAL,
-        fontSize=14,
-    )
+    example = f"one prompt a cell, such as “{table['prompt'].iloc[0]}”"
+    title = style.heading(f"{style.unit_names(table).iloc[0]} over A × B", example)
     return (
-        alt.Chart(table[["a", "b", "prompt", "activation"]], title=title, width=300, height=300)
+        alt.Chart(
+            table[["a", "b", "prompt", "activation"]], title=title, width=alt.Step(23), height=alt.Step(23)
+        )
         .mark_rect()
         .encode(
             x=alt.X("a:O", title="A", axis=alt.Axis(labelAngle=0)),
@@ -98,27 +106,42 @@ def neuron_grid(table: pd.DataFrame) -> Chart:
     )
 
 
-def position_map(table: pd.DataFrame, title: str, form: str) -> Chart:
-    """Layers × positions, with the tokens of one example as labels."""
-    data = table.assign(token=style.positioned(table["position"], table["token"]))
-    columns = ["token", "layer", "effect", "low", "high", "n"]
-    heading = style.counted(title, table["n"], _hover(table))
-    return (
-        alt.Chart(
-            data[[*columns, "position"]], title=heading, width=WIDTH, height=18 * data["token"].nunique() + 30
-        )
-        .mark_rect()
-        .encode(
-            x=alt.X("layer:O", axis=alt.Axis(labelAngle=0, labelOverlap="parity")),
-            y=alt.Y(
-                "token:N",
-                sort=alt.EncodingSortField("position", op="min"),
-                title=None,
-                axis=alt.Axis(labelOverlap=False),
-            ),
-            color=style.diverging("effect", float(data["effect"].abs().max()), "effect", form),
-            tooltip=style.tooltips(
-                data, columns, ".2%" if form.endswith("%") else ".4f", ("effect", "low", "high")
-            ),
-        )
+def position_map(
+    table: pd.DataFrame, title: str, form: str, off: Collection[str] | None = None, limit: float | None = None
+) -> Chart:
+    """Layers × positions: named ones in their order, or numbered ones with one example's tokens as labels.
+
+    With `off`, the rows have a `unit`, which can be clicked.
+    """
+    data = table.assign(
+        at=style.positioned(table["position"], table["token"]) if "token" in table else table["position"]
     )
+    estimated = "exact" in data and not data["exact"].all()
+    if estimated:
+        data["basis"] = _basis(data)
+    columns = [
+        name for name in ("unit", "at", "layer", "effect", "low", "high", "basis", "n") if name in data
+    ]
+    order = list(dict.fromkeys(data["at"]))
+    base = alt.Chart(data[columns].assign(off=data["unit"].isin(off) if off else False)).encode(
+        x=_layers(),
+        y=alt.Y("at:N", scale=alt.Scale(domain=order), title=None, axis=alt.Axis(labelOverlap=False)),
+    )
+    cells = base.mark_rect(stroke="#80808030", strokeWidth=0.5).encode(
+        color=style.diverging("effect", limit or float(data["effect"].abs().max()), "effect", form),
+        tooltip=style.tooltips(
+            data, columns, ".2%" if form.endswith("%") else ".4f", ("effect", "low", "high")
+        ),
+    )
+    layers = [
+        cells if off is None else cells.add_params(style.picker()),
+        *([_exact(base)] if estimated else []),
+    ]
+    if off:
+        layers.append(
+            base.mark_rect(filled=False, stroke=style.OFF, strokeWidth=3).transform_filter("datum.off")
+        )
+    heading = style.counted(
+        title, table["n"], "dotted cells are exact, the rest estimates" if estimated else ""
+    )
+    return alt.layer(*layers).properties(title=heading, width=WIDTH, height=23 * len(order))

@@ -1,15 +1,15 @@
-"""The figures of arithmetic and of the user's own pairs. Figure numbers are the addition paper's."""
+"""The figures of arithmetic and of the user's own pairs."""
 
 import pandas as pd
 
 from lesion.core.charts import circuit as drawing
-from lesion.core.charts import maps, plots, tokens
+from lesion.core.charts import contrasts, maps, plots, published, tokens
 from lesion.core.charts.figure import Figure, View, collector, of_first, strongest
 from lesion.core.charts.style import Chart, unit_names
 from lesion.core.studies.tables import labelled
 
 FIGURES: dict[str, Figure] = {}
-figure = collector(FIGURES)
+figure = collector(FIGURES, published.ADDITION_PAPER)
 
 CHOICES = {
     "none": "nothing out",
@@ -19,11 +19,15 @@ CHOICES = {
 }
 
 
-@figure("heads", clickable=True)
+def _named(table: pd.DataFrame) -> pd.DataFrame:
+    return table.assign(condition=table["choice"].map(CHOICES))
+
+
+@figure("heads", clickable=True, after="Figure 3")
 def heads(view: View) -> Chart:
-    """A head's effect is how the answer's score changes when that head alone takes its value from the
-    counterfactual, with the other heads frozen. Red heads carry the answer. A raw logit has an arbitrary
-    offset, so its percentages do not compare across models."""
+    """A head's effect is the change of the metric when that head alone takes its value from the other prompt
+    of a pair, with the other heads frozen. Red heads lower the metric, and blue ones raise it. A raw logit
+    has an arbitrary offset, so its percentages do not compare across models."""
     target = view.settings.get("receiver") or "the logits"
     return maps.head_map(
         view["heads"], "effect", f"Path patching from each head to {target}", "effect", view.form, view.off
@@ -32,14 +36,16 @@ def heads(view: View) -> Chart:
 
 @figure("heads", clickable=True)
 def strongest_heads(view: View) -> Chart:
-    """The heads with the largest effects, of either sign."""
+    """The heads with the largest path-patching effects, of either sign. They were picked on these samples,
+    and their intervals do not allow for that."""
     rows = strongest(view["heads"], "effect", 12)
     return plots.dots(rows, "effect", "unit", "The strongest heads", view.measure, view.form, off=view.off)
 
 
 @figure("heads_by_template", "heads", clickable=True)
 def heads_by_template(view: View) -> Chart:
-    """Samples of one template are not independent, so an effect should hold in many templates."""
+    """The path-patching effects of the two strongest heads, within each template that has samples. Samples of
+    one template are not independent, so an effect should hold in many."""
     table, top = view["heads_by_template"], strongest(view["heads"], "effect", 2)["unit"]
     rows = table.assign(unit=unit_names(table)).query("unit in @top", local_dict={"top": list(top)})
     rows = rows.sort_values("template", kind="stable")
@@ -55,9 +61,9 @@ def heads_by_template(view: View) -> Chart:
     )
 
 
-@figure("predictions")
+@figure("predictions", after="Figure 1")
 def predictions(view: View) -> Chart:
-    """What the intact model says after a prompt, and after its counterfactual (Figure 1)."""
+    """The intact model's five likeliest next tokens after a prompt, and after its counterfactual."""
     return tokens.top_tokens(view["predictions"], "Prompts and their counterfactuals")
 
 
@@ -81,55 +87,70 @@ def templates(view: View) -> Chart:
     )
 
 
-@figure("knockout")
+@figure("knockout", ablates=True, after="Figure 6a")
 def knockout(view: View) -> Chart:
-    """A knocked-out head is given its mean value over the counterfactuals. The heads were ranked on other
-    prompts than these (Figure 6a)."""
-    names = {"effect": "top k out", "random": "random k out", "keep": "only top k kept"}
-    table = view["knockout"].assign(order=view["knockout"]["order"].map(names))
+    """Accuracy with the k heads that help the answer most knocked out, with k random heads out, and with all
+    but the top k out. The heads were ranked on other prompts than these."""
+
+    def named(table: pd.DataFrame) -> pd.DataFrame:
+        names = {"effect": "top k out", "random": "random k out", "keep": "only top k kept"}
+        return table.assign(curve=table["order"].map(names), choice=table["order"].replace("effect", "top"))
+
     return plots.curves(
-        table,
+        named(view["knockout"]),
         "k",
         "accuracy",
         "Accuracy as heads are knocked out",
         ("heads, k", "held-out accuracy"),
-        colour="order",
+        colour="curve",
+        meaning="choice",
+        draws=named(view["knockout_draws"]).query("order == 'random'"),
     )
 
 
-@figure("knockout_controls")
-def knockout_controls(view: View) -> Chart:
-    """Layer-matched heads are other heads from the same layers as the key heads."""
-    table = view["knockout_controls"].assign(choice=view["knockout_controls"]["choice"].map(CHOICES))
-    return plots.dots(
-        table, "accuracy", "choice", f"Knocking out {table['k'].iloc[0]} heads", "held-out accuracy"
-    )
+@figure("knockout_controls", ablates=True)
+def knockout_controls(view: View) -> Chart | dict[str, Chart]:
+    """The key heads knocked out on held-out prompts, beside random sets of heads and sets with as many in
+    each layer."""
+    table = _named(view["knockout_controls"])
+    title = f"Knocking out {table['k'].iloc[0]} heads"
+    if "knockout_tests" in view.tables:
+        return contrasts.against_draws(view.tables, "knockout", title, "key heads")
+    return plots.dots(table, "accuracy", "condition", title, "held-out accuracy", meaning="choice")
 
 
-@figure("knockout_tokens")
+@figure("knockout_tokens", ablates=True, after="Figure 7")
 def knockout_tokens(view: View) -> Chart:
-    """The five likeliest next tokens, before and after the key heads are knocked out (Figure 7)."""
+    """The five likeliest next tokens, before and after the key heads are knocked out."""
     return tokens.top_tokens(view["knockout_tokens"], "Before and after the knockout")
 
 
-@figure("unrelated")
+@figure("unrelated", ablates=True)
 def unrelated(view: View) -> Chart:
-    """The same knockouts on prose that has nothing to do with the task. Heads that are specific to the task
-    cost no more here than their controls."""
-    table = view["unrelated"].assign(choice=view["unrelated"]["choice"].map(CHOICES))
+    """The key heads and their controls knocked out on model-written prose that has nothing to do with the
+    task, a token at a time. Heads that are specific to the task cost no more here than their controls."""
+    if "unrelated_tests" in view.tables:
+        return contrasts.against_draws(view.tables, "unrelated", "On unrelated text", "key heads")["logprob"]
+    axis = "added loss a token (nats)"
     return plots.dots(
-        table, "loss", "choice", "The cost on unrelated text", "added loss a token (nats)", ".2f"
+        _named(view["unrelated"]), "loss", "condition", "On unrelated text", axis, ".2f", meaning="choice"
     )
 
 
-@figure("circuit")
+@figure("circuit", ablates=True)
 def smallest_set(view: View) -> Chart:
-    """Every head outside the set is knocked out. The set comes from pruning on the finding half, so
-    held-out accuracy can fall short of the share that was asked for."""
-    table = view["circuit"]
+    """Every head outside a set is knocked out. The set comes from pruning on other prompts, so held-out
+    accuracy can fall short of the share that was asked for."""
+    table, title = view["circuit"], "Keeping only a few heads"
+    if "circuit_tests" in view.tables:
+        found = f"the {table['heads'].iloc[1]} found"
+        return contrasts.against_draws(view.tables, "circuit", title, found)["accuracy"]
     names = table["kept"].map({"all": "all {} heads", "found": "the {} found", "random": "{} at random"})
-    table = table.assign(kept=[name.format(count) for name, count in zip(names, table["heads"], strict=True)])
-    return plots.dots(table, "accuracy", "kept", "Keeping only a few heads", "held-out accuracy")
+    table = table.assign(
+        condition=[name.format(count) for name, count in zip(names, table["heads"], strict=True)],
+        choice=table["kept"].replace({"all": "none", "found": "top"}),
+    )
+    return plots.dots(table, "accuracy", "condition", title, "held-out accuracy", meaning="choice")
 
 
 @figure("attention_share", clickable=True)
@@ -151,59 +172,76 @@ def attention_share(view: View) -> dict[str, Chart]:
 
 @figure("behaviour", clickable=True)
 def key_head_attention(view: View) -> Chart:
-    """Each key head's mean attention to one number token and to one other token, on addition."""
+    """Each key head's mean attention from the last position to one number token and to one other token, on
+    held-out sums."""
     table = view["behaviour"].query("sentences == 'addition'")
-    table = plots.bounded(table, "attention", "attention_").assign(unit=unit_names(table))
+    table = plots.bounded(table, "attention", "attention_")
+    sorts = table["tokens"].map({"numbers": "number", "other": "other token"})
+    table = table.assign(unit=unit_names(table), tokens=sorts)
     return plots.dots(
         table, "value", "unit", "Where the key heads look", "attention a token", colour="tokens", off=view.off
     )
 
 
-@figure("behaviour_tokens")
+@figure("behaviour_tokens", after="Figures 5 and 9")
 def attention_rows(view: View) -> Chart:
-    """The last row of the strongest head's attention map (Figures 5 and 9)."""
+    """The strongest head's attention from the last position to each token, in three kinds of sentence."""
     rows = of_first(view["behaviour_tokens"])
     return tokens.last_rows(rows, f"Where head {unit_names(rows).iloc[0]} looks from the last position")
 
 
-@figure("behaviour_tokens")
+@figure("behaviour_tokens", after="Figure 4")
 def attention_scatter(view: View) -> Chart:
-    """A head that copies what it looks at has points that rise to the right (Figure 4)."""
+    """The strongest head's attention to each token of the held-out sums, against what it writes in that
+    token's direction. A head that copies what it looks at has points that rise to the right."""
     rows = of_first(view["behaviour_tokens"])
     return tokens.attention_scatter(rows, f"What head {unit_names(rows).iloc[0]} reads and writes")
 
 
-@figure("transfer")
-def transfer(view: View) -> Chart:
-    """Addition's key heads, knocked out on sums in unseen templates and on subtraction. Only prompts that
-    the intact model answers count (Figure 8)."""
-    table = view["transfer"].assign(choice=view["transfer"]["choice"].map(CHOICES))
-    return plots.dots(table, "accuracy", "choice", "Transfer to other tasks", "accuracy", colour="task")
+@figure("transfer", ablates=True, after="Figure 8")
+def transfer(view: View) -> Chart | dict[str, Chart]:
+    """Addition's key heads, knocked out on sums in unseen templates and on subtraction, beside random sets of
+    heads and sets with as many in each layer. Only prompts that the intact model answers count."""
+    title = "Addition's heads on other tasks"
+    if "transfer_tests" in view.tables:
+        return contrasts.against_draws(
+            view.tables, "transfer", title, "{task}", {"unseen": "unseen addition"}
+        )
+    return plots.dots(
+        _named(view["transfer"]), "accuracy", "task", title, "accuracy", colour="condition", meaning="choice"
+    )
 
 
-@figure("transfer_templates")
+@figure("transfer_templates", ablates=True, after="Figures 12 and 13")
 def transfer_templates(view: View) -> Chart:
-    """The templates of Figures 12 and 13. One that the model never answers has no row."""
+    """Addition's key heads and random heads, knocked out on each unseen template. One that the model never
+    answers has no row."""
     table = view["transfer_templates"].query("choice in ('top', 'random')")
     return plots.dots(
-        table.assign(choice=table["choice"].map(CHOICES)),
+        _named(table),
         "accuracy",
         "template",
         "Transfer, by template",
         "accuracy",
-        colour="choice",
+        colour="condition",
+        meaning="choice",
     )
 
 
-@figure("transfer_tokens")
+@figure("transfer_tokens", ablates=True, after="Figure 8")
 def transfer_tokens(view: View) -> Chart:
-    """One prompt of each template, before and after the key heads are knocked out (Figure 8)."""
-    return tokens.top_tokens(view["transfer_tokens"], "Before and after, on other tasks")
+    """The five likeliest next tokens on unseen sums and on subtraction, before and after addition's key heads
+    are knocked out."""
+    table = view["transfer_tokens"]
+    turn = table.groupby("task")["prompt"].transform(lambda prompts: prompts.factorize()[0])
+    return tokens.top_tokens(
+        table.loc[turn.sort_values(kind="stable").index], "Before and after, on other tasks"
+    )
 
 
-@figure("operation_heads", clickable=True)
+@figure("operation_heads", clickable=True, after="Figure 15")
 def operations(view: View) -> dict[str, Chart]:
-    """Path patching on each of the four operations, on one colour scale (Figure 15)."""
+    """Each head's path-patching effect on each operation that the model can do, on one colour scale."""
     return maps.head_maps(
         view["operation_heads"], "operation", "effect", "Heads for {}", "effect", view.form, view.off
     )
@@ -211,7 +249,8 @@ def operations(view: View) -> dict[str, Chart]:
 
 @figure("operation_overlap")
 def operation_overlap(view: View) -> Chart:
-    """The share of their key heads that each two operations have in common."""
+    """The share of their key heads that each two operations have in common. The interval is for the overlap
+    that this many samples give on average; more samples may give another."""
     table = view["operation_overlap"]
     axis = f"share of the top {table['units'].iloc[0]} (chance: {table['chance'].iloc[0]:.0%})"
     return plots.dots(
@@ -223,10 +262,10 @@ def operation_overlap(view: View) -> Chart:
     )
 
 
-@figure("receivers", clickable=True)
+@figure("receivers", clickable=True, after="Figure 10")
 def receivers(view: View) -> dict[str, Chart]:
-    """What each earlier head does to the answer through one input of a key head: its queries, keys or
-    values (Figure 10)."""
+    """What each earlier head does to the metric through one input of a key head: its queries (Q), keys (K) or
+    values (V)."""
     table = view["receivers"]
     table = table.assign(path=table["receiver"] + "'s " + table["input"].str.upper())
     return maps.head_maps(
@@ -236,7 +275,8 @@ def receivers(view: View) -> dict[str, Chart]:
 
 @figure("mlps")
 def mlps(view: View) -> Chart:
-    """A whole MLP's output taken from the counterfactual, with every head frozen."""
+    """The change of the metric when a whole MLP's output at the last position is taken from the other prompt
+    of a pair, with every head frozen."""
     return plots.curves(
         view["mlps"], "layer", "effect", "Path patching from each MLP", ("layer", "effect"), view.form
     )
@@ -244,28 +284,46 @@ def mlps(view: View) -> Chart:
 
 @figure("neurons", clickable=True)
 def strongest_neurons(view: View) -> Chart:
-    """Every neuron is ranked by a gradient estimate, and the strongest 32 are then patched exactly."""
+    """The neurons with the largest path-patching effects, among the 32 that a gradient estimate ranked first
+    and that were then patched exactly. Their intervals do not allow for that choice."""
     rows = strongest(view["neurons"], "effect", 16)
     return plots.dots(rows, "effect", "unit", "The strongest neurons", view.measure, view.form, off=view.off)
 
 
-@figure("neuron_knockout")
+@figure("neuron_knockout", ablates=True)
 def neuron_knockout(view: View) -> Chart:
-    """The neurons and the MLPs that help the answer most, given their means over the counterfactuals."""
+    """Held-out accuracy without the neurons that help the answer most, without as many random or layer-
+    matched neurons, and without single MLPs."""
 
     def name(row: pd.Series) -> str:
         if row["units"] == "neurons":
             return f"{row['k']} {row['choice'].replace('matched', 'layer-matched')} out"
         return "nothing out" if row["units"] == "none" else f"MLP {row['units'][1:]} out"
 
-    table = view["neuron_knockout"]
+    table, draws = view["neuron_knockout"], view["neuron_knockout_draws"]
     return plots.dots(
         table.assign(condition=table.apply(name, axis=1)),
         "accuracy",
         "condition",
         "Knocking out neurons and MLPs",
         "held-out accuracy",
+        meaning="choice",
+        draws=draws.assign(condition=draws.apply(name, axis=1)).query("choice in ('random', 'matched')"),
     )
+
+
+@figure("neurons_tests", ablates=True)
+def neuron_tests(view: View) -> dict[str, Chart]:
+    """The neurons that help the answer most, knocked out on held-out prompts, beside random sets of neurons and
+    sets with as many in each layer."""
+    return contrasts.against_draws(view.tables, "neurons", "Knocking out neurons", "top {count} neurons")
+
+
+@figure("dose")
+def dose(view: View) -> dict[str, Chart]:
+    """The key heads' outputs multiplied by a factor, beside sets with as many heads in each layer. The prompts
+    took no part in choosing the heads, and were not screened for being answered, so accuracy can rise."""
+    return contrasts.dose(view.tables, "key heads")
 
 
 @figure("neuron_grid")
@@ -277,14 +335,17 @@ def neuron_grid(view: View) -> Chart:
 
 @figure("heads", "mlps", clickable=True)
 def circuit(view: View) -> Chart:
-    """Depth runs from left to right. Each line is a measured path, as wide as its effect."""
+    """Each box is one measured path with its effect, and its line is as wide as that effect. On the left are
+    paths from an earlier head into the queries (Q), keys (K) or values (V) of a key head; the others go from
+    a head or an MLP (m) to the logits. Depth runs downward. These are the largest of many, not a complete
+    circuit."""
     return drawing.circuit(view.tables, view.form, view.off)
 
 
 @figure("counterfactual_heads", clickable=True)
 def counterfactuals(view: View) -> dict[str, Chart]:
-    """`operands` keeps the sentence and changes the numbers. `words`, the paper's kind, keeps the numbers
-    and swaps the words that ask for a sum."""
+    """Each head's path-patching effect with two kinds of counterfactual. “Operands” keeps the sentence and
+    changes the numbers; “words” keeps the numbers and swaps the words that ask for a sum."""
     return maps.head_maps(
         view["counterfactual_heads"],
         "counterfactual",
@@ -305,9 +366,10 @@ def leak(view: View) -> Chart:
     )
 
 
-@figure("counterfactual_knockout")
+@figure("counterfactual_knockout", ablates=True)
 def counterfactual_knockout(view: View) -> Chart:
-    """Each kind of counterfactual picks its own key heads, and gives its own means to knock them out with."""
+    """Held-out accuracy without the key heads, and with only those. Each kind of counterfactual has its own
+    samples, and picks its own key heads."""
     return plots.dots(
         view["counterfactual_knockout"],
         "accuracy",
@@ -320,9 +382,10 @@ def counterfactual_knockout(view: View) -> Chart:
 
 @figure("positions")
 def positions(view: View) -> dict[str, Chart]:
-    """Ordinary activation patching: a layer's input at one position takes the counterfactual's value, and
-    everything after it is recomputed. Pairs are averaged only with pairs of their own length."""
-    table = view["positions"]
+    """Activation patching: a layer's input at one position takes its value from the other prompt of a pair,
+    and everything after it is recomputed. Pairs are averaged only with pairs of their own length, and one of
+    them gives the labels."""
+    table = view["positions"].sort_values("position", kind="stable")
     lengths = table.groupby("length")["n"].first().nlargest(3).index
     return {
         str(n): maps.position_map(
@@ -330,3 +393,54 @@ def positions(view: View) -> dict[str, Chart]:
         )
         for n in lengths
     }
+
+
+def _totals(view: View, kind: str) -> pd.DataFrame:
+    """A kind's total effects, with all positions together first."""
+    table = view["total"][view["total"]["kind"] == kind]
+    return table.assign(unit=unit_names(table)).sort_values(
+        "position", key=lambda at: at != "all", kind="stable"
+    )
+
+
+@figure("total", clickable=True)
+def total_heads(view: View) -> dict[str, Chart]:
+    """A head's total effect is the change of the metric when its output takes its value from the other prompt of
+    a pair, and everything after it is recomputed. In the map by position, each cell is its layer's head with
+    the largest effect there, not their sum."""
+    table = _totals(view, "head").dropna(subset="effect")
+    largest = table.loc[
+        table["effect"].abs().groupby([table["position"], table["layer"]], sort=False).idxmax()
+    ]
+    limit = float(table["effect"].abs().max())
+    panels = {
+        "by position": maps.position_map(
+            largest, "Total effects of heads, by position", view.form, view.off, limit
+        )
+    }
+    if len(everywhere := table[table["position"] == "all"]):
+        title = "Total effect of each head, at all positions"
+        heads = everywhere.rename(columns={"index": "head"}).drop(columns="kind")
+        panels["all"] = maps.head_map(heads, "effect", title, "effect", view.form, view.off, limit, 220)
+    return panels
+
+
+@figure("total", clickable=True)
+def total_mlps(view: View) -> Chart:
+    """An MLP's total effect is the change of the metric when its output takes its value from the other prompt of
+    a pair, at one named position or at all, and everything after it is recomputed."""
+    table = _totals(view, "mlp").dropna(subset="effect")
+    return maps.position_map(table, "Total effects of MLPs, by position", view.form, view.off)
+
+
+@figure("total", clickable=True)
+def strongest_totals(view: View) -> Chart:
+    """The largest exact total effects of heads, each at one named position. They were picked on these samples,
+    and their intervals do not allow for that."""
+    table = _totals(view, "head")
+    named = table[table["position"] != "all"]
+    rows = strongest(named if named["exact"].any() else table, "effect", 14)
+    rows = rows.assign(place=rows["unit"] + " at " + rows["position"])
+    return plots.dots(
+        rows, "effect", "place", "The strongest heads, by position", view.measure, view.form, off=view.off
+    )

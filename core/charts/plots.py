@@ -1,6 +1,7 @@
 """Values with intervals: as dots, as curves, and as a histogram."""
 
 from collections.abc import Collection
+from typing import Any
 
 import altair as alt
 import numpy as np
@@ -15,6 +16,28 @@ def bounded(table: pd.DataFrame, value: str, prefix: str) -> pd.DataFrame:
     return table.assign(value=table[value], low=table[f"{prefix}low"], high=table[f"{prefix}high"])
 
 
+def _rows(data: pd.DataFrame, by: str, grouped: bool) -> alt.Y:
+    return alt.Y(
+        f"{by}:N",
+        sort=list(dict.fromkeys(data[by].tolist())),
+        title=None,
+        axis=alt.Axis(labelLimit=300, labelOverlap=False, labelFlush=False),
+        scale=alt.Scale(type="band", paddingInner=0.45 if grouped else 0, paddingOuter=0.2),
+    )
+
+
+def _note(data: pd.DataFrame, draws: pd.DataFrame | None) -> str:
+    intervals = "95% intervals" if data["low"].notna().any() else "no intervals"
+    return intervals if draws is None or draws.empty else f"{intervals}; each ring is one draw of a control"
+
+
+def _tint(data: pd.DataFrame, colour: str | None, meaning: str | None) -> Any:
+    """By a column with a legend, by what each row means with none, or else all alike."""
+    if colour or meaning:
+        return style.colours(colour or str(meaning), data, meaning, legend=bool(colour))
+    return alt.value(style.BLUE)
+
+
 def dots(
     table: pd.DataFrame,
     value: str,
@@ -24,82 +47,64 @@ def dots(
     form: str = ".0%",
     colour: str | None = None,
     off: Collection[str] | None = None,
+    *,
+    meaning: str | None = None,
+    draws: pd.DataFrame | None = None,
 ) -> Chart:
-    """A dot and its interval for each row. With `off`, each row has a `unit`, which can be clicked."""
-    spread = "draws" in table and bool((table["draws"] > 1).any())
-    columns = [
-        by,
-        *([colour] if colour else []),
-        value,
-        "low",
-        "high",
-        "n",
-        *(["text"] if "text" in table else []),
-        *(["draw_min", "draw_max"] * spread),
-    ]
-    data = table[list(dict.fromkeys(columns))]
+    """A dot and its interval for each row. With `off`, each row has a `unit`, which can be clicked.
+
+    `meaning` names a column of keys of `style.COLOURS`. `draws` has the same labels, and a row for each draw.
+    """
+    labels = list(dict.fromkeys(name for name in (by, colour, meaning) if name))
+    numbers = (value, "low", "high", "draw_min", "draw_max")
+    columns = [name for name in dict.fromkeys([*labels, *numbers, "n", "text", "unit"]) if name in table]
+    data = table[columns]
     share = (
-        form.endswith("%")
-        and bool(data[value].between(0, 1).all())
-        and off is None
-        and not data["low"].min() < 0
+        form.endswith("%") and off is None and data[value].between(0, 1).all() and not data["low"].min() < 0
     )
     groups = data[colour].nunique() if colour and data[by].duplicated().any() else 1
-    base = alt.Chart(data.assign(off=data["unit"].isin(off) if off else False)).encode(
-        y=alt.Y(
-            f"{by}:N",
-            sort=list(dict.fromkeys(data[by].tolist())),
-            title=None,
-            axis=alt.Axis(labelLimit=300, labelOverlap=False, labelFlush=False),
-            scale=alt.Scale(type="band", paddingInner=0.45 if groups > 1 else 0, paddingOuter=0.2),
-        ),
-        color=style.colours(colour, data) if colour else alt.value(PALETTE[0]),
-        tooltip=style.tooltips(
-            data,
-            columns,
-            ".2%" if form.endswith("%") else ".4f",
-            (value, "low", "high", "draw_min", "draw_max"),
-        ),
-    )
+    place = {"y": _rows(data, by, groups > 1), "color": _tint(data, colour, meaning)}
     if groups > 1:
-        base = base.encode(
-            yOffset=alt.YOffset(f"{colour}:N", sort=list(dict.fromkeys(data[str(colour)].tolist())))
-        )
+        place["yOffset"] = alt.YOffset(f"{colour}:N", sort=list(dict.fromkeys(data[str(colour)].tolist())))
+    base = alt.Chart(data.assign(off=data["unit"].isin(off) if off else False)).encode(
+        **place, tooltip=style.tooltips(data, columns, ".2%" if form.endswith("%") else ".4f", numbers)
+    )
     x = alt.X(
         f"{value}:Q",
         title=axis,
-        axis=alt.Axis(format=form, tickCount=6),
+        axis=alt.Axis(format=form, tickCount=5, labelSeparation=6),
         scale=alt.Scale(domain=[0, 1]) if share else alt.Undefined,
     )
-    points = base.mark_point(filled=True, size=90, opacity=1).encode(x=x)
-    layers = [base.mark_rule(strokeWidth=2).encode(x=alt.X("low:Q", title=axis), x2="high:Q")]
-    if spread:
-        layers.append(
-            base.mark_rule(strokeWidth=9, opacity=0.25).encode(
-                x=alt.X("draw_min:Q", title=axis), x2="draw_max:Q"
-            )
-        )
-    if not share:
-        layers.insert(
-            0,
-            alt.Chart(pd.DataFrame({"zero": [0]}))
-            .mark_rule(color=NEUTRAL)
-            .encode(x=alt.X("zero:Q", title=axis)),
-        )
+    zero = (
+        alt.Chart(pd.DataFrame({"zero": [0]})).mark_rule(color=NEUTRAL).encode(x=alt.X("zero:Q", title=axis))
+    )
+    layers = [] if share else [zero]
+    if draws is not None and len(draws):
+        rings = alt.Chart(draws[[*labels, value]]).mark_point(size=130, strokeWidth=1, opacity=0.45)
+        layers.append(rings.encode(x=x, **place))
+    layers.append(base.mark_rule(strokeWidth=2).encode(x=alt.X("low:Q", title=axis), x2="high:Q"))
+    points = base.mark_point(filled=True, size=60 if off is None else 110, opacity=1).encode(x=x)
     if off is not None:
-        layers.append(
-            base.mark_point(size=300, strokeWidth=2.5, opacity=1)
-            .encode(x=x, color=alt.value(style.OFF))
-            .transform_filter("datum.off")
-        )
-        points = points.mark_point(filled=True, size=130, opacity=1, cursor="pointer").add_params(
+        ring = base.mark_point(size=300, strokeWidth=2.5, opacity=1).encode(x=x, color=alt.value(style.OFF))
+        layers.append(ring.transform_filter("datum.off"))
+        points = points.mark_point(filled=True, size=110, opacity=1, cursor="pointer").add_params(
             style.picker()
         )
-    note = "95% intervals" + ("; the wide bar spans the random draws" if spread else "")
-    height = data[by].nunique() * (11 + 12 * groups) + 20
+    height = data[by].nunique() * (11 + 12 * groups) + 10
     return alt.layer(*layers, points).properties(
-        title=style.counted(title, data["n"], note), width=WIDTH, height=height
+        title=style.counted(title, data["n"], _note(data, draws)), width=WIDTH, height=height
     )
+
+
+def _bands(axis: str) -> list[Chart]:
+    """The marks of the early, middle and late layers, on an axis of relative depth."""
+    edges = alt.Chart(pd.DataFrame({"depth": [0.2, 0.8]})).mark_rule(color=NEUTRAL, strokeDash=[4, 4])
+    names = alt.Chart(pd.DataFrame({"depth": [0.1, 0.5, 0.9], "band": ["early", "middle", "late"]}))
+    place = alt.X("depth:Q", title=axis)
+    return [
+        edges.encode(x=place),
+        names.mark_text(color=NEUTRAL).encode(x=place, y=alt.value(-6), text="band:N"),
+    ]
 
 
 def curves(
@@ -110,52 +115,34 @@ def curves(
     axes: tuple[str, str],
     form: str = ".0%",
     colour: str | None = None,
+    *,
+    meaning: str | None = None,
+    draws: pd.DataFrame | None = None,
 ) -> Chart:
-    """Lines with their intervals as bands. Against `depth`, the early, middle and late bands are marked."""
-    spread = ["draw_min", "draw_max"] if "draw_min" in table else []
-    columns = [
-        *([colour] if colour else []),
-        *(["layer", "count"] if "count" in table else []),
-        x,
-        y,
-        "low",
-        "high",
-        *spread,
-        "n",
-    ]
-    data = table[list(dict.fromkeys(columns))]
-    axis = (
-        alt.Axis(tickMinStep=1, format="d")
-        if pd.api.types.is_integer_dtype(data[x])
-        else alt.Axis(format=".1f", tickCount=10)
-    )
-    base = alt.Chart(data).encode(
-        x=alt.X(f"{x}:Q", title=axes[0], axis=axis, scale=alt.Scale(nice=x == "depth")),
-        color=style.colours(colour, data) if colour else alt.value(PALETTE[0]),
-    )
-    layers = [
-        base.mark_area(opacity=0.15).encode(y=alt.Y("low:Q", title=axes[1]), y2="high:Q"),
-        base.mark_line(point=True).encode(
-            y=alt.Y(f"{y}:Q", title=axes[1], axis=alt.Axis(format=form)),
-            tooltip=style.tooltips(data, columns, ".3f", (y, "low", "high", "depth", *spread)),
-        ),
-    ]
-    if spread:
-        layers.append(
-            base.mark_rule(strokeWidth=7, opacity=0.3).encode(
-                y=alt.Y("draw_min:Q", title=axes[1]), y2="draw_max:Q"
-            )
+    """Lines with their intervals as bands. `meaning` and `draws` are as for `dots`."""
+    labels = [name for name in (colour, meaning) if name]
+    counts = ["layer", "count"] if "count" in table else []
+    columns = list(dict.fromkeys([*labels, *counts, x, y, "low", "high", "n"]))
+    data = table[columns]
+    whole = pd.api.types.is_integer_dtype(data[x])
+    axis = alt.Axis(tickMinStep=1, format="d") if whole else alt.Axis(format=".1f", tickCount=6)
+    place = {
+        "x": alt.X(f"{x}:Q", title=axes[0], axis=axis, scale=alt.Scale(nice=x == "depth")),
+        "color": _tint(data, colour, meaning),
+    }
+    base, height = alt.Chart(data).encode(**place), alt.Y(f"{y}:Q", title=axes[1], axis=alt.Axis(format=form))
+    layers = [base.mark_area(opacity=0.15).encode(y=alt.Y("low:Q", title=axes[1]), y2="high:Q")]
+    if draws is not None and len(draws):
+        rings = alt.Chart(draws[list(dict.fromkeys([*labels, x, y]))]).mark_point(
+            size=40, strokeWidth=1, opacity=0.45
         )
-    if x == "depth":
-        edges = alt.Chart(pd.DataFrame({"depth": [0.2, 0.8]})).mark_rule(color=NEUTRAL, strokeDash=[4, 4])
-        names = alt.Chart(pd.DataFrame({"depth": [0.1, 0.5, 0.9], "band": ["early", "middle", "late"]}))
-        place = alt.X("depth:Q", title=axes[0])
-        layers += [
-            edges.encode(x=place),
-            names.mark_text(color=NEUTRAL).encode(x=place, y=alt.value(8), text="band:N"),
-        ]
-    note = "95% intervals" + ("; bars span the random draws" if spread else "")
-    return alt.layer(*layers).properties(title=style.counted(title, data["n"], note), width=WIDTH, height=280)
+        layers.append(rings.encode(y=height, **place))
+    tooltip = style.tooltips(data, columns, ".3f", (y, "low", "high", "depth"))
+    layers.append(base.mark_line(point=True).encode(y=height, tooltip=tooltip))
+    heading = style.counted(title, data["n"], _note(data, draws))
+    return alt.layer(*layers, *(_bands(axes[0]) if x == "depth" else [])).properties(
+        title=heading, width=WIDTH, height=280
+    )
 
 
 def histogram(neurons: pd.DataFrame, title: str) -> Chart:

@@ -2,6 +2,16 @@
 
 import pandas as pd
 
+from lesion.core.charts.figure import Paper
+
+TYPO_PAPER = Paper(
+    "Tsuji et al.",
+    "Tsuji, Hiraoka, Cheng, Aramaki and Iwakura, “Investigating Neurons and Heads in Transformer-based LLMs for "
+    "Typographical Errors”.",
+)
+_ADDITION = "“Interpreting the Inner Mechanisms of Large Language Models in Mathematical Addition”"
+ADDITION_PAPER = Paper(f"{_ADDITION}.", f"{_ADDITION} (anonymous).")
+
 # Tsuji et al., Tables 1 to 4 and 6: accuracy with one typo, with nothing, random neurons, typo neurons,
 # random heads and typo heads ablated; then the mean and SD of the heads' Δ.
 TYPOS = pd.DataFrame(

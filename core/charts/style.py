@@ -1,6 +1,8 @@
 """What all charts share. Colours are Okabe and Ito's, which colour-blind readers can tell apart."""
 
+import textwrap
 from collections.abc import Collection, Sequence
+from itertools import cycle
 from typing import Any
 
 import altair as alt
@@ -9,7 +11,18 @@ import pandas as pd
 #: Any of Altair's top-level charts.
 Chart = Any
 
-PALETTE = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#999999"]
+BLUE, RED, GREEN, PINK, ORANGE, SKY, GREY = PALETTE = [
+    *("#0072B2", "#D55E00", "#009E73", "#CC79A7"),
+    *("#E69F00", "#56B4E9", "#999999"),
+]
+#: What has the same colour in every chart.
+COLOURS = {
+    **{"none": GREY, "intact": GREY, "top": RED, "set": RED, "random": SKY, "matched": BLUE, "keep": GREEN},
+    **{"clean": GREEN, "typo": ORANGE, "split": PINK},
+    **{"compensation": RED, "damage": BLUE, "undecided": GREY},
+    **{"before": GREY, "after": RED, "prompt": GREY, "counterfactual": PINK},
+    **{"number": RED, "other token": BLUE},
+}
 NEUTRAL = "#888888"  # legible on both themes
 OFF = "#00A878"  # marks a unit that is switched off
 WIDTH = 620
@@ -17,11 +30,24 @@ WIDTH = 620
 PICK = "pick"
 
 
-def colours(field: str, table: pd.DataFrame) -> alt.Color:
+def colours(field: str, table: pd.DataFrame, meaning: str | None = None, legend: bool = True) -> alt.Color:
+    """A colour for each label: its own in `COLOURS`, or that of its row's `meaning`, or else the next unused.
+
+    A categorical column is coloured by all of its categories, so a label keeps its colour where others are absent.
+    """
+    keys = dict(zip(table[field], table[meaning or field], strict=True))
     fixed = isinstance(table[field].dtype, pd.CategoricalDtype)
-    domain = list(table[field].cat.categories if fixed else dict.fromkeys(table[field].tolist()))
-    legend = alt.Legend(title=None, orient="top", labelLimit=320, symbolOpacity=1)
-    return alt.Color(f"{field}:N", scale=alt.Scale(domain=domain, range=PALETTE), legend=legend)
+    known = {label: COLOURS[key] for label, key in keys.items() if key in COLOURS}
+    spare = cycle([colour for colour in PALETTE if colour not in known.values()] or PALETTE)
+    every = {
+        label: known.get(label) or next(spare) for label in (table[field].cat.categories if fixed else keys)
+    }
+    shown = {label: colour for label, colour in every.items() if label in keys}
+    return alt.Color(
+        f"{field}:N",
+        scale=alt.Scale(domain=list(shown), range=list(shown.values())),
+        legend=alt.Legend(title=None, orient="top", labelLimit=320, symbolOpacity=1) if legend else None,
+    )
 
 
 def diverging(field: str, limit: float, title: str, form: str) -> alt.Color:
@@ -36,8 +62,16 @@ def counted(title: str, n: Any, interval: str = "95% intervals") -> alt.Title:
     """A title whose second line gives the number of samples."""
     counts = pd.Series(n).dropna().astype(int)
     size = f"{counts.min():,}" if counts.min() == counts.max() else f"{counts.min():,} to {counts.max():,}"
-    subtitle = "; ".join(filter(None, [f"n = {size}", interval]))
+    return heading(title, "; ".join(filter(None, [f"n = {size}", interval])))
+
+
+def heading(title: str, subtitle: str) -> alt.Title:
     return alt.Title(title, subtitle=subtitle, anchor="start", subtitleColor=NEUTRAL, fontSize=14, offset=8)
+
+
+def wrapped(text: str, characters: int) -> list[str]:
+    """A text as lines, with its own line breaks kept."""
+    return [part for line in text.split("\n") for part in textwrap.wrap(line, characters) or [""]]
 
 
 def tooltips(
@@ -54,7 +88,8 @@ def unit_names(table: pd.DataFrame) -> pd.Series:
     """Each row's unit as users write it."""
     layers = table["layer"].astype(str)
     if "kind" in table:
-        return table["kind"].map({"head": "", "neuron": "n"}) + layers + "." + table["index"].astype(str)
+        names = table["kind"].map({"head": "", "neuron": "n", "mlp": "m"}) + layers
+        return names.where(table["kind"] == "mlp", names + "." + table["index"].astype(str))
     if "neuron" in table:
         return "n" + layers + "." + table["neuron"].astype(str)
     return layers + "." + table["head"].astype(str) if "head" in table else "m" + layers

@@ -1,14 +1,14 @@
-"""The figures of the typo study. Figure and table numbers are the typo paper's."""
+"""The figures of the typo study."""
 
 import pandas as pd
 
-from lesion.core.charts import maps, plots, tokens
+from lesion.core.charts import contrasts, maps, plots, published, tokens
 from lesion.core.charts.figure import Figure, View, collector, of_first, strongest
 from lesion.core.charts.style import Chart, unit_names
 from lesion.core.studies.tables import labelled
 
 FIGURES: dict[str, Figure] = {}
-figure = collector(FIGURES)
+figure = collector(FIGURES, published.TYPO_PAPER)
 
 _DEPTH = ("relative depth", "share of the typo neurons")
 
@@ -25,29 +25,31 @@ def input_labels(samples: pd.DataFrame, number: int) -> dict[str, list[str]]:
     return {name: list(row[f"{name}_tokens"]) for name in ("clean", "typo", "split")}
 
 
-@figure("neurons")
+@figure("neurons", after="Figure 3")
 def delta_distribution(view: View) -> Chart:
-    """A neuron's Δ is its mean activation on the typo input, less the larger of its means on the clean and
-    the split input. The split input is the clean text cut into as many tokens as the typo has (Figure 3)."""
+    """A neuron's Δ is its mean activation on inputs with a typo, less the larger of its means on the clean
+    and the split inputs. A split input is the clean text cut into as many tokens as the typo has."""
     return plots.histogram(view["neurons"], "Δ of every neuron")
 
 
-@figure("neuron_layers")
+@figure("neuron_layers", after="Figure 3")
 def neuron_layers(view: View) -> Chart:
-    """Typo neurons are those with the largest Δ. Intervals leave out one block of samples at a time
-    (Figure 3)."""
+    """Where the typo neurons are: those whose activation rises most with a typo, beyond clean and split
+    inputs. Intervals leave out one block of samples at a time."""
     return plots.curves(view["neuron_layers"], "depth", "share", "Typo neurons by layer", _DEPTH)
 
 
 @figure("neuron_bands")
 def neuron_bands(view: View) -> Chart:
-    """Early layers are the first fifth of the model, and late ones the last fifth."""
+    """Where the typo neurons are: those whose activation rises most with a typo. Early layers are the first
+    fifth of the model, and late ones the last fifth."""
     return plots.dots(view["neuron_bands"], "share", "band", "Typo neurons by band", _DEPTH[1])
 
 
 @figure("neurons", clickable=True)
 def strongest_neurons(view: View) -> Chart:
-    """The neurons with the largest Δ."""
+    """The neurons with the largest Δ: the rise of their activation with a typo, beyond clean and split
+    inputs. They were picked on these samples, and their intervals do not allow for that."""
     rows = view["neurons"].nlargest(14, "delta")
     return plots.dots(
         rows.assign(unit=unit_names(rows)),
@@ -60,16 +62,18 @@ def strongest_neurons(view: View) -> Chart:
     )
 
 
-@figure("heads", clickable=True)
+@figure("heads", clickable=True, after="Figure 5")
 def heads(view: View) -> Chart:
-    """A head's score is how far its attention is from uniform. Red heads look more widely when there is a
-    typo, and blue ones more narrowly (Figure 5)."""
+    """A head's score is how far its attention is from uniform, and its Δ is that score with a typo, less the
+    larger of its scores on clean and split inputs. Red heads look more widely when there is a typo, and blue
+    ones more narrowly."""
     return maps.head_map(view["heads"], "delta", "Δ of every head", "Δ", ".3f", view.off)
 
 
 @figure("heads", clickable=True)
 def strongest_heads(view: View) -> Chart:
-    """Typo heads are those with the largest |Δ|."""
+    """The heads with the largest |Δ|: the change, with a typo, of how far their attention is from uniform.
+    They were picked on these samples, and their intervals do not allow for that."""
     return plots.dots(
         strongest(view["heads"], "delta", 10),
         "delta",
@@ -81,9 +85,10 @@ def strongest_heads(view: View) -> Chart:
     )
 
 
-@figure("attention", "samples")
+@figure("attention", "samples", after="Figure 10")
 def attention(view: View) -> Chart:
-    """The strongest typo head on one word's clean, typo and split inputs (Figure 10)."""
+    """The strongest typo head's attention on one word's definition: clean, with a typo, and spelt rightly but
+    split into as many tokens as the typo has."""
     rows = of_first(view["attention"])
     labels = input_labels(view["samples"], rows["sample"].iloc[0])
     return tokens.attention_maps(rows, labels, f"Attention of head {unit_names(rows).iloc[0]}")
@@ -91,16 +96,17 @@ def attention(view: View) -> Chart:
 
 @figure("stability")
 def stability(view: View) -> Chart:
-    """The share of the units chosen on one half of the samples that the other half chooses too."""
+    """The share of the typo units chosen on one half of the samples that the other half chooses too."""
     table = view["stability"]
     names = [f"{row.kind}s (chance: {row.chance:.1%})" for row in table.itertuples()]
     return plots.dots(table.assign(kind=names), "overlap", "kind", "Stability between halves", "overlap")
 
 
-@figure("ablation")
+@figure("ablation", ablates=True, after="Tables 1 and 3")
 def ablation(view: View) -> Chart:
-    """Units are zeroed at every position, on words that took no part in choosing them. Layer-matched units
-    are other units from the same layers (Tables 1 and 3)."""
+    """Accuracy without the typo neurons or the typo heads, on words that took no part in choosing them,
+    beside random sets and sets of other units from the same layers. A split input is spelt rightly, and cut
+    into as many tokens as the typo has."""
     return plots.dots(
         conditions(view["ablation"]),
         "accuracy",
@@ -108,13 +114,21 @@ def ablation(view: View) -> Chart:
         "Accuracy under ablation",
         "held-out accuracy",
         colour="input",
+        draws=conditions(view["ablation_draws"]).query("choice in ('random', 'matched')"),
     )
 
 
-@figure("specificity")
+@figure("ablation_tests", ablates=True)
+def ablation_tests(view: View) -> dict[str, Chart]:
+    """The typo neurons and the typo heads ablated on held-out words with typos, beside random sets and sets with
+    as many units in each layer."""
+    return contrasts.against_draws(view.tables, "ablation", "Ablation with typos", "typo {units}")
+
+
+@figure("specificity", ablates=True)
 def specificity(view: View) -> dict[str, Chart]:
-    """Specificity is what an ablation costs typo inputs, less what it costs clean ones. Above zero, the
-    units matter more when there is a typo."""
+    """Specificity is what an ablation costs inputs with a typo, less what it costs clean ones, on held-out
+    words. Above zero, the units matter more when there is a typo."""
     table = conditions(view["specificity"])
     measures = {"accuracy": ("accuracy", ".0%"), "logprob": ("log-probability (nats)", ".2f")}
     return {
@@ -125,48 +139,55 @@ def specificity(view: View) -> dict[str, Chart]:
             f"Specificity in {name}",
             "loss on typo − loss on clean",
             form,
+            meaning="choice",
         )
         for measure, (name, form) in measures.items()
     }
 
 
-@figure("curve")
+@figure("curve", after="Figure 2")
 def curve(view: View) -> Chart:
-    """Each typo goes into the next most important token. The split input has the same token counts and no
-    misspelling, so it shows what the cutting alone costs (Figure 2)."""
+    """Each typo goes into the definition's next most important token, until it has no more, so
+    a short definition takes fewer than were asked for. The split input has the same token counts and no misspelling, so it shows what the
+    cutting alone costs."""
     table = view["curve"].sort_values("input", ascending=False, kind="stable")
+    made = "made" in table
     return plots.curves(
         table,
-        "typos",
+        "made" if made else "typos",
         "accuracy",
         "Accuracy against the number of typos",
-        ("typos, t", "accuracy"),
+        ("typos made, on average" if made else "typos asked for, t", "accuracy"),
         colour="input",
     )
 
 
-@figure("many_layers")
+@figure("many_layers", after="Figures 6 and 7")
 def many_layers(view: View) -> Chart:
-    """Where the typo neurons are with few typos and with many (Figures 6 and 7)."""
+    """Where the typo neurons are with few typos and with many. t is the most typos that a definition gets: a
+    short one takes fewer."""
     return plots.curves(view["many_layers"], "depth", "share", "Few typos and many", _DEPTH, colour="view")
 
 
-@figure("many_neurons")
+@figure("many_neurons", after="Figure 6")
 def many_distribution(view: View) -> Chart:
-    """The same distribution with many typos (Figure 6)."""
+    """Each neuron's Δ with many typos: the rise of its activation beyond clean and split inputs. t is the
+    most typos that a definition gets: a short one takes fewer."""
     return plots.histogram(view["many_neurons"], f"Δ of every neuron at t = {view.settings['many']}")
 
 
-@figure("many_heads", "heads", clickable=True)
+@figure("many_heads", "heads", clickable=True, after="Figures 5 and 8")
 def many_heads(view: View) -> dict[str, Chart]:
-    """The heads' Δ with few typos and with many, on one colour scale (Figures 5 and 8)."""
+    """Each head's Δ, the change of how far its attention is from uniform, with few typos and with many, on
+    one colour scale. t is the most typos that a definition gets: a short one takes fewer."""
     both = labelled("t", {view.settings["typos"]: view["heads"], view.settings["many"]: view["many_heads"]})
     return maps.head_maps(both, "t", "delta", "Δ of every head at t = {}", "Δ", ".3f", view.off)
 
 
-@figure("many_summary")
+@figure("many_summary", after="Tables 2 and 5")
 def many_summary(view: View) -> Chart:
-    """The mean and the standard deviation of Δ over all units (Tables 2 and 5)."""
+    """The mean and the standard deviation over all units of Δ, their response to typos. t is the most typos
+    that a definition gets: a short one takes fewer."""
     table = view["many_summary"]
     table = table.assign(
         name=table["kind"] + "s, " + table["statistic"].replace("sd", "SD"),
@@ -177,8 +198,8 @@ def many_summary(view: View) -> Chart:
 
 @figure("kind_overlap")
 def kind_overlap(view: View) -> Chart:
-    """The share of typo neurons that two kinds of typo have in common. A second draw of one kind shows the
-    most that these samples allow."""
+    """The share of typo neurons that two kinds of typo have in common. A second draw of one kind shows how
+    far the typos' own randomness lowers it; that is a reference, not a ceiling."""
     table = view["kind_overlap"].sort_values("overlap", ascending=False)
     axis = f"share in common (chance: {table['chance'].iloc[0]:.1%})"
     return plots.dots(
@@ -192,14 +213,15 @@ def kind_overlap(view: View) -> Chart:
 
 @figure("kind_accuracy")
 def kind_accuracy(view: View) -> Chart:
-    """A neighbour typo puts an adjacent key of a QWERTY keyboard in a letter's place."""
+    """Accuracy with each kind of typo, on words that the model names without one. A neighbour typo puts an
+    adjacent key of a QWERTY keyboard in a letter's place."""
     return plots.dots(view["kind_accuracy"], "accuracy", "typo", "Accuracy by kind of typo", "accuracy")
 
 
-@figure("damage_layers")
+@figure("damage_layers", after="Figure 4")
 def damage(view: View) -> Chart:
-    """Typo neurons found separately on samples that the typo made wrong and on those that it did not
-    (Figure 4)."""
+    """Typo neurons found separately on samples that the typo made wrong (damaged) and on those that it did
+    not."""
     return plots.curves(
         view["damage_layers"], "depth", "share", "Damaged and undamaged samples", _DEPTH, colour="view"
     )
@@ -207,29 +229,53 @@ def damage(view: View) -> Chart:
 
 @figure("role_groups")
 def role_groups(view: View) -> Chart:
-    """Each group takes its clean values during the typo run. A fall means that its response to the typo was
-    compensation, and a rise that it was damage. The placebo carries one split into another."""
+    """Each group of units takes its clean values during a run with a typo, or with a split. A fall means that
+    its response was compensation, and a rise that it was damage. The placebo carries one split into
+    another."""
     table = view["role_groups"]
     table = table.assign(
         group=table["count"].astype(str) + " " + table["kind"] + "s nominated for " + table["role"]
     )
     measures = {
-        "typo run": plots.bounded(table, "typo_effect", "typo_"),
-        "split run": plots.bounded(table, "split_effect", "split_"),
-        "typo − split": plots.bounded(table, "specific", ""),
-        "layer-matched": plots.bounded(table, "matched", "matched_"),
-        "placebo": plots.bounded(table, "placebo", "placebo_"),
+        "typo run": plots.bounded(table, "typo_effect", "typo_").assign(meaning="typo"),
+        "split run": plots.bounded(table, "split_effect", "split_").assign(meaning="split"),
+        "typo − split": plots.bounded(table, "specific", "").assign(meaning="top"),
+        "layer-matched": plots.bounded(table, "matched", "matched_").assign(meaning="matched"),
+        "placebo": plots.bounded(table, "placebo", "placebo_").assign(meaning="none"),
     }
     axis = "change of the answer's log-probability (nats)"
     return plots.dots(
-        labelled("measure", measures), "value", "group", "Groups, on held-out words", axis, ".2f", "measure"
+        labelled("measure", measures),
+        "value",
+        "group",
+        "Groups, on held-out words",
+        axis,
+        ".2f",
+        "measure",
+        meaning="meaning",
     )
+
+
+@figure("roles_tests")
+def role_tests(view: View) -> Chart:
+    """Each nominated group takes its clean values during a run with a typo, on held-out words, beside sets with
+    as many units in each layer. Compensation predicts a fall, and damage a rise."""
+    return contrasts.against_draws(view.tables, "roles", "Groups and controls", "{role} {kind}s")["logprob"]
+
+
+@figure("dose")
+def dose(view: View) -> dict[str, Chart]:
+    """The neurons nominated for compensating a typo, multiplied by a factor at every position, beside sets with
+    as many in each layer. The words took no part in choosing them, and were not screened for being answered, so
+    accuracy can rise."""
+    return contrasts.dose(view.tables, "compensation neurons")
 
 
 @figure("roles", clickable=True)
 def roles(view: View) -> Chart:
-    """Single units in the typo run. One gets a role only if its effect on held-out words survives
-    Benjamini–Hochberg at 5%."""
+    """A single unit takes its clean value during a run with a typo. A fall means that its response was
+    compensation, and a rise that it was damage. It gets that role only if its effect on held-out words
+    survives Benjamini–Hochberg at 5%."""
     table = plots.bounded(view["roles"], "typo_effect", "typo_").sort_values("value")
     table["role"] = pd.Categorical(table["role"], ["compensation", "damage", "undecided"])
     axis = "change of the answer's log-probability (nats)"

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
-from lesion.core.charts.catalogue import figures
+from lesion.core.charts.catalogue import captions, figures
 from lesion.core.data.cells import visible
 from lesion.core.errors import LesionError, NotDrawn
 from lesion.core.export import archive, formats, ownership, swap
@@ -43,12 +43,15 @@ def _pictures(run: Run, missing: dict[str, str]) -> Iterator[tuple[str, bytes]]:
     drawn = {}
     for name, chart in figures(run).items():
         try:
-            images = formats.as_images(chart)
+            images = formats.as_images(chart) | {"one-column.pdf": formats.as_image(chart, "pdf", 1)}
         except NotDrawn as error:
             missing[name] = str(error)
             continue
         drawn[name] = images["svg"]
         yield from ((f"figures/{name}.{kind}", image) for kind, image in images.items())
+    if drawn:
+        listed = "".join(f"{name}\n{caption}\n\n" for name, caption in captions(run).items() if name in drawn)
+        yield "figures/captions.txt", visible(listed).encode()
     yield "report.html", visible(report(run, lambda name: drawn.get(name, formats.NOT_DRAWN))).encode()
 
 

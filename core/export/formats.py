@@ -9,6 +9,7 @@ import altair as alt
 import numpy as np
 import pandas as pd
 
+from lesion.core.charts import printing
 from lesion.core.charts.style import Chart
 from lesion.core.data.cells import guarded, visible
 from lesion.core.errors import NotDrawn
@@ -66,15 +67,16 @@ def _with_marks(value: Any) -> Any:
     return visible(value) if isinstance(value, str) else value
 
 
-def as_images(chart: Chart, kinds: Collection[str] = IMAGES.keys()) -> dict[str, bytes]:
-    """A chart, or its specification, in several formats. It raises `NotDrawn` if the renderer fails or dies."""
+def as_images(chart: Chart, kinds: Collection[str] = IMAGES.keys(), columns: int = 2) -> dict[str, bytes]:
+    """A chart or its specification in several formats, one or two columns wide, or else `NotDrawn`."""
     with alt.data_transformers.enable("default", max_rows=None):
-        spec = chart if isinstance(chart, dict) else chart.to_dict(validate=False)
-    return renderer.render(json.dumps(_with_marks(spec)), list(kinds))
+        spec = _with_marks(chart if isinstance(chart, dict) else chart.to_dict(validate=False))
+    inches = printing.fitted(spec, columns, lambda trial: renderer.render(json.dumps(trial), ["svg"])["svg"])
+    return renderer.render(json.dumps(spec), list(kinds), inches)
 
 
-def as_image(chart: Chart, kind: str) -> bytes:
-    return as_images(chart, [kind])[kind]
+def as_image(chart: Chart, kind: str, columns: int = 2) -> bytes:
+    return as_images(chart, [kind], columns)[kind]
 
 
 def svg_or_notice(chart: Chart) -> bytes:

@@ -7,25 +7,39 @@ the next chart, because starting the renderer takes longer than drawing.
 import atexit
 import os
 import pickle
+import re
 import subprocess
 import sys
 import tempfile
 import threading
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 
 _PATIENCE = 180  # seconds for one chart
 _lock = threading.Lock()
 
 
-def _draw(spec: str, kinds: list[str]) -> dict[str, bytes]:
+@lru_cache(maxsize=1)  # a chart is drawn to be measured, and then asked for again
+def _svg(spec: str) -> str:
     import vl_convert
 
-    svg = vl_convert.vegalite_to_svg(spec, allowed_base_urls=[])
-    makers = {
-        "svg": svg.encode,
-        "pdf": lambda: vl_convert.svg_to_pdf(svg),
-        "png": lambda: vl_convert.svg_to_png(svg, scale=2),
+    return vl_convert.vegalite_to_svg(spec, allowed_base_urls=[])
+
+
+def _draw(spec: str, kinds: list[str], inches: float) -> dict[str, bytes]:
+    import vl_convert
+
+    def sized(per_inch: int, unit: str = "") -> str:
+        def size(found: re.Match[str]) -> str:
+            width = inches * per_inch
+            return f'width="{width:.3f}{unit}" height="{width * float(found[2]) / float(found[1]):.3f}{unit}"'
+
+        return re.sub(r'width="([\d.]+)" height="([\d.]+)"', size, _svg(spec), count=1)
+
+    makers = {  # the converter takes a pixel for a point
+        "svg": lambda: sized(1, "in").encode(),
+        "pdf": lambda: vl_convert.svg_to_pdf(sized(72)),
+        "png": lambda: vl_convert.svg_to_png(sized(72), ppi=300),
     }
     return {kind: makers[kind]() for kind in kinds}
 
@@ -63,7 +77,7 @@ def _end(process: subprocess.Popen[bytes]) -> None:
         process.kill()
 
 
-def _exchange(spec: str, kinds: list[str]) -> dict[str, bytes] | str:
+def _exchange(spec: str, kinds: list[str], inches: float) -> dict[str, bytes] | str:
     if _process(os.getpid()).poll() is not None:  # as after Ctrl+C in a notebook
         _process.cache_clear()
     process = _process(os.getpid())
@@ -71,7 +85,7 @@ def _exchange(spec: str, kinds: list[str]) -> dict[str, bytes] | str:
     timer = threading.Timer(_PATIENCE, process.kill)
     timer.start()
     try:
-        pickle.dump((spec, kinds), process.stdin)
+        pickle.dump((spec, kinds, inches), process.stdin)
         process.stdin.flush()
         reply: dict[str, bytes] | str = pickle.load(process.stdout)
         return reply
@@ -82,13 +96,13 @@ def _exchange(spec: str, kinds: list[str]) -> dict[str, bytes] | str:
         timer.cancel()
 
 
-def render(spec: str, kinds: list[str]) -> dict[str, bytes]:
-    """A Vega-Lite specification as `svg`, `pdf` or `png`."""
+def render(spec: str, kinds: list[str], inches: float = 6.75) -> dict[str, bytes]:
+    """A Vega-Lite specification as `svg`, `pdf` or `png`, this wide on paper."""
     from lesion.core.errors import NotDrawn  # the renderer's own process imports nothing of Lesion
 
     try:
         with _lock:
-            reply = _exchange(spec, kinds)
+            reply = _exchange(spec, kinds, inches)
     except (EOFError, OSError, pickle.UnpicklingError) as error:
         raise NotDrawn(
             f"The chart renderer died, or took over {_PATIENCE // 60} minutes. It dies under a cap on address "

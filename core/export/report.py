@@ -4,10 +4,12 @@ import base64
 from collections.abc import Callable
 from html import escape
 
-from lesion.core.charts.catalogue import catalogue, figures
-from lesion.core.export.formats import as_image
+from lesion.core.charts.catalogue import captions, catalogue, figures
+from lesion.core.data.cells import visible
+from lesion.core.export.formats import svg_or_notice
 from lesion.core.export.methods import methods_paragraph
 from lesion.core.findings import finding
+from lesion.core.runs.damage import require_whole
 from lesion.core.runs.run import Run, stage_tables
 
 _STYLE = """
@@ -20,7 +22,9 @@ h2 { margin-top: 2.5rem; text-transform: capitalize } p { white-space: pre-wrap 
 
 def report(run: Run, svg: Callable[[str], bytes] | None = None) -> str:
     """`svg` supplies figures that are already drawn."""
-    record, charts, listed = run.record, figures(run), catalogue(run.study)
+    if svg is None:
+        require_whole(run)
+    record, charts, listed, captioned = run.record, figures(run), catalogue(run.study), captions(run)
     parts = [f"<h1>{escape(run.title)}</h1>", "<h2>Methods</h2>", f"<p>{escape(methods_paragraph(run))}</p>"]
     for stage, tables in stage_tables(run).items():
         parts.append(f"<h2>{escape(stage)}</h2>")
@@ -31,8 +35,8 @@ def report(run: Run, svg: Callable[[str], bytes] | None = None) -> str:
             dropped = "; ".join(f"{row.count} {row.reason}" for row in run["dropped"].itertuples()) or "none"
             parts.append(f"<p>{len(run['samples']):,} samples were kept. Dropped: {escape(dropped)}.</p>")
         for name in (name for name in charts if listed[name].tables[0] in tables):
-            image = base64.b64encode(svg(name) if svg else as_image(charts[name], "svg")).decode()
-            caption = escape(listed[name].help)
+            image = base64.b64encode(svg(name) if svg else svg_or_notice(charts[name])).decode()
+            caption = escape(captioned[name])
             parts.append(
                 f'<figure><img alt="{name}" '
                 f'src="data:image/svg+xml;base64,{image}"><figcaption>{caption}</figcaption></figure>'
@@ -42,7 +46,7 @@ def report(run: Run, svg: Callable[[str], bytes] | None = None) -> str:
         f"<hr><small>{escape(f'Run {run.id}, made ' + record['created'][:10] + f' with {versions}.')}</small>"
     )
     head = f'<meta charset="utf-8"><title>{escape(run.title)}</title><style>{_STYLE}</style>'
-    return (
+    return visible(
         f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n'
         + "\n".join(parts)
         + "\n</body></html>\n"

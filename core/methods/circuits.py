@@ -19,7 +19,7 @@ from lesion.core.model.batches import FINAL, in_batches, record
 from lesion.core.model.flows import Flow, Masked, as_mask, sender_places
 from lesion.core.model.model import Model
 from lesion.core.model.packing import Row, pack
-from lesion.core.model.wiring import graph_of
+from lesion.core.model.graph import graph_of
 
 Result = TypeVar("Result")
 

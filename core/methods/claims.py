@@ -1,6 +1,7 @@
 """The words for a test's result. A sentence is chosen by the verdict, so it cannot say more than the test."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
@@ -27,7 +28,7 @@ def amount(value: float, low: float, high: float, measure: Measure) -> str:
     return text if math.isnan(low) else f"{text} [{_number(low, measure)}, {_number(high, measure)}]"
 
 
-def _p(p: float) -> str:
+def p_value(p: float) -> str:
     """Rounded up, so that 0.0504 is not shown as 0.05."""
     step = 0.001 if p < 0.1 else 0.01
     return f"{math.ceil(p / step - 1e-9) * step:.3g}"
@@ -66,7 +67,7 @@ def claim(test: Any, subject: str = "the set") -> str:
         return f"No other {control} set exists to test {subject} against."
     apart = amount(test["difference"], test["low"], test["high"], measure)
     figures = f"{apart} in {_MEASURES[measure]}"
-    ranked = f"{figures}, p = {_p(test['p'])} from {draws} draws"
+    ranked = f"{figures}, p = {p_value(test['p'])} from {draws} draws"
     start, does = subject[0].upper() + subject[1:], "helps" if test["better"] else "costs"
     match verdict(test):
         case "more":
@@ -81,10 +82,18 @@ def claim(test: Any, subject: str = "the set") -> str:
                 f"Whether {subject} {does} more than {control} sets is undecided: {ranked}; {_remedy(test)}."
             )
     if test["complete"]:
-        limit = f"p = {_p(test['p'])}, and with so few sets none can fall below {_p(1 / (draws + 1))}"
+        limit = (
+            f"p = {p_value(test['p'])}, and with so few sets none can fall below {p_value(1 / (draws + 1))}"
+        )
     else:
         limit = f"too few to test, as p ≤ {LEVEL} takes {FULL_DRAWS}"
     return f"{start} {_seen(test, control, does)} ({figures}): {limit}."
+
+
+def wants_draws(tables: Mapping[str, pd.DataFrame]) -> bool:
+    """Whether a test among these tables has too few draws, where more exist."""
+    tests = [tables[name] for name in tables if name.endswith("_tests")]
+    return any(((table["draws"] < FULL_DRAWS) & ~table["complete"]).any() for table in tests)
 
 
 def tested(tests: pd.DataFrame, subject: str = "the set") -> str:

@@ -15,10 +15,10 @@ from torch import Tensor
 from lesion.core.model.attention import Place
 from lesion.core.model.batches import everywhere
 from lesion.core.model.gradients import Tape
-from lesion.core.model.graph import Graph
+from lesion.core.model.graph import Graph, graph_of
 from lesion.core.model.model import Model
 from lesion.core.model.packing import Pack
-from lesion.core.model.wiring import Parts, graph_of
+from lesion.core.model.wiring import Parts
 
 EMBEDDING: Place = ("resid", 0)
 

@@ -7,12 +7,16 @@ to every later receiver, at all positions at once. Importing this does not impor
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
 from lesion.core.errors import LesionError
+from lesion.core.model.families import Wiring
 from lesion.core.model.units import Unit
+
+if TYPE_CHECKING:
+    from lesion.core.model.card import Card
 
 INPUT: Literal["input"] = "input"
 LOGITS: Literal["logits"] = "logits"
@@ -145,19 +149,35 @@ class Graph:
         senders, receivers = self.ends(numbers)
         return [Edge(self.nodes[s], *self._inputs[r]) for s, r in zip(senders, receivers, strict=True)]
 
+    @cached_property
+    def _places(self) -> tuple[dict[Node, int], dict[tuple[Node, str], int]]:
+        """The number of each sender, and of each receiver."""
+        senders = {node: number for number, node in enumerate(self.nodes)}
+        return senders, {pair: number for number, pair in enumerate(self._inputs)}
+
+    def number(self, edge: Edge) -> int | None:
+        """An edge's number, or `None` if the graph lacks it."""
+        sender, receiver = self._places[0].get(edge.sender), self._places[1].get((edge.target, edge.port))
+        if sender is None or receiver is None or sender >= self.reach[receiver]:
+            return None
+        return int(self._first_edge[receiver]) + sender
+
     def numbers(self, edges: Iterable[Edge]) -> np.ndarray:
-        sender_of = {node: number for number, node in enumerate(self.nodes)}
-        receiver_of = {pair: number for number, pair in enumerate(self._inputs)}
         numbers = []
         for edge in edges:
-            sender, receiver = sender_of.get(edge.sender), receiver_of.get((edge.target, edge.port))
-            if sender is None or receiver is None or sender >= self.reach[receiver]:
+            if (number := self.number(edge)) is None:
                 raise LesionError(
                     f"This model has no edge {edge}. It has {self}, each counted from 0, and an edge goes from "
                     "a sender to a later receiver."
                 )
-            numbers.append(self._first_edge[receiver] + sender)
+            numbers.append(number)
         return np.array(numbers, dtype=np.int64)
+
+    def units(self, numbers: np.ndarray) -> set[Unit]:
+        """The heads and MLPs at either end of these edges."""
+        senders, receivers = self.ends(numbers)
+        nodes = (self.nodes[number] for number in np.union1d(senders, self._owners(receivers)))
+        return {node for node in nodes if isinstance(node, Unit)}
 
     def connected(self, numbers: np.ndarray) -> np.ndarray:
         """Which of these edges lie on a path from the embedding to the logits.
@@ -174,3 +194,21 @@ class Graph:
             return found
 
         return reached(0, senders, targets)[senders] & reached(self.senders, targets, senders)[targets]
+
+
+def wiring_of(card: "Card") -> Wiring:
+    if card.family.wiring is None:
+        raise LesionError(
+            f"{card.identity.name} has no circuit of edges: it normalises queries and keys across all heads "
+            "together, so a head has no input of its own. The stages patch and total work on it."
+        )
+    return card.family.wiring
+
+
+def graph_of(card: "Card") -> Graph:
+    """A model's graph, known before its weights are loaded. A family that cannot have one is refused."""
+    wiring = wiring_of(card)
+    parallel = wiring.mlp_norm == wiring.attention_norm or getattr(
+        card.config, "use_parallel_residual", False
+    )
+    return Graph(card.shape.layers, card.shape.heads, bool(parallel))

@@ -9,39 +9,37 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from lesion.core.errors import LesionError
 from lesion.core.model import kernels
 from lesion.core.model.attention import Place
-from lesion.core.model.card import Card
-from lesion.core.model.families import Wiring
-from lesion.core.model.graph import Graph
+from lesion.core.model.graph import wiring_of
 from lesion.core.model.model import Model, Standin, swapped
 
 
-def wiring_of(card: Card) -> Wiring:
-    if card.family.wiring is None:
-        raise LesionError(
-            f"{card.identity.name} has no circuit of edges: it normalises queries and keys across all heads "
-            "together, so a head has no input of its own. The stages patch and total work on it."
-        )
-    return card.family.wiring
+class _ByHead(torch.autograd.Function):
+    """`values @ weights`. Autograd would keep a float32 copy of narrower weights; this asks for them `again`."""
+
+    @staticmethod
+    def forward(context: Any, values: Tensor, weights: Tensor, again: Callable[[], Tensor]) -> Tensor:
+        context.again = again
+        return values @ weights
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient @ context.again().mT, None, None
 
 
-def graph_of(card: Card) -> Graph:
-    """A model's graph, known before its weights are loaded. A family that cannot have one is refused."""
-    wiring = wiring_of(card)
-    parallel = wiring.mlp_norm == wiring.attention_norm or getattr(
-        card.config, "use_parallel_residual", False
-    )
-    return Graph(card.shape.layers, card.shape.heads, bool(parallel))
+def _by_head(values: Float[Tensor, "heads rows inputs"], weights: Callable[[], Tensor]) -> Tensor:
+    first = weights().detach()
+    return _ByHead.apply(values.to(first), first, weights)
 
 
 class Parts:
-    """The parts of one model's layers. What they add to the residual stream is in float32."""
+    """The parts of one model's layers, to be used inside its turn. They take and give float32."""
 
     def __init__(self, model: Model) -> None:
         self._model, self._wiring = model, wiring_of(model.card)
         self._heads, self._width = model.shape.heads, model.shape.head_width
+        self._key_heads = getattr(model.card.config, "num_key_value_heads", None) or self._heads
         self._multiplier = getattr(model.card.config, "residual_multiplier", None)
         names = [f"{model.card.family.attention}.{name}" for name in self._wiring.qkv]
         self._qkv = [[layer.get_submodule(name) for name in names] for layer in model.layers]
@@ -68,8 +66,10 @@ class Parts:
     ) -> Float[Tensor, "heads nodes hidden"]:
         """Each head takes an equal share of the bias, and the scale of any norm after them, so that they add up."""
         projection: Any = self._model.projection(layer)
-        weights = kernels.matrix(projection).T.unflatten(0, (self._heads, -1))
-        outputs = (z.unflatten(1, (self._heads, -1)).transpose(0, 1).to(weights) @ weights).float()
+        outputs = _by_head(
+            z.unflatten(1, (self._heads, -1)).transpose(0, 1),
+            lambda: kernels.matrix(projection).T.unflatten(0, (self._heads, -1)),
+        )
         if projection.bias is not None:
             outputs = outputs + projection.bias.float() / self._heads
         if self._wiring.after_attention:
@@ -84,33 +84,35 @@ class Parts:
     ) -> Float[Tensor, "*rows hidden"]:
         """Some receivers' inputs after the norm that the layer puts before its heads, or before its MLP."""
         norm = self._module(layer, self._wiring.mlp_norm if kind == "mlp" else self._wiring.attention_norm)
-        return norm(inputs.to(norm.weight))
+        return norm(inputs.to(norm.weight.device))
 
-    def _by_port(self, values: list[Tensor]) -> list[Tensor]:
-        """The weights or biases of the modules of `Wiring.qkv` as those of q, k and v: heads × width × …."""
-        parts = [part.unflatten(0, (-1, self._width)) for part in values]
-        if len(parts) == 3:
-            return parts
+    def _of_port(self, layer: int, port: int, read: Callable[[Any], Tensor]) -> Tensor:
+        """The weights or biases of q, k or v (0, 1 or 2), which may share a module: its heads × width × …."""
+        modules = self._qkv[layer]
+        whole = read(modules[port % len(modules)]).unflatten(0, (-1, self._width))
+        if len(modules) == 3:
+            return whole
         if self._wiring.by_head:
-            return list(parts[0].unflatten(0, (-1, 3)).unbind(1))
-        shared = (len(parts[0]) - self._heads) // 2
-        return list(parts[0].split([self._heads, shared, shared]))
+            return whole[port::3]
+        shared = (len(whole) - self._heads) // 2
+        return whole.split([self._heads, shared, shared])[port]
+
+    def _port_weights(self, layer: int, port: int) -> Float[Tensor, "heads hidden width"]:
+        return self._of_port(layer, port, kernels.matrix).mT
 
     def projected(self, layer: int, inputs: Float[Tensor, "receivers nodes hidden"]) -> list[Tensor]:
         """What each module of `Wiring.qkv` returns when every head's q, k and v has an input of its own.
 
         Under grouped-query attention there are then as many keys and values as queries.
         """
-        modules = self._qkv[layer]
-        weights = [kernels.matrix(module) for module in modules]
-        biases = [
-            w.new_zeros(len(w)) if m.bias is None else m.bias for m, w in zip(modules, weights, strict=True)
-        ]
-        ports = self.normalised(layer, "head", inputs).chunk(3)
         nodes, found = inputs.shape[1], []
-        for own, weight, bias in zip(ports, self._by_port(weights), self._by_port(biases), strict=True):
-            by_group = own.reshape(len(weight), -1, own.shape[-1]).to(weight) @ weight.mT + bias[:, None]
-            found.append(by_group.to(own).view(self._heads, nodes, -1).transpose(0, 1))
+        for port, own in enumerate(self.normalised(layer, "head", inputs).chunk(3)):
+            groups = self._key_heads if port else self._heads
+            grouped = own.reshape(groups, -1, own.shape[-1])
+            values = _by_head(grouped, partial(self._port_weights, layer, port))
+            if self._qkv[layer][0].bias is not None:
+                values = values + self._of_port(layer, port, lambda module: module.bias)[:, None]
+            found.append(values.view(self._heads, nodes, -1).transpose(0, 1))
         if len(self._wiring.qkv) == 1:
             found = [torch.stack(found, dim=2 if self._wiring.by_head else 1)]
         return [values.reshape(1, nodes, -1) for values in found]

@@ -1,0 +1,1 @@
+"""Circuits of edges: the stage `edges`, which finds one, and `graph`, which measures one from a file."""
