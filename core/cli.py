@@ -47,9 +47,7 @@ def _framing(parser: Parser) -> None:
 
 def _model(parser: Parser) -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub id or a folder (default: %(default)s)")
-    parser.add_argument(
-        "--precision", choices=PRECISIONS, default="auto", help=PRECISION_HELP
-    )
+    parser.add_argument("--precision", choices=PRECISIONS, default="auto", help=PRECISION_HELP)
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps")
     parser.add_argument("--revision", metavar="REV", help="a branch, tag or commit of the model")
 

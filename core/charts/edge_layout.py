@@ -22,7 +22,9 @@ def depth(node: Node) -> float:
     return -1 if node == INPUT else np.inf
 
 
-def _behind(x1: np.ndarray, y1: np.ndarray, x2: np.ndarray, y2: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+def _behind(
+    x1: np.ndarray, y1: np.ndarray, x2: np.ndarray, y2: np.ndarray, x: np.ndarray, y: np.ndarray
+) -> np.ndarray:
     """Whether the line from (x1, y1) up to (x2, y2) runs behind a node at (x, y). The arguments broadcast."""
     slope = (x2 - x1) / (y2 - y1)
     apart = np.abs(x1 + slope * (y - y1) - x)
@@ -59,7 +61,9 @@ def laid_out(edges: tuple[Edge, ...], height: int) -> dict[Node, tuple[float, fl
         tried = np.where(np.arange(len(nodes)) == node, columns[:, None], x)  # columns × nodes
         x1, x2 = tried[:, tails[own]], tried[:, tips[own]]
         lengths = np.nan_to_num((x2 - x1) / _WIDTH) ** 2
-        crossed = _behind(x1[..., None], y[tails[own], None], x2[..., None], y[tips[own], None], x, y).sum(axis=2)
+        crossed = _behind(x1[..., None], y[tails[own], None], x2[..., None], y[tips[own], None], x, y).sum(
+            axis=2
+        )
         hides = _behind(x[tails], y[tails], x[tips], y[tips], columns[:, None], y[node])
         taken = np.isin(columns, x[neighbours[node] & (np.arange(len(nodes)) != node)])
         centre = 0.05 * (columns / _WIDTH - 0.5) ** 2

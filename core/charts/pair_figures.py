@@ -249,9 +249,9 @@ def operations(view: View) -> dict[str, Chart]:
 
 @figure("operation_overlap")
 def operation_overlap(view: View) -> Chart:
-    """The share of their key heads that each two operations have in common. The interval is for the overlap
-    that this many samples give on average; more samples may give another."""
-    table = view["operation_overlap"]
+    """The share of their key heads that each two operations have in common. It has no interval, and
+    other samples may give another share."""
+    table = view["operation_overlap"].drop(columns=["low", "high"])
     axis = f"share of the top {table['units'].iloc[0]} (chance: {table['chance'].iloc[0]:.0%})"
     return plots.dots(
         table.assign(pair=table["first"] + " and " + table["second"]),
@@ -393,6 +393,14 @@ def positions(view: View) -> dict[str, Chart]:
         )
         for n in lengths
     }
+
+
+@figure("position_spans")
+def position_spans(view: View) -> Chart:
+    """Activation patching: a layer's input at one named position takes its value from the other prompt of a
+    pair, and everything after it is recomputed. A position is a template's slot or a stretch that differs, the
+    stretch after one, or the last token."""
+    return maps.position_map(view["position_spans"], "Patching by layer and named position", view.form)
 
 
 def _totals(view: View, kind: str) -> pd.DataFrame:

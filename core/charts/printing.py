@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lesion.core.charts.style import WIDTH, Chart, wrapped
+from lesion.core.charts.style import WIDTH, wrapped
 from lesion.core.errors import LesionError
 
 Spec = dict[str, Any]

@@ -97,7 +97,7 @@ def attention(view: View) -> Chart:
 @figure("stability")
 def stability(view: View) -> Chart:
     """The share of the typo units chosen on one half of the samples that the other half chooses too."""
-    table = view["stability"]
+    table = view["stability"].drop(columns=["low", "high"])
     names = [f"{row.kind}s (chance: {row.chance:.1%})" for row in table.itertuples()]
     return plots.dots(table.assign(kind=names), "overlap", "kind", "Stability between halves", "overlap")
 
@@ -148,10 +148,11 @@ def specificity(view: View) -> dict[str, Chart]:
 @figure("curve", after="Figure 2")
 def curve(view: View) -> Chart:
     """Each typo goes into the definition's next most important token, until it has no more, so
-    a short definition takes fewer than were asked for. The split input has the same token counts and no misspelling, so it shows what the
-    cutting alone costs."""
+    a short definition takes fewer than were asked for. The split input has the same token counts and no
+    misspelling, so it shows what the cutting alone costs."""
     table = view["curve"].sort_values("input", ascending=False, kind="stable")
-    made = "made" in table
+    made = "curve_typos" in view.tables
+    table = table.merge(view["curve_typos"][["typos", "made"]]) if made else table
     return plots.curves(
         table,
         "made" if made else "typos",
@@ -200,7 +201,7 @@ def many_summary(view: View) -> Chart:
 def kind_overlap(view: View) -> Chart:
     """The share of typo neurons that two kinds of typo have in common. A second draw of one kind shows how
     far the typos' own randomness lowers it; that is a reference, not a ceiling."""
-    table = view["kind_overlap"].sort_values("overlap", ascending=False)
+    table = view["kind_overlap"].drop(columns=["low", "high"]).sort_values("overlap", ascending=False)
     axis = f"share in common (chance: {table['chance'].iloc[0]:.1%})"
     return plots.dots(
         table.assign(pair=table["first"] + " and " + table["second"]),

@@ -100,21 +100,27 @@ class Problem:
 
     def query(self, tokens: Tokens) -> Query | None:
         """`None` if the answer digit does not get a token of its own."""
-        prompt, answer, _ = cut(tokens, self.prompt, self.answer)
+        prompt, answer, _ = cut(tokens, tokens.prompt(self.prompt), self.answer)
         alone = len(answer) == 1 and tokens.text(answer[0]).strip() == self.answer
         return Query(prompt, answer) if alone else None
 
-    def operand_positions(self, tokens: Tokens) -> Ids:
-        """The tokens that hold A and B."""
-        ends = tokens.encode_with_ends(self.prompt + self.answer)[1]
-        positions, at = [], 0
+    def operands(self) -> Iterator[tuple[str, int, int]]:
+        """A and B wherever they are in the prompt, each with its first and end character."""
+        at = 0
         for literal, slot, _, _ in Formatter().parse(self.template.text):
             at += len(literal)
             if slot in ("A", "B"):
-                # The last of them, because a SentencePiece prefix claims the first character too.
-                first_end = min(end for end in ends if end > at)
-                positions.append(max(n for n, end in enumerate(ends) if end == first_end))
+                yield slot, at, at + len(self.fills[slot])
             at += len(self.fills[slot]) if slot else 0
+
+    def operand_positions(self, tokens: Tokens) -> Ids:
+        """The tokens that hold A and B."""
+        text, positions = tokens.prompt(self.prompt), []
+        ends = tokens.encode_with_ends(text + self.answer)[1]
+        for _, at, _ in self.operands():
+            # The last of them, because a SentencePiece prefix claims the first character too.
+            first_end = min(end for end in ends if end > at + text.rfind(self.prompt.strip()))
+            positions.append(max(n for n, end in enumerate(ends) if end == first_end))
         return tuple(sorted(positions))
 
     def counterfactuals(self, kind: str, seed: int) -> list["Problem"]:

@@ -69,9 +69,7 @@ def _name(node: Node) -> str:
     return f"a{node.layer}.h{node.number}" if isinstance(node, Unit) and node.kind == "head" else str(node)
 
 
-def _entry(
-    graph: Graph, nodes: dict[str, Node], name: str, entry: Any
-) -> tuple[int, bool, float]:
+def _entry(graph: Graph, nodes: dict[str, Node], name: str, entry: Any) -> tuple[int, bool, float]:
     """One edge's number, whether it is in the circuit, and its score's magnitude, or 0 if it has none."""
     found = _EDGE.fullmatch(name)
     if not found:
@@ -85,7 +83,11 @@ def _entry(
     score = entry.get("score")
     if not isinstance(score, int | float | None):
         raise ValueError("its score must be a number or null")
-    return number, bool(entry.get("in_graph")), 0.0 if score is None or math.isnan(score) else abs(float(score))
+    return (
+        number,
+        bool(entry.get("in_graph")),
+        0.0 if score is None or math.isnan(score) else abs(float(score)),
+    )
 
 
 def parse(data: bytes) -> Imported:
@@ -102,7 +104,11 @@ def parse(data: bytes) -> Imported:
     if not isinstance(file, dict) or not all(isinstance(file.get(key), dict) for key in ("cfg", "edges")):
         raise LesionError(f"The file has no cfg and edges, so it is no graph. {_REMEDY}")
     for name, node in file["nodes"].items() if isinstance(file.get("nodes"), dict) else ():
-        if isinstance(node, dict) and isinstance(kept := node.get("neurons"), list) and any(kept) != all(kept):
+        if (
+            isinstance(node, dict)
+            and isinstance(kept := node.get("neurons"), list)
+            and any(kept) != all(kept)
+        ):
             raise LesionError(
                 f"The graph keeps only some dimensions of {name[:40]!r}, and Lesion measures whole edges. Give a "
                 "graph of edges or of nodes."
@@ -116,7 +122,9 @@ def parse(data: bytes) -> Imported:
         except (ValueError, OverflowError) as error:
             problems.append(f"{name[:60]!r}: {error}")
     if problems:
-        raise LesionError(listed("Some of the graph's edges cannot be read. Mend or remove them.", problems, 10))
+        raise LesionError(
+            listed("Some of the graph's edges cannot be read. Mend or remove them.", problems, 10)
+        )
     circuit = [number for number, marked, _ in rows if marked]
     if len(circuit) == len(graph):  # as in a graph that was scored and never cut down
         circuit = []

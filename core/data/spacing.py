@@ -2,6 +2,8 @@
 
 import unicodedata
 
+from lesion.core.model.tokens import Tokens
+
 _UNSPACED_SCRIPTS = (
     "CJK",
     "HIRAGANA",
@@ -47,3 +49,26 @@ def spaced(prompt: str, answer: str) -> str:
         or any(unicodedata.name(character, "").startswith(_UNSPACED_SCRIPTS) for character in (last, first))
     )
     return answer if joined else " " + answer
+
+
+def following(tokens: Tokens, prompt: str, answer: str, add_spaces: bool = True) -> str:
+    """The answer as it follows the prompt: with one space between, whichever of the two brings it.
+
+    None is added in a chat, nor before an added token, which a space cannot join.
+    """
+    if not add_spaces or tokens.chat or not answer:
+        return answer
+    first = tokens.encode(answer)[len(tokens.opening) :][:1]
+    if first and tokens.is_added(first[0]) and tokens.piece(first[0]).strip():
+        return answer
+    return spaced(prompt, answer.removeprefix(" ") if prompt.endswith(" ") else answer)
+
+
+def ending_space(tokens: Tokens, prompt: str) -> str | None:
+    """What to tell the user of a prompt that ends in a space, if the space is a token by itself."""
+    if tokens.chat or not prompt.endswith(" ") or tokens.piece(tokens.encode(prompt)[-1]).strip():
+        return None
+    return (
+        "The prompt ends in a space, which becomes a token by itself. Most words bring their own space, so the "
+        "model now expects what has none, such as a digit. Leave the space out if a word should follow."
+    )

@@ -1,12 +1,14 @@
 """A word's clean, typo and split inputs. All offsets are in bytes, since a token can be part of a character."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from lesion.core.data import edits
-from lesion.core.data.spacing import spaced
+from lesion.core.data.spacing import following
 from lesion.core.data.splits import random_cut
 from lesion.core.data.words import SLOT, Word
 from lesion.core.errors import LesionError
@@ -82,7 +84,7 @@ class Question:
 
     def _tokenise(self, definition: str) -> tuple[Ids, Ids]:
         text = self.prompt.replace(SLOT, definition)
-        return cut(self.tokens, text, spaced(text, self.word.word))[:2]
+        return cut(self.tokens, self.tokens.prompt(text), following(self.tokens, text, self.word.word))[:2]
 
     def _layout(self, ids: Ids) -> tuple[bytes, list[int]]:
         """The bytes that these tokens spell, and the offset of every boundary between them."""
@@ -91,7 +93,8 @@ class Question:
 
     def _definition_start(self, text: bytes) -> int | None:
         before = self.prompt.partition(SLOT)[0].encode()
-        found = text.find(before + self.word.definition.encode())
+        search = text.rfind if self.tokens.chat else text.find  # a system message comes first
+        found = search(before + self.word.definition.encode())
         return found + len(before) if found >= 0 else None  # not found if the tokenizer alters text
 
     def candidates(self, kind: str) -> dict[int, tuple[int, str]]:
@@ -141,8 +144,27 @@ class Question:
                 draws[position] += 1
         return None
 
-    def _align(self, changes: list[_Edit], seed: int) -> TypoInputs | list[int]:
-        """The three inputs, or else the tokens whose typos must be drawn again."""
+    def as_misspelt(self, seed: int) -> TypoInputs | None:
+        """The inputs for the user's own misspelt version. `None` if it changes nothing, or no split matches it."""
+        (text, bounds), clean, misspelt = self._layout(self.ids), self.word.definition, self.word.misspelt
+        if (at := self._definition_start(text)) is None:
+            return None
+        changes = []
+        for tag, a, b, c, d in SequenceMatcher(None, clean, misspelt, autojunk=False).get_opcodes():
+            if tag != "equal":
+                start, end = (at + len(clean[:n].encode()) for n in (a, b))
+                owner = (
+                    bisect_right(bounds, start if end > start else start - 1) - 1
+                )  # of an insertion, the token before
+                changes.append(_Edit(max(owner, 0), start, end, misspelt[c:d].encode()))
+        outcome = self._align(changes, seed, given=True) if changes else None
+        return outcome if isinstance(outcome, TypoInputs) else None
+
+    def _align(self, changes: list[_Edit], seed: int, given: bool = False) -> TypoInputs | list[int]:
+        """The three inputs, or else the tokens whose typos must be drawn again.
+
+        Typos that were `given` cannot be, so text whose cutting they changed is one more span.
+        """
         everything = [change.token for change in changes]
         text, bounds = self._layout(self.ids)
         edited = text
@@ -167,9 +189,10 @@ class Question:
 
         spans = []
         for (clean_start, first), (clean_end, last) in pairwise(common):
-            if any(clean_start <= token < clean_end for token in everything):
+            recut = self.ids[clean_start:clean_end] != typo[first:last]
+            if (given and recut) or any(clean_start <= token < clean_end for token in everything):
                 spans.append(Span(clean_start, clean_end, first, last))
-            elif self.ids[clean_start:clean_end] != typo[first:last]:
+            elif recut:
                 return everything  # the typo changed how untouched text is cut
         cuts = [self._cut(span, seed, "split") for span in spans]
         failed = [span for span, pieces in zip(spans, cuts, strict=True) if pieces is None]

@@ -1,6 +1,6 @@
 """Words with their definitions, and the prompt that asks for one."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from importlib.resources import files
 
 from lesion.core.errors import LesionError
@@ -16,6 +16,9 @@ class Word:
     word: str
     definition: str
     familiar: bool = True
+    _: KW_ONLY
+    #: The user's own misspelt version of the definition, if they gave one.
+    misspelt: str = ""
 
     @property
     def copyable(self) -> bool:

@@ -14,8 +14,25 @@ from lesion.core.charts.catalogue import figures
 from lesion.core.errors import LesionError, first_line
 from lesion.core.findings import finding
 from lesion.core.runs.damage import damaged_files, require_whole
-from lesion.core.runs.files import atomic, draft_in, is_plain_name, is_refused_write, remove, writing
-from lesion.core.runs.run import MEND, Run, folder_of, model_of, shape_of, stage_tables
+from lesion.core.runs.files import (
+    atomic,
+    draft_in,
+    is_plain_name,
+    is_refused_write,
+    remove,
+    write_json,
+    writing,
+)
+from lesion.core.runs.run import (
+    MEND,
+    Run,
+    folder_of,
+    model_of,
+    read_record,
+    shape_of,
+    stage_tables,
+    stage_versions,
+)
 from lesion.core.runs.store import Store
 from lesion.core.studies.settings import from_record
 
@@ -152,7 +169,9 @@ def unpack(source: Path | BinaryIO, store: Store) -> Run:
         store.mark()
         draft.mkdir()
         copy = _checked(file, draft)
-        folder = store.run_folder(copy.record["id"])
+        folder = store.run_folder(store.place_for(copy.record["id"], stage_versions(copy)))
+        if folder.name != copy.record["id"]:
+            write_json(draft / "run.json", read_record(draft) | {"id": folder.name})
         if folder.exists():
             _merge(copy, folder)
         else:

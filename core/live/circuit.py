@@ -57,4 +57,6 @@ class CircuitBench:
             parts.append({name: np.stack([column[name] for column in columns], 1) for name in columns[0]})
             scores = stacked(parts)
             table = judged(scores, Bootstrap(self._groups[: len(scores["metric"])], self._seed))
-            yield table.assign(condition=CONDITIONS[: len(table)], probability=scores["probability"].mean(axis=0))
+            yield table.assign(
+                condition=CONDITIONS[: len(table)], probability=scores["probability"].mean(axis=0)
+            )

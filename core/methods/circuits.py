@@ -17,9 +17,9 @@ from lesion.core.model.answers import Pair, shared_length
 from lesion.core.model.attention import Place
 from lesion.core.model.batches import FINAL, in_batches, record
 from lesion.core.model.flows import Flow, Masked, as_mask, sender_places
+from lesion.core.model.graph import graph_of
 from lesion.core.model.model import Model
 from lesion.core.model.packing import Row, pack
-from lesion.core.model.graph import graph_of
 
 Result = TypeVar("Result")
 

@@ -54,7 +54,11 @@ def judged(scores: Arrays, bootstrap: Bootstrap) -> pd.DataFrame:
     return pd.DataFrame(
         {"faithfulness": f, "low": low, "high": high}
         | {name: values.clip(min=0) for name, values in bootstrap.mean(scores["kl"], "kl_").items()}
-        | {"accuracy": accuracy["accuracy"], "accuracy_low": accuracy["low"], "accuracy_high": accuracy["high"]}
+        | {
+            "accuracy": accuracy["accuracy"],
+            "accuracy_low": accuracy["low"],
+            "accuracy_high": accuracy["high"],
+        }
         | bootstrap.mean(scores["metric"], "metric_")
         | {"n": accuracy["n"]}
     )

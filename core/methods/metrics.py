@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 if TYPE_CHECKING:
     from lesion.core.methods.measuring import Readout
@@ -88,18 +89,22 @@ METRICS = {
 }
 #: How the name of a user's own metric begins.
 OWN = "python:"
+_OWN_METRICS: WeakValueDictionary[str, Metric] = WeakValueDictionary()
 
 
 def own_metric(function: Callable[..., Any]) -> Metric:
     """A user's function as a metric. What it computes cannot be known, so its name is new each time."""
     name = f"{OWN}{getattr(function, '__name__', type(function).__name__)}:{uuid.uuid4().hex[:12]}"
-    return Metric(name, metric_of(name).words, lambda read: read.call(function))
+    metric = _OWN_METRICS[name] = Metric(name, metric_of(name).words, lambda read: read.call(function))
+    return metric
 
 
 def metric_of(metric: "str | Metric") -> Metric:
-    """The record for a name. That of a user's function has its words, but cannot compute."""
+    """The record for a name. That of a user's function computes only while `own_metric`'s result is held."""
     if isinstance(metric, Metric):
         return metric
     if metric.startswith(OWN):
-        return Metric(metric, f"the metric “{metric.split(':')[1]}”", lambda read: read.call(None))
+        return _OWN_METRICS.get(metric) or Metric(
+            metric, f"the metric “{metric.split(':')[1]}”", lambda read: read.call(None)
+        )
     return METRICS[metric]

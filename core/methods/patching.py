@@ -1,6 +1,7 @@
 """Path patching to the logits, by replaying the last position with every other head frozen."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 import torch
@@ -14,6 +15,9 @@ from lesion.core.model.gradients import first_order, taped
 from lesion.core.model.model import Model
 from lesion.core.model.replay import Replay, Values
 from lesion.core.model.units import Kind, Unit
+
+#: The most pairs whose passes are kept at one time.
+_AT_ONCE = 64
 
 
 class _Patcher:
@@ -67,6 +71,15 @@ class _Patcher:
         return {"estimate": estimate, "magnitude": magnitude}
 
 
+def _joined(first: Arrays, second: Arrays) -> Arrays:
+    sums = {name: first[name] + second[name] for name in ("estimate", "magnitude")}
+    return (
+        first
+        | sums
+        | {name: np.concatenate([first[name], second[name]]) for name in ("reference", "other", "change")}
+    )
+
+
 def patch_to_logits(
     model: Model,
     pairs: Sequence[Pair],
@@ -80,6 +93,12 @@ def patch_to_logits(
     `exact` is `None` for all units of the kind. Otherwise all are estimated, and it names those to compute
     exactly, or how many of the largest by mean absolute estimate.
     """
+    if len(pairs) > _AT_ONCE and isinstance(exact, Sequence):
+        starts = range(0, len(pairs), _AT_ONCE)
+        parts = (
+            patch_to_logits(model, pairs[n : n + _AT_ONCE], kind, metric, reverse, exact) for n in starts
+        )
+        return reduce(_joined, parts)
     patcher = _Patcher(model, pairs, kind, metric, reverse)
     if exact is None:
         return patcher.exact(model.shape.units(kind))

@@ -31,10 +31,10 @@ def wilson(share: float | np.ndarray, n: int | np.ndarray) -> Interval:
     return np.clip(centre - half, 0, share), np.clip(centre + half, share, 1)
 
 
-def normal(mean: np.ndarray, squares: np.ndarray, n: int) -> Interval:
-    """The normal approximation, from a mean and the sum of the squared values."""
-    variance = np.maximum(squares - n * mean**2, 0) / (n - 1) if n > 1 else np.nan
-    return mean - Z * np.sqrt(variance / n), mean + Z * np.sqrt(variance / n)
+def from_sums(mean: np.ndarray, squares: np.ndarray, n: int) -> Interval:
+    """A t interval, from a mean and the sum of the squared values. Under eight samples there is none."""
+    half = student(n - 1) * np.sqrt(np.maximum(squares - n * mean**2, 0) / (n - 1) / n) if n >= 8 else np.nan
+    return mean - half, mean + half
 
 
 def numbered(groups: int | Sequence[Hashable]) -> np.ndarray:

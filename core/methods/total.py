@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lesion.core.methods.metrics import Metric
 from lesion.core.methods.stats import Arrays
@@ -64,15 +65,51 @@ def _arrays(found: Sequence[tuple[np.ndarray, np.ndarray]]) -> Arrays:
     return {"reference": reference, "other": other, "change": np.array(changes)}
 
 
-def _by_layer(twins: Twins, positions: Sequence[Position]) -> tuple[np.ndarray, np.ndarray]:
-    places = everywhere(twins.model, "resid")
-    return twins.ends, _changes(twins, [_Patch(place, EVERY, at) for place in places for at in positions])
+def _by_layer(
+    twins: Twins, positions: Sequence[Position], only: Sequence[int] | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    patches = [_Patch(place, EVERY, at) for place in everywhere(twins.model, "resid") for at in positions]
+    return twins.ends, _changes(twins, patches if only is None else [patches[n] for n in only])
 
 
-def patch_positions(model: Model, pairs: Sequence[Pair], metric: str | Metric, reverse: bool) -> Arrays:
-    """Patch each layer's input at each token: pairs × (layers × tokens). All must have one length."""
+def patch_positions(
+    model: Model,
+    pairs: Sequence[Pair],
+    metric: str | Metric,
+    reverse: bool,
+    *,
+    only: Sequence[int] | None = None,
+) -> Arrays:
+    """Patch each layer's input at each token: pairs × (layers × tokens), or `only` some of those columns.
+
+    All must have one length.
+    """
     tokens = [Position("", (n,), (n,)) for n in range(len(pairs[0].prompt))]
-    return _arrays([_by_layer(Twins(model, pair, metric, reverse, []), tokens) for pair in pairs])
+    return _arrays([_by_layer(Twins(model, pair, metric, reverse, []), tokens, only) for pair in pairs])
+
+
+def _gradients(twins: Twins, places: Sequence[Place]) -> dict[Place, Tensor]:
+    """The metric's gradient at these places, at every node."""
+    tree, read = twins.copies([0])
+    with taped(twins.model) as tape:
+        final = twins.model.run(tree, tape.taps(places), cache=twins.trace.cache, grad=True)
+        return tape.gradients(twins.measure.differentiable(final[read]))
+
+
+def estimate_positions(model: Model, pairs: Sequence[Pair], metric: str | Metric, reverse: bool) -> Arrays:
+    """`patch_positions` to first order, from one backward pass a pair, summed over the pairs."""
+    length, places = len(pairs[0].prompt), everywhere(model, "resid")
+    estimates = np.zeros((len(pairs), len(places), length))
+    for row, pair in zip(estimates, pairs, strict=True):
+        twins = Twins(model, pair, metric, reverse, [])
+        gradients = _gradients(twins, places)
+        by_node = torch.stack(
+            [(gradients[at] * (twins.donor(at) - twins.reference[at])).sum(-1).cpu() for at in places]
+        )
+        own = length - twins.start
+        row[:, twins.start :] = by_node[:, :own]
+        row[:, -1] += by_node[:, own:].sum(1).numpy()  # the answer's tokens go with the prompt's last
+    return {"estimate": estimates.sum(0).ravel(), "magnitude": np.abs(estimates).sum(0).ravel()}
 
 
 def patch_named_positions(model: Model, pairs: Sequence[Pair], metric: str | Metric, reverse: bool) -> Arrays:
@@ -88,10 +125,7 @@ def _named(twins: Twins, names: Sequence[str]) -> list[Position]:
 
 def _estimates(twins: Twins, names: Sequence[str]) -> np.ndarray:
     model, trace = twins.model, twins.trace
-    tree, read = twins.copies([0])
-    with taped(model) as tape:
-        final = model.run(tree, tape.taps(everywhere(model, *TOTAL_KINDS)), cache=trace.cache, grad=True)
-        gradients = tape.gradients(twins.measure.differentiable(final[read]))
+    gradients = _gradients(twins, everywhere(model, *TOTAL_KINDS))
     rows = []
     for nodes, slots in map(twins.links, _named(twins, names)):
         layers = [

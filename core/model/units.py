@@ -11,6 +11,9 @@ Kind = Literal["head", "neuron", "mlp"]
 KINDS: tuple[Kind, ...] = ("head", "neuron", "mlp")
 Mode = Literal["zero", "mean", "resample", "scale"]
 Where = Literal["last", "all"]
+NEEDS_DENSE = (
+    "Methods on neurons need a dense MLP, and this model is a mixture of experts. Use heads or whole MLPs."
+)
 
 
 class Unit(NamedTuple):
@@ -120,6 +123,8 @@ class Shape:
 
     def require(self, units: Iterable[Unit]) -> None:
         if missing := [unit for unit in units if not self.has(unit)]:
+            if not self.neurons and any(unit.kind == "neuron" for unit in missing):
+                raise LesionError(NEEDS_DENSE)
             raise LesionError(
                 f"This model has no {format_units(missing)}. Its layers are 0 to {self.layers - 1}, each "
                 f"with heads 0 to {self.heads - 1} and neurons 0 to {self.neurons - 1}."

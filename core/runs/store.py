@@ -3,7 +3,9 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from contextlib import suppress
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,8 @@ import pyarrow.parquet as pq
 from lesion.core.errors import LesionError, NewerFormat
 from lesion.core.runs.damage import damaged_files
 from lesion.core.runs.files import FORMAT, atomic, read_versioned, remove, write_json
-from lesion.core.runs.run import Run, folder_of
+from lesion.core.runs.run import Run, folder_of, stage_versions
+from lesion.core.seeds import digest
 
 PACKAGE = Path(__file__).resolve().parents[2]
 EXAMPLES = PACKAGE / "cache" / "examples"
@@ -37,6 +40,21 @@ class Store:
         self.root = Path(root) if root else default_root()
         if (self.root / "store.json").exists():
             read_versioned(self.root / "store.json")
+
+    def place_for(self, run_id: str, versions: Mapping[str, int]) -> str:
+        """The id under which a run with these versions of its stages is kept.
+
+        That is its own, unless a run there has a stage in another version: both are then kept.
+        """
+
+        def agrees(candidate: str) -> bool:
+            with suppress(LesionError):
+                stored = stage_versions(Run(self.run_folder(candidate)))
+                return all(versions.get(stage, version) == version for stage, version in stored.items())
+            return True
+
+        others = (f"{run_id.partition('-')[0]}-{digest(run_id, number)[:12]}" for number in count(1))
+        return next(filter(agrees, chain([run_id], others)))
 
     def shard_path(self, key: str) -> Path:
         return self.root / "shards" / key[:2] / f"{key}.parquet"

@@ -54,7 +54,8 @@ TOP_TOKENS = {
     "probability": "Its probability",
 }
 OVERLAP = (
-    bounded("overlap", "The share of the chosen units that both have", "")
+    {"overlap": "The share of the chosen units that both have"}
+    | dict.fromkeys(("low", "high"), "A rough range of it. It is not a calibrated interval, and is not drawn")
     | {"chance": "That share for random sets", "units": "How many each chose"}
     | N
 )

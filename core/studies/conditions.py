@@ -47,15 +47,29 @@ class Conditions:
         found = [level(values[:, places], measure, bootstrap.group_of) for _, places in self.groups()]
         return _columns(found, prefix, name)
 
-    def losses(
-        self, values: np.ndarray, bootstrap: Bootstrap, measure: Measure, prefix: str = "", name: str = ""
+    def gains(
+        self,
+        values: np.ndarray,
+        intact: int,
+        bootstrap: Bootstrap,
+        measure: Measure,
+        prefix: str,
+        name: str = "",
     ) -> Arrays:
-        """The same for what each condition loses against the first, which changes nothing."""
+        """The same for what each condition adds to the draw at `intact`, which changes nothing."""
         found = [
-            difference(values[:, 0], values[:, places], measure, bootstrap.group_of)
+            difference(values[:, places], values[:, intact], measure, bootstrap.group_of)
+            if self.interventions[places[0]].units
+            else Estimate(0.0, 0.0, 0.0)
             for _, places in self.groups()
         ]
-        return _columns([Estimate(0.0, 0.0, 0.0), *found[1:]], prefix, name)
+        return _columns(found, prefix, name)
+
+    def losses(
+        self, values: np.ndarray, bootstrap: Bootstrap, measure: Measure, prefix: str, name: str = ""
+    ) -> Arrays:
+        """What each condition loses against the first."""
+        return self.gains(-values.astype(float), 0, bootstrap, measure, prefix, name)
 
     def accuracy(self, scores: Arrays, bootstrap: Bootstrap, **labels: Any) -> pd.DataFrame:
         """A row for each condition, with the spread of its draws. Scores are samples × interventions."""

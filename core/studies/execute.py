@@ -4,8 +4,8 @@ import atexit
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
 from datetime import UTC, datetime
 from functools import cache
@@ -18,21 +18,20 @@ import torch
 from lesion.core.errors import LesionError
 from lesion.core.methods.metrics import OWN
 from lesion.core.model import loading
-from lesion.core.model.held import current
 from lesion.core.model.card import Card
+from lesion.core.model.held import current
 from lesion.core.model.lock import interruptible
 from lesion.core.model.model import Model
 from lesion.core.model.spec import ModelSpec
 from lesion.core.model.units import parse_units
 from lesion.core.runs import cluster, versions
 from lesion.core.runs.recording import Recording
-from lesion.core.runs.run import Run, stage_versions
+from lesion.core.runs.run import Run
 from lesion.core.runs.runner import LocalPool, Pool, Runner
 from lesion.core.runs.store import Store
 from lesion.core.seeds import digest
-from lesion.core.studies.registry import STUDIES, chosen_stages, default_stages
+from lesion.core.studies.registry import STUDIES, chosen_stages
 from lesion.core.studies.settings import Settings
-from lesion.core.studies.stage import Stage
 from lesion.core.studies.study import Unavailable
 from lesion.core.studies.watcher import Watcher
 
@@ -50,7 +49,7 @@ _LIBRARIES = (
 
 
 _UNKEPT = (
-    "Your own code takes part (a hook, a module or a metric), and Lesion cannot know when it changes. So this "
+    "Your own code takes part in this model (a hook or a module), and Lesion cannot know when it changes. So this "
     "run is not in the store, and lasts until Python exits. Export it to keep it."
 )
 
@@ -81,7 +80,11 @@ def run_study(
     model = current(model) if isinstance(model, Model) else model
     held = model if isinstance(model, Model) else None
     spec = model.card.spec if isinstance(model, Model) else model
-    knowable = (not held or held.card.identity.storable) and not getattr(settings, "metric", "").startswith(OWN)
+    if (workers or ray) and getattr(settings, "metric", "").startswith(OWN):
+        raise LesionError(
+            "A metric of your own lives in this process, so workers cannot use it. Run without them."
+        )
+    knowable = not held or held.card.identity.storable
     if not knowable:
         store = _unkept()
     computed_by: set[int] = set()
@@ -117,9 +120,10 @@ def run_study(
         data = study.fingerprint()
         for name in names:
             kind.stages[name].check(study)
-        record = _record(settings, spec, study.card, data, default_stages(settings))
-        if stale := _stale(store, record["id"], kind.stages, names):
-            record = _record(settings, spec, study.card, data, [*default_stages(settings), *stale])
+        record = _record(settings, spec, study.card, data)
+        record["id"] = store.place_for(
+            record["id"], {name: stage.version for name, stage in kind.stages.items()}
+        )
         recording = Recording(store, record)
         for number, name in enumerate(names):
             if recording.has(name):
@@ -144,22 +148,10 @@ def run_study(
     return recording.run(names)
 
 
-def _stale(store: Store, run_id: str, stages: Mapping[str, Stage], names: Sequence[str]) -> list[str]:
-    """Those of these stages that a run has in an older version. They go into a new run, and it is kept."""
-    with suppress(LesionError):
-        stored = stage_versions(Run(store.run_folder(run_id)))
-        return [name for name in names if name in stored and stored[name] < stages[name].version]
-    return []
-
-
-def _record(
-    settings: Settings, spec: ModelSpec, card: Card, data: str, names: Sequence[str]
-) -> dict[str, Any]:
-    """The versions of `samples` and of the stages in `names` enter the id, once they have been raised."""
-    stages = STUDIES[settings.study].stages
-    raised = {name: stages[name].version for name in ("samples", *names) if stages[name].changes}
+def _record(settings: Settings, spec: ModelSpec, card: Card, data: str) -> dict[str, Any]:
+    raised = {name: stage.version for name, stage in STUDIES[settings.study].stages.items() if stage.changes}
     routines = versions.of_precision(card.identity.precision)
-    key = digest(routines, raised or 1, card.identity, settings.key(), data)
+    key = digest(routines, 1, card.identity, settings.key(), data)  # format 1 had all tables' version there
     return {
         "id": f"{settings.study}-{key[:12]}",
         "study": settings.study,

@@ -50,8 +50,13 @@ def pair_settings(found: Rows, preset: str, stages: Sequence[str] | None, **give
 def read_words(words: sources.Source | None, given: dict[str, Any]) -> Rows | None:
     """The user's own rows for the typo study, or `None` if `words` names a list or nothing."""
     reading = _taken(given, *READING)
+    if (task := given.pop("task", None)) is not None:
+        if words is not None or reading:
+            raise LesionError("Give either your own rows or a built-in task, and not both.")
+        seed = TypoSettings.options()["seed"].checked(given.get("seed", 0))
+        return sources.as_prompts(builtin.find(task).rows(None, seed))
     if words is not None and not (isinstance(words, str) and words in ("starter", "wordnet")):
-        return sources.load(words, WORDS, **reading)
+        return sources.load_for_typos(words, **reading)
     if reading:
         raise LesionError(f"Only a file is read with {', '.join(reading)}. Give one, or leave that out.")
     if words is not None:
@@ -60,5 +65,7 @@ def read_words(words: sources.Source | None, given: dict[str, Any]) -> Rows | No
 
 
 def typo_settings(found: Rows | None, preset: str, **given: Any) -> TypoSettings:
-    data = {"rows": found.rows, "reading": found.notes} if found else {}
+    data = (
+        {"rows" if found.layout == WORDS else "prompts": found.rows, "reading": found.notes} if found else {}
+    )
     return TypoSettings.preset(preset, **data | given)

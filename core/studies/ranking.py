@@ -13,7 +13,9 @@ def top_units(run: Run, kind: Kind, count: int) -> list[Unit]:
         strength = table["delta"].abs() if kind == "head" else table["delta"]
     else:
         strength = table["effect"] * (1 if run.record["settings"]["reverse"] else -1)
-    rows = table.iloc[largest(strength.to_numpy(), count)]
+        if kind == "neuron":  # as in the stage, those that were patched and help come before any estimate
+            strength = strength + 2 * strength.abs().max() * (table["exact"] & (strength > 0))
+    rows = table.iloc[largest(strength.fillna(0).to_numpy(), count)]
     return [
         Unit(kind, int(layer), int(number)) for layer, number in zip(rows["layer"], rows[kind], strict=True)
     ]

@@ -9,13 +9,26 @@ from lesion.core.studies.arithmetic import behaviour, counterfactuals, operation
 from lesion.core.studies.arithmetic import neurons as arithmetic_neurons
 from lesion.core.studies.arithmetic import samples as sums
 from lesion.core.studies.arithmetic.study import ArithmeticStudy
-from lesion.core.studies.pairs import circuit, knockout, named_set, neurons, patch, positions, receivers
+from lesion.core.studies.circuits import edges, imported
+from lesion.core.studies.pairs import (
+    circuit,
+    dose,
+    knockout,
+    named_set,
+    neurons,
+    patch,
+    positions,
+    receivers,
+    total,
+)
 from lesion.core.studies.pairs import samples as pairs
 from lesion.core.studies.pairs.own import OwnPairsStudy
+from lesion.core.studies.sentences import ablated
 from lesion.core.studies.settings import ArithmeticSettings, PairSettings, Settings, TypoSettings, from_record
 from lesion.core.studies.stage import Stage
 from lesion.core.studies.study import Study
 from lesion.core.studies.typos import ablation, curve, damage, deltas, kinds, many, roles
+from lesion.core.studies.typos import dose as typo_dose
 from lesion.core.studies.typos import named_set as typo_set
 from lesion.core.studies.typos import samples as words
 from lesion.core.studies.typos.study import TypoStudy
@@ -35,6 +48,7 @@ def _named(*stages: Stage) -> dict[str, Stage]:
     return {stage.name: stage for stage in stages}
 
 
+_ON_REQUEST = (total.TOTAL, dose.DOSE, edges.STAGE, imported.STAGE)
 STUDIES = {
     "arithmetic": StudyKind(
         "Arithmetic",
@@ -53,6 +67,7 @@ STUDIES = {
             circuit.CIRCUIT,
             counterfactuals.COUNTERFACTUALS,
             named_set.SET,
+            *_ON_REQUEST,
         ),
     ),
     "typos": StudyKind(
@@ -70,6 +85,7 @@ STUDIES = {
             damage.DAMAGE,
             roles.ROLES,
             typo_set.SET,
+            typo_dose.DOSE,
         ),
     ),
     "pairs": StudyKind(
@@ -86,6 +102,7 @@ STUDIES = {
             circuit.CIRCUIT,
             positions.POSITIONS,
             named_set.SET,
+            *_ON_REQUEST,
         ),
     ),
 }
@@ -143,8 +160,12 @@ def findings(run: Run) -> dict[str, str]:
 def methods_sentences(run: Run) -> list[str]:
     """What each stage did, for those that had anything to work on."""
     settings, stages = from_record(run.record), STUDIES[run.study].stages.values()
-    return [
+    said = [
         stage.methods(run, settings)
         for stage in stages
         if stage.name in run.record["stages"] and stage.made(run)
     ]
+    # Each stage that ablates says what that means, and once is enough.
+    once = ablated(settings)
+    first = next((n for n, text in enumerate(said) if once in text), None)
+    return [text if n == first else text.replace(f" {once}", "") for n, text in enumerate(said)]

@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, mo
 
 from lesion.core.data.cells import Cell
 from lesion.core.data.edits import TYPO_KINDS
-from lesion.core.data.words import DEFAULT_PROMPT, check_prompt
+from lesion.core.data.words import DEFAULT_PROMPT, SLOT, check_prompt
 from lesion.core.errors import LesionError
 from lesion.core.methods.metrics import METRICS, OWN
 from lesion.core.model.spec import ModelSpec
@@ -234,6 +234,13 @@ class TypoSettings(Settings):
     )
     #: The user's own words and definitions, in the place of `words`.
     rows: tuple[tuple[str, str], ...] = ()
+    #: Or their own task: a prompt, its answer, and their misspelt version of the prompt or "".
+    prompts: tuple[tuple[str, str, str], ...] = ()
+
+    @property
+    def frame(self) -> str:
+        """The text around what takes the typos. The user's own prompts have none."""
+        return SLOT if self.prompts else self.prompt
 
     @field_validator("prompt")
     @classmethod

@@ -69,3 +69,10 @@ class Stage:
     def made(self, tables: Tables) -> bool:
         """Whether it has a result among these tables."""
         return any(name in tables for name in self.tables)
+
+
+#: Changes that several stages share.
+NARROW_INTERVALS = (
+    "An earlier Lesion made this run. Its intervals are too narrow where samples or draws are few."
+)
+NO_TESTS = "It has no test of its chosen sets against their controls. Run it again for both."

@@ -1,14 +1,19 @@
 """What every study has: settings, samples in two parts, a runner for its shards, and someone watching."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import islice
+from itertools import cycle, islice
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
 from lesion.core.errors import LesionError
+from lesion.core.methods.contrasts import FULL_DRAWS
+from lesion.core.methods.replacing import Ablation, mode_of, with_donor
 from lesion.core.methods.stats import Arrays
+from lesion.core.model.answers import Query
+from lesion.core.model.tokens import Ids
+from lesion.core.model.units import KINDS, Intervention, Unit, Where
 from lesion.core.runs.run import Tables
 from lesion.core.studies.settings import Settings
 from lesion.core.studies.stage import Sizes
@@ -48,6 +53,8 @@ class Study(Generic[S, Sampled]):
 
     #: What to tell the user when no sample is held out.
     none_held_out: str
+    #: At which positions units are ablated.
+    where: Where = "all"
 
     def __init__(self, settings: S, runners: Callable[[str | None], "Runner"], watcher: Watcher) -> None:
         """`runners` gives the runner of a helper model by name, or of the studied one for `None`."""
@@ -83,6 +90,62 @@ class Study(Generic[S, Sampled]):
         if held_out := [sample for sample in self.samples if sample.role == "evaluate"]:
             return held_out
         raise Unavailable(self.none_held_out)
+
+    @property
+    def mode(self) -> Ablation:
+        return mode_of(self.settings.study, self.settings.ablation)
+
+    @property
+    def test_draws(self) -> int:
+        """Enough for a p of 0.05 where a condition costs one token a sample, or if the user asks."""
+        cheap = self.where == "last" or self.settings.full_test
+        return max(self.settings.draws, FULL_DRAWS) if cheap else self.settings.draws
+
+    @property
+    def donors(self) -> list[Ids]:
+        """The prompts that an ablated unit's mean, or its resampled value, comes from."""
+        raise NotImplementedError
+
+    @cached_property
+    def means(self) -> Arrays:
+        """Every unit's mean value over the donors."""
+        rows = self.donors
+        totals = self.summed(
+            "Averaging units",
+            "ablation.activation_sums",
+            max(32, len(rows) // 64),
+            rows=rows,
+            where=self.where,
+        )
+        return {kind: (totals[kind] / totals["count"]).astype(np.float32) for kind in KINDS}
+
+    def knock_out(self, units: Collection[Unit]) -> Intervention:
+        """Ablate these units, as and where the settings say."""
+        return Intervention(frozenset(units), self.mode, self.where)
+
+    def keep_only(self, units: Collection[Unit]) -> Intervention:
+        """Ablate every other unit of these units' kinds."""
+        kinds = {unit.kind for unit in units}
+        return self.knock_out({unit for kind in kinds for unit in self.shape.units(kind)}.difference(units))
+
+    def under(
+        self,
+        label: str,
+        queries: Sequence[Query],
+        interventions: Sequence[Intervention],
+        size: int = 32,
+        show: Callable[[list[Arrays]], Tables] | None = None,
+    ) -> Arrays:
+        """Scores as queries × interventions. To be resampled, queries with no donor take `donors` in turn."""
+        arguments: dict[str, Any] = {"queries": queries, "interventions": interventions}
+        if kinds := {unit.kind for made in interventions if made.mode == "mean" for unit in made.units}:
+            arguments["means"] = {kind: self.means[kind] for kind in sorted(kinds)}
+        if any(made.mode == "resample" for made in interventions):
+            arguments["queries"] = [
+                query if query.donor else with_donor(query, donor, self.where)
+                for query, donor in zip(queries, cycle(self.donors))
+            ]
+        return stacked(self.gather(label, "ablation.ablate", size, show, **arguments))
 
     def each(self, label: str, routine: str, size: int, **arguments: Any) -> Iterator[Arrays]:
         """Run a routine, such as "ablation.answer", on shards of `size` samples.

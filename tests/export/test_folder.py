@@ -131,13 +131,17 @@ def test_a_dead_renderer_costs_only_the_figure_that_killed_it(run, tmp_path, mon
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a cap on address space")
 def test_a_cap_on_address_space_costs_at_most_the_figures(run, tmp_path):
     command = f'ulimit -v 24000000; "$0" -m lesion.core.cli runs export {run.id} out'
-    done = subprocess.run(["bash", "-c", command, sys.executable], cwd=tmp_path, capture_output=True, text=True)
+    done = subprocess.run(
+        ["bash", "-c", command, sys.executable], cwd=tmp_path, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr[-2000:]
     assert {"heads.csv", "run.zip", "run.json", "report.html"} <= set(contents(tmp_path / "out"))
     assert (tmp_path / "out/figures/heads.png").exists() != ("figures are missing: heads" in done.stderr)
 
 
-AWKWARD = st.sampled_from([*"\x00\x0b\x1b\r\n\t\x7f\x85\u2028\u202e\ufffe\ufeff'\"\\<>&.[]{}$🦉雪", "</script>", "]]>"])
+AWKWARD = st.sampled_from(
+    [*"\x00\x0b\x1b\r\n\t\x7f\x85\u2028\u202e\ufffe\ufeff'\"\\<>&.[]{}$🦉雪", "</script>", "]]>"]
+)
 TEXT = st.lists(AWKWARD | st.characters(exclude_categories=["Cs"]), min_size=1, max_size=8).map("".join)
 
 

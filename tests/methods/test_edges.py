@@ -16,8 +16,7 @@ from lesion.core.methods.circuits import Recorded, check_edges, measure_circuits
 from lesion.core.methods.search import eap_ig, learn_order, soft_top
 from lesion.core.model.answers import Pair
 from lesion.core.model.flows import as_mask
-from lesion.core.model.graph import Edge, Graph
-from lesion.core.model.graph import graph_of
+from lesion.core.model.graph import Edge, Graph, graph_of
 
 NO_EDGES = ("olmo2", "olmo3", "olmoe")
 #: They differ from the third token on, from the first, and in the last alone. All outrun the sliding windows.

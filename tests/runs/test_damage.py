@@ -117,7 +117,12 @@ def test_a_missing_table_is_a_key_error_with_a_sentence(good):
 
 @pytest.mark.parametrize(
     ("code", "cause"),
-    [(errno.ENOSPC, "is full"), (errno.EDQUOT, "is full"), (errno.EROFS, "read-only"), (errno.EACCES, "read-only")],
+    [
+        (errno.ENOSPC, "is full"),
+        (errno.EDQUOT, "is full"),
+        (errno.EROFS, "read-only"),
+        (errno.EACCES, "read-only"),
+    ],
 )
 def test_a_store_that_cannot_be_written_says_why(good, llama, store, code, cause):
     packed = good.read_bytes()

@@ -52,7 +52,9 @@ def small(fixtures, tmp_path, monkeypatch):
     record = json.loads((fixtures / "store-format-1/runs" / ID / "run.json").read_text())
     monkeypatch.setattr(archive, "figures", lambda run: {})
     monkeypatch.setattr(archive, "finding", lambda *_: "")
-    monkeypatch.setattr(folder, "_pictures", lambda run, _: [("figures/a.svg", formats.as_csv(run["samples"]))])
+    monkeypatch.setattr(
+        folder, "_pictures", lambda run, _: [("figures/a.svg", formats.as_csv(run["samples"]))]
+    )
 
     def make(name):
         recording = Recording(Store(tmp_path / f"store-{name}"), record)
@@ -89,7 +91,10 @@ def test_an_export_leaves_the_old_one_or_the_new_one(small, tmp_path):
     for fault, place in each_fault(lambda place: folder.export_run(second, place), start, tmp_path):
         found = contents(place)
         assert MINE.items() <= found.items()
-        if fault == "kill" and found not in (old, new):  # between two renames: never a mixture, and no run.json
+        if fault == "kill" and found not in (
+            old,
+            new,
+        ):  # between two renames: never a mixture, and no run.json
             inside_the_swap += 1
             assert "run.json" not in found
             assert found.items() <= old.items() or found.items() <= new.items()

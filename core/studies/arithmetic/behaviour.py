@@ -16,7 +16,7 @@ from lesion.core.studies import columns as c
 from lesion.core.studies.arithmetic.study import ArithmeticStudy
 from lesion.core.studies.sentences import interval, unit_names
 from lesion.core.studies.settings import ArithmeticSettings
-from lesion.core.studies.stage import Stage, Table
+from lesion.core.studies.stage import NARROW_INTERVALS, Stage, Table
 from lesion.core.studies.study import stacked
 from lesion.core.studies.tables import labelled
 
@@ -109,7 +109,7 @@ def _finding(tables: Tables, settings: ArithmeticSettings) -> str:
         f"{interval(row, 'numbers')} in {row['sentences']} sentences" for _, row in rows.iterrows()
     )
     return (
-        f"The strongest head, {unit_names(rows).iloc[0]}, gives numbers this share of its attention: {parts}."
+        f"The first key head, {unit_names(rows).iloc[0]}, gives numbers this share of its attention: {parts}."
     )
 
 
@@ -161,4 +161,5 @@ BEHAVIOUR = Stage(
     finding=_finding,
     methods=_methods,
     holds_out=True,
+    changes=(NARROW_INTERVALS,),
 )

@@ -11,7 +11,7 @@ from lesion.core.studies.conditions import Conditions
 from lesion.core.studies.pairs.costs import sweep_cost
 from lesion.core.studies.sentences import counted, interval
 from lesion.core.studies.settings import ArithmeticSettings
-from lesion.core.studies.stage import Sizes, Stage, Table
+from lesion.core.studies.stage import NARROW_INTERVALS, Sizes, Stage, Table
 from lesion.core.studies.study import Unavailable
 from lesion.core.studies.tables import labelled
 
@@ -23,7 +23,7 @@ def _knocked_out(study: ArithmeticStudy) -> pd.DataFrame:
     conditions.add(
         study.knock_out(set(study.shape.units("head")) - set(heads)), heads=f"only top {len(heads)} kept"
     )
-    scores = study.under("Knocking heads out", [sample.pair.query for sample in study.evaluate], conditions)
+    scores = study.under("Knocking heads out", study.queries(study.evaluate), conditions.interventions)
     return conditions.accuracy(scores, study.bootstrap(study.evaluate))
 
 
@@ -61,8 +61,8 @@ def _finding(tables: Tables, settings: ArithmeticSettings) -> str:
         for _, leak in leaks.iterrows()
     )
     return (
-        f"The two kinds of counterfactual agree on {interval(row, 'overlap')} of their top "
-        f"{row['units']} heads. The leak is {parts}."
+        f"The two kinds of counterfactual share {round(row['overlap'] * row['units'])} of their top "
+        f"{row['units']} heads, on at least {counted(row['n'], 'pair')} each. The leak is {parts}."
     )
 
 
@@ -97,4 +97,5 @@ COUNTERFACTUALS = Stage(
     finding=_finding,
     methods=_methods,
     holds_out=True,
+    changes=(NARROW_INTERVALS,),
 )

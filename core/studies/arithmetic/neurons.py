@@ -31,6 +31,8 @@ def grid_table(prompts: pd.DataFrame, arrays: Arrays, units: Sequence[Unit]) -> 
 def neurons_with_grids(study: ArithmeticStudy) -> Tables:
     """The `neurons` stage, with the strongest neurons' activations over all A and B in one sentence."""
     tables = dict(neurons(study))
+    if "neurons" not in tables:
+        return tables
     plain = [p for p in study.addition.problems if "A1" not in p.template.slots] or study.addition.problems
     answered = Counter(problem.template.name for problem in plain)
     problem = max(plain, key=lambda p: (answered[p.template.name], -len(p.prompt)))

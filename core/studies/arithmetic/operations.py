@@ -8,9 +8,9 @@ from lesion.core.studies import columns as c
 from lesion.core.studies.arithmetic.overlaps import OVERLAPS, overlaps
 from lesion.core.studies.arithmetic.study import SUMMARY, ArithmeticStudy
 from lesion.core.studies.pairs.costs import sweep_cost
-from lesion.core.studies.sentences import counted, interval
+from lesion.core.studies.sentences import counted
 from lesion.core.studies.settings import ArithmeticSettings
-from lesion.core.studies.stage import Stage, Table
+from lesion.core.studies.stage import NARROW_INTERVALS, Stage, Table
 from lesion.core.studies.study import Unavailable
 from lesion.core.studies.tables import labelled
 
@@ -48,10 +48,13 @@ def operations(study: ArithmeticStudy) -> Tables:
 
 
 def _finding(tables: Tables, settings: ArithmeticSettings) -> str:
-    row = tables["operation_overlap"].sort_values("overlap", ascending=False, kind="stable").iloc[0]
+    table = tables["operation_overlap"]
+    shared = ", ".join(
+        f"{row.first} and {row.second} {round(row.overlap * row.units)}" for row in table.itertuples()
+    )
     return (
-        f"{row['first'].capitalize()} and {row['second']} share the most key heads: "
-        f"{interval(row, 'overlap')} of their top {row['units']}."
+        f"Of their top {table['units'].iloc[0]} heads, each found on at least {counted(table['n'].min(), 'pair')}, "
+        f"two operations share this many: {shared}."
     )
 
 
@@ -76,4 +79,5 @@ OPERATIONS = Stage(
     cost=lambda settings, sizes: 4 * settings.side_samples * sweep_cost(settings, sizes),
     finding=_finding,
     methods=_methods,
+    changes=(NARROW_INTERVALS,),
 )

@@ -12,9 +12,12 @@ from lesion.core.runs.run import Tables
 from lesion.core.studies import columns as c
 from lesion.core.studies.arithmetic.study import SUMMARY, ArithmeticStudy
 from lesion.core.studies.pairs.study import PAIR
+from lesion.core.studies.sentences import SUGGEST_CHAT, counted, framing, interval
 from lesion.core.studies.settings import ArithmeticSettings
 from lesion.core.studies.stage import Stage, Table
 from lesion.core.studies.tables import dropped_table
+
+_TEMPLATES = 20
 
 
 def sample_tables(study: ArithmeticStudy) -> Tables:
@@ -34,7 +37,11 @@ def sample_tables(study: ArithmeticStudy) -> Tables:
         {"template": name, "text": texts[str(name)], **study.summary(rows), "kept": kept.get(name, 0)}
         for name, rows in tried.groupby("template", sort=False)
     )
-    on_kept = Bootstrap(len(samples), study.settings.seed).mean(samples["digits"].to_numpy(), "kept_digits_")
+    on_kept = Bootstrap(len(samples), study.settings.seed).mean(
+        samples["digits"].to_numpy(), "kept_digits_", share=True
+    )
+    if study.tokens.has_template and not study.settings.chat:
+        study.notes.append(SUGGEST_CHAT)
     return {
         "samples": samples,
         "screening": pd.DataFrame([study.summary(tried) | on_kept]),
@@ -43,13 +50,24 @@ def sample_tables(study: ArithmeticStudy) -> Tables:
     }
 
 
+def _finding(tables: Tables, settings: ArithmeticSettings) -> str:
+    tried, templates = tables["screening"].iloc[0], tables["templates"]
+    used = (templates["kept"] > 0).sum()
+    lost = f"; screening left none from the other {_TEMPLATES - used}" if used < _TEMPLATES else ""
+    return (
+        f"The model answers {interval(tried, 'accuracy')} of the {counted(int(tried['n']), 'sum')} tried. Those kept "
+        f"come from {used} of the {_TEMPLATES} templates{lost}."
+    )
+
+
 def _methods(tables: Tables, settings: ArithmeticSettings) -> str:
     return (
-        f"We kept {len(tables['samples']):,} one-digit sums that the model answers greedily, from the twenty "
-        "templates of “Interpreting the Inner Mechanisms of Large Language Models in Mathematical Addition”, each "
+        f"We kept {len(tables['samples']):,} one-digit sums that the model answers greedily, from "
+        f"{(tables['templates']['kept'] > 0).sum()} of the {_TEMPLATES} templates of “Interpreting the Inner "
+        "Mechanisms of Large Language Models in Mathematical Addition”, each "
         f"with a counterfactual of equal length that changes its {settings.counterfactual}; those that still gave "
         f"the answer were {'kept' if settings.keep_leaks else 'dropped'}. Samples were held out and resampled by "
-        f"{settings.group}."
+        f"{settings.group}.{framing(settings)}"
     )
 
 
@@ -75,5 +93,6 @@ SAMPLES = Stage(
         "dropped": Table("Why sums were not kept", c.DROPPED),
     },
     cost=lambda settings, sizes: 3 * sizes.length * sizes.samples,
+    finding=_finding,
     methods=_methods,
 )

@@ -14,6 +14,7 @@ from lesion.core.data import arithmetic
 from lesion.core.data.arithmetic import Problem, Template
 from lesion.core.data.holdout import choose_part
 from lesion.core.errors import LesionError
+from lesion.core.methods.metrics import metric_of
 from lesion.core.methods.stats import Bootstrap
 from lesion.core.model.answers import Pair, Query
 from lesion.core.model.spec import DEFAULT_MODEL
@@ -89,13 +90,31 @@ class ArithmeticStudy(PairStudy[ArithmeticSettings]):
         a, b = problem.fills["A"], problem.fills["B"]
         facts = {"prompt": problem.prompt, "counterfactual": other[0].prompt, "answer": problem.answer}
         facts |= {"wrong_answer": wrong, "template": problem.template.name, "a": a, "b": b}
-        groups = {
-            "prompt": problem.prompt,
-            "template": problem.template.name,
-            "operands": " ".join(sorted([a, b])),
-        }
         pair = Pair(query.prompt, other[1].prompt, query.answer, made.answer[0] if made else None)
-        return Sample(number, pair, groups[self.settings.group], facts=facts)
+        spans = [
+            (*own, *theirs[1:]) for own, theirs in zip(problem.operands(), other[0].operands(), strict=False)
+        ]
+        return Sample(number, pair, self._group(problem), facts=facts, spans=spans)
+
+    def _group(self, problem: Problem) -> str:
+        operands = " ".join(sorted([problem.fills["A"], problem.fills["B"]]))
+        return {"prompt": problem.prompt, "template": problem.template.name, "operands": operands}[
+            self.settings.group
+        ]
+
+    def unscreened(self) -> list[Sample]:
+        """As many new sums as are held out, from groups that chose no unit. They have no counterfactuals."""
+        drawn = arithmetic.drawn_evenly(arithmetic.templates("addition"), self.words, self.settings.seed)
+        tried, used = (
+            len(self.addition.samples) + self.addition.dropped.total(),
+            {s.group for s in self.identify},
+        )
+        fresh = (
+            Sample(0, Pair(query.prompt, query.prompt, query.answer), self._group(problem))
+            for problem in islice(drawn, tried, None)
+            if self._group(problem) not in used and (query := problem.query(self.tokens))
+        )
+        return list(islice(fresh, len(self.evaluate)))
 
     def screened(self, label: str, templates: Sequence[Template], wanted: int, kind: str) -> Screened:
         """Try problems until `wanted` are kept, they run out, or thirty have been tried for each."""
@@ -133,7 +152,7 @@ class ArithmeticStudy(PairStudy[ArithmeticSettings]):
         sample = self._sample(
             len(found.samples), candidate.problem, candidate.query, candidate.options[result["choice"]]
         )
-        if self.settings.metric == "logit-diff" and sample.pair.wrong is None:
+        if metric_of(self.settings.metric).needs == "wrong answer" and sample.pair.wrong is None:
             return "the wrong answer has no token of its own"
         sample.facts.update(
             probability=float(np.exp(result["logprob"])), digits=result["digits"], leak=result["leak"]
@@ -172,8 +191,8 @@ class ArithmeticStudy(PairStudy[ArithmeticSettings]):
         """Accuracy, the probability of the answer and of any digit (Appendix E), and the leak."""
         bootstrap, leaks = Bootstrap(len(tried), self.settings.seed), tried.loc[tried["choice"] >= 0, "leak"]
         row = bootstrap.accuracy(tried["correct"].to_numpy())
-        row |= bootstrap.mean(np.exp(tried["logprob"].to_numpy()), "probability_")
-        row |= bootstrap.mean(tried["digits"].to_numpy(), "digits_")
+        row |= bootstrap.mean(np.exp(tried["logprob"].to_numpy()), "probability_", share=True)
+        row |= bootstrap.mean(tried["digits"].to_numpy(), "digits_", share=True)
         if len(leaks):
             leak = Bootstrap(len(leaks), 0).accuracy(leaks.to_numpy())
             row |= {

@@ -1,5 +1,6 @@
 """The `transfer` stage: addition's key heads knocked out on unseen sums and on subtraction (Figure 8)."""
 
+from collections import Counter
 from itertools import islice
 
 import numpy as np
@@ -13,9 +14,10 @@ from lesion.core.studies.arithmetic.study import ArithmeticStudy
 from lesion.core.studies.pairs.costs import condition_cost
 from lesion.core.studies.pairs.knockout import against_controls
 from lesion.core.studies.pairs.predictions import top_tokens
-from lesion.core.studies.sentences import interval, row_of
+from lesion.core.studies.sentences import beside_draws, counted, interval, row_of, with_tests
+from lesion.core.studies.set_tests import SetTests, described_tests, planned_draws, tests_tables
 from lesion.core.studies.settings import ArithmeticSettings
-from lesion.core.studies.stage import Stage, Table
+from lesion.core.studies.stage import NARROW_INTERVALS, NO_TESTS, Stage, Table
 from lesion.core.studies.study import Unavailable, stacked
 from lesion.core.studies.tables import labelled
 
@@ -23,6 +25,7 @@ from lesion.core.studies.tables import labelled
 def transfer(study: ArithmeticStudy) -> Tables:
     settings, conditions = study.settings, against_controls(study, study.key_heads)
     overall, by_template, baselines, examples, draws = {}, [], [], {}, {}
+    made = []
     for task in ("unseen", "subtraction"):
         problems = [
             (problem, query)
@@ -32,6 +35,12 @@ def transfer(study: ArithmeticStudy) -> Tables:
             )
             if (query := problem.query(study.tokens))
         ]
+        asked = Counter(problem.template.name for problem, _ in problems)
+        if short := [t.name for t in arithmetic.templates(task) if not asked[t.name]]:
+            study.notes.append(
+                f"This tokenizer gives the answer no token of its own in these {task} templates, which are left "
+                f"out: {', '.join(short)}."
+            )
         parts = study.gather(
             f"Screening {task}", "ablation.answer", 32, queries=[query for _, query in problems]
         )
@@ -46,7 +55,11 @@ def transfer(study: ArithmeticStudy) -> Tables:
                 f"The model answers none of the {len(problems)} {task} prompts that it can be asked."
             )
             continue
-        scores = study.under(f"Knocking heads out on {task}", [query for _, query in kept], conditions)
+        queries = [query for _, query in kept]
+        scores = study.under(f"Knocking heads out on {task}", queries, conditions.interventions)
+        made.append(SetTests(study, queries))
+        made[-1].learn(conditions.interventions, scores)
+        made[-1].add(study.key_heads, {"task": task})
         overall[task] = conditions.accuracy(scores, Bootstrap(len(kept), settings.seed))
         draws[task] = conditions.draws(scores)
         firsts = {}
@@ -66,24 +79,26 @@ def transfer(study: ArithmeticStudy) -> Tables:
         "transfer_screening": pd.DataFrame(baselines),
         "transfer_draws": labelled("task", draws),
         "transfer_tokens": labelled("task", examples),
+        **tests_tables("transfer", *made),
     }
 
 
 def _finding(tables: Tables, settings: ArithmeticSettings) -> str:
     table, names = tables["transfer"], {"unseen": "unseen addition", "subtraction": "subtraction"}
-    parts = [
-        f"{interval(row_of(table, task=task, choice='top'), 'accuracy')} on {names[task]} "
-        f"(random heads: {row_of(table, task=task, choice='random')['accuracy']:.0%})"
+    return " ".join(
+        f"On {counted(row['n'], names[task] + ' prompt')} that the model answers, knocking out addition's key heads "
+        f"leaves {interval(row, 'accuracy')}.{with_tests(tables, 'transfer', task=task)}"
         for task in table["task"].unique()
-    ]
-    return f"Without addition's key heads, accuracy goes from 100% to {' and to '.join(parts)}."
+        for row in [row_of(table, task=task, choice="top")]
+    )
 
 
 def _methods(tables: Tables, settings: ArithmeticSettings) -> str:
     counts = tables["transfer"].groupby("task", sort=False)["n"].first()
     prompts = " and ".join(f"{n:,} {task}" for task, n in counts.items())
     return (
-        f"The key heads were also knocked out on {prompts} prompts of other templates that the model answers."
+        f"The key heads were also knocked out on {prompts} prompts of other templates that the model answers, "
+        f"{beside_draws(tables, 'transfer', settings)}."
     )
 
 
@@ -98,9 +113,13 @@ TRANSFER = Stage(
         "transfer_screening": Table("The intact model on all prompts tried", _TASK | _TEMPLATE | c.ACCURACY),
         "transfer_draws": Table("Each draw", _TASK | c.CHOICE | c.ONE_DRAW),
         "transfer_tokens": Table("What the model says with and without the heads", _TASK | c.TOP_TOKENS),
+        **described_tests("transfer", "The key heads on each task", _TASK),
     },
+    changes=(NARROW_INTERVALS, NO_TESTS),
     cost=lambda settings, sizes: (
-        14 * settings.side_samples * (sizes.length + 2 * settings.draws * condition_cost(settings, sizes))
+        14
+        * settings.side_samples
+        * (1.5 * sizes.length + planned_draws(settings) * condition_cost(settings, sizes))
     ),
     finding=_finding,
     methods=_methods,

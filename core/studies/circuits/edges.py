@@ -59,7 +59,9 @@ def compute(study: "PairStudy[Any]") -> Tables:
             "KL alone."
         )
     if settings.reverse:
-        study.notes.append("Patching in reverse does not apply to edges: a circuit always runs on the prompt.")
+        study.notes.append(
+            "Patching in reverse does not apply to edges: a circuit always runs on the prompt."
+        )
 
     sizes, seeds = sizes_of(len(graph)), [settings.seed + number for number in range(settings.edge_seeds)]
     curves: dict[str, pd.DataFrame] = {}
@@ -101,11 +103,15 @@ def compute(study: "PairStudy[Any]") -> Tables:
     }
     if others:
         by_seed = {
-            "faithfulness_seeds": lambda seed: measure(f"seed {seed}'s circuits", "learned", others[seed], seed),
+            "faithfulness_seeds": lambda seed: measure(
+                f"seed {seed}'s circuits", "learned", others[seed], seed
+            ),
             "edges_seeds": lambda seed: _listed(graph, scores[seed], others[seed][: small[-1]]),
             "edge_agreement": lambda seed: _agreement(graph, order, others[seed], sizes[:-1]),
         }
-        tables |= {name: labelled("seed", {seed: make(seed) for seed in others}) for name, make in by_seed.items()}
+        tables |= {
+            name: labelled("seed", {seed: make(seed) for seed in others}) for name, make in by_seed.items()
+        }
     return tables | {FOUND.summary: pd.DataFrame(summaries[2:] + summaries[:2])}
 
 
@@ -141,7 +147,11 @@ def finding(tables: Tables, settings: PatchSettings) -> str | None:
         agreement = tables["edge_agreement"]
         shares = agreement.loc[agreement["edges"] == circuit.setup["circuit"], "overlap"]
         each = " and ".join(f"{share:.0%}" for share in shares)
-        who = "Another seed, on the same pairs, finds" if len(shares) == 1 else "Other seeds, on the same pairs, find"
+        who = (
+            "Another seed, on the same pairs, finds"
+            if len(shares) == 1
+            else "Other seeds, on the same pairs, find"
+        )
         sentences += [f"{who} {each} of these edges."] if len(shares) else []
     return " ".join(sentences)
 
@@ -151,8 +161,10 @@ def methods(tables: Tables, settings: PatchSettings) -> str:
     low, high = orders.trained_sizes(setup["edges"])
     return (
         f"{words.PASS} On {counted(setup['identify'], 'pair')} we ranked the {setup['edges']:,} edges by EAP-IG with "
-        f"five steps (Hanna et al. 2024), and from that ranking learned an order by {counted(settings.edge_steps, 'step')} "
-        f"of Adam, each under a soft mask of the best k edges, with k log-uniform from {low:,.0f} to {high:,.0f}. The loss "
+        "five steps (Hanna et al. 2024), and from that ranking learned an order by "
+        f"{counted(settings.edge_steps, 'step')} "
+        f"of Adam, each under a soft mask of the best k edges, with k log-uniform from {low:,.0f} to "
+        f"{high:,.0f}. The loss "
         "was the KL divergence from the whole model plus the metric's absolute error. "
         f"{words.faithfulness(settings.metric, counted(setup['n'], 'held-out pair'))} The size of the reported "
         "circuit was chosen on that held-out curve."
@@ -172,7 +184,10 @@ def cost(settings: PatchSettings, sizes: Sizes) -> float:
     )
 
 
-_RANKED = stored.EDGE | {"score": "The learned score: positive, and larger for a better edge", "rank": "From 1"}
+_RANKED = stored.EDGE | {
+    "score": "The learned score: positive, and larger for a better edge",
+    "rank": "From 1",
+}
 _SEED = {"seed": "Of the search, which draws the pairs and the size of each step"}
 _SIZE = {"edges": "How many of the order's best edges are in"}
 _ORDER = {"order": "`learned`, `eap-ig` or `random`"}

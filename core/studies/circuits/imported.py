@@ -123,10 +123,13 @@ STAGE = Stage(
                 "in_graph": "Whether it is in the reported circuit",
             },
         ),
-        IMPORTED.curves: Table("The file's circuits", _ORDER | {"edges": "How many are in"} | stored.MEASURED),
+        IMPORTED.curves: Table(
+            "The file's circuits", _ORDER | {"edges": "How many are in"} | stored.MEASURED
+        ),
         IMPORTED.summary: Table("The curve of the file's scores in three numbers", stored.AREAS),
         IMPORTED.cuts: Table(
-            "The whole model without the circuit", _ORDER | {"edges": "How many are cut out"} | stored.MEASURED
+            "The whole model without the circuit",
+            _ORDER | {"edges": "How many are cut out"} | stored.MEASURED,
         ),
         IMPORTED.setup: stored.SETUP,
         IMPORTED.pairs: stored.PAIRS,
@@ -135,4 +138,5 @@ STAGE = Stage(
     finding=finding,
     methods=methods,
     default=False,
+    given="graph",
 )

@@ -30,7 +30,7 @@ def ranked(scores: np.ndarray) -> np.ndarray:
 
 def _metric(trial: Trial) -> Any:
     """What the search follows: KL, where the run's metric cannot tell prompts from counterfactuals."""
-    return "kl" if trial.alike else trial.study.metric
+    return "kl" if trial.alike else trial.study.settings.metric
 
 
 def attribute(trial: Trial) -> np.ndarray:

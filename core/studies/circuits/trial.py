@@ -37,7 +37,9 @@ def equal_lengths(study: "PairStudy[Any]") -> set[int]:
         )
         raise LesionError(listed(sentence, unequal))
     if unequal:
-        study.notes.append(listed(f"The circuit leaves out {counted(len(unequal), 'unequal pair')}:", unequal))
+        study.notes.append(
+            listed(f"The circuit leaves out {counted(len(unequal), 'unequal pair')}:", unequal)
+        )
     return {sample.number for sample, own, other in lengths if own == other}
 
 
@@ -45,7 +47,9 @@ def chosen(study: "PairStudy[Any]", samples: Sequence["Sample"], equal: set[int]
     """Those of the samples that are `equal`, or a random `edge_samples` of them."""
     fitting, most = [sample for sample in samples if sample.number in equal], study.settings.edge_samples
     if not fitting:
-        raise Unavailable(f"No pair of equal lengths is left to {use} a circuit on. Reword some, or add more.")
+        raise Unavailable(
+            f"No pair of equal lengths is left to {use} a circuit on. Reword some, or add more."
+        )
     if len(fitting) <= most:
         return fitting
     study.notes.append(
@@ -101,7 +105,7 @@ class Trial:
             SHARD,
             (lambda parts: show(stacked(parts))) if show else None,
             pairs=self.pairs,
-            metric=self.study.metric,
+            metric=self.study.settings.metric,
             kept=kept,
             cut_out=cut_out,
         )
@@ -134,7 +138,10 @@ class Trial:
             "identify": identify,
             "metric_all": metric[:, 0].mean(),
             "metric_none": metric[:, 1].mean(),
-            **{name: float(value) for name, value in self.bootstrap.mean(-np.diff(metric)[:, 0], "gap_").items()},
+            **{
+                name: float(value)
+                for name, value in self.bootstrap.mean(-np.diff(metric)[:, 0], "gap_").items()
+            },
             "kl_none": self.ends["kl"][:, 1].mean(dtype=float),
             "accuracy_all": correct[:, 0].mean(),
             "accuracy_none": correct[:, 1].mean(),

@@ -7,9 +7,10 @@ from lesion.core.studies import columns as c
 from lesion.core.studies.conditions import Conditions
 from lesion.core.studies.pairs.costs import condition_cost
 from lesion.core.studies.pairs.study import CHOOSING_SAMPLES, PairStudy
-from lesion.core.studies.sentences import counted, interval, row_of
+from lesion.core.studies.sentences import ablated, beside_draws, counted, interval, row_of, with_tests
+from lesion.core.studies.set_tests import described_tests, planned_draws
 from lesion.core.studies.settings import PatchSettings
-from lesion.core.studies.stage import Sizes, Stage, Table
+from lesion.core.studies.stage import NARROW_INTERVALS, NO_TESTS, Sizes, Stage, Table
 
 
 def circuit(study: PairStudy) -> Tables:
@@ -22,7 +23,7 @@ def circuit(study: PairStudy) -> Tables:
         "pruning.prune_heads",
         len(queries),
         queries=queries,
-        means=study.means["head"],
+        means=study.means["head"] * (study.mode != "zero"),
         where=settings.where,
         share=settings.keep_share,
     )
@@ -32,21 +33,24 @@ def circuit(study: PairStudy) -> Tables:
     for draw in range(settings.draws):
         others = random_order(shape, "head", len(kept), settings.seed, draw)
         conditions.add(study.knock_out(set(heads) - set(others)), draw, kept="random", heads=len(kept))
-    scores = study.under("Testing the smallest set", [sample.pair.query for sample in samples], conditions)
+    scores = study.under("Testing the smallest set", study.queries(samples), conditions.interventions)
     table = conditions.accuracy(scores, study.bootstrap(samples))
     return {
         "circuit": table.assign(
             share=settings.keep_share, search_accuracy=float(found["accuracy"]), search_n=len(queries)
         ),
         "circuit_heads": study.heads.loc[found["kept"], ["layer", "head", "effect"]],
+        **study.held_out_test("circuit", kept, change=study.keep_only, better=True),
     }
 
 
 def _finding(tables: Tables, settings: PatchSettings) -> str:
     row = row_of(tables["circuit"], kept="found")
+    where = "the last position" if settings.where == "last" else "every position"
     return (
         f"The smallest set found that keeps {row['share']:.0%} of the accuracy has {counted(row['heads'], 'head')}. "
-        f"On held-out prompts it gives {interval(row, 'accuracy')}."
+        f"With every other head knocked out at {where}, held-out accuracy is {interval(row, 'accuracy')}."
+        f"{with_tests(tables, 'circuit')}"
     )
 
 
@@ -55,13 +59,17 @@ def _methods(tables: Tables, settings: PatchSettings) -> str:
     return (
         f"A small sufficient set of heads was sought on {counted(row['search_n'], 'prompt')}, by dropping the heads "
         f"of least gradient for as long as {row['share']:.0%} of the accuracy remained, and tested on {row['n']:,} "
-        "held-out ones."
+        "held-out ones, "
+        f"{beside_draws(tables, 'circuit', settings) if 'circuit_tests' in tables else 'beside random sets'}. "
+        f"{ablated(settings)}" + (" The search itself used means." if settings.ablation == "resample" else "")
     )
 
 
 def _cost(settings: PatchSettings, sizes: Sizes) -> float:
     search = min(sizes.identify, CHOOSING_SAMPLES) * (sizes.length + 80 * condition_cost(settings, sizes))
-    return search + sizes.evaluate * sizes.length
+    return search + sizes.evaluate * (
+        2 * sizes.length + 2 * planned_draws(settings) * condition_cost(settings, sizes)
+    )
 
 
 CIRCUIT = Stage(
@@ -77,7 +85,9 @@ CIRCUIT = Stage(
             | {"search_accuracy": "The set's accuracy in the search", "search_n": "Samples of the search"},
         ),
         "circuit_heads": Table("The heads of the set", c.HEAD | {"effect": "As in `heads`"}),
+        **described_tests("circuit", "Keeping only that set"),
     },
+    changes=(NARROW_INTERVALS, NO_TESTS),
     cost=_cost,
     finding=_finding,
     methods=_methods,

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import pandas as pd
-
 from lesion.core.data.arithmetic import unrelated_sentences
 from lesion.core.methods.controls import random_order, with_controls
 from lesion.core.methods.stats import Bootstrap
@@ -15,9 +13,10 @@ from lesion.core.studies.conditions import Conditions
 from lesion.core.studies.pairs.costs import condition_cost
 from lesion.core.studies.pairs.predictions import top_tokens
 from lesion.core.studies.pairs.study import PairStudy
-from lesion.core.studies.sentences import counted, interval, row_of
+from lesion.core.studies.sentences import ablated, beside_draws, counted, interval, row_of, with_tests
+from lesion.core.studies.set_tests import SetTests, described_tests, planned_draws, tests_tables
 from lesion.core.studies.settings import PatchSettings
-from lesion.core.studies.stage import Sizes, Stage, Table
+from lesion.core.studies.stage import NARROW_INTERVALS, NO_TESTS, Sizes, Stage, Table
 
 
 def against_controls(study: PairStudy, units: Sequence[Unit]) -> Conditions:
@@ -43,68 +42,77 @@ def _curves(study: PairStudy) -> Conditions:
     return conditions
 
 
-def _unrelated(study: PairStudy, conditions: Conditions) -> pd.DataFrame:
+def _unrelated(study: PairStudy, conditions: Conditions) -> Tables:
     """What the same knockouts do to predicting the last six tokens of prose that has nothing to do with the task."""
-    sentences = unrelated_sentences()[: 8 * study.settings.draws]
-    encoded = [study.tokens.encode(sentence)[: study.shape.context] for sentence in sentences]
-    cuts = [(n, ids, end) for n, ids in enumerate(encoded) for end in range(max(1, len(ids) - 6), len(ids))]
-    scores = study.under(
-        "Reading unrelated text", [Query(ids[:end], (ids[end],)) for _, ids, end in cuts], conditions, 96
+    sentences, tokens = (
+        unrelated_sentences()[: 8 * study.settings.draws],
+        study.tokens.framed(bos=study.settings.bos),
     )
-    bootstrap = Bootstrap([n for n, _, _ in cuts], study.settings.seed)
-    loss = conditions.per_sample(scores["logprob"][:, :1] - scores["logprob"])
-    changed = conditions.per_sample(scores["top"][:, :, 0] != scores["top"][:, :1, 0])
-    columns = bootstrap.mean(loss, name="loss") | bootstrap.mean(changed, "changed_")
-    return conditions.frame(**columns, n=len(cuts), sentences=len(encoded))[1:]
+    encoded = [tokens.encode(sentence)[: study.shape.context] for sentence in sentences]
+    cuts = [(n, ids, end) for n, ids in enumerate(encoded) for end in range(max(1, len(ids) - 6), len(ids))]
+    queries, groups = [Query(ids[:end], (ids[end],)) for _, ids, end in cuts], [n for n, _, _ in cuts]
+    scores = study.under("Reading unrelated text", queries, conditions.interventions, 96)
+    bootstrap, tests = Bootstrap(groups, study.settings.seed), SetTests(study, queries, groups)
+    columns = conditions.losses(scores["logprob"], bootstrap, "logprob", "", "loss")
+    changed = scores["top"][:, :, 0] != scores["top"][:, :1, 0]
+    columns |= conditions.levels(changed, bootstrap, "accuracy", "changed_")
+    tests.learn(conditions.interventions, scores)
+    tests.add(study.key_heads, measures=["logprob"])
+    table = conditions.frame(**columns, n=len(cuts), sentences=len(encoded))[1:]
+    return {"unrelated": table, **tests_tables("unrelated", tests)}
 
 
 def knockout(study: PairStudy) -> Tables:
-    samples = study.evaluate
-    queries, bootstrap = [sample.pair.query for sample in samples], study.bootstrap(samples)
+    samples, bootstrap = study.evaluate, study.bootstrap(study.evaluate)
     curves, controls = _curves(study), against_controls(study, study.key_heads)
-    both = Conditions(curves.interventions + controls.interventions)
-    scores, cut = study.under("Knocking heads out", queries, both), len(curves.interventions)
+    scores = study.under(
+        "Knocking heads out", study.queries(samples), curves.interventions + controls.interventions
+    )
+    cut = len(curves.interventions)
     on_curves = {name: values[:, :cut] for name, values in scores.items()}
     on_controls = {name: values[:, cut:] for name, values in scores.items()}
-    intact = on_controls["logprob"][:, :1]
-    loss = bootstrap.mean(controls.per_sample(intact - on_controls["logprob"]), "loss_")
+    loss = controls.losses(on_controls["logprob"], bootstrap, "logprob", "loss_")
     return {
         "knockout": curves.accuracy(on_curves, bootstrap),
-        "knockout_draws": curves.draws(on_curves),
+        "knockout_draws": curves.draws(on_curves, bootstrap),
         "knockout_samples": curves.rows(on_curves, [sample.number for sample in samples]),
         "knockout_controls": controls.accuracy(on_controls, bootstrap).assign(**loss, k=len(study.key_heads)),
         "knockout_tokens": top_tokens(
             study.tokens, on_controls, {n: s.facts["prompt"] for n, s in enumerate(samples[:4])}
         ),
-        "unrelated": _unrelated(study, controls),
+        **study.held_out_test("knockout", study.key_heads),
+        **_unrelated(study, controls),
     }
 
 
 def _finding(tables: Tables, settings: PatchSettings) -> str:
     table = tables["knockout"]
-    k = table["k"].max()
-    top, random, kept = (
-        interval(row_of(table, order=order, k=k), "accuracy") for order in ("effect", "random", "keep")
-    )
+    k, where = table["k"].max(), "the last position" if settings.where == "last" else "every position"
+    top, kept = (interval(row_of(table, order=order, k=k), "accuracy") for order in ("effect", "keep"))
+    intact = row_of(table, order="effect", k=0)
+    elsewhere = "; at earlier positions every head still runs" if settings.where == "last" else ""
     return (
-        f"Knocking out the top {k} heads takes held-out accuracy from "
-        f"{row_of(table, order='effect', k=0)['accuracy']:.0%} "
-        f"to {top}; {k} random heads leave {random}. With only the top {k} kept it is {kept}."
+        f"Knocking out the top {counted(k, 'head')} at {where} takes accuracy on "
+        f"{counted(intact['n'], 'held-out prompt')} from {intact['accuracy']:.0%} to {top}."
+        f"{with_tests(tables, 'knockout')} With only the top {k} kept at {where}, accuracy is {kept}{elsewhere}."
     )
 
 
 def _methods(tables: Tables, settings: PatchSettings) -> str:
-    where = "the last position" if settings.where == "last" else "every position"
+    table = tables["knockout"]
     return (
-        f"On {counted(tables['knockout']['n'].iloc[0], 'held-out prompt')}, heads were knocked out at {where} with "
-        f"their mean over the counterfactuals, beside {counted(settings.draws, 'draw')} of each random control."
+        f"The top {counted(table['k'].max(), 'head')} were knocked out on "
+        f"{counted(table['n'].iloc[0], 'held-out prompt')} "
+        f"and on {tables['unrelated']['n'].iloc[0]:,} tokens of model-written, unrelated prose, "
+        f"{beside_draws(tables, 'knockout', settings)}. {ablated(settings)}"
     )
 
 
 def _cost(settings: PatchSettings, sizes: Sizes) -> float:
     one, draws = condition_cost(settings, sizes), settings.draws
-    unrelated = 8 * draws * (sizes.length + 12 * draws * one)
-    return sizes.evaluate * (sizes.length + one * (20 + 11 * draws)) + unrelated
+    tests = 2 * planned_draws(settings)
+    unrelated = 8 * draws * (2 * sizes.length + 6 * one * (draws + tests))
+    return sizes.evaluate * (2 * sizes.length + one * (20 + 11 * draws + tests)) + unrelated
 
 
 _STEP = {
@@ -134,7 +142,10 @@ KNOCKOUT = Stage(
             | c.bounded("changed", "The share of tokens whose likeliest successor changes")
             | {"n": "Tokens predicted", "sentences": "Sentences that they come from"},
         ),
+        **described_tests("knockout", "The key heads"),
+        **described_tests("unrelated", "The key heads on unrelated prose"),
     },
+    changes=(NARROW_INTERVALS, NO_TESTS),
     cost=_cost,
     finding=_finding,
     methods=_methods,

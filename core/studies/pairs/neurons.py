@@ -4,31 +4,42 @@ import pandas as pd
 
 from lesion.core.methods.controls import with_controls
 from lesion.core.methods.metrics import metric_of
-from lesion.core.model.units import Intervention
+from lesion.core.model.units import NEEDS_DENSE, Intervention, Unit
 from lesion.core.runs.run import Tables
 from lesion.core.studies import columns as c
 from lesion.core.studies.conditions import Conditions
 from lesion.core.studies.pairs.costs import condition_cost
-from lesion.core.studies.pairs.study import EXACT_UNITS, PairStudy
-from lesion.core.studies.sentences import counted, leaders
+from lesion.core.studies.pairs.study import PairStudy
+from lesion.core.studies.sentences import (
+    ablated,
+    beside_draws,
+    counted,
+    interval,
+    leaders,
+    row_of,
+    with_tests,
+)
+from lesion.core.studies.set_tests import described_tests, planned_draws
 from lesion.core.studies.settings import PatchSettings
-from lesion.core.studies.stage import Sizes, Stage, Table
+from lesion.core.studies.stage import NARROW_INTERVALS, NO_TESTS, Sizes, Stage, Table
 
 
 def neurons(study: PairStudy) -> Tables:
     settings, samples = study.settings, study.identify
     mlps = study.effects(samples, "mlp", study.patched("Patching MLPs", samples, "mlp", estimate=False))
-    table = study.effects(
-        samples, "neuron", study.patched("Patching neurons", samples, "neuron", estimate=True)
-    )
-    tables = {"mlps": mlps, "neurons": table}
+    tables: dict[str, pd.DataFrame] = {"mlps": mlps}
+    ranked: list[Unit] = []
+    if study.shape.neurons:
+        patched = study.patched("Patching neurons", samples, "neuron", estimate=True)
+        table = tables["neurons"] = study.effects(samples, "neuron", patched)
+        exact = table.assign(effect=table["effect"].where(table["exact"], 0))
+        ranked = study.most_helpful("neuron", exact, int((study.support(exact["effect"]) > 0).sum()))
+    else:
+        study.notes.append(NEEDS_DENSE)
     if len(samples) == len(study.samples):
-        study.notes.append(f"The strongest neurons were not knocked out. {study.none_held_out}")
+        study.notes.append(f"The strongest were not knocked out. {study.none_held_out}")
         return tables
 
-    exact = table.assign(effect=table["effect"].where(table["exact"], 0))
-    helping = int((study.support(exact["effect"]) > 0).sum())
-    ranked = study.most_helpful("neuron", exact, min(EXACT_UNITS, helping))
     conditions = Conditions()
     conditions.add(Intervention(), units="none", choice="none", k=0)
     for k in sorted({min(2**power, len(ranked)) for power in range(6)} - {0}):
@@ -37,31 +48,56 @@ def neurons(study: PairStudy) -> Tables:
                 conditions.add(study.knock_out(units), draw, units="neurons", choice=choice, k=k)
     for mlp in study.most_helpful("mlp", mlps, 5):
         conditions.add(study.knock_out([mlp]), units=str(mlp), choice="top", k=1)
-    scores = study.under("Knocking neurons out", [sample.pair.query for sample in study.evaluate], conditions)
-    knocked: pd.DataFrame = conditions.accuracy(scores, study.bootstrap(study.evaluate))
-    return tables | {"neuron_knockout": knocked, "neuron_knockout_draws": conditions.draws(scores)}
+    scores = study.under("Knocking neurons out", study.queries(study.evaluate), conditions.interventions)
+    bootstrap = study.bootstrap(study.evaluate)
+    return tables | {
+        "neuron_knockout": conditions.accuracy(scores, bootstrap),
+        "neuron_knockout_draws": conditions.draws(scores, bootstrap),
+        **study.held_out_test("neurons", ranked, {"count": len(ranked)}),
+    }
 
 
 def _finding(tables: Tables, settings: PatchSettings) -> str:
-    mlp, neuron = (
-        leaders(tables[name], metric_of(settings.metric).form(), 1) for name in ("mlps", "neurons")
+    form = metric_of(settings.metric).form()
+    said = (
+        f"Over {counted(tables['mlps']['n'].iloc[0], 'pair')}, the MLP of largest effect is "
+        f"{leaders(tables['mlps'], form, 1)}."
     )
-    return f"The strongest MLP is {mlp}, and the strongest neuron {neuron}."
+    if "neurons" in tables:
+        said += (
+            f" The neuron, picked from {len(tables['neurons']):,} on those pairs, is "
+            f"{leaders(tables['neurons'], form, 1)}."
+        )
+    if "neurons_tests" in tables:
+        test = row_of(tables["neurons_tests"], measure="accuracy")
+        said += (
+            f" Without the {counted(test['count'], 'neuron')} that help most, held-out accuracy goes from "
+            f"{test['intact']:.0%} to {interval(test, 'set_mean', prefix='set_')}.{with_tests(tables, 'neurons')}"
+        )
+    return said
 
 
 def _methods(tables: Tables, settings: PatchSettings) -> str:
-    patched = (
-        "MLPs and single neurons were path-patched to the logits too; neurons were ranked by a gradient estimate, "
-        f"and the strongest {tables['neurons']['exact'].sum()} computed exactly."
-    )
-    if "neuron_knockout" not in tables:
-        return patched
-    held_out = counted(tables["neuron_knockout"]["n"].iloc[0], "held-out prompt")
-    return f"{patched} Those that help the answer were knocked out on {held_out}."
+    said = "Whole MLPs were path-patched to the logits too."
+    if "neurons" in tables:
+        said += (
+            " Single neurons were ranked by a gradient estimate, and the strongest "
+            f"{tables['neurons']['exact'].sum()} patched."
+        )
+    if "neuron_knockout" in tables:
+        said += (
+            " Those that help most were knocked out on "
+            f"{counted(tables['neuron_knockout']['n'].iloc[0], 'held-out prompt')}"
+        )
+        said += f", {beside_draws(tables, 'neurons', settings)}." if "neurons_tests" in tables else "."
+        said += f" {ablated(settings)}"
+    return said
 
 
 def _cost(settings: PatchSettings, sizes: Sizes) -> float:
-    knockouts = sizes.evaluate * (sizes.length + 15 * condition_cost(settings, sizes))
+    knockouts = sizes.evaluate * (
+        2 * sizes.length + (15 + 2 * planned_draws(settings)) * condition_cost(settings, sizes)
+    )
     return sizes.identify * (4 * sizes.length + 30) + knockouts + 700
 
 
@@ -75,7 +111,10 @@ NEURONS = Stage(
         "neurons": Table("Each neuron's direct effect", c.NEURON | c.ESTIMATED),
         "neuron_knockout": Table("Held-out accuracy without the strongest of them", _KNOCKED | c.CONDITION),
         "neuron_knockout_draws": Table("Each draw of that", _KNOCKED | c.ONE_DRAW),
+        **described_tests("neurons", "The neurons that help", {"count": "How many go"}),
     },
+    holds_out=True,
+    changes=(NARROW_INTERVALS, NO_TESTS),
     cost=_cost,
     finding=_finding,
     methods=_methods,

@@ -16,7 +16,7 @@ from lesion.core.studies.pairs.receivers import into
 from lesion.core.studies.pairs.study import EXACT_UNITS, PairStudy
 from lesion.core.studies.sentences import counted, leaders
 from lesion.core.studies.settings import PatchSettings
-from lesion.core.studies.stage import Stage, Table
+from lesion.core.studies.stage import NARROW_INTERVALS, Stage, Table
 from lesion.core.studies.tables import labelled
 
 
@@ -32,9 +32,9 @@ def _predictions(study: PairStudy) -> pd.DataFrame:
 
 def patch(study: PairStudy) -> Tables:
     if named := getattr(study.settings, "receiver", None):
-        (receiver,) = parse_receivers(named)
         exact = EXACT_UNITS if study.settings.estimate else None
-        return {"heads": into(study, study.identify, receiver.unit, receiver.site, exact)[receiver.site]}
+        (heads,) = into(study, study.identify, parse_receivers(named), exact).values()
+        return {"heads": heads}
     samples, patched = study.identify, study.patched_heads
     leading = largest(np.abs(patched["change"].mean(axis=0)), EXACT_UNITS)
     units = unit_columns(study.shape, "head").iloc[patched["senders"][leading]].reset_index(drop=True)
@@ -68,15 +68,20 @@ def patch(study: PairStudy) -> Tables:
 
 
 def _finding(tables: Tables, settings: PatchSettings) -> str:
-    heads = tables["heads"]
+    heads, metric = tables["heads"], metric_of(settings.metric)
+    among = "" if heads["exact"].all() else ", counting estimates"
+    among = f", among the {heads['exact'].sum()} that were patched" if heads["effect"].isna().any() else among
     if heads["effect"].abs().max() < 1e-5:
         return "No head changes the answer. Check that the counterfactuals differ from their prompts."
     helping = np.sort((heads["effect"].fillna(0) * (1 if settings.reverse else -1)).clip(lower=0))[::-1]
+    if not helping.any():
+        return f"No head helps the answer. The largest effects are {leaders(heads, metric.form())}."
     count = int(np.searchsorted(np.cumsum(helping), helping.sum() / 2)) + 1
     return (
         f"{count} of {len(heads):,} heads {'carries' if count == 1 else 'carry'} half of the summed effect in "
-        f"favour of the answer. The largest effects are {leaders(heads, metric_of(settings.metric).form())}, over "
-        f"{counted(heads['n'].iloc[0], 'pair')}."
+        f"favour of the answer{among}. Over {counted(heads['n'].iloc[0], 'pair')}, the largest effects on "
+        f"{metric.words} "
+        f"are {leaders(heads, metric.form())}."
     )
 
 
@@ -84,7 +89,7 @@ def _methods(tables: Tables, settings: PatchSettings) -> str:
     heads, metric = tables["heads"], metric_of(settings.metric)
     source, target = ("reference", "counterfactual") if settings.reverse else ("counterfactual", "reference")
     receiver = getattr(settings, "receiver", None)
-    path = f"every position, into the input {receiver}" if receiver else "the last position"
+    path = f"every position, into {receiver}" if receiver else "the last position"
     sentences = [
         f"On {counted(heads['n'].iloc[0], 'pair')}, each head's {source} output was path-patched into the {target} "
         f"run at {path}, with all other heads frozen and MLPs recomputed.",
@@ -125,4 +130,5 @@ PATCH = Stage(
     cost=lambda settings, sizes: sizes.identify * sweep_cost(settings, sizes),
     finding=_finding,
     methods=_methods,
+    changes=(NARROW_INTERVALS,),
 )

@@ -1,6 +1,7 @@
 """The `receivers` stage: which heads feed a key head's queries, keys and values (Figure 10)."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,29 +10,51 @@ from lesion.core.errors import LesionError
 from lesion.core.methods.effects import effect_table, unit_columns
 from lesion.core.methods.metrics import metric_of
 from lesion.core.methods.stats import largest
-from lesion.core.model.units import Unit
+from lesion.core.model.units import Receiver
 from lesion.core.runs.run import Tables
 from lesion.core.studies import columns as c
-from lesion.core.studies.pairs.study import PairStudy, Sample
-from lesion.core.studies.sentences import counted, interval, largest_rows
+from lesion.core.studies.pairs.study import TRACED, PairStudy, Sample
+from lesion.core.studies.sentences import counted, interval, largest_rows, ties
 from lesion.core.studies.settings import PatchSettings
-from lesion.core.studies.stage import Sizes, Stage, Table
+from lesion.core.studies.stage import NARROW_INTERVALS, Sizes, Stage, Table
 from lesion.core.studies.study import Unavailable, stacked
 from lesion.core.studies.tables import labelled
 
 
 def into(
-    study: PairStudy, samples: Sequence[Sample], receiver: Unit, inputs: str, exact: int | None
+    study: PairStudy,
+    samples: Sequence[Sample],
+    receivers: Sequence[Receiver],
+    exact: int | None,
+    inputs: str = "",
 ) -> dict[str, pd.DataFrame]:
-    """For each input, the effect of every earlier head: exact for all, or for the strongest by estimate."""
-    study.shape.require([receiver])
-    if receiver.layer == 0:
+    """The effect of every earlier head through all of the receivers: exact, or for the strongest by estimate.
+
+    With `inputs`, such as "qkv", each of those in turn takes the place of the last receiver's.
+    """
+    *together, (receiver, site) = sorted(receivers, key=lambda made: made.depth)
+    sites, depth = tuple(inputs) or (site,), max(made.depth for made in receivers)
+    if not depth:
         raise LesionError(
             f"No head comes before {receiver}, which is in the first layer. Choose a later receiver."
         )
-    settings, senders = study.settings, study.shape.units("head")[: receiver.layer * study.shape.heads]
+    settings, senders = study.settings, study.shape.units("head")[: depth * study.shape.heads]
     units = unit_columns(study.shape, "head", len(senders))
-    common = {"pairs": [sample.pair for sample in samples], "receiver": receiver, "inputs": tuple(inputs)}
+    pairs = [
+        s.pair if len(s.pair.prompt) == len(s.pair.counterfactual) else study.positioned(s) for s in samples
+    ]
+    if unequal := sum(bool(pair.positions) for pair in pairs):
+        note = (
+            f"In {unequal:,} of {counted(len(pairs), 'pair')} the two prompts differ in length. They are aligned, and "
+            "where a stretch's two lengths differ only its last token is patched."
+        )
+        study.notes += [] if note in study.notes else [note]
+    common: dict[str, Any] = {
+        "pairs": pairs,
+        "receiver": receiver,
+        "inputs": sites,
+        "together": tuple(together),
+    }
     common |= {"metric": settings.metric, "reverse": settings.reverse}
     estimates = {}
     if exact is not None and exact < len(senders):
@@ -52,7 +75,7 @@ def into(
     )
     flats, bootstrap = [study.shape.flat(sender) for sender in senders], study.bootstrap(samples)
     tables = {}
-    for n, name in enumerate(inputs):
+    for n, name in enumerate(sites):
         one = (
             patched | {"change": patched["change"][:, n]} | {key: rows[n] for key, rows in estimates.items()}
         )
@@ -65,20 +88,26 @@ def receivers(study: PairStudy) -> Tables:
     heads = [head for head in study.key_heads if head.layer][: settings.receivers]
     if not heads:
         raise Unavailable("The key heads are all in the first layer, so no head feeds them.")
-    samples = study.aligned()
+    samples = study.first(settings.receiver_samples, TRACED)
     tables = {
-        str(head): labelled("input", into(study, samples, head, "qkv", settings.receiver_exact))
+        str(head): labelled(
+            "input", into(study, samples, [Receiver(head, "q")], settings.receiver_exact, "qkv")
+        )
         for head in heads
     }
     return {"receivers": labelled("receiver", tables)}
 
 
 def _finding(tables: Tables, settings: PatchSettings) -> str:
-    row = largest_rows(tables["receivers"], "effect", 1).iloc[0]
+    table = tables["receivers"]
+    rows = largest_rows(table, "effect", 1)
+    row = rows.iloc[0]
     effect = interval(row, "effect", ".2%" if metric_of(settings.metric).relative else ".4f")
     return (
-        f"The strongest path into a key head runs from {row['unit']} to {row['receiver']}'s "
-        f"{row['input'].upper()}, at {effect}."
+        f"Of {len(table):,} paths into key heads, the largest on {counted(row['n'], 'pair')} runs from "
+        f"{row['unit']} to "
+        f"{row['receiver']}'s {row['input'].upper()}, at {effect}{ties(table, rows)}. It was picked on those same "
+        "pairs, so others may well give less."
     )
 
 
@@ -86,7 +115,8 @@ def _methods(tables: Tables, settings: PatchSettings) -> str:
     table = tables["receivers"]
     return (
         f"On {counted(table['n'].iloc[0], 'pair')}, earlier heads were path-patched into the queries, keys and "
-        f"values of {' and '.join(table['receiver'].unique())}."
+        f"values of {' and '.join(table['receiver'].unique())}; {table['exact'].sum():,} of the {len(table):,} paths "
+        "were computed exactly" + ("." if table["exact"].all() else ", and the rest estimated by a gradient.")
     )
 
 
@@ -108,4 +138,5 @@ RECEIVERS = Stage(
     cost=_cost,
     finding=_finding,
     methods=_methods,
+    changes=(NARROW_INTERVALS,),
 )

@@ -1,27 +1,33 @@
 """A study of prompts and their counterfactuals, whoever supplies them."""
 
+import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
-from lesion.core.errors import listed
+from lesion.core.data.positions import Slot, named_positions
 from lesion.core.methods.effects import effect_table, unit_columns
+from lesion.core.methods.replacing import with_donor
 from lesion.core.methods.stats import Arrays, Bootstrap, largest
 from lesion.core.model.answers import Pair, Query
-from lesion.core.model.units import KINDS, Intervention, Kind, Unit
+from lesion.core.model.tokens import Ids
+from lesion.core.model.units import Kind, Unit, Where
+from lesion.core.runs.run import Tables
 from lesion.core.studies import columns as c
-from lesion.core.studies.conditions import Conditions
+from lesion.core.studies.sentences import counted
+from lesion.core.studies.set_tests import SetTests, tests_tables
 from lesion.core.studies.settings import PatchSettings
-from lesion.core.studies.study import Study, Unavailable, stacked
+from lesion.core.studies.study import Study, stacked
 
 P = TypeVar("P", bound=PatchSettings)
 
 #: With `estimate`, this many samples choose this many units to compute exactly.
 CHOOSING_SAMPLES, EXACT_UNITS = 64, 32
+TRACED = "the pairs to trace (--receiver-samples)"
 #: The columns that `samples_table` always has.
 PAIR = (
     {
@@ -49,28 +55,65 @@ class Sample:
     group: str
     role: str = "identify"
     facts: dict[str, Any] = field(default_factory=dict)
+    spans: Sequence[Slot] = ()
 
 
 class PairStudy(Study[P, Sample]):
     none_held_out = "No pair is held out to test on. Turn hold-out on, with at least two different prompts."
 
-    def aligned(self) -> list[Sample]:
-        """The first finding samples whose two prompts have equal lengths, for methods that patch every position."""
-        aligned = [s for s in self.identify if len(s.pair.prompt) == len(s.pair.counterfactual)]
-        if unequal := [s for s in self.identify if len(s.pair.prompt) != len(s.pair.counterfactual)]:
-            rows = [
-                f"row {s.facts['row']}: {len(s.pair.prompt)} and {len(s.pair.counterfactual)} tokens"
-                for s in unequal
-            ]
-            message = listed(
-                "This stage needs equal token counts, so it leaves out these pairs. Reword them to keep them.",
-                rows,
-                10,
+    @property
+    def where(self) -> Where:  # type: ignore[override]
+        return self.settings.where
+
+    @property
+    def donors(self) -> list[Ids]:
+        return [sample.pair.counterfactual for sample in self.identify]
+
+    def queries(self, samples: Sequence[Sample]) -> list[Query]:
+        """Under resampling, each has its own counterfactual as its donor."""
+        pairs = [sample.pair for sample in samples]
+        if self.mode != "resample":
+            return [pair.query for pair in pairs]
+        return [with_donor(p.query, p.counterfactual[: -p.shared or None], self.where) for p in pairs]
+
+    def tests(self, samples: Sequence[Sample]) -> SetTests:
+        return SetTests(self, self.queries(samples), [sample.group for sample in samples])
+
+    def unseen(self, samples: Sequence[Sample]) -> list[Sample]:
+        """Those of some held-out samples that a test may use: none that helped to choose the units."""
+        seen = set(self.donors)
+        kept = [sample for sample in samples if sample.pair.prompt not in seen]
+        if len(kept) < len(samples):
+            self.notes.append(
+                f"The test leaves out {len(samples) - len(kept):,} of {counted(len(samples), 'held-out prompt')}, "
+                "since each is a counterfactual in the half that chose the units."
             )
-            if not aligned:
-                raise Unavailable(message)
-            self.notes.append(message)
-        return aligned[: self.settings.receiver_samples]
+        return kept
+
+    def held_out_test(self, name: str, units: Collection[Unit], labels: Any = None, **how: Any) -> Tables:
+        """The tests tables of units that the finding half chose. `how` is as for `SetTests.add`."""
+        if not units or not (samples := self.unseen(self.evaluate)):
+            return {}
+        tests = self.tests(samples)
+        tests.add(units, labels, **how)
+        return tests_tables(name, tests)
+
+    def unscreened(self) -> list[Sample]:
+        """Held-out samples that were not chosen for being answered."""
+        raise NotImplementedError
+
+    def first(self, most: int, setting: str) -> list[Sample]:
+        """The first finding samples, for a stage that is too slow for all."""
+        if len(self.identify) > most:
+            self.notes.append(
+                f"This uses the first {most:,} of {len(self.identify):,} pairs. For more, raise {setting}."
+            )
+        return self.identify[:most]
+
+    def positioned(self, sample: Sample) -> Pair:
+        """A sample's pair with its named positions."""
+        texts = sample.facts["prompt"], sample.facts["counterfactual"]
+        return replace(sample.pair, positions=named_positions(self.tokens, sample.pair, texts, sample.spans))
 
     def bootstrap(self, samples: Sequence[Sample]) -> Bootstrap:
         """Resamples of these samples, by their groups."""
@@ -112,7 +155,12 @@ class PairStudy(Study[P, Sample]):
         if estimate:
             visit(pairs[:CHOOSING_SAMPLES], CHOOSING_SAMPLES, EXACT_UNITS)
             chosen = [self.shape.unit(kind, flat) for flat in merged["senders"]]
-            visit(pairs[CHOOSING_SAMPLES:], CHOOSING_SAMPLES, chosen)
+            # Each shard holds an estimate of every unit, so their number is bounded.
+            visit(
+                pairs[CHOOSING_SAMPLES:],
+                CHOOSING_SAMPLES * math.ceil(len(pairs) / CHOOSING_SAMPLES / 16),
+                chosen,
+            )
         else:
             visit(pairs, 8 if kind == "head" else 32, None)
         return so_far()
@@ -132,7 +180,7 @@ class PairStudy(Study[P, Sample]):
 
     def support(self, effects: Any) -> np.ndarray:
         """How much each unit helps the answer: its patch lowers the metric or, in reverse, raises it."""
-        return np.asarray(effects) * (1 if self.settings.reverse else -1)
+        return np.nan_to_num(np.asarray(effects, float)) * (1 if self.settings.reverse else -1)
 
     def most_helpful(self, kind: Kind, table: pd.DataFrame, count: int) -> list[Unit]:
         return [self.shape.unit(kind, flat) for flat in largest(self.support(table["effect"]), count)]
@@ -141,38 +189,3 @@ class PairStudy(Study[P, Sample]):
     def key_heads(self) -> list[Unit]:
         """The heads that help the answer most, which later stages knock out."""
         return self.most_helpful("head", self.heads, self.settings.top)
-
-    @cached_property
-    def means(self) -> Arrays:
-        """Every unit's mean value over the counterfactuals of the finding half."""
-        rows = [sample.pair.counterfactual for sample in self.identify]
-        size = max(32, len(rows) // 64)
-        totals = self.summed(
-            "Averaging counterfactuals",
-            "ablation.activation_sums",
-            size,
-            rows=rows,
-            where=self.settings.where,
-        )
-        return {kind: (totals[kind] / totals["count"]).astype(np.float32) for kind in KINDS}
-
-    def knock_out(self, units: Collection[Unit]) -> Intervention:
-        """Give these units their means, where the settings say."""
-        return Intervention(frozenset(units), "mean", self.settings.where)
-
-    def under(self, label: str, queries: Sequence[Query], conditions: Conditions, size: int = 32) -> Arrays:
-        """Scores as queries × conditions."""
-        kinds = sorted(
-            {unit.kind for intervention in conditions.interventions for unit in intervention.units}
-        )
-        means = {kind: self.means[kind] for kind in kinds}
-        return stacked(
-            self.gather(
-                label,
-                "ablation.ablate",
-                size,
-                queries=queries,
-                interventions=conditions.interventions,
-                means=means,
-            )
-        )

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import pandas as pd
 
 from lesion.core.data.typos import INPUTS
+from lesion.core.methods.replacing import with_donor
 from lesion.core.methods.stats import Arrays, Bootstrap
 from lesion.core.runs.run import Tables
 from lesion.core.studies import columns as c
 from lesion.core.studies.conditions import Conditions
+from lesion.core.studies.set_tests import MEASURES, SetTests
 from lesion.core.studies.stage import Table
 from lesion.core.studies.study import stacked
 from lesion.core.studies.typos.study import Sample, TypoStudy
@@ -21,22 +23,23 @@ THREE_INPUTS = 50
 def _specificity(conditions: Conditions, scores: dict[str, Arrays], bootstrap: Bootstrap) -> pd.DataFrame:
     """The loss on typo inputs minus the loss on clean ones. The first condition ablates nothing."""
     frames = []
-    for measure, name in (("accuracy", "correct"), ("logprob", "logprob")):
-        clean, typo = (conditions.per_sample(scores[which][name]) for which in ("clean", "typo"))
-        clean_loss, typo_loss = clean[:, :1] - clean, typo[:, :1] - typo
+    for measure, name in zip(MEASURES, ("correct", "logprob"), strict=True):
+        clean, typo = (scores[which][name].astype(float) for which in ("clean", "typo"))
         table = conditions.frame(
             measure=measure,
-            **bootstrap.mean(typo_loss - clean_loss, name="specificity"),
-            **bootstrap.mean(clean_loss, "clean_loss_"),
-            **bootstrap.mean(typo_loss, "typo_loss_"),
+            **conditions.losses(typo - clean, bootstrap, measure, "", "specificity"),
+            **conditions.losses(clean, bootstrap, measure, "clean_loss_"),
+            **conditions.losses(typo, bootstrap, measure, "typo_loss_"),
             n=bootstrap.n,
         )
         frames.append(table[1:])
     return pd.concat(frames, ignore_index=True)
 
 
-def accuracy_tables(study: TypoStudy, name: str, samples: Sequence[Sample], conditions: Conditions) -> Tables:
-    """The tables that `described` lists, under this name."""
+def accuracy_tables(
+    study: TypoStudy, name: str, samples: Sequence[Sample], conditions: Conditions
+) -> tuple[Tables, SetTests]:
+    """The tables that `described` lists, under this name; and tests on the typo inputs, ready for sets."""
 
     def tables(parts: Sequence[Arrays]) -> Tables:
         joined = stacked(parts, "correct", "logprob")
@@ -55,12 +58,14 @@ def accuracy_tables(study: TypoStudy, name: str, samples: Sequence[Sample], cond
         }
 
     queries = [sample.inputs.query(which) for sample in samples for which in INPUTS]
-    interventions = conditions.interventions
-    return tables(
-        study.gather(
-            "Ablating", "ablation.ablate", 3 * _SHARD, tables, queries=queries, interventions=interventions
-        )
-    )
+    if study.mode == "resample":  # a sample's three inputs share a donor
+        donors = study.donors
+        queries = [with_donor(query, donors[n // 3 % len(donors)], "all") for n, query in enumerate(queries)]
+    scores = study.under("Ablating", queries, conditions.interventions, 3 * _SHARD, tables)
+    on_typos = slice(INPUTS.index("typo"), None, 3)
+    tests = SetTests(study, queries[on_typos])
+    tests.learn(conditions.interventions, {key: rows[on_typos] for key, rows in scores.items()})
+    return tables([scores]), tests
 
 
 def described(name: str, specificity: str, labels: c.Columns) -> dict[str, Table]:

@@ -18,7 +18,6 @@ from lesion.core.studies.study import Study
 
 #: However many samples there are, memory holds this many sums. They also give the jackknife its blocks.
 BLOCKS = 16
-SCORED_KINDS: tuple[Kind, ...] = ("neuron", "head")
 BANDS = ("early", "middle", "late")
 
 DELTA = (
@@ -39,6 +38,11 @@ BAND = (
     | c.N
 )
 LAYER_SHARE = c.LAYER | {"depth": "The layer's middle, as a share of the depth"} | BAND
+
+
+def scored_kinds(shape: Shape) -> tuple[Kind, ...]:
+    """A mixture of experts has no neurons to score."""
+    return ("neuron", "head") if shape.neurons else ("head",)
 
 
 def delta(scores: np.ndarray) -> np.ndarray:
@@ -86,7 +90,7 @@ class DeltaBlocks:
         sums, n = self._sums(kind, None, 5)
         means = sums[:3] / n
         values = delta(means)
-        low, high = stats.normal(values, np.where(means[0] >= means[2], sums[3], sums[4]), n)
+        low, high = stats.from_sums(values, np.where(means[0] >= means[2], sums[3], sums[4]), n)
         columns = dict(zip(("clean", "typo", "split"), means, strict=True))
         table = unit_columns(self.shape, kind).assign(**columns, delta=values, low=low, high=high, n=n)
         return table.assign(top=table.index.isin(self.top(kind)))
@@ -97,7 +101,7 @@ class DeltaBlocks:
 
         frames = [
             pd.DataFrame({"kind": kind, "statistic": ["mean", "sd"], **moments(kind)})
-            for kind in SCORED_KINDS
+            for kind in scored_kinds(self.shape)
         ]
         return pd.concat(frames, ignore_index=True).assign(n=self.n)
 
@@ -124,6 +128,8 @@ class DeltaBlocks:
         return layers.join(table), pd.DataFrame({"band": BANDS}).join(table[-3:].reset_index(drop=True))
 
     def tables(self) -> Tables:
+        if not self.shape.neurons:
+            return {"heads": self.units("head"), "delta_summary": self.summary()}
         layers, bands = self.by_depth()
         return {
             "neurons": self.units("neuron"),

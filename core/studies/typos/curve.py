@@ -1,6 +1,7 @@
 """The `curve` stage: accuracy against the number of typos."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,13 +13,15 @@ from lesion.core.studies.sentences import counted, interval, row_of
 from lesion.core.studies.settings import TypoSettings
 from lesion.core.studies.stage import Sizes, Stage, Table
 from lesion.core.studies.study import stacked
+from lesion.core.studies.typos.counts import MADE, UNCOUNTED, made_table, typos_words
 from lesion.core.studies.typos.study import TypoStudy
 
 
 def curve(study: TypoStudy) -> Tables:
     """Figure 2. It uses the held-out samples if there are any, so that it agrees with the ablation table."""
     samples = [sample for sample in study.samples if sample.role == "evaluate"] or study.samples
-    labels, queries = [], []
+    labels: list[dict[str, Any]] = []
+    queries = []
     for sample in samples:
         for count in sorted(set(study.settings.curve)):
             inputs = study.variant(sample, count) if count else sample.inputs
@@ -40,21 +43,28 @@ def curve(study: TypoStudy) -> Tables:
         ]
         return {"curve": pd.DataFrame(points), "curve_samples": rows}
 
-    return tables(study.gather("Adding typos", "ablation.answer", size, tables, queries=queries))
+    made = made_table(
+        study, ((study.samples[at["sample"]], at["typos"]) for at in labels if at["input"] == "typo")
+    )
+    parts = study.gather("Adding typos", "ablation.answer", size, tables, queries=queries)
+    return {**tables(parts), "curve_typos": made}
 
 
 def _finding(tables: Tables, settings: TypoSettings) -> str:
     table = tables["curve"]
     most = table["typos"].max()
     typo, split = (interval(row_of(table, typos=most, input=name), "accuracy") for name in ("typo", "split"))
-    return f"With {most} typos accuracy is {typo}; with the same cuts and no misspelling it is {split}."
+    return (
+        f"With {typos_words(tables, 'curve_typos', most)}, accuracy is {typo}; with the same cuts and no "
+        f"misspelling it is {split}."
+    )
 
 
 def _methods(tables: Tables, settings: TypoSettings) -> str:
     table = tables["curve"]
     return (
-        f"Accuracy was measured on {counted(table['n'].max(), 'sample')} with a typo in each of up to "
-        f"{table['typos'].max()} tokens."
+        f"Accuracy was measured on {counted(table['n'].max(), 'sample')} with ever more typos, one a token, as far as "
+        f"{typos_words(tables, 'curve_typos', table['typos'].max())}."
     )
 
 
@@ -72,7 +82,9 @@ CURVE = Stage(
     tables={
         "curve": Table("Accuracy at each number of typos", _POINT | c.ACCURACY),
         "curve_samples": Table("Each sample there", c.SAMPLE | _POINT | c.SCORE),
+        "curve_typos": MADE,
     },
+    changes=(UNCOUNTED,),
     cost=_cost,
     finding=_finding,
     methods=_methods,

@@ -14,6 +14,7 @@ from lesion.core.studies.typos.study import TypoStudy
 
 def damage(study: TypoStudy) -> Tables:
     """Figure 4: typo neurons on equally many samples that the typo did and did not make wrong."""
+    study.require_neurons()
     inputs = [sample.inputs for sample in study.samples]
     queries = [made.query("typo") for made in inputs]
     survived = stacked(study.gather("Scoring typo inputs", "ablation.answer", 32, queries=queries))["correct"]

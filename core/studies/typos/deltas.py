@@ -7,21 +7,21 @@ import pandas as pd
 
 from lesion.core.data.typos import INPUTS
 from lesion.core.methods.stats import Arrays
-from lesion.core.model.units import Kind, Unit
+from lesion.core.model.units import NEEDS_DENSE, Kind, Unit
 from lesion.core.runs.run import Tables
 from lesion.core.studies import columns as c
 from lesion.core.studies.sentences import counted, interval, row_of
 from lesion.core.studies.settings import TypoSettings
-from lesion.core.studies.stage import Stage, Table
+from lesion.core.studies.stage import NARROW_INTERVALS, Stage, Table
 from lesion.core.studies.typos.blocks import (
     BAND,
     DELTA,
     LAYER_SHARE,
     MOMENT,
-    SCORED_KINDS,
     DeltaBlocks,
     overlap,
     overlap_row,
+    scored_kinds,
 )
 from lesion.core.studies.typos.study import TypoStudy
 
@@ -36,7 +36,7 @@ def _stability(blocks: DeltaBlocks) -> pd.DataFrame:
 
         return {"kind": kind, **overlap_row(blocks, kind, statistic)}
 
-    return pd.DataFrame([row(kind) for kind in SCORED_KINDS])
+    return pd.DataFrame([row(kind) for kind in scored_kinds(blocks.shape)])
 
 
 def attention_table(maps: Arrays, heads: Sequence[Unit], names: Sequence[str] = INPUTS) -> pd.DataFrame:
@@ -54,6 +54,8 @@ def attention_table(maps: Arrays, heads: Sequence[Unit], names: Sequence[str] = 
 
 def deltas(study: TypoStudy) -> Tables:
     blocks, sample = study.deltas, study.identify[0]
+    if not study.shape.neurons:
+        study.notes.append(NEEDS_DENSE)
     heads = blocks.top_units("head")[:3]
     rows = [sample.inputs.ids(name) for name in INPUTS]
     (maps,) = study.gather("Reading attention maps", "behaviour.attention_maps", 3, rows=rows, heads=heads)
@@ -62,12 +64,13 @@ def deltas(study: TypoStudy) -> Tables:
 
 
 def _finding(tables: Tables, settings: TypoSettings) -> str:
-    bands, heads = tables["neuron_bands"], row_of(tables["delta_summary"], kind="head", statistic="mean")
-    row = bands.nlargest(1, "share").iloc[0]
-    return (
-        f"Of the {bands['count'].sum():,} typo neurons, {interval(row, 'share')} are in the {row['band']} layers. The "
-        f"heads' mean Δ is {interval(heads, 'value', '.4f')}, over {counted(row['n'], 'word')}."
-    )
+    heads = row_of(tables["delta_summary"], kind="head", statistic="mean")
+    said = f"Over {counted(heads['n'], 'sample')}, the heads' mean Δ is {interval(heads, 'value', '.4f')}."
+    if "neuron_bands" not in tables:
+        return said
+    bands = tables["neuron_bands"]
+    shares = ", ".join(f"{interval(row, 'share')} {row['band']}" for _, row in bands.iterrows())
+    return f"By layer, the {bands['count'].sum():,} typo neurons are {shares}. {said}"
 
 
 def _methods(tables: Tables, settings: TypoSettings) -> str:
@@ -76,7 +79,8 @@ def _methods(tables: Tables, settings: TypoSettings) -> str:
         "neuron, on its mean activation over the changed tokens and the last; for a head, on the "
         f"{settings.head_score} over rows of its normalised KL divergence from uniform attention. Typo neurons are "
         f"the top {settings.neuron_share:.1%} by Δ, and typo heads the top {settings.head_share:.1%} by |Δ|. A "
-        "unit's Δ has a normal interval; statistics over all units have a jackknife interval over blocks of samples."
+        "unit's Δ has a t interval, from eight samples on; statistics over all units have a jackknife "
+        "interval over blocks of samples."
     )
 
 
@@ -109,4 +113,5 @@ DELTAS = Stage(
     cost=lambda settings, sizes: 60 * sizes.identify,
     finding=_finding,
     methods=_methods,
+    changes=(NARROW_INTERVALS,),
 )

@@ -10,7 +10,7 @@ from lesion.core.data import edits
 from lesion.core.methods.stats import wilson
 from lesion.core.runs.run import Tables
 from lesion.core.studies import columns as c
-from lesion.core.studies.sentences import counted, interval, row_of
+from lesion.core.studies.sentences import counted, row_of
 from lesion.core.studies.settings import TypoSettings
 from lesion.core.studies.stage import Stage, Table
 from lesion.core.studies.study import Unavailable, stacked
@@ -19,7 +19,8 @@ from lesion.core.studies.typos.study import TypoStudy
 
 
 def kinds(study: TypoStudy) -> Tables:
-    """How far the typo neurons of different kinds of typo overlap. A second draw of one kind is the ceiling."""
+    """How far the typo neurons of different kinds of typo overlap. A second draw of one kind is a reference."""
+    study.require_neurons()
     settings = study.settings
     recipes = {kind: (kind, settings.seed) for kind in edits.TYPO_KINDS}
     recipes[f"{settings.kind}, drawn again"] = (settings.kind, settings.seed + 1)
@@ -61,10 +62,11 @@ def kinds(study: TypoStudy) -> Tables:
 def _finding(tables: Tables, settings: TypoSettings) -> str:
     table, again = tables["kind_overlap"], f"{settings.kind}, drawn again"
     between = table.loc[table["second"] != again, "overlap"]
-    same = interval(row_of(table, first=settings.kind, second=again), "overlap")
+    same = row_of(table, first=settings.kind, second=again)
     return (
-        f"Different kinds of typo share {between.min():.0%} to {between.max():.0%} of their typo "
-        f"neurons; two draws of one kind share {same}."
+        f"On {counted(same['n'], 'sample')}, different kinds of typo share {between.min():.0%} to "
+        f"{between.max():.0%} of their typo "
+        f"neurons; two draws of one kind share {same['overlap']:.0%}."
     )
 
 

@@ -6,17 +6,20 @@ from lesion.core.runs.run import Tables
 from lesion.core.studies import columns as c
 from lesion.core.studies.sentences import counted
 from lesion.core.studies.settings import TypoSettings
-from lesion.core.studies.stage import Stage, Table
+from lesion.core.studies.stage import NARROW_INTERVALS, Stage, Table
 from lesion.core.studies.study import Unavailable
 from lesion.core.studies.tables import labelled
 from lesion.core.studies.typos.blocks import BAND, DELTA, LAYER_SHARE, MOMENT, delta_blocks
+from lesion.core.studies.typos.counts import MADE, UNCOUNTED, made_table, typos_words
 from lesion.core.studies.typos.study import TypoStudy
 
 
 def many(study: TypoStudy) -> Tables:
     """Appendices C and E: many typos beside few, also under the threshold that few gave."""
+    study.require_neurons()
     few, count = study.deltas, study.settings.many
-    inputs = [made for sample in study.identify if (made := study.variant(sample, count))]
+    variants = [(sample, made) for sample in study.identify if (made := study.variant(sample, count))]
+    inputs = [made for _, made in variants]
     if not inputs:
         raise Unavailable(f"No sample could be split with {count} typos. Ask for fewer, or use more samples.")
     if lost := few.n - len(inputs):
@@ -32,6 +35,7 @@ def many(study: TypoStudy) -> Tables:
         f"t = {count}, above t = {t}'s threshold": blocks.by_depth(threshold),
     }
     return {
+        "many_typos": made_table(study, ((sample, count) for sample, _ in variants)),
         "many_neurons": blocks.units("neuron"),
         "many_heads": blocks.units("head"),
         "many_summary": pd.concat(
@@ -45,14 +49,15 @@ def many(study: TypoStudy) -> Tables:
 def _finding(tables: Tables, settings: TypoSettings) -> str:
     counts = tables["many_bands"].groupby("view", sort=False)["count"].sum()
     return (
-        f"With {settings.many} typos, {counts.iloc[-1]:,} neurons reach the Δ that the top {counts.iloc[0]:,} "
+        f"With {typos_words(tables, 'many_typos', settings.many)}, {counts.iloc[-1]:,} neurons reach the Δ "
+        f"that the top {counts.iloc[0]:,} "
         f"reach with {settings.typos}."
     )
 
 
 def _methods(tables: Tables, settings: TypoSettings) -> str:
     samples = counted(tables["many_heads"]["n"].iloc[0], "sample")
-    return f"Δ was measured again on {samples} with a typo in each of up to {settings.many} tokens."
+    return f"Δ was measured again on {samples} with {typos_words(tables, 'many_typos', settings.many)}."
 
 
 _VIEW = {"view": "The number of typos, and whose threshold chose the neurons"}
@@ -68,7 +73,9 @@ MANY = Stage(
         ),
         "many_layers": Table("The typo neurons by layer", _VIEW | LAYER_SHARE),
         "many_bands": Table("The typo neurons by band of layers", _VIEW | BAND),
+        "many_typos": MADE,
     },
+    changes=(NARROW_INTERVALS, UNCOUNTED),
     cost=lambda settings, sizes: 100 * sizes.identify,
     finding=_finding,
     methods=_methods,

@@ -1,51 +1,37 @@
 """The typo study's `set` stage: the user's own set of units, against its controls."""
 
-from lesion.core.methods.controls import with_controls
-from lesion.core.model.units import Intervention, parse_units
 from lesion.core.runs.run import Tables
 from lesion.core.studies import columns as c
-from lesion.core.studies.conditions import Conditions
-from lesion.core.studies.sentences import counted, interval, row_of
+from lesion.core.studies import own_set
+from lesion.core.studies.set_tests import described_tests, planned_draws
 from lesion.core.studies.settings import TypoSettings
-from lesion.core.studies.stage import Stage
+from lesion.core.studies.stage import NARROW_INTERVALS, NO_TESTS, Sizes, Stage
 from lesion.core.studies.typos.accuracy import THREE_INPUTS, accuracy_tables, described
 from lesion.core.studies.typos.study import TypoStudy
 
 
 def named_set(study: TypoStudy) -> Tables:
-    """The user's own set, zeroed on every sample."""
-    settings, conditions = study.settings, Conditions()
-    conditions.add(Intervention(), units="none", choice="none")
-    for choice, draw, units in with_controls(
-        study.shape, parse_units(settings.units), settings.seed, settings.draws
-    ):
-        conditions.add(Intervention(units), draw, units="set", choice=choice)
-    tables = dict(accuracy_tables(study, "set", study.samples, conditions))
+    """The user's own set, on every sample."""
+    made, tests = accuracy_tables(study, "set", study.samples, own_set.conditions(study, labelled=True))
+    tables = dict(made)
     tables["set_specificity"] = tables.pop("specificity")
-    return tables
+    return {**tables, **own_set.tested(study, tests)}
 
 
-def _finding(tables: Tables, settings: TypoSettings) -> str:
-    none, top, random = (
-        interval(row_of(tables["set"], input="typo", choice=x), "accuracy") for x in ("none", "top", "random")
-    )
-    return f"Without the set, accuracy with typos goes from {none} to {top}; random units leave {random}."
-
-
-def _methods(tables: Tables, settings: TypoSettings) -> str:
-    return (
-        f"The set {settings.units} was zeroed on {counted(tables['set']['n'].iloc[0], 'sample')}, beside "
-        f"{counted(settings.draws, 'draw')} each of uniform and of layer-matched controls."
-    )
+def _cost(settings: TypoSettings, sizes: Sizes) -> float:
+    tests = 2 * planned_draws(settings) - settings.draws
+    return sizes.samples * (THREE_INPUTS * (2 + 2 * settings.draws) + sizes.length * (1 + tests))
 
 
 SET = Stage(
     name="set",
-    question="Does the model need this set of units?",
+    question="What does this set of units do?",
     compute=named_set,
-    tables=described("set", "set_specificity", {"units": "`none` or `set`"} | c.CHOICE),
-    cost=lambda settings, sizes: THREE_INPUTS * sizes.samples * (2 + 2 * settings.draws),
-    finding=_finding,
-    methods=_methods,
+    tables=described("set", "set_specificity", {"units": "`none` or `set`"} | c.CHOICE)
+    | described_tests("set", "The set on typo inputs"),
+    cost=_cost,
+    finding=lambda tables, settings: own_set.finding(tables, settings, "typo", "accuracy with typos"),
+    methods=own_set.methods,
     given="units",
+    changes=(NARROW_INTERVALS, NO_TESTS),
 )

@@ -4,7 +4,7 @@ A unit's clean value is carried into the typo run. If the answer's log-probabili
 in response to the typo was helping; if it rises, it was hurting.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import pandas as pd
@@ -16,17 +16,19 @@ from lesion.core.model.units import Intervention, Unit
 from lesion.core.runs.run import Tables
 from lesion.core.studies import columns as c
 from lesion.core.studies.conditions import Conditions
+from lesion.core.studies.sentences import beside_draws, with_tests
+from lesion.core.studies.set_tests import SetTests, described_tests, planned_draws, tests_tables
 from lesion.core.studies.settings import TypoSettings
-from lesion.core.studies.stage import Sizes, Stage, Table
+from lesion.core.studies.stage import NARROW_INTERVALS, NO_TESTS, Sizes, Stage, Table
 from lesion.core.studies.study import stacked
-from lesion.core.studies.typos.blocks import SCORED_KINDS
+from lesion.core.studies.typos.blocks import scored_kinds
 from lesion.core.studies.typos.study import TypoStudy
 
 _SIGNS = {"compensation": -1, "damage": 1}
 Groups = dict[tuple[str, str], list[Unit]]
 
 
-def _nominate(study: TypoStudy) -> tuple[Groups, dict[Unit, float]]:
+def nominate(study: TypoStudy) -> tuple[Groups, dict[Unit, float]]:
     """For each kind and role, the units that a backward pass on the identify samples points to.
 
     The steadiest come first, to be tested singly: the largest means tend to come from one word each.
@@ -34,9 +36,8 @@ def _nominate(study: TypoStudy) -> tuple[Groups, dict[Unit, float]]:
     queries = [sample.inputs.carried("typo") for sample in study.identify]
     totals = study.summed("Nominating units", "attribution.resampling_estimates", 16, queries=queries)
     groups, estimates = Groups(), dict[Unit, float]()
-    for kind, share in zip(
-        SCORED_KINDS, (study.settings.neuron_share, study.settings.head_share), strict=True
-    ):
+    for kind in scored_kinds(study.shape):
+        share = study.settings.neuron_share if kind == "neuron" else study.settings.head_share
         mean, mean_square = totals[kind] / len(queries)
         steadiness = mean / np.sqrt(mean_square).clip(1e-12)  # orders as a t statistic does
         count = min(stats.top_count(share, mean.size), mean.size // 2)
@@ -48,11 +49,15 @@ def _nominate(study: TypoStudy) -> tuple[Groups, dict[Unit, float]]:
     return groups, estimates
 
 
+def _carried(units: Collection[Unit]) -> Intervention:
+    return Intervention(frozenset(units), "resample")
+
+
 def _carry(
     study: TypoStudy, label: str, queries: Sequence[Query], sets: Sequence[frozenset[Unit]]
 ) -> np.ndarray:
     """The change of the answer's log-probability, as samples × sets."""
-    interventions = [Intervention(units, "resample") for units in (frozenset[Unit](), *sets)]
+    interventions = [_carried(units) for units in ((), *sets)]
     parts = study.gather(label, "ablation.ablate", 16, queries=queries, interventions=interventions)
     logprob = stacked(parts, "logprob")["logprob"].astype(float)
     return logprob[:, 1:] - logprob[:, :1]
@@ -70,7 +75,7 @@ def _effects(bootstrap: stats.Bootstrap, typo: np.ndarray, split: np.ndarray) ->
 
 def roles(study: TypoStudy) -> Tables:
     settings, samples = study.settings, study.evaluate
-    groups, estimates = _nominate(study)
+    groups, estimates = nominate(study)
     singles = list(dict.fromkeys(unit for units in groups.values() for unit in units[: settings.role_units]))
     nominated = {unit: role for (_, role), units in groups.items() for unit in units}
     wholes = [frozenset(units) for units in groups.values()]
@@ -112,10 +117,21 @@ def roles(study: TypoStudy) -> Tables:
     group_table = controls.frame(
         count=[len(units) for units in wholes],
         **_effects(bootstrap, typo[:, one:], split[:, one:]),
-        **bootstrap.mean(controls.per_sample(control), "matched_"),
+        **controls.levels(control, bootstrap, "logprob", "matched_"),
         **bootstrap.mean(placebo, "placebo_"),
         n=len(samples),
     )
+    tests = SetTests(study, typo_queries)
+    for (kind, role), whole in zip(groups, wholes, strict=True):
+        labels, draws = {"kind": kind, "role": role}, study.test_draws
+        tests.add(
+            whole,
+            labels,
+            change=_carried,
+            draws={"matched": draws},
+            better=role == "damage",
+            measures=["logprob"],
+        )
     members = [(*unit, role, estimates[unit]) for (_, role), units in groups.items() for unit in units]
     names = [*map(str, singles), *(f"{role} {kind}s" for kind, role in groups)]
     per_sample = pd.DataFrame({"sample": [s.number for s in samples]}).merge(
@@ -129,6 +145,7 @@ def roles(study: TypoStudy) -> Tables:
             **bootstrap.mean(control, name="matched"), n=len(samples)
         ),
         "role_samples": per_sample.assign(typo_effect=typo.ravel(), split_effect=split.ravel()),
+        **tests_tables("roles", tests),
     }
 
 
@@ -141,18 +158,22 @@ def _finding(tables: Tables, settings: TypoSettings) -> str:
         f"On {groups['n'].iloc[0]:,} held-out words, {held.sum()} of the {len(groups)} nominated groups have the "
         f"predicted effect with an interval clear of zero; in {specific.sum()} of those it is clearly larger with "
         f"a typo than with a split. Roles of the {counts.sum()} units tested singly: {singles}."
+        + with_tests(tables, "roles", "the group of compensation neurons", kind="neuron", role="compensation")
     )
 
 
 def _methods(tables: Tables, settings: TypoSettings) -> str:
     return (
         f"Roles were tested on {tables['roles']['n'].iloc[0]:,} held-out samples by carrying a unit's clean value "
-        "into the typo and split runs, with Benjamini–Hochberg control at 5% over t tests."
+        "into the typo and split runs, with Benjamini–Hochberg control at 5% over t tests for single units. "
+        "Groups were "
+        "carried whole, "
+        f"{beside_draws(tables, 'roles', settings) if 'roles_tests' in tables else 'beside layer-matched sets'}."
     )
 
 
 def _cost(settings: TypoSettings, sizes: Sizes) -> float:
-    conditions = 12 + 4 * settings.draws + 5 * settings.role_units
+    conditions = 16 + 4 * settings.draws + 4 * planned_draws(settings) + 5 * settings.role_units
     return 100 * sizes.identify + sizes.evaluate * (140 + 14 * conditions)
 
 
@@ -197,7 +218,9 @@ ROLES = Stage(
             "Each sample",
             c.SAMPLE | {"units": "A unit or a group", "typo_effect": _ON_TYPO, "split_effect": _ON_SPLIT},
         ),
+        **described_tests("roles", "Each group", _GROUP),
     },
+    changes=(NARROW_INTERVALS, NO_TESTS),
     cost=_cost,
     finding=_finding,
     methods=_methods,

@@ -10,6 +10,7 @@ from lesion.core.methods.stats import wilson
 from lesion.core.model.spec import DEFAULT_MODEL
 from lesion.core.runs.run import Tables
 from lesion.core.studies import columns as c
+from lesion.core.studies.sentences import SUGGEST_CHAT, framing
 from lesion.core.studies.settings import TypoSettings
 from lesion.core.studies.stage import Sizes, Stage, Table
 from lesion.core.studies.tables import dropped_table
@@ -33,6 +34,19 @@ def sample_tables(study: TypoStudy) -> Tables:
         rows.append(row)
     study.notes += study.settings.reading
     study.notes += hidden_characters(study.settings.rows, answer_column=0)
+    study.notes += hidden_characters(study.settings.prompts, answer_column=1)
+    if any(sample.question.word.misspelt for sample in study.samples):
+        study.notes.append(
+            "Your misspelt versions are used, except in curve, many and kinds, which draw their own typos."
+        )
+    elif (
+        made := min(study.typos_made(s, study.settings.typos) for s in study.samples)
+    ) < study.settings.typos:
+        study.notes.append(
+            f"Short texts take fewer than {study.settings.typos} typos: the shortest takes {made}."
+        )
+    if study.tokens.has_template and not study.settings.chat:
+        study.notes.append(SUGGEST_CHAT)
     tried, correct = study.screening.tried, study.screening.correct
     if len(rows) < study.settings.samples:
         study.notes.append(f"The words gave {len(rows)} of the {study.settings.samples} samples asked for.")
@@ -50,15 +64,30 @@ def sample_tables(study: TypoStudy) -> Tables:
 
 
 def _methods(tables: Tables, settings: TypoSettings) -> str:
-    sources = {"starter": "Lesion's model-written starter list", "wordnet": "Princeton WordNet"}
-    source = "a list supplied by the user" if settings.rows else sources[settings.words]
-    copies = "" if settings.keep_copies else ", less those whose definition contains the word"
-    judge = f" in {settings.importance_from}" if settings.importance_from else ""
+    count, judge = (
+        len(tables["samples"]),
+        f" in {settings.importance_from}" if settings.importance_from else "",
+    )
+    if settings.prompts:
+        kept = f"{count:,} of the user's prompts that the model answers greedily"
+    else:
+        sources = {"starter": "Lesion's model-written starter list", "wordnet": "Princeton WordNet"}
+        source = "a list supplied by the user" if settings.rows else sources[settings.words]
+        copies = "" if settings.keep_copies else ", less those whose definition contains the word"
+        kept = (
+            f"{count:,} word and definition pairs that the model answers greedily, from {source}{copies}, with the "
+            f"prompt {settings.prompt!r}"
+        )
+    tokens = "the token" if settings.typos == 1 else f"each of up to {settings.typos} tokens"
+    typos = f"One typo of the kind “{settings.kind}” went into {tokens} of largest gradient norm{judge}"
+    given = {bool(misspelt) for _, _, misspelt in settings.prompts}
+    if True in given:
+        typos = "The misspelt versions were the user's own" + (
+            f". {typos}, in rows without one" if False in given else ""
+        )
     return (
-        f"Following Tsuji et al., we kept {len(tables['samples']):,} word and definition pairs that the model "
-        f"answers greedily, from {source}{copies}, with the prompt {settings.prompt!r}. One typo of the kind "
-        f"“{settings.kind}” went into each of the top {settings.typos} definition tokens by gradient norm{judge}; a "
-        "split input cut the clean text into the same number of tokens."
+        f"Following Tsuji et al., we kept {kept}.{framing(settings)} {typos}; a split input cut the clean text into "
+        "the same number of tokens."
     )
 
 

@@ -24,21 +24,26 @@ class Screening:
 
     def __init__(self, runner: "Runner", settings: TypoSettings, watcher: Watcher) -> None:
         self.runner, self.settings, self.watcher = runner, settings, watcher
+        self._tokens = runner.card.tokens.framed(settings.chat, settings.system, settings.bos)
         self.dropped: Counter[str] = Counter()
         self.tried = self.correct = 0
 
-    def _question(self, word: Word) -> Question | str:
+    def question(self, word: Word) -> Question | str:
         """The word's question, or why it has none."""
         try:
-            question = Question(self.runner.card.tokens, self.settings.prompt, word)
+            question = Question(self._tokens, self.settings.frame, word)
         except LesionError:
             return "the word has no tokens of its own"
         if len(question.query.ids) + 8 * max(self.settings.typos, 1) > self.runner.card.shape.context:
             return "the prompt is too long for the model"
-        return question if question.candidates(self.settings.kind) else "no token can take a typo"
+        return (
+            question
+            if word.misspelt or question.candidates(self.settings.kind)
+            else "no token can take a typo"
+        )
 
     def in_order(self, words: Sequence[Word]) -> Iterator[tuple[Question, float]]:
-        made = chunks(map(self._question, words), _SHARD)
+        made = chunks(map(self.question, words), _SHARD)
         ahead, behind = tee(made)
         shards = ({"queries": [q.query for q in chunk if isinstance(q, Question)]} for chunk in ahead)
         for chunk, scores in zip(behind, self.runner.map("ablation.answer", shards), strict=True):

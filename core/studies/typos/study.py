@@ -13,10 +13,12 @@ from lesion.core.data.typos import Question, TypoInputs
 from lesion.core.data.words import Word, starter_words
 from lesion.core.errors import LesionError
 from lesion.core.model.spec import DEFAULT_MODEL
+from lesion.core.model.tokens import Ids
+from lesion.core.model.units import NEEDS_DENSE
 from lesion.core.seeds import digest
 from lesion.core.studies.settings import TypoSettings
 from lesion.core.studies.stage import Sizes
-from lesion.core.studies.study import Study, chunks
+from lesion.core.studies.study import Study, Unavailable, chunks
 from lesion.core.studies.typos.blocks import DeltaBlocks, delta_blocks
 from lesion.core.studies.typos.screening import Screening
 
@@ -38,7 +40,7 @@ class Sample:
 
 def listed_count(settings: TypoSettings) -> int:
     """About how many words there are to screen."""
-    return len(settings.rows) or (62_000 if settings.words == "wordnet" else 550)
+    return len(settings.rows or settings.prompts) or (62_000 if settings.words == "wordnet" else 550)
 
 
 class TypoStudy(Study[TypoSettings, Sample]):
@@ -51,6 +53,10 @@ class TypoStudy(Study[TypoSettings, Sample]):
 
     @cached_property
     def _listed(self) -> list[Word]:
+        if self.settings.prompts:
+            return [
+                Word(answer, prompt, misspelt=misspelt) for prompt, answer, misspelt in self.settings.prompts
+            ]
         if self.settings.rows:
             return [Word(*row) for row in self.settings.rows]
         if self.settings.words == "starter":
@@ -78,14 +84,20 @@ class TypoStudy(Study[TypoSettings, Sample]):
     def screening(self) -> Screening:
         return Screening(self.runner, self.settings, self.watcher)
 
-    def _answered(self) -> Iterator[tuple[Question, float]]:
+    @cached_property
+    def _usable(self) -> list[Word]:
+        """In the order in which they are tried."""
         settings, screening = self.settings, self.screening
-        words = list({(word.word, word.definition): word for word in self._listed}.values())
+        words = list({(word.word, word.definition, word.misspelt): word for word in self._listed}.values())
         screening.dropped["listed twice"] = len(self._listed) - len(words)
-        if not settings.keep_copies:
+        if not settings.keep_copies and not settings.prompts:
             screening.dropped["the definition contains the word"] = sum(word.copyable for word in words)
             words = [word for word in words if not word.copyable]
         words.sort(key=lambda word: (not word.familiar, digest(settings.seed, word.word, word.definition)))
+        return words
+
+    def _answered(self) -> Iterator[tuple[Question, float]]:
+        settings, screening, words = self.settings, self.screening, self._usable
         helper = self._helper(settings.samples_from)
         if helper is self.runner:
             return screening.best_first(words)
@@ -110,9 +122,7 @@ class TypoStudy(Study[TypoSettings, Sample]):
             for (question, logprob), weights in zip(
                 found, self._importances([q for q, _ in found]), strict=True
             ):
-                if inputs := self._made(
-                    question, weights.tolist(), settings.typos, settings.kind, settings.seed
-                ):
+                if inputs := self._own(question, weights.tolist()):
                     kept.append(Sample(len(kept), question, logprob, weights.tolist(), inputs))
                 else:
                     self.screening.dropped["no typo could be matched by a split"] += 1
@@ -131,18 +141,56 @@ class TypoStudy(Study[TypoSettings, Sample]):
             )
         return [replace(s, role="identify") if pick else s for s, pick in zip(kept, chosen, strict=True)]
 
-    def _made(
-        self, question: Question, weights: Sequence[float], count: int, kind: str, seed: int
-    ) -> TypoInputs | None:
-        inputs = question.with_typos(weights, count, kind, seed)
+    def unscreened(self) -> list[TypoInputs]:
+        """As many words as are held out, drawn from all that chose no unit, whether answered or not."""
+        used = {sample.question.word.word.casefold() for sample in self.identify}
+        words = [word for word in self._usable if word.word.casefold() not in used]
+        words.sort(
+            key=lambda word: (not word.familiar, digest(self.settings.seed, "unscreened", word.definition))
+        )
+        made = (
+            question for question in map(self.screening.question, words) if isinstance(question, Question)
+        )
+        questions = list(islice(made, len(self.evaluate)))
+        inputs = [
+            self._own(q, w.tolist()) for q, w in zip(questions, self._importances(questions), strict=True)
+        ]
+        if lost := inputs.count(None):
+            self.notes.append(
+                f"{lost:,} of {len(inputs):,} samples had no typo that a split matches, and were left out."
+            )
+        return list(filter(None, inputs))
+
+    def _fitting(self, inputs: TypoInputs | None) -> TypoInputs | None:
         return inputs if inputs and len(inputs.query("typo").ids) <= self.shape.context else None
+
+    def _own(self, question: Question, weights: Sequence[float]) -> TypoInputs | None:
+        """A sample's inputs: with the user's own misspelling, or else with typos as the settings say."""
+        settings = self.settings
+        if question.word.misspelt:
+            return self._fitting(question.as_misspelt(settings.seed))
+        return self._fitting(question.with_typos(weights, settings.typos, settings.kind, settings.seed))
+
+    @property
+    def donors(self) -> list[Ids]:
+        return [sample.inputs.clean for sample in self.identify]
+
+    def require_neurons(self) -> None:
+        if not self.shape.neurons:
+            raise Unavailable(NEEDS_DENSE)
+
+    def typos_made(self, sample: Sample, count: int) -> int:
+        """How many of `count` typos the sample's text has tokens for."""
+        return min(count, len(sample.question.candidates(self.settings.kind)))
 
     def variant(
         self, sample: Sample, count: int, kind: str | None = None, seed: int | None = None
     ) -> TypoInputs | None:
         """A sample's inputs with another number or kind of typos."""
         seed = self.settings.seed if seed is None else seed
-        return self._made(sample.question, sample.importance, count, kind or self.settings.kind, seed)
+        return self._fitting(
+            sample.question.with_typos(sample.importance, count, kind or self.settings.kind, seed)
+        )
 
     @cached_property
     def deltas(self) -> DeltaBlocks:

@@ -1,0 +1,113 @@
+"""The `total` stage: what each head and MLP does through all paths, at all positions and at each named one."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from lesion.core.methods.effects import effect_table
+from lesion.core.methods.metrics import metric_of
+from lesion.core.methods.stats import largest
+from lesion.core.model.answers import Pair
+from lesion.core.model.units import Kind
+from lesion.core.runs.run import Tables
+from lesion.core.studies import columns as c
+from lesion.core.studies.pairs.study import PairStudy
+from lesion.core.studies.sentences import counted, leaders
+from lesion.core.studies.settings import PatchSettings
+from lesion.core.studies.stage import Stage, Table
+from lesion.core.studies.study import stacked
+
+#: At each position, at most so many units are patched: those whose estimate is at least `_WEAK` of the largest.
+_EXACT: dict[Kind, int] = {"head": 16, "mlp": 4}
+_WEAK = 0.02
+
+
+def position_names(pairs: Sequence[Pair]) -> list[str]:
+    """The names that any of the pairs has, in the order of their mean places."""
+    places = pd.DataFrame(
+        (position.name, (position.prompt[-1] + 1) / len(pair.prompt))
+        for pair in pairs
+        for position in pair.positions
+    )
+    return list(places.groupby(0, sort=False)[1].mean().sort_values(kind="stable").index)
+
+
+def total(study: PairStudy) -> Tables:
+    settings, shape = study.settings, study.shape
+    samples = study.first(settings.total_samples, "the pairs for total effects (--total-samples)")
+    pairs = [study.positioned(sample) for sample in samples]
+    names, common = ["all", *position_names(pairs)], {"metric": settings.metric, "reverse": settings.reverse}
+    estimates = study.summed(
+        "Estimating total effects", "total.estimate_totals", 8, pairs=pairs, names=names, **common
+    )
+    units = [unit for kind in _EXACT for unit in shape.units(kind)]
+    chosen: list[tuple[int, int]] = []
+    for kind, most in _EXACT.items():
+        magnitude = estimates["magnitude"] * [unit.kind == kind for unit in units]
+        for place, row in enumerate(magnitude):
+            chosen += [(place, int(n)) for n in largest(row, most) if row[n] > _WEAK * magnitude.max()]
+    patches = [(units[n], names[place]) for place, n in chosen]
+    patched = stacked(
+        study.gather("Patching the strongest", "total.patch_totals", 4, pairs=pairs, chosen=patches, **common)
+    )
+
+    tables = []
+    for place, name in enumerate(names):
+        rows = [n for n, pair in enumerate(pairs) if name in ("all", *(at.name for at in pair.positions))]
+        columns = [column for column, (at, _) in enumerate(chosen) if at == place]
+        part = {key: values[rows] for key, values in patched.items()} | {
+            key: sums[place] for key, sums in estimates.items()
+        }
+        part["change"] = part["change"][:, columns]
+        labels = pd.DataFrame(units, columns=["kind", "layer", "index"]).assign(position=name)
+        exact = np.array([chosen[column][1] for column in columns], int)
+        tables.append(
+            effect_table(labels, exact, part, settings.metric, study.bootstrap([samples[n] for n in rows]))
+        )
+    return {"total": pd.concat(tables, ignore_index=True)}
+
+
+def _finding(tables: Tables, settings: PatchSettings) -> str:
+    table, form = tables["total"], metric_of(settings.metric).form()
+    heads = table[(table["kind"] == "head") & table["exact"] & (table["position"] != "all")]
+    if heads.empty:
+        return "No head changes the answer at any position. Check that the counterfactuals differ from their prompts."
+    parts = [
+        f"at “{name}” ({counted(rows['n'].iloc[0], 'pair')}), {leaders(rows, form, 1)}"
+        for name in heads["effect"].abs().groupby(heads["position"]).max().nlargest(3).index
+        if len(rows := heads[heads["position"] == name])
+    ]
+    return (
+        f"Among heads, the largest total effects are: {'; '.join(parts)}. Each was picked on the pairs that "
+        "measure it."
+    )
+
+
+def _methods(tables: Tables, settings: PatchSettings) -> str:
+    table = tables["total"]
+    return (
+        f"On {counted(table['n'].max(), 'pair')}, each head's and MLP's output was patched at all positions and at "
+        "each named one, with everything after it recomputed; where a stretch's two lengths differ, its last token "
+        f"was patched. All {len(table):,} effects were estimated by a gradient, and the strongest "
+        f"{table['exact'].sum():,} computed exactly."
+    )
+
+
+TOTAL = Stage(
+    name="total",
+    question="Which heads and MLPs matter through any path, and where?",
+    compute=total,
+    tables={
+        "total": Table(
+            "Each head's and MLP's total effect, over the pairs that have the position",
+            c.UNIT
+            | {"position": "`all`, a slot or a difference, the stretch after one, `start` or `last`"}
+            | c.ESTIMATED,
+        )
+    },
+    cost=lambda settings, sizes: min(sizes.identify, settings.total_samples) * 30 * sizes.length,
+    finding=_finding,
+    methods=_methods,
+    default=False,
+)
