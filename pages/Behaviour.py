@@ -2,23 +2,10 @@
 
 import streamlit as st
 
-from lesion.ui import details, live, sidebar
-from lesion.ui.results import study_page
+from lesion.ui import frame
 
-results = study_page(
-    sidebar.begin("What do the key heads look at?", "arithmetic"),
-    "Each head's attention from the last position, on sums, on differences and on meaningless sentences.",
-    "behaviour",
-)
-if results.finding("behaviour"):
-    results.figure("attention_rows")
-    results.side_by_side("attention_scatter", "key_head_attention")
-    st.header("And every other head?")
-    place = st.container()
-    chart, panel = st.columns([3, 2], gap="medium")
-    with chart:
+with frame.study("Behaviour", "head") as results:
+    if results.finding("behaviour"):
+        results.figures("key_head_attention", "attention_rows", "attention_scatter")
+        st.header("And every other head?")
         results.figure("attention_share")
-    with panel:
-        live.panel(results, "head")
-    with place:
-        details.panel(results)

@@ -1,8 +1,8 @@
 """Stored runs and saved sets."""
 
-from lesion.ui import library, sidebar
+from lesion.ui import frame, library
 
-sidebar.begin("What have you run?")
-library.runs()
-library.importer()
-library.saved_sets()
+with frame.page("Runs"):
+    library.runs()
+    library.importer()
+    library.saved_sets()

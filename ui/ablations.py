@@ -1,158 +1,139 @@
-"""The active ablations: a run's top heads and neurons, with hand toggles on top. That much fits in a URL."""
+"""The controls of the active ablations, and the words for them."""
+
+from collections.abc import Collection
+from functools import partial
+from html import escape
 
 import streamlit as st
 
 from lesion.core.errors import LesionError
-from lesion.core.model.units import Kind, Unit, format_units, parse_units
+from lesion.core.model.units import Kind, Unit, parse_units
 from lesion.core.runs import sets
 from lesion.core.runs.run import Run, shape_of
 from lesion.core.runs.store import Store
-from lesion.ui import resources
-from lesion.ui.state import Value
-from lesion.ui.text import explained, plain
+from lesion.ui import choices, controls, resources, state
+from lesion.ui.text import plain, units_counted, units_named
+from lesion.ui.view import MAX_SCALE, View
 
 
-def _unit_list(text: str) -> str:
-    try:
-        return format_units(parse_units(text))
-    except LesionError as error:
-        raise ValueError(text) from error
+def verb(view: View) -> str:
+    """What is done to the active units. A scaled unit is not off."""
+    return "off" if not view.scale else f"× {view.scale:g}"
 
 
-RANKING = Value("ranking", "")
-TOP: dict[Kind, Value] = {kind: Value(f"{kind}s", 0, int, limits=(0, 1e6)) for kind in ("head", "neuron")}
-OFF = Value("off", "", _unit_list)  # switched off by hand
-SPARED = Value("on", "", _unit_list)  # among the top, and switched back on by hand
-SCALE = Value("scale", None, float, limits=(0, 4))
-FOCUS = Value("unit", "", _unit_list)  # whose details are open
-
-
-def _ranked() -> set[Unit]:
-    run = resources.run_by_id(RANKING.get())
+def headline(view: View, units: Collection[Unit]) -> str:
+    if not units:
+        return "Nothing is switched off"
     return (
-        set()
-        if run is None
-        else {unit for kind, top in TOP.items() for unit in resources.top(run, kind, top.get())}
+        f"All but {units_counted(units)} {verb(view)}"
+        if view.only
+        else f"{units_counted(units)} {verb(view)}"
     )
 
 
-def active() -> frozenset[Unit]:
-    return frozenset((_ranked() | parse_units(OFF.get())) - parse_units(SPARED.get()))
+def header(status: str) -> None:
+    """The headline, Clear, and two lines on which units and how. Its height never changes."""
+    view, units = state.view(), state.active()
+    with st.container(horizontal=True, vertical_alignment="center", wrap=False):
+        st.html(f'<p class="headline">{escape(headline(view, units))}</p>')
+        idle = not units and view.scale is None and not view.only
+        controls.button("Clear", View.cleared, type="tertiary", disabled=idle, key="clear")
+    if status:
+        st.html(f'<p class="status" title="{escape(status)}">{escape(status)}</p>')
 
 
-def focus() -> Unit | None:
-    return min(parse_units(FOCUS.get()), default=None)
+def reminder() -> None:
+    """For a page without the panel."""
+    if units := state.active():
+        with st.container(key="reminder", horizontal=True, vertical_alignment="center", wrap=False):
+            st.caption(f"{headline(state.view(), units)}: {units_named(units, 4)}")
+            controls.button("Clear", View.cleared, type="tertiary", key="clear")
 
 
-def touched() -> bool:
-    """Whether the user has toggled anything in this session, as against opening a link."""
-    return "toggles" in st.session_state
-
-
-def touch() -> None:
-    st.session_state["toggles"] = st.session_state.get("toggles", 0) + 1
-
-
-def toggle(unit: Unit) -> None:
-    off, spared = parse_units(OFF.get()) - {unit}, parse_units(SPARED.get()) - {unit}
-    if unit not in active():
-        off |= {unit}
-    elif unit in _ranked():
-        spared |= {unit}
-    OFF.set(format_units(off))
-    SPARED.set(format_units(spared))
-    FOCUS.set(str(unit))
-    touch()
-
-
-def clear() -> None:
-    for value in (RANKING, *TOP.values(), OFF, SPARED, FOCUS):
-        value.set(value.default)
+def _count_in_force(run: Run, kind: Kind) -> int | None:
+    """k, if this run's k strongest units of the kind are the ones that are off, and else `None`."""
+    units = {unit for unit in state.active() if unit.kind == kind}
+    return len(units) if units == set(resources.top(run.id, kind, len(units))) else None
 
 
 def top_slider(run: Run, kind: Kind) -> None:
-    """Switches off a run's strongest units. Those carried over from another run stay until it is moved."""
-    key, total = f"top-{kind}s", shape_of(run).count(kind)
-    ours = RANKING.get() == run.id
-    most = {"head": max(20, total // 20), "neuron": max(20, total // 50) if run.study == "typos" else 32}[
-        kind
-    ]
-    st.session_state[key] = min(TOP[kind].get() if ours else 0, total)
-
-    def moved() -> None:
-        for other, top in TOP.items():
-            top.set(st.session_state[key] if other == kind else top.get() * ours)
-        RANKING.set(run.id)
-        SPARED.set(format_units(unit for unit in parse_units(SPARED.get()) if unit.kind != kind))
-        touch()
-
-    limit = max(min(most, total), st.session_state[key])
-    st.slider(
-        f"Top {kind}s off",
+    """It stands at the number of units of its kind that are off, and says if those are not the strongest."""
+    total, count = shape_of(run).count(kind), sum(unit.kind == kind for unit in state.active())
+    usual = max(20, total // 20) if kind == "head" else max(20, total // 50) if run.study == "typos" else 32
+    exact = _count_in_force(run, kind) is not None
+    controls.slider(
+        f"Top {kind}s" if exact else f"{kind.capitalize()}s, by hand",
+        f"top-{kind}s",
+        count,
         0,
-        limit,
-        key=key,
-        on_change=moved,
-        help=f"Switch off this run's k strongest {kind}s.",
+        max(min(usual, total), count),
+        lambda view, new: view.with_top(run.id, kind, new, resources.top),
+        help=f"Move it to choose this run's k strongest {kind}s, and no other {kind}.",
     )
 
 
-def _typed() -> None:
-    try:
-        for unit in parse_units(st.session_state["typed-units"]):
-            toggle(unit)
-        st.session_state["typed-units"] = ""
-    except LesionError as error:
-        st.session_state["typed-error"] = str(error)
+def _typed(view: View, text: str) -> View:
+    units = parse_units(text)
+    if units:
+        shape = resources.shape(choices.spec_of(view))
+        if shape is None:
+            raise LesionError("This model's heads are not known yet. Load it, or run a study on it, first.")
+        shape.require(units)
+    for unit in sorted(units):
+        view = view.toggled(unit, resources.top)
+    return view
 
 
-def sidebar(model: str) -> None:
-    units = active()
-    st.subheader("Active ablations")
-    shown = ", ".join(map(str, sorted(units)[:12])) + (
-        f" and {len(units) - 12:,} more" if len(units) > 12 else ""
+def by_name_and_scale() -> None:
+    left, right = st.columns([5, 4], gap="xsmall")
+    with left:
+        help = "24.2 is head 2 of layer 24, n24.700 a neuron, and m24 an MLP. Everything counts from 0."
+        controls.text("Toggle by name", "typed-units", "", _typed, placeholder="24.2, n30.17", help=help)
+    with right:
+        help = "Empty: switch them off as the study does. 0 zeroes them, 1 leaves them alone, and 2 doubles them."
+        controls.number(
+            "Scale them by",
+            "scale",
+            state.view().scale,
+            0.0,
+            MAX_SCALE,
+            step=0.25,
+            placeholder="off",
+            help=help,
+        )
+
+
+def using(units: Collection[Unit], view: View) -> View:
+    """The event that chooses these units and no others."""
+    return view.with_only(units)
+
+
+def _save(model: str, view: View, name: str) -> View:
+    sets.save(Store(), name, model, view.active(resources.top))
+    state.session().tell(f"Saved the set “{name.strip()}”. The Runs page can test it on other samples.")
+    return view
+
+
+def more() -> None:
+    """Keeping only the active units, and saved sets."""
+    view, units = state.view(), state.active()
+    model = choices.spec_of(view).name
+    with st.popover("Sets", type="tertiary", icon=":material/bookmark:"), st.container(width=300):
+        help = "Ablate every other unit of their kind, to see whether these are enough."
+        controls.check("Keep only these units", "only", view.only, help=help)
+        then = partial(_save, model)
+        controls.text("Save these units as", "set-name", "", then, placeholder="a name", disabled=not units)
+        for number, named in enumerate(sets.saved(Store())):
+            if named.model == model:
+                event = partial(using, parse_units(named.units))
+                controls.button(f"Use “{plain(named.name)}”", event, key=f"use-{number}", width="stretch")
+
+
+def panel() -> None:
+    """The controls alone, where no run has samples to try them on."""
+    units = state.active()
+    header(
+        units_named(units) if units else "Once there is a run, its samples show here what an ablation does."
     )
-    st.text(shown or "None. Click a head or a neuron in any chart.")
-    help = "24.2 is head 2 of layer 24, n24.700 a neuron, and m24 an MLP. Everything counts from 0."
-    st.text_input(
-        "Toggle by name", key="typed-units", on_change=_typed, placeholder="24.2, n30.17", help=help
-    )
-    if error := st.session_state.pop("typed-error", None):
-        st.error(plain(error))
-    help = "Empty: ablate as the study does. 0 zeroes the units, 1 leaves them alone, and 2 doubles them."
-    st.number_input(
-        "Scale them by",
-        0.0,
-        4.0,
-        None,
-        0.25,
-        placeholder="ablate as the study does",
-        help=help,
-        on_change=touch,
-        **SCALE.widget,
-    )
-    with st.container(horizontal=True):
-        st.button("Clear", on_click=clear, disabled=not units)
-        with st.popover("Sets"):
-            _sets(model, units)
-
-
-def use(units: str) -> None:
-    """Switch off these units and no others."""
-    clear()
-    OFF.set(units)
-    touch()
-
-
-def _sets(model: str, units: frozenset[Unit]) -> None:
-    store = Store()
-    name = st.text_input("Name these units", disabled=not units)
-    if st.button("Save as a set", disabled=not units):
-        with explained():
-            sets.save(store, name, model, units)
-            st.success("Saved. Test it on other data from the Runs page, or with --set.")
-    for named in sets.saved(store):
-        if named.model == model:
-            st.button(
-                f"Switch off {plain(named.name)}", key=f"use-{named.name}", on_click=use, args=(named.units,)
-            )
+    by_name_and_scale()
+    more()

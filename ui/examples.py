@@ -1,9 +1,35 @@
 """Samples, shown as the model reads them."""
 
+import pandas as pd
 import streamlit as st
 
+from lesion.ui import controls, state
 from lesion.ui.results import Results
-from lesion.ui.text import strip
+from lesion.ui.text import counted, strip
+
+
+def _all_samples(results: Results) -> None:
+    table = results.tables["samples"]
+    fold = st.expander(
+        f"The {counted(len(table), 'sample')}, and what was dropped", key="fold-samples", on_change="rerun"
+    )
+    if not fold.open:
+        return
+    with fold:
+        columns = [name for name in table if not str(name).endswith(("_ids", "_marked", "_tokens"))]
+        st.dataframe(table[columns][:1000], hide_index=True)
+        if len(table) > 1000:
+            st.caption("The first 1,000. An export has them all.")
+        if len(dropped := results.tables["dropped"]):
+            st.dataframe(dropped, hide_index=True, width="content")
+
+
+def _pair(row: pd.Series) -> str:
+    parts = {name: list(row[f"{name}_tokens"]) for name in ("prompt", "counterfactual")}
+    changed = [n for n, (first, second) in enumerate(zip(*parts.values(), strict=False)) if first != second]
+    return "".join(strip(name, labels, changed) for name, labels in parts.items()) + strip(
+        "answer", row["answer_tokens"]
+    )
 
 
 def tokenisations(results: Results) -> None:
@@ -12,25 +38,13 @@ def tokenisations(results: Results) -> None:
         return
     samples, typos = results.tables["samples"][:500], results.study == "typos"
     st.header("What does the model read?")
-    names = list(samples["word" if typos else "prompt"])
-    row = samples.iloc[
-        st.selectbox("Example", range(len(names)), format_func=lambda n: f"{n + 1}. {names[n]}", width=600)
-    ]
+    names = {n: f"{n + 1}. {name}" for n, name in enumerate(samples["word" if typos else "prompt"])}
+    row = samples.iloc[controls.select("Example", "example", names, state.view().example)]
     if typos:
-        st.html(
-            "".join(
-                strip(name, row[f"{name}_tokens"], row[f"{name}_marked"])
-                for name in ("clean", "typo", "split")
-            )
-        )
+        inputs = ("clean", "typo", "split")
+        st.html("".join(strip(name, row[f"{name}_tokens"], row[f"{name}_marked"]) for name in inputs))
         st.caption("Outlined tokens count towards a neuron's score. ␣ is a space, and ↵ a new line.")
     else:
-        parts = {name: list(row[f"{name}_tokens"]) for name in ("prompt", "counterfactual")}
-        pairs = enumerate(zip(*parts.values(), strict=False))
-        changed = [position for position, (first, second) in pairs if first != second]
-        st.html(
-            "".join(strip(name, labels, changed) for name, labels in parts.items())
-            + strip("answer", row["answer_tokens"])
-        )
+        st.html(_pair(row))
         st.caption("Outlined tokens differ between the two. ␣ is a space.")
-    results.samples()
+    _all_samples(results)

@@ -1,168 +1,104 @@
-"""The settings that the sidebar offers for each study."""
+"""The settings that users choose, as the studies declare them: in the sidebar, the URL and the labels."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
-import streamlit as st
+from lesion.core.errors import LesionError
+from lesion.core.studies.options import Option
+from lesion.core.studies.settings import SETTINGS, Settings
 
-from lesion.core.data.edits import KINDS
-from lesion.core.data.words import DEFAULT_PROMPT
-from lesion.core.studies.settings import MAX_SAMPLES, METRICS
-from lesion.ui.state import Value
+#: Each setting of any study, by name.
+OPTIONS = {name: option for kind in SETTINGS.values() for name, option in kind.options().items()}
+#: What the app calls the flags that are not settings.
+_FLAGS = {
+    "--model": "“Model”",
+    "--precision": "“Precision”",
+    "--device": "“Device”",
+    "--revision": "“Revision”",
+    "--workers": "“Ray workers”",
+    "--ray": "“Ray address”",
+    "--preset": "“Size of run”",
+    "--encoding": "“Encoding”",
+    "--column": "“Columns”",
+    "--pair-rows": "“Pair the rows”",
+    "--lists-as-text": "“Keep lists as text”",
+    "--set": "“Set to test”",
+    "--out": "an export",
+}
+_ANY_PAIR = {"rows": (("a", "b", "c", "d"),)}
 
 
 @dataclass(frozen=True)
-class Field:
-    """A setting's widget. Left empty, it leaves the preset's value alone."""
+class Form:
+    """A study's settings before the user's choices: a preset, the data, and what suits that data."""
 
-    value: Value
-    label: str
-    help: str
+    study: str
+    size: str = "quick"
+    data: Mapping[str, Any] = field(default_factory=dict)
+    suited: Mapping[str, Any] = field(default_factory=dict)
 
-    def draw(self, **extra: Any) -> None:
-        value, common = self.value, {"help": self.help, **self.value.widget, **extra}
-        optional = value.default is None
-        if value.options:
-            st.selectbox(
-                self.label,
-                value.options,
-                index=None if optional else 0,
-                placeholder="as in the preset",
-                **common,
-            )
-        elif value.kind is bool:
-            st.checkbox(self.label, **common)
-        elif value.kind in (int, float):
-            low, high = map(value.kind, value.limits)
-            form = {"step": 0.001, "format": "%.3f"} if value.kind is float else {"step": 1}
-            start: Any = None if optional else "min"
-            st.number_input(
-                self.label,
-                low,
-                high,
-                start,
-                placeholder="as in the preset",
-                **form | common,
-            )
-        else:
-            (st.text_area if "\n" in value.default else st.text_input)(self.label, **common)
+    @property
+    def options(self) -> Mapping[str, Option]:
+        return SETTINGS[self.study].options()
 
+    def usual(self, name: str) -> Any:
+        preset = SETTINGS[self.study].presets.get(self.size, {})
+        return {**preset, **self.suited}.get(name, self.options[name].default)
 
-def _choice(key: str, *options: str, optional: bool = False) -> Value:
-    return Value(key, None if optional else options[0], options=options)
+    def check(self, chosen: Mapping[str, Any]) -> None:
+        """Raises a `LesionError` unless the study can have these settings together."""
+        SETTINGS[self.study].preset(self.size, **chosen, **(_ANY_PAIR if self.study == "pairs" else {}))
 
+    def accepted(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of the user's choices that this study has, and can have together."""
+        own = {name: chosen[name] for name in self.options if name in chosen}
+        with suppress(LesionError):
+            self.check(own)
+            return own
+        kept: dict[str, Any] = {}
+        for name, value in own.items():
+            with suppress(LesionError):
+                self.check(kept | {name: value})
+                kept[name] = value
+        return kept
 
-_COMMON = [
-    Field(
-        Value("samples", None, int, limits=(2, MAX_SAMPLES)),
-        "Samples",
-        "Kept after screening, both parts together.",
-    ),
-    Field(Value("seed", 0, int, limits=(0, 2**32)), "Seed", "Fixes every random choice."),
-]
-_PATCHING = [
-    Field(
-        _choice("metric", *METRICS),
-        "Metric",
-        "The answer's logit (the paper's), less a wrong answer's, or its log-probability.",
-    ),
-    Field(
-        _choice("where", "last", "all"),
-        "Knock out at",
-        "The last position, as in the paper, or all positions.",
-    ),
-    Field(
-        Value("keep_share", 0.9, float, limits=(0.001, 1)),
-        "Accuracy to keep",
-        "The share that the smallest set of heads must keep.",
-    ),
-    Field(
-        Value("estimate", False, bool),
-        "Estimate",
-        "Rank all heads by a gradient, and compute only the strongest 32 exactly.",
-    ),
-    Field(Value("reverse", False, bool), "Reverse", "Patch the prompt's values into the counterfactual run."),
-]
-FIELDS = {
-    "arithmetic": [
-        Field(
-            _choice("counterfactual", "operands", "words", optional=True),
-            "Counterfactual",
-            "Other numbers, or (the paper's) other words.",
-        ),
-        *_COMMON,
-        Field(
-            _choice("group", "prompt", "template", "operands"),
-            "Hold out and resample by",
-            "Samples of one template are not independent.",
-        ),
-        *_PATCHING,
-        Field(
-            Value("keep_leaks", False, bool),
-            "Keep leaks",
-            "Keep counterfactuals on which the model still gives the answer.",
-        ),
-    ],
-    "pairs": [*_PATCHING, _COMMON[1]],
-    "typos": [
-        Field(
-            _choice("words", "starter", "wordnet", optional=True),
-            "Words",
-            "A model-written list of everyday words, or WordNet.",
-        ),
-        *_COMMON,
-        Field(
-            Value("identify", None, int, limits=(1, MAX_SAMPLES)),
-            "Samples that choose units",
-            "By default a third, and at most 100.",
-        ),
-        Field(
-            Value("typos", 1, int, limits=(1, 1000)),
-            "Typos",
-            "One goes into each of this many of the most important tokens.",
-        ),
-        Field(_choice("kind", *KINDS), "Kind of typo", "The paper inserts a letter or a digit."),
-        Field(
-            Value("neuron_share", 0.005, float, limits=(0.0001, 1)),
-            "Share of neurons",
-            "How many count as typo neurons: 0.005 is 0.5%.",
-        ),
-        Field(
-            Value("head_share", 0.015, float, limits=(0.0001, 1)),
-            "Share of heads",
-            "How many count as typo heads.",
-        ),
-        Field(
-            _choice("head_score", "mean", "sum"),
-            "Head score",
-            "Over rows. The paper prints a sum, but its tables fit the mean.",
-        ),
-        Field(Value("prompt", DEFAULT_PROMPT), "Prompt", "Each definition takes the place of {definition}."),
-        Field(
-            Value("importance_from", ""),
-            "Importance from",
-            "A smaller model with the same tokenizer, to rank the tokens.",
-        ),
-        Field(
-            Value("samples_from", ""),
-            "Share samples with",
-            "A model with the same tokenizer, whose samples are tried first.",
-        ),
-        Field(
-            Value("keep_copies", False, bool), "Keep copies", "Keep definitions that contain their own word."
-        ),
-    ],
-}
-DEVICE = Field(Value("device", "auto"), "Device", "auto, cpu, cuda, cuda:N or mps.")
-WORKERS = Field(
-    Value("workers", 0, int, limits=(0, 1024)),
-    "Ray workers",
-    "Actors that each hold the model. 0 computes in the app.",
-)
+    def value(self, chosen: Mapping[str, Any], name: str) -> Any:
+        return self.accepted(chosen).get(name, self.usual(name))
+
+    def settings(self, chosen: Mapping[str, Any]) -> Settings:
+        return SETTINGS[self.study].preset(self.size, **{**self.suited, **self.accepted(chosen), **self.data})
 
 
-def chosen(study: str) -> dict[str, Any]:
-    """The settings that the user gave."""
-    return {
-        f.value.key: f.value.get() for f in FIELDS[study] if f.value.get() is not None and f.value.get() != ""
-    }
+def usable(size: str, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """The choices that some study accepts."""
+    return {name: value for study in SETTINGS for name, value in Form(study, size).accepted(chosen).items()}
+
+
+def data_of(settings: Settings) -> dict[str, Any]:
+    """The fields that hold rows and what is known of them; empty if the study makes its own."""
+    if not getattr(settings, "rows", ()):
+        return {}
+    return {name: value for name, value in settings.as_json().items() if name not in settings.options()}
+
+
+def described(chosen: Mapping[str, Any]) -> list[str]:
+    """Each setting in a few words, such as "seed 3"."""
+
+    def words(option: Option, value: Any) -> str:
+        label = option.label[0].lower() + option.label[1:]
+        if option.kind is bool:
+            return label if value else f"{label} off"
+        text = "automatic" if value is None else option.text(value)
+        return f"{label} {text if len(text) <= 40 else text[:39] + '…'}"
+
+    return [words(OPTIONS[name], value) for name, value in chosen.items()]
+
+
+def by_flag(flag: str) -> str:
+    """What the app calls a flag of the command line."""
+    for option in OPTIONS.values():
+        if option.flag == flag:
+            return f"“{option.label}” off" if option.default is True else f"“{option.label}”"
+    return _FLAGS.get(flag, flag)

@@ -1,6 +1,6 @@
-"""Drawing a chart with its help, its downloads and its clicks."""
+"""Drawing a figure with its help and its downloads. `bridge.js` hears the clicks on it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import altair as alt
@@ -8,65 +8,56 @@ import pandas as pd
 import streamlit as st
 
 from lesion.core.charts.catalogue import whole
-from lesion.core.charts.style import PICK, Chart
+from lesion.core.charts.style import Chart
 from lesion.core.export import formats
-from lesion.core.model.units import Unit
-from lesion.ui import ablations
+from lesion.ui.text import plain
+
+Sources = Mapping[str, Callable[[], pd.DataFrame]]
+_NARROW = 300  # a chart that asks for no more is square, and is not stretched
 
 
-def _clicked(key: str, then: str | None) -> None:
-    points = st.session_state[key]["selection"].get(PICK, [])
-    if points and st.session_state.get("last-click") != key:  # one click can be reported twice
-        st.session_state["last-click"] = key
-        ablations.toggle(Unit.parse(str(points[0]["unit"])))
-        st.session_state["go-to"] = then
-
-
-def _panel(chart: Chart, key: str, then: str | None) -> None:
-    if isinstance(chart, alt.HConcatChart | alt.VConcatChart):
-        st.altair_chart(chart, width="content", key=key)
+def _draw(chart: Chart) -> None:
+    if isinstance(chart, alt.HConcatChart | alt.VConcatChart | alt.FacetChart):
+        st.altair_chart(chart, width="content")
         return
     fitted = chart.properties(autosize=alt.AutoSizeParams(type="fit-x", contains="padding"))
-    if not any(
-        getattr(param, "name", None) == PICK
-        for param in ([] if chart.params is alt.Undefined else chart.params)
-    ):
-        st.altair_chart(fitted, width="stretch" if chart.width > 300 else 460, key=key)
-        return
-    # A new key after each toggle drops the selection, so that the same unit can be clicked again.
-    key = f"{key}-{st.session_state.get('toggles', 0)}"
-    st.altair_chart(
-        fitted, width="stretch", key=key, on_select=partial(_clicked, key, then), selection_mode=PICK
-    )
+    narrow = isinstance(chart.width, int) and chart.width <= _NARROW
+    st.altair_chart(fitted, width=460 if narrow else "stretch")
 
 
-def show(
-    name: str,
-    panels: list[Chart],
-    help: str,
-    tables: dict[str, Callable[[], pd.DataFrame]],
-    then: str | None = None,
-) -> None:
+@st.cache_resource(show_spinner=False, max_entries=256)
+def _draw_once(_chart: Chart, key: object) -> None:
+    """Streamlit replays what this drew, which saves turning the chart into JSON again."""
+    _draw(_chart)
+
+
+def panel(name: str, chart: Chart, key: object = None) -> None:
+    """One chart. A click on it is reported under `name`. `key` says all that it was drawn from."""
+    with st.container(key=f"chart-{name}"):
+        if key is None:
+            _draw(chart)
+        else:
+            _draw_once(chart, (name, key))
+
+
+def _csv(read: Callable[[], pd.DataFrame]) -> bytes:
+    return formats.as_csv(read())
+
+
+def footer(name: str, help: str, printed: Callable[[], Chart], tables: Sources) -> None:
+    """A figure's help, and the button that saves it and its tables."""
+    files = {f"{name}.{kind}": lambda kind=kind: formats.as_image(printed(), kind) for kind in formats.IMAGES}
+    files |= {f"{table}.csv": partial(_csv, read) for table, read in tables.items()}
+    with st.container(horizontal=True, wrap=False):
+        st.caption(help)
+        with st.popover("Save", type="tertiary", icon=":material/download:"):
+            for file, make in files.items():
+                key = f"save-{name}-{file}"
+                st.download_button(plain(file), make, file, key=key, on_click="ignore", width="stretch")
+
+
+def show(name: str, panels: list[Chart], help: str, tables: Sources, key: object = None) -> None:
     with st.container(key=f"figure-{name}", gap="xsmall"):
         for number, chart in enumerate(panels):
-            _panel(chart, f"chart-{name}-{number}", then)
-        with st.container(horizontal=True, wrap=False):
-            st.caption(help)
-            with st.popover("Save", type="tertiary", icon=":material/download:"):
-                files = {
-                    f"{name}.{kind}": (lambda kind=kind: formats.as_image(whole(panels), kind))
-                    for kind in formats.IMAGES
-                }
-                files |= {
-                    f"{table}.csv": (lambda read=read: formats.as_csv(read()))
-                    for table, read in tables.items()
-                }
-                for file, make in files.items():
-                    st.download_button(
-                        file.replace("_", r"\_"),
-                        make,
-                        file,
-                        key=f"save-{name}-{file}",
-                        on_click="ignore",
-                        width="stretch",
-                    )
+            panel(f"{name}-{number}", chart, key)
+        footer(name, help, lambda: whole(panels), tables)

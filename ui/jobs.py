@@ -1,27 +1,20 @@
 """Work in background threads, which outlives reruns and changes of page. Nothing here draws."""
 
+import atexit
 import logging
-import re
-import subprocess
+import os
 import sys
-import tempfile
 import threading
 import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any
+from weakref import WeakKeyDictionary
 
-import pandas as pd
+from streamlit import runtime
 
 from lesion.core.errors import Cancelled, LesionError, first_line
 from lesion.core.model.lock import interruptible
-from lesion.core.model.spec import ModelSpec
-from lesion.core.runs.files import FORMAT, write_json
-from lesion.core.runs.run import Tables
-from lesion.core.studies.settings import Settings
 from lesion.core.studies.watcher import Watcher
-from lesion.ui.models import Models
+
+_THREADS: WeakKeyDictionary["Job", threading.Thread] = WeakKeyDictionary()
 
 
 class Job(Watcher):
@@ -35,7 +28,9 @@ class Job(Watcher):
         raise NotImplementedError
 
     def start(self) -> None:
-        threading.Thread(target=self._run, name="lesion-job", daemon=True).start()
+        thread = threading.Thread(target=self._run, name="lesion-job", daemon=True)
+        _THREADS[self] = thread
+        thread.start()
 
     @property
     def active(self) -> bool:
@@ -63,107 +58,23 @@ class Job(Watcher):
             self.finished.set()
 
 
-@dataclass(frozen=True)
-class Request:
-    """A study with given settings on a given model."""
-
-    settings: Settings
-    spec: ModelSpec
-
-    def __str__(self) -> str:
-        rows = getattr(self.settings, "rows", ())
-        size = len(rows) if self.settings.study == "pairs" else getattr(self.settings, "samples", 0)
-        return f"{self.settings.study.capitalize()} on {Path(self.spec.name).name}, {size:,} samples"
+def stop_all(patience: float) -> bool:
+    """Cancel every job, and wait this many seconds for them. True if all have ended."""
+    running, deadline = list(_THREADS.items()), time.monotonic() + patience
+    for job, _ in running:
+        job.cancelled.set()
+    for _, thread in running:
+        thread.join(max(0, deadline - time.monotonic()))
+    return not any(thread.is_alive() for _, thread in running)
 
 
-class StudyJob(Job):
-    _one_at_a_time = threading.Lock()
+@atexit.register
+def _leave() -> None:
+    """Python aborts if it shuts down around a thread that is inside torch.
 
-    def __init__(
-        self, request: Request, stages: list[str], models: Models, workers: int | None, ray: str | None
-    ) -> None:
-        super().__init__()
-        self.request, self.stages, self._models, self._workers, self._ray = (
-            request,
-            stages,
-            models,
-            workers,
-            ray,
-        )
-        self.step, self.label, self.fraction = "", "Starting", 0.0
-        self.tables: dict[str, pd.DataFrame] = {}  # of the stage in progress, over its samples so far
-        self.version = 0  # rises whenever there is something new to draw
-        self._next_partial = 0.0
-
-    def stage(self, name: str, number: int, total: int) -> None:
-        self.step, self.tables, self._next_partial = f"Stage {number + 1} of {total}, {name}", {}, 0.0
-        self.version += 1
-
-    def progress(self, label: str, done: int, total: int) -> None:
-        self.checkpoint()
-        self.label, self.fraction = (
-            (f"{label}: {done:,} of {total:,}", done / total) if total else (label, 0.0)
-        )
-
-    def partial(self, tables: Callable[[], Tables]) -> None:
-        if (began := time.monotonic()) >= self._next_partial:
-            self.tables = dict(tables())
-            self.version += 1
-            self._next_partial = began + max(5, 20 * (time.monotonic() - began))
-
-    def work(self) -> None:
-        while not self._one_at_a_time.acquire(timeout=0.2):
-            self.progress("Waiting for another run", 0, 0)
-        try:
-            if self._workers or self._ray:
-                self._work_elsewhere()
-            else:
-                from lesion.core.studies.execute import run_study
-
-                run_study(
-                    self.request.settings,
-                    self.request.spec,
-                    self.stages,
-                    watcher=self,
-                    load=self._models.load,
-                )
-        finally:
-            self.tables = {}
-            self._one_at_a_time.release()
-
-    def _work_elsewhere(self) -> None:
-        """Ray takes over its process's signals, so the command line runs it, and we follow its progress."""
-        settings = self.request.settings
-        record: dict[str, Any] = {"format": FORMAT, "study": settings.study, "settings": settings.as_json()}
-        options = {"device": self.request.spec.device, "workers": self._workers, "ray": self._ray}
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder) / "run.json"
-            write_json(path, record | {"model": asdict(self.request.spec), "stages": self.stages})
-            command = [sys.executable, "-m", "lesion.core.cli", "rerun", str(path)]
-            command += [f"--{name}={value}" for name, value in options.items() if value]
-            with subprocess.Popen(
-                command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
-            ) as child:
-                threading.Thread(target=self._stop_on_cancel, args=(child,), daemon=True).start()
-                printed = [self._follow(line) for line in child.stderr or ()]
-        self.checkpoint()
-        if child.returncode:
-            _, found, message = "".join(printed).rpartition("lesion: ")
-            raise LesionError(
-                message.strip()
-                if found
-                else f"The workers stopped: {''.join(printed[-1:]).strip()}. Run again."
-            )
-
-    def _stop_on_cancel(self, child: subprocess.Popen[str]) -> None:
-        while child.poll() is None:
-            if self.cancelled.wait(0.3):
-                child.terminate()
-                return
-
-    def _follow(self, line: str) -> str:
-        if found := re.fullmatch(r"\[(\d+)/(\d+) (\w+)\] (.*): (\d+)/(\d+)\n", line):
-            if not self.step.endswith(found[3]):
-                self.stage(found[3], int(found[1]) - 1, int(found[2]))
-            self.label, self.fraction = f"{found[4]}: {found[5]} of {found[6]}", int(found[5]) / int(found[6])
-        return line
+    A job that cannot stop soon, such as a download, is left behind by ending the process at once. Every write
+    to the store is atomic, so nothing is damaged.
+    """
+    if not stop_all(5) and runtime.exists():
+        sys.stdout.flush()
+        os._exit(0)

@@ -2,119 +2,151 @@
 
 import io
 import json
+from functools import partial
+from typing import Any
 
 import pandas as pd
 import streamlit as st
 
 from lesion.core.export import archive
 from lesion.core.export.report import report
+from lesion.core.model.spec import ModelSpec
+from lesion.core.model.units import parse_units
 from lesion.core.runs import sets
 from lesion.core.runs.run import Run, model_of
 from lesion.core.runs.store import Store, is_example
-from lesion.core.studies.settings import from_record
-from lesion.ui import fields, resources, sidebar
-from lesion.ui.jobs import Request
+from lesion.ui import choices, controls, labels, navigation, resources, state
 from lesion.ui.results import Results
-from lesion.ui.text import explained, plain
+from lesion.ui.studies import Request
+from lesion.ui.text import explained, plain, units_named
+from lesion.ui.view import View
 
 
-def _choose(label: str, stored: list[Run]) -> Run:
-    by_id = {run.id: run for run in stored}
-    start = list(by_id).index(sidebar.PINNED.get()) if sidebar.PINNED.get() in by_id else 0
-    return by_id[
-        st.selectbox(label, list(by_id), start, format_func=lambda key: f"{by_id[key].title} ({key})")
-    ]
+def _delete(run_id: str, title: str, view: View) -> View:
+    """Whatever leaned on the run is spelt out first, so that the user keeps it."""
+    if view.run == run_id:
+        view = choices.spelt_out(view)
+    if view.ranking == run_id:
+        view = view.spelt_out(resources.top)
+    Store().delete(run_id)
+    state.session().tell(f"Deleted “{title}” ({run_id}).")
+    return view.choosing(selected="", data="" if view.data == run_id else view.data)
+
+
+def _rename(run_id: str, view: View, title: str) -> View:
+    Store().rename(run_id, title)
+    state.session().tell(f"Renamed to “{title.strip()}”.")
+    return view
+
+
+def _downloads(run: Run) -> None:
+    for label, file, make, help in (
+        (
+            "Report",
+            f"{run.id}.html",
+            lambda: report(run),
+            "Every figure and a methods paragraph, in one offline page.",
+        ),
+        (
+            "Archive",
+            f"{run.id}.zip",
+            lambda: archive.pack(run),
+            "To import on another machine, which needs no model.",
+        ),
+        (
+            "run.json",
+            "run.json",
+            lambda: json.dumps(run.record, indent=1),
+            "What `lesion rerun` makes it again from.",
+        ),
+    ):
+        st.download_button(label, make, file, help=help, on_click="ignore", icon=":material/download:")
 
 
 def _actions(run: Run) -> None:
-    with st.container(horizontal=True):
-        st.button("Open", type="primary", on_click=sidebar.pin, args=(run,))
-        for label, file, make, help in (
-            (
-                "Report",
-                f"{run.id}.html",
-                lambda: report(run),
-                "One page with every figure and a methods paragraph. It works offline.",
-            ),
-            (
-                "Archive",
-                f"{run.id}.zip",
-                lambda: archive.pack(run),
-                "To import on another machine, which needs no model.",
-            ),
-            (
-                "run.json",
-                "run.json",
-                lambda: json.dumps(run.record, indent=1),
-                "What `lesion rerun` makes the run again from.",
-            ),
-        ):
-            st.download_button(label, make, file, help=help, on_click="ignore", icon=":material/download:")
-        with st.popover("Rename", disabled=is_example(run)), explained():
-            title = st.text_input("Title", run.title, key=f"title-{run.id}")
-            if st.button("Save the title"):
-                Store().rename(run.id, title)
-                st.rerun()
-        with st.popover("Delete", disabled=is_example(run)), explained():
-            if st.button("Delete this run's tables", key=f"delete-{run.id}"):
-                Store().delete(run.id)
-                if sidebar.PINNED.get() == run.id:
-                    sidebar.unpin()
-                st.rerun()
+    """Each widget's key names the run, so that none can pass to another when this one is gone."""
+    own = next((other for other in resources.runs() if other.id == run.id and not is_example(other)), None)
+    with st.container(horizontal=True, key=f"actions-{run.id}"):
+        opening = state.going(navigation.first_page(run.study), partial(choices.open_run, run))
+        controls.button("Open", opening, type="primary", key=f"open-{run.id}")
+        _downloads(run)
+        with st.popover("Rename", disabled=own is None, key=f"rename-{run.id}"):
+            controls.text("Title", f"title-{run.id}", run.title, partial(_rename, run.id), width=360)
+        with st.popover("Delete", disabled=own is None, key=f"confirm-{run.id}"):
+            st.markdown(plain(f"Delete the tables of “{run.title}” ({run.id})?"))
+            controls.button("Delete this run", partial(_delete, run.id, run.title), key=f"delete-{run.id}")
+        model = run.record["model"]
+        spec = ModelSpec(model["name"], model["asked_precision"], revision=model.get("asked_revision"))
+        labels.copy(resources.settings_of(run), spec, run.record["stages"], f"copy-{run.id}")
+
+
+def _row(run: Run) -> dict[str, str]:
+    record = run.record
+    return {
+        "title": run.title,
+        "settings": labels.settings_words(resources.settings_of(run), record["model"]["name"]),
+        "precision": record["model"]["precision"],
+        "made (UTC)": "stored example" if is_example(run) else record["created"][:16].replace("T", " "),
+        "id": run.id,
+        "stages": ", ".join(record["stages"]),
+    }
+
+
+def _choose(label: str, field: str, stored: dict[str, Run], chosen: str) -> Run:
+    names = {run_id: labels.run_name(run) for run_id, run in stored.items()}
+    return stored[controls.select(label, field, names, chosen)]
 
 
 def runs() -> None:
-    stored = resources.runs()
+    stored, view = resources.distinct_runs(), state.view()
     if not stored:
         st.info("There are no runs yet. Open a study to make one, or import one below.")
         return
+    st.dataframe(pd.DataFrame(map(_row, resources.runs())), hide_index=True)
+    _actions(_choose("Run", "selected", stored, view.selected or view.run))
 
-    def row(run: Run) -> dict[str, str]:
-        record = run.record
-        made = "stored example" if is_example(run) else record["created"][:16].replace("T", " ")
-        return {
-            "title": run.title,
-            "made (UTC)": made,
-            "precision": record["model"]["precision"],
-            "id": run.id,
-            "stages": ", ".join(record["stages"]),
-        }
 
-    st.dataframe(pd.DataFrame(map(row, stored)), hide_index=True)
-    _actions(_choose("Run", stored))
+def _import(view: View, upload: Any) -> View:
+    run = archive.unpack(io.BytesIO(upload.getvalue()), Store())
+    state.session().tell(f"Imported “{run.title}” ({run.id}). It is selected above.")
+    return view.choosing(selected=run.id)
 
 
 def importer() -> None:
     st.header("Import a run")
-    upload = st.file_uploader("A run.zip from `--out`, or from the Archive button", type="zip")
-    if upload and st.button("Import"):
-        with explained():
-            archive.unpack(io.BytesIO(upload.getvalue()), Store())
-            st.rerun()
+    controls.upload("A run.zip from an export, or from the Archive button", "archive", _import, type="zip")
+
+
+def _delete_set(named: sets.NamedSet, view: View) -> View:
+    sets.delete(Store(), named.name)
+    state.session().tell(f"Deleted the set “{named.name}”: {units_named(parse_units(named.units), 40)}.")
+    return view.choosing(named="")
 
 
 def saved_sets() -> None:
     st.header("Test a saved set on other data")
-    saved = {named.name: named for named in sets.saved(Store())}
+    saved, view = {named.name: named for named in sets.saved(Store())}, state.view()
     if not saved:
-        st.caption("Switch some units off, then name them under Sets in the sidebar.")
+        st.caption("Switch some units off on a study's page, then name them under Sets in its panel.")
         return
-    named = saved[st.selectbox("Set", list(saved))]
+    named = saved[controls.select("Set", "named", list(saved), view.named)]
     with st.container(horizontal=True, vertical_alignment="center"):
-        st.caption(plain(f"{named.model}: {named.units[:200]}"))
-        st.button("Delete the set", on_click=sets.delete, args=(Store(), named.name), type="tertiary")
-    others = [
-        run
-        for run in resources.runs()
-        if run.record["model"]["name"] == named.model and not run.record["settings"]["units"]
-    ]
+        st.caption(plain(f"{named.model}: {units_named(parse_units(named.units), 20)}"))
+        with st.popover("Delete the set", type="tertiary", key=f"confirm-set-{named.name}"):
+            label = plain(f"Delete “{named.name}”")
+            controls.button(label, partial(_delete_set, named), key=f"delete-set-{named.name}")
+    others = {
+        run_id: run
+        for run_id, run in resources.distinct_runs().items()
+        if model_of(run).name == named.model and not resources.settings_of(run).units
+    }
     if not others:
         st.caption("Run a study on that model, and its samples can be chosen here.")
         return
-    run = _choose("On the samples of", others)
+    run = _choose("On the samples of", "tested_on", others, view.tested_on)
     with explained():
-        settings = from_record(run.record).changed(units=named.units)
-        results = Results(Request(settings, model_of(run, fields.DEVICE.value.get())))
-        results.offer("set", label="Test the set")
+        settings = resources.settings_of(run).changed(units=named.units)
+        results = Results(Request(settings, model_of(run, view.device)), ["set"], examples=False)
+        results.heading("Test the set")
         if results.finding("set"):
             results.figure("named_set")

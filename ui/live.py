@@ -1,198 +1,158 @@
 """The live panel: what the active ablations do to one sample at once, and to accuracy soon after."""
 
-import threading
-from html import escape
+from functools import partial
 
 import pandas as pd
 import streamlit as st
 
-from lesion.core.model.sizes import on_disk
+from lesion.core.live.trials import Trial, full_test_tokens, where_of
+from lesion.core.methods.claims import claim, tested
+from lesion.core.methods.contrasts import FULL_DRAWS
+from lesion.core.model.sizes import Size
+from lesion.core.model.spec import ModelSpec
 from lesion.core.model.units import Kind, Unit, format_units
 from lesion.core.runs.run import Run, model_of, shape_of
+from lesion.core.studies import cost
 from lesion.core.studies.tables import live_samples
-from lesion.ui import ablations, resources, sidebar
-from lesion.ui.jobs import Job
-from lesion.ui.models import Models
+from lesion.ui import ablations, controls, labels, live_tables, resources, state, text, work
 from lesion.ui.results import Results
-from lesion.ui.text import plain, strip
+from lesion.ui.view import View
+
+_WORK = ("preview", "accuracy", "test")
 
 
-class LiveJob(Job):
-    def __init__(
-        self,
-        models: Models,
-        run: Run,
-        device: str,
-        units: frozenset[Unit],
-        factor: float | None,
-        sample: int,
-        name: str,
-    ) -> None:
-        super().__init__()
-        self._models, self._stored, self._device = models, run, device
-        self.ablation, self.shown = (run.id, units, factor), (sample, name)
-        self.preview: pd.DataFrame | None = None
-        self.accuracy: pd.DataFrame | None = None
-        self.previewed = threading.Event()
-
-    def work(self) -> None:
-        _, units, factor = self.ablation
-        bench = self._models.bench(self._stored, self._device)
-        self.preview = bench.preview(*self.shown, units, factor)
-        self.previewed.set()
-        if self.accuracy is None:
-            for self.accuracy in bench.accuracy(units, factor):
-                self.checkpoint()
+def _how(results: Results, trial: Trial) -> str:
+    """Which units, and what they are given."""
+    where = "the last position" if where_of(results.settings) == "last" else "every position"
+    given = trial.given(results.settings)
+    names = text.units_named(trial.units, 4)
+    return f"{names} kept; the rest {given} at {where}." if trial.only else f"{names}: {given} at {where}."
 
 
-def _row(cells: list[str], tag: str = "td") -> str:
-    return "<tr>" + "".join(f"<{tag}>{cell}</{tag}>" for cell in cells) + "</tr>"
-
-
-def _preview_table(preview: pd.DataFrame) -> str:
-    columns = [rows for _, rows in preview.groupby("condition", sort=False)]
-    rows = [_row([rows["condition"].iloc[0] for rows in columns], "th")]
-    rows.append(
-        _row([f'<span class="big">{rows["answer_probability"].iloc[0]:.1%}</span>' for rows in columns])
-    )
-    for tokens in zip(*(rows.to_dict("records") for rows in columns), strict=True):
-        rows.append(
-            _row(
-                [
-                    f"<small>{t['probability']:.1%}</small> <span "
-                    f'class="token{" marked" * t["begins_answer"]}">{escape(t["token"])}</span>'
-                    for t in tokens
-                ]
+def _sample(results: Results, samples: pd.DataFrame) -> tuple[int, str]:
+    """The chosen sample's place among the live ones, and which of its inputs."""
+    view, typos = state.view(), results.study == "typos"
+    names = {n: f"{n + 1}. {name}" for n, name in enumerate(samples["word" if typos else "prompt"])}
+    with st.container(horizontal=True, gap="xsmall", wrap=False):
+        number = controls.select("Sample", "sample", names, view.sample, label_visibility="collapsed")
+        name = "prompt"
+        if typos:
+            inputs = ("typo", "clean", "split")
+            name = controls.select(
+                "Input", "input", inputs, view.input, width=95, label_visibility="collapsed"
             )
-        )
-    return f'<table class="live" id="live-preview">{"".join(rows)}</table>'
-
-
-def _accuracy_table(accuracy: pd.DataFrame) -> str:
-    rows = []
-    for name, found in accuracy.groupby("input", sort=False):
-        label = "accuracy" if name == "prompt" else f"accuracy, {name} input"
-        rows.append(
-            f'<tr><th colspan="3">{label} <small>n = {found["n"].iloc[0]}, 95% intervals</small></th></tr>'
-        )
-        rows.append(
-            _row(
-                [
-                    f'<span class="big">{r.accuracy:.0%}</span><br><small>{r.low:.0%} to {r.high:.0%}</small>'
-                    for r in found.itertuples()
-                ]
-            )
-        )
-    return f'<table class="live" id="live-accuracy">{"".join(rows)}</table>'
-
-
-def _draw(job: LiveJob, brief: bool) -> None:
-    """`brief` accuracy is waited for here, since no poll is answered until the rest of the page is drawn."""
-    polling, drawn = job.active, (job.active, job.preview is None)
-
-    @st.fragment(run_every=0.5 if polling else None)
-    def numbers() -> None:
-        nonlocal brief
-        if polling and drawn != (job.active, job.preview is None):
-            st.rerun()  # to stop polling, and to draw what was waiting for the model
-        if job.error:
-            st.error(plain(job.error))
-        elif job.preview is None:
-            st.caption("Loading the model…")
-        else:
-            st.caption("The answer's probability, and the five likeliest tokens:")
-            tables = st.empty()
-            if brief and job.active:
-                tables.html(_preview_table(job.preview))
-                job.finished.wait(1)
-                brief = False
-            tables.html(
-                _preview_table(job.preview) + ("" if job.accuracy is None else _accuracy_table(job.accuracy))
-            )
-            if job.active:
-                st.caption("Measuring accuracy…")
-
-    numbers()
-
-
-def _job(run: Run, device: str, units: frozenset[Unit], shown: tuple[int, str]) -> LiveJob:
-    """This session's job for these ablations. It replaces the one before."""
-    old: LiveJob | None = st.session_state.get("live-job")
-    job = LiveJob(resources.models(), run, device, units, ablations.SCALE.get(), *shown)
-    if old and old.ablation == job.ablation:
-        if old.shown == job.shown and not old.cancelled.is_set():
-            return old
-        job.accuracy = None if old.active or old.error or old.cancelled.is_set() else old.accuracy
-    if old:
-        old.cancelled.set()
-    st.session_state["live-job"] = job
-    job.start()
-    if resources.models().held(model_of(run, device)):
-        job.previewed.wait(2)
-    return job
-
-
-def _chosen_sample(results: Results) -> tuple[int, str]:
-    samples, typos = live_samples(results.tables["samples"]), results.study == "typos"
-    names = list(samples["word" if typos else "prompt"])
-    with st.container(horizontal=True, vertical_alignment="bottom"):
-        number = st.selectbox(
-            "Sample",
-            range(len(names)),
-            format_func=lambda n: f"{n + 1}. {names[n]}",
-            key=f"sample-{results.record['id']}",
-        )
-        name = st.selectbox("Input", ("typo", "clean", "split"), width=100) if typos else "prompt"
     row = samples.iloc[number]
-    st.html(strip("", row[f"{name}_tokens"], row[f"{name}_marked"][:-1] if typos else ()))
+    st.html(text.strip("", row[f"{name}_tokens"], row[f"{name}_marked"][:-1] if typos else ()))
     return number, name
 
 
-def _how(results: Results) -> str:
-    where = "the last position" if results.settings.get("where") == "last" else "every position"
-    if (factor := ablations.SCALE.get()) is not None:
-        return f"scaled by {factor:g} at {where}"
-    return f"{'set to the counterfactual mean' if 'means' in results.tables else 'zeroed'} at {where}"
+def _test_price(results: Results, spec: ModelSpec, samples: pd.DataFrame) -> str:
+    size = resources.size(spec.name)
+    if not isinstance(size, Size):
+        return ""
+    seconds = (
+        2 * size.parameters * full_test_tokens(samples, results.settings) / cost.machine_rate(spec.device)
+    )
+    return f" ({'under a minute' if seconds < 45 else 'about ' + cost.duration(seconds)})"
+
+
+def _full_test(
+    results: Results, run: Run, spec: ModelSpec, trial: Trial, samples: pd.DataFrame, ready: bool
+) -> None:
+    tab, models, key = state.session(), resources.models(), (run.id, trial)
+    if tab.tested != key:
+        work.drop("test")
+
+    def ask(view: View) -> View:
+        tab.tested = key
+        return view
+
+    label = f"Test against {FULL_DRAWS} draws{_test_price(results, spec, samples)}"
+    help = "Rank these units among random sets, and among sets from the same layers, on the same samples."
+    controls.button(
+        label, ask, key="full-test", disabled=not ready or tab.tested == key, help=help, width="stretch"
+    )
+    if not ready or tab.tested != key:
+        return
+    job = work.behind("test", spec, key, lambda: models.bench(run, spec.device).test(trial), "accuracy")
+    if job.error:
+        work.failed(job, "test")
+    elif isinstance(tests := job.value, pd.DataFrame):
+        random = tests.query("control == 'random' and measure == 'accuracy'")
+        st.html(live_tables.claims([tested(tests), *(claim(row) for _, row in random.iterrows())]))
+    else:
+        st.progress(tests or 0.0, "Testing…")
+
+
+def _copy(results: Results, run: Run, trial: Trial) -> None:
+    """The stored test that is nearest to this trial: the `set` stage, which neither scales nor holds out."""
+    if trial.units and trial.factor is None:
+        model = run.record["model"]
+        settings = results.settings.changed(units=format_units(trial.units), keep_only=trial.only)
+        labels.copy(settings, ModelSpec(model["name"], model["asked_precision"]), ["set"], "copy-live")
 
 
 def role_buttons(results: Results) -> None:
     """Choose a nominated group, to ask for instance whether stronger compensating neurons help."""
-    members = results.tables["role_members"]
-    st.caption("Pick a group, then set “Scale them by” in the sidebar above 1 to strengthen it.")
+    st.caption("Try a whole group. Scale it by more than 1, in the panel, to strengthen it.")
     with st.container(horizontal=True, gap="xsmall"):
-        for (kind, role), rows in members.groupby(["kind", "nominated"], sort=False):
-            units = format_units(
-                Unit(*row) for row in rows[["kind", "layer", "index"]].itertuples(index=False)
-            )
-            st.button(f"{role} {kind}s", on_click=ablations.use, args=(units,))
+        for (kind, role), rows in results.tables["role_members"].groupby(["kind", "nominated"], sort=False):
+            units = [Unit(*row) for row in rows[["kind", "layer", "index"]].itertuples(index=False)]
+            controls.button(f"{str(role).capitalize()} {kind}s", partial(ablations.using, units))
 
 
 def panel(results: Results, *kinds: Kind) -> None:
-    """`kinds` get a top-k slider."""
-    run, device = results.run, results.request.spec.device
-    if run is None or not results.has("deltas" if results.study == "typos" else "patch"):
+    """Each of `kinds` gets a top-k slider. Nothing here changes its height when a unit is toggled."""
+    run, view, models = results.run, state.view(), resources.models()
+    if run is None or "heads" not in run:
+        work.drop(*_WORK)
+        ablations.panel()
         return
-    with st.container(border=True, key="live", gap="xsmall"):
-        sliders = [kind for kind in kinds if f"{kind}s" in run]
-        for column, kind in zip(st.columns(len(sliders) or 1), sliders, strict=False):
-            with column:
-                ablations.top_slider(run, kind)
-        shown, shape = _chosen_sample(results), shape_of(run)
-        units, spec = frozenset(filter(shape.has, ablations.active())), model_of(run, device)
-        if ignored := ablations.active() - units:
-            st.warning(f"This model has no {', '.join(map(str, sorted(ignored)[:5]))}.")
-        agreed = st.session_state.get("may-load") == spec.name
-        if not units:
-            if old := st.session_state.get("live-job"):
-                old.cancelled.set()
-            st.caption("Click a unit in a chart, or move a slider, to switch it off and see what changes.")
-        elif isinstance(problem := resources.size(spec.name), str):
-            st.error(plain(problem))
-        elif agreed or resources.models().held(spec) or (ablations.touched() and on_disk(spec.name)):
-            st.markdown(f"**{len(units):,} {'unit' if len(units) == 1 else 'units'} off:** {_how(results)}.")
-            _draw(_job(run, device, units, shown), brief=results.settings.get("where") == "last")
-        else:
-            label = f"Load the model to see the effect{sidebar.download_note(spec.name)}"
-            st.button(
-                label, on_click=st.session_state.__setitem__, args=("may-load", spec.name), type="primary"
-            )
+    spec, samples = model_of(run, view.device), live_samples(results.tables["samples"])
+    trial = Trial(frozenset(filter(shape_of(run).has, state.active())), view.scale, view.only)
+    ready = bool(trial.units) and work.allowed(spec)
+
+    if ready or not trial.units:
+        prompt = (
+            "Click a unit in a chart, or move a slider" if results.slots else "Move a slider, or name a unit"
+        )
+        ablations.header(
+            _how(results, trial) if ready else f"{prompt}, to see what the model does without it."
+        )
+    else:
+        ablations.header("")
+        with st.container(key="ask"):
+            work.may_load(spec, "See the effect")
+    sliders = [kind for kind in kinds if f"{kind}s" in run]
+    for column, kind in zip(st.columns(len(sliders) or 1), sliders, strict=False):
+        with column:
+            ablations.top_slider(run, kind)
+    ablations.by_name_and_scale()
+    numbers = st.container(key="numbers", gap=None)
+    shown = _sample(results, samples)
+
+    preview = accuracy = None
+    doing = ""
+    if ready:
+        bench = partial(models.bench, run, spec.device)
+        key = (run.id, trial)
+        first = work.behind(
+            "preview", spec, (key, shown), lambda: bench().preview(*shown, trial), patience=0.3
+        )
+        second = work.behind("accuracy", spec, key, lambda: bench().accuracy(trial), "preview")
+        doing = work.doing(spec, "Measuring") if second.active else ""
+        preview, accuracy = first.value, second.value
+    else:
+        work.drop(*_WORK)
+    control = trial.control(shape_of(run), results.settings.seed)[0] if trial.units else "matched"
+    columns = ("intact", "kept" if view.only else ablations.verb(view), control)
+    with numbers:
+        held_out = bool((samples["role"] == "evaluate").all())
+        st.html(live_tables.numbers(columns, results.settings, preview, accuracy, doing, held_out))
+    if ready and (broken := next((job for job in (first, second) if job.error), None)):
+        work.failed(broken, *_WORK)
+    st.html(live_tables.tokens(preview))
+    _full_test(results, run, spec, trial, samples, ready)
+    with st.container(horizontal=True):
+        ablations.more()
+        _copy(results, run, trial)

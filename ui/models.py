@@ -1,10 +1,12 @@
-"""The one model that the app holds. Torch is imported only when one is loaded."""
+"""The one model that the app holds. Torch is imported in the background, once a page has been drawn."""
 
+import importlib
 import threading
 from typing import TYPE_CHECKING
 
 from lesion.core.model.spec import ModelSpec
 from lesion.core.runs.run import Run, model_of
+from lesion.ui.jobs import Job
 
 if TYPE_CHECKING:
     from lesion.core.live.bench import Bench
@@ -12,12 +14,36 @@ if TYPE_CHECKING:
     from lesion.core.model.model import Model
 
 
+#: What every use of a model needs. The second is most of what transformers imports when it loads one.
+_SLOW_IMPORTS = ("lesion.core.model.loading", "transformers.modeling_utils", "lesion.core.live.bench")
+
+
+class _WarmUp(Job):
+    def work(self) -> None:
+        Models.import_torch()
+
+
 class Models:
+    _importing = threading.Lock()  # transformers' lazy imports fail when two threads meet in them
+
     def __init__(self) -> None:
-        self._loading = threading.Lock()
+        self.cold = True
+        self._loading = threading.RLock()
         self._model: Model | None = None
         self._asked: set[ModelSpec] = set()  # the specs that are known to mean the held model
         self._bench: tuple[object, Bench] | None = None
+
+    @classmethod
+    def import_torch(cls) -> None:
+        with cls._importing:
+            for name in _SLOW_IMPORTS:
+                importlib.import_module(name)
+
+    def warm_up(self) -> None:
+        """Import torch while the user reads, so that the first click waits only for the weights."""
+        if self.cold:
+            self.cold = False
+            _WarmUp().start()
 
     def held(self, spec: ModelSpec) -> "Model | None":
         """The model, if it is loaded now."""
@@ -47,17 +73,21 @@ class Models:
             return self._model
 
     def get(self, spec: ModelSpec) -> "Model":
+        if model := self.held(spec):
+            return model
+        self.import_torch()
         from lesion.core.model import loading
 
-        model = self.held(spec) or self.load(loading.describe(spec))
-        if model is self._model:
+        with self._loading:
+            model = self.held(spec) or self.load(loading.describe(spec))
             self._asked.add(spec)
-        return model
+            return model
 
     def bench(self, run: Run, device: str) -> "Bench":
+        model = self.get(model_of(run, device))
         from lesion.core.live.bench import Bench
 
-        model, key, kept = self.get(model_of(run, device)), (run.id, "means" in run), self._bench
+        key, kept = (run.id, "means" in run), self._bench
         if kept is None or kept[0] != key or kept[1].model is not model:
             kept = self._bench = key, Bench(model, run)
         return kept[1]

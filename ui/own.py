@@ -1,103 +1,237 @@
-"""Reading the user's own data in the app, and checking it with the model."""
+"""Reading the user's own data in the app, and showing how it was read before anything long starts."""
 
+from functools import partial
 from importlib.resources import files as packaged
+from typing import Any
 
 import pandas as pd
 import streamlit as st
 
-from lesion.core.data import files, slots
-from lesion.core.data.decoding import MAX_BYTES, MAX_ROWS
-from lesion.core.findings import interval
-from lesion.core.methods.stats import Bootstrap
-from lesion.core.seeds import digest
-from lesion.ui import resources, sidebar, text
-from lesion.ui.jobs import Request
+from lesion.core.data import cells, slots, sources
+from lesion.core.data.decoding import ENCODINGS, MAX_BYTES, MAX_ROWS
+from lesion.core.data.layouts import PAIRS, WORDS, Layout, MissingColumns
+from lesion.core.data.rows import Rows
+from lesion.core.errors import LesionError
+from lesion.core.methods import contrasts
+from lesion.core.methods.metrics import metric_of
+from lesion.core.runs.run import Run
+from lesion.ui import choices, controls, navigation, sidebar, state, text, work
+from lesion.ui.fields import Form
+from lesion.ui.results import Results
+from lesion.ui.studies import Request
+from lesion.ui.view import Upload, View
 
-#: For each kind of data: its example, and what it holds.
-SOURCES = {
-    "Pairs file": (
-        "pairs.csv",
-        "Columns `prompt`, `counterfactual`, `answer` and, for the logit difference, `wrong_answer`.",
-    ),
-    "Template": (
-        "template.toml",
-        "A prompt, a counterfactual and an answer with `{slots}`, and the values of each slot.",
-    ),
-    "Words file": ("words.csv", "Columns `word` and `definition`, for the typo study."),
+_SOURCES = {"pairs": "Pairs file", "template": "Template", "words": "Words file"}
+_EXAMPLES = {"pairs": "pairs.csv", "template": "template.toml", "words": "words.csv"}
+_ABOUT = {
+    "pairs": "Columns `prompt`, `counterfactual`, `answer` and, for a difference, `wrong_answer`. An answer may "
+    "be a list, of which any member counts.",
+    "template": "A prompt, a counterfactual and an answer with `{slots}`, and the values of each slot.",
+    "words": "Columns `word` and `definition`, for the typo study.",
 }
+_SHOWN = 1000  # rows
 
 
-@st.cache_data(show_spinner="Reading the file", max_entries=4)
-def _parsed(data: bytes, source: str, count: int, seed: int) -> files.Rows:
-    if source == "Template":
-        return slots.expand(data, count, seed)
-    return files.parse(data, files.WORDS if source == "Words file" else files.PAIRS)
+def _example(source: str) -> bytes:
+    return packaged("lesion.core.data").joinpath("examples", _EXAMPLES[source]).read_bytes()
 
 
-def rows(source: str) -> files.Rows | None:
-    """Take a file or a template, and show what was read from it. An upload outlasts a change of page."""
-    name, about = SOURCES[source]
-    example, count = packaged("lesion.core.data").joinpath("examples", name).read_bytes(), 0
-    with st.container(horizontal=True, vertical_alignment="center"):
-        st.caption(about)
-        st.download_button(
-            "Download an example",
-            example,
-            name,
-            on_click="ignore",
-            type="tertiary",
-            icon=":material/download:",
-        )
-    if source == "Template":
-        data = st.text_area(
-            "Template", example.decode(), height=280, key="template", persist_state="session"
-        ).encode()
-        count = st.number_input(
-            "Pairs to draw", 1, MAX_ROWS, 32, width=200, key="template-count", persist_state="session"
-        )
-    else:
-        key, kept = f"upload-{name}", f"kept-{name}"
+def _template(view: View) -> str:
+    return _example("template").decode() if view.template is None else view.template
 
-        def keep() -> None:
-            upload = st.session_state[key]
-            st.session_state[kept] = upload.getvalue() if upload else None
 
-        st.file_uploader(
-            "CSV, TSV, JSON, JSON Lines or xlsx", key=key, on_change=keep, max_upload_size=MAX_BYTES // 10**6
-        )
-        if st.session_state.get(kept) is None:
-            return None
-        data = st.session_state[kept]
-    with text.explained(stop=True):
-        found = _parsed(data, source, count, st.session_state["seed"])
-    columns = list((files.WORDS if source == "Words file" else files.PAIRS).columns)
-    st.markdown(f"**{len(found.rows):,} rows**")
-    table = pd.DataFrame(
-        list(found.rows[:1000]), columns=columns, index=pd.Index(found.lines[:1000], name="row")
+def _layout(view: View) -> Layout:
+    if view.source == "words":
+        return WORDS
+    needs = metric_of(choices.spelt_out(view).settings.get("metric", "logit")).needs
+    return PAIRS.allowing("answer") if needs == "nothing" else PAIRS
+
+
+@st.cache_resource(show_spinner="Reading the file", max_entries=4)
+def _parsed(_upload: Upload, _layout: Layout, key: object, seed: int) -> Rows | LesionError:
+    options = {
+        "encoding": _upload.encoding,
+        "lists_as_text": _upload.lists_as_text,
+        "pair_rows": _upload.pair_rows,
+    }
+    try:
+        return sources.load(_upload.data, _layout, columns=dict(_upload.columns), seed=seed, **options)  # type: ignore[arg-type]
+    except LesionError as error:
+        return error
+
+
+@st.cache_resource(show_spinner=False, max_entries=4)
+def _expanded(template: str, count: int, seed: int) -> Rows | LesionError:
+    try:
+        return slots.expand(template.encode(), count, seed)
+    except LesionError as error:
+        return error
+
+
+def _read(view: View) -> Rows | LesionError | None:
+    """The rows, or why they cannot be read; `None` without a file."""
+    seed = choices.spelt_out(view).settings.get("seed", 0)
+    if view.source == "template":
+        return _expanded(_template(view), view.count, seed)
+    if (upload := view.uploads.get(view.source)) is None:
+        return None
+    layout = _layout(view)
+    return _parsed(upload, layout, (hash(upload), layout.name, layout.optional), seed)
+
+
+def form_of(view: View) -> Form:
+    found, size = _read(view), choices.spelt_out(view).size
+    if view.source == "words":
+        data = {"rows": found.rows, "reading": found.notes} if isinstance(found, Rows) else {}
+        return choices.form_for("typos", size, data)
+    return choices.form_for("pairs", size, choices.pair_data(found) if isinstance(found, Rows) else {})
+
+
+def _with_upload(view: View, upload: Upload | None) -> View:
+    others = {source: kept for source, kept in view.uploads.items() if source != view.source}
+    return view.choosing(uploads=others | {view.source: upload} if upload else others)
+
+
+def _reading(option: str, view: View, value: Any) -> View:
+    return _with_upload(view, view.uploads[view.source]._replace(**{option: value}))
+
+
+def _naming(column: str, view: View, name: str) -> View:
+    return _reading(
+        "columns", view, tuple((dict(view.uploads[view.source].columns) | {column: name}).items())
     )
-    st.dataframe(table, height=min(240, 38 + 35 * len(table)))
-    return found
 
 
-@st.cache_data(show_spinner="Loading the model and scoring the first rows", max_entries=4)
-def _previewed(_request: Request, key: str) -> pd.DataFrame:
-    from lesion.core.live.preview import preview
+def _picker(upload: Upload, layout: Layout, found: Rows | LesionError) -> None:
+    """Which column is which, and the other choices that reading made."""
+    if isinstance(found, Rows | MissingColumns):
+        names = {"": "none"} | {name: name for name in found.header}
+        taken = {**found.columns, **dict(upload.columns)}
+        for place, column in zip(st.columns(len(layout.columns)), layout.columns, strict=True):
+            with place:
+                label = f"Column for {column.replace('_', ' ')}"
+                controls.select(
+                    label, f"column-{column}", names, taken.get(column, ""), partial(_naming, column)
+                )
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        guessed = found.encoding if isinstance(found, Rows) else None
+        if upload.encoding or guessed or not isinstance(found, Rows):
+            encodings = {
+                None: f"guessed: {ENCODINGS.get(guessed, guessed)}" if guessed else "guessed"
+            } | ENCODINGS
+            if upload.encoding:
+                encodings[None] = "guessed"
+            controls.select(
+                "Encoding", "encoding", encodings, upload.encoding, partial(_reading, "encoding"), width=340
+            )
+        if "counterfactual" in layout.columns:
+            help = (
+                "Give a row without a counterfactual the prompt of another row that has a different answer."
+            )
+            controls.check(
+                "Pair the rows", "pair-rows", upload.pair_rows, partial(_reading, "pair_rows"), help=help
+            )
+            help = "Read an answer such as ['a', 'b'] as that text, and not as a set of answers."
+            then = partial(_reading, "lists_as_text")
+            controls.check("Keep lists as text", "lists-as-text", upload.lists_as_text, then, help=help)
 
-    return preview(resources.models().get(_request.spec), _request.settings)
 
-
-def checked(request: Request) -> bool:
-    """A button that shows the rows' tokens and the baseline accuracy. True once it has."""
-    key = digest(request.settings, request.spec)
-    if st.session_state.get("checked") != request.spec:
-        label = f"Check with the model{sidebar.download_note(request.spec.name)}"
-        st.button(
-            label, type="primary", on_click=st.session_state.__setitem__, args=("checked", request.spec)
+def _file(view: View, found: Rows | LesionError | None) -> None:
+    upload = view.uploads.get(view.source)
+    if upload is None or found is None:
+        controls.upload(
+            "CSV, TSV, JSON, JSON Lines or xlsx",
+            "upload",
+            lambda view, file: _with_upload(view, Upload(file.name, file.getvalue())),
+            max_upload_size=MAX_BYTES // 10**6,
         )
+        example = Upload(_EXAMPLES[view.source], _example(view.source))
+        controls.button("Try the example", lambda view: _with_upload(view, example), type="tertiary")
+        return
+    with st.container(horizontal=True, vertical_alignment="center", border=True):
+        st.markdown(
+            f":material/description: **{text.plain(upload.name)}**, {len(upload.data) / 1000:,.1f} kB"
+        )
+        controls.button("Use another file", lambda view: _with_upload(view, None), type="tertiary")
+    _picker(upload, _layout(view), found)
+
+
+def _table(table: pd.DataFrame, **style: Any) -> None:
+    st.dataframe(table, height=min(220, 38 + 35 * len(table)), **style)
+
+
+def source() -> bool:
+    """Take a file or a template, and show what was read from it. True if there are rows."""
+    view = state.view()
+    controls.segments("Kind of data", "source", _SOURCES, view.source)
+    with st.container(horizontal=True, vertical_alignment="center"):
+        st.caption(_ABOUT[view.source])
+        example, name = _example(view.source), _EXAMPLES[view.source]
+        st.download_button("Download an example", example, name, on_click="ignore", type="tertiary")
+    found = _read(view)
+    if view.source == "template":
+        controls.area("Template", "template", _template(view), height=260)
+        controls.number("Pairs to draw", "count", view.count, 1, MAX_ROWS, width=200)
+    else:
+        _file(view, found)
+    if isinstance(found, LesionError):
+        st.error(text.said(found.sentence if isinstance(found, MissingColumns) else str(found)))
+    if not isinstance(found, Rows):
         return False
-    with text.explained(stop=True):
-        table = _previewed(request, key)
-    accuracy = interval(Bootstrap(len(table), 0).accuracy(table["correct"].to_numpy()), "accuracy")
-    text.finding(f"The model answers {accuracy} of the first {len(table)} rows.")
-    st.dataframe(table, hide_index=True, height=min(240, 38 + 35 * len(table)))
+    st.header(
+        f"{text.counted(len(found.rows), 'row')} were read" if len(found.rows) > 1 else "1 row was read"
+    )
+    for note in found.notes:
+        st.caption(text.said(note))
+    rows = [[cells.shown(cell) for cell in row] for row in found.rows[:_SHOWN]]
+    _table(pd.DataFrame(rows, pd.Index(found.lines[:_SHOWN], name="row"), list(found.layout.columns)))
     return True
+
+
+def options() -> Request:
+    """The settings that bear on how the rows are read. The sidebar has the rest."""
+    view = state.view()
+    form = form_of(view)
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        for name in ("metric", "hold_out", "only_correct", "add_spaces", "keep_copies", "chat"):
+            if name in form.options:
+                sidebar.setting(form, name, "own", **({"width": 180} if name == "metric" else {}))
+    return Request(form.settings(choices.spelt_out(view).settings), choices.spec_of(view))
+
+
+def tokens(request: Request) -> None:
+    """The first rows as this model's tokens, and how many of them it answers."""
+
+    def compute(model: Any) -> Any:
+        from lesion.core.live.preview import preview
+
+        return preview(model, request.settings), model.tokens.has_template
+
+    st.header("How does the model read them?")
+    if not work.may_load(request.spec, "Check with the model"):
+        return
+    if (found := work.result("own", request.spec, request.settings, compute)) is None:
+        return
+    table, has_template = found
+    accuracy = contrasts.level(table["correct"].to_numpy(), "accuracy")
+    interval = f"{accuracy.value:.0%} [{accuracy.low:.0%}, {accuracy.high:.0%}]"
+    text.finding(f"The model answers {interval} of the first {text.counted(len(table), 'row')}.")
+    if has_template and not request.settings.chat:
+        st.caption("This model has a chat template. Turn Chat on to put each prompt to it as a message.")
+    _table(table, hide_index=True)
+
+
+def _open(run: Run, view: View) -> View:
+    """The run's rows become the view's data, so that a changed setting asks for a new run on them."""
+    return choices.spelt_out(view).with_task(run.study).choosing(data=run.id)
+
+
+def run(request: Request) -> None:
+    page = navigation.PAGES[navigation.first_page(request.settings.study)]
+    results = Results(request, page.stages)
+    st.header(page.title)
+    results.heading("Run")
+    if results.run is not None and results.finding(results.stages[0]) and results.has(results.stages[0]):
+        controls.button(
+            "Open the results", state.going(page.name, partial(_open, results.run)), type="primary"
+        )

@@ -1,181 +1,168 @@
-"""The one call with which every page begins: the sidebar, the links to other pages, and running jobs."""
+"""The model, the task and the settings."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import psutil
 import streamlit as st
 
-from lesion.core.model.sizes import LISTED, Size, on_disk
-from lesion.core.model.spec import DEFAULT_MODEL, GB, PRECISIONS, ModelSpec
-from lesion.core.runs.run import Run, model_of
-from lesion.core.runs.store import Store
-from lesion.core.studies.settings import PRESETS, SETTINGS, from_record
-from lesion.ui import ablations, fields, progress, resources, state
-from lesion.ui.jobs import Request
-from lesion.ui.state import Value
-from lesion.ui.text import STYLE, explained, plain
-
-MODEL = Value("model", DEFAULT_MODEL)
-PRECISION = Value("precision", "auto", options=PRECISIONS)
-TASK = Value("task", "arithmetic", options=("arithmetic", "typos", "pairs"))
-PRESET = Value("size", "quick", options=PRESETS)
-PINNED = Value("run", "")  # a stored run to show, whatever the sidebar says
-
-_TASKS = {"arithmetic": "Arithmetic", "typos": "Typos", "pairs": "Your own pairs"}
-PAGES = {
-    "arithmetic": ["Heads", "Knockout", "Behaviour", "Transfer", "Circuit"],
-    "typos": ["Typos", "Ablation", "Variations", "Roles"],
-    "pairs": ["Heads", "Knockout", "Circuit"],
-}
-_TOOLS = ["Playground", "Own_data", "Runs", "Compare"]
-
-
-@dataclass(frozen=True)
-class Choices:
-    """What the sidebar says."""
-
-    task: str
-    spec: ModelSpec
-    pinned: Run | None
-
-    def request(self, study: str | None = None, **data: Any) -> Request:
-        """The pinned run's study, or else the sidebar's. With `data`, always a new one."""
-        study = study or self.task
-        if self.pinned is not None and self.pinned.study == study and not data:
-            return Request(from_record(self.pinned.record), model_of(self.pinned, self.spec.device))
-        return Request(SETTINGS[study].preset(PRESET.get(), **fields.chosen(study) | data), self.spec)
-
-
-def unpin() -> None:
-    PINNED.set("")
-
-
-def pin(run: Run) -> None:
-    """A callback: show this run, from its first page."""
-    name = run.record["model"]["name"]
-    if ModelSpec(MODEL.get() or DEFAULT_MODEL).name != name:
-        MODEL.set(name)
-        ablations.clear()
-    PINNED.set(run.id)
-    TASK.set(run.study)
-    st.session_state["go-to"] = PAGES[run.study][0]
-
-
-def _model_changed() -> None:
-    unpin()
-    ablations.clear()
-
-
-def _task_changed() -> None:
-    unpin()
-    st.session_state["go-to"] = "Own_data" if TASK.get() == "pairs" else PAGES[TASK.get()][0]
-
-
-def download_note(name: str) -> str:
-    """What a button should say of the download that it starts."""
-    size = resources.size(name)
-    if isinstance(size, str) or on_disk(name):
-        return ""
-    return f", after a download of {size.download / GB:.1f} GB" if size else ", after a download"
+from lesion.core.data.decoding import MAX_ROWS
+from lesion.core.errors import LesionError
+from lesion.core.model.sizes import LISTED, Size
+from lesion.core.model.spec import GB, PRECISIONS, ModelSpec
+from lesion.core.studies.settings import PRESETS
+from lesion.ui import choices, controls, navigation, resources, state, url, work
+from lesion.ui.fields import Form
+from lesion.ui.text import said
+from lesion.ui.view import TASKS, View
 
 
 def _label(name: str) -> str:
     if name not in LISTED:
         return name
-    return f"{name.partition('/')[2]}{' (gated)' * LISTED[name].gated}"
+    return Path(name).name + (" (gated)" if LISTED[name].gated else "")
 
 
-def _describe(spec: ModelSpec) -> None:
-    size = resources.size(spec.name)
-    if isinstance(size, str):
-        st.error(plain(size))
-    elif isinstance(size, Size):
-        needs = ", ".join(f"{size.memory(p) / GB:.1f} GB in {p}" for p in ("float32", "bfloat16", "8bit"))
-        count = f"{size.parameters / 1e9:.1f}B" if size.parameters >= 1e9 else f"{size.parameters / 1e6:.3g}M"
-        fetch = "" if on_disk(spec.name) else f", {size.download / GB:.1f} GB to download"
-        gated = " It is gated: accept its terms on its hub page, then run `hf auth login`." * size.gated
-        st.caption(
-            f"{count} parameters{fetch}. Needs {needs}; this machine has "
-            f"{psutil.virtual_memory().total / GB:.0f} GB of RAM.{gated}"
-        )
+def _pick_model(view: View, name: str | None) -> View:
+    return view.with_model(ModelSpec(name or "").name)
 
 
-def _draw(task: str) -> ModelSpec:
-    st.page_link("app.py", label="**Lesion**", icon=":material/neurology:")
-    name = MODEL.get() or DEFAULT_MODEL
-    options = list(dict.fromkeys([*LISTED, name]))
-    help = "Pick one, or type any Hugging Face id or the path of a folder."
-    st.selectbox(
+def _size_line(name: str, size: Size) -> str:
+    count = f"{size.parameters / 1e9:.1f}B" if size.parameters >= 1e9 else f"{size.parameters / 1e6:.3g}M"
+    download = work.download(name)
+    return f"{count} parameters, {f'{download} to download' if download else 'on disk'}"
+
+
+def _memory(size: Size) -> str:
+    needs = ", ".join(f"{size.memory(p) / GB:.1f} GB in {p}" for p in ("float32", "bfloat16", "8bit"))
+    return f"It needs {needs}. This machine has {psutil.virtual_memory().total / GB:.0f} GB of RAM."
+
+
+def _model(view: View) -> None:
+    controls.select(
         "Model",
-        options,
-        format_func=_label,
+        "model",
+        {name: _label(name) for name in (*LISTED, view.model)},
+        view.model,
+        choices.changing(_pick_model),
         accept_new_options=True,
-        help=help,
-        on_change=_model_changed,
-        **MODEL.widget,
+        help="Pick one, or type any Hugging Face id or the path of a folder.",
     )
-    spec = ModelSpec(name, PRECISION.get(), fields.DEVICE.value.get() or "auto")
-    _describe(spec)
-    st.selectbox("Task", list(_TASKS), format_func=_TASKS.__getitem__, on_change=_task_changed, **TASK.widget)
-    left, right = st.columns(2)
-    left.selectbox(
-        "Size of run",
-        PRESETS,
-        help="`paper` has the papers' sizes, and wants a GPU.",
-        on_change=unpin,
-        **PRESET.widget,
-    )
-    right.selectbox(
-        "Precision",
-        PRECISIONS,
-        help="`auto` is float32 if it fits, else bfloat16.",
-        on_change=unpin,
-        **PRECISION.widget,
-    )
-    with st.expander("Settings"):
-        for field in fields.FIELDS[task]:
-            field.draw(on_change=unpin)
-        fields.DEVICE.draw()
-        fields.WORKERS.draw()
-        # Not kept in the URL: a link must not choose where this machine connects.
-        st.text_input(
-            "Ray address", key="ray", persist_state="session", help="An existing cluster, such as `auto`."
+    size = resources.size(view.model)
+    if isinstance(size, str):
+        st.error(said(size))
+    elif size:
+        gated = " It is gated: accept its terms on its hub page, then run `hf auth login`."
+        st.caption(_size_line(view.model, size), help=_memory(size) + (gated if size.gated else ""))
+
+
+def _task(view: View, page: navigation.Page) -> None:
+    tab = state.session()
+
+    def pick(view: View, task: str) -> View:
+        view = view.with_task(task)
+        if task == "pairs":
+            tab.go_to = "Own_data"
+        elif page.studies and view.study not in page.studies:
+            tab.go_to = navigation.first_page(view.study)
+        return view
+
+    controls.select("Task", "task", TASKS, view.task, choices.changing(pick))
+
+
+def setting(form: Form, name: str, place: str = "setting", **style: Any) -> None:
+    """The widget that suits a setting's kind. `place` tells it from another for the same setting."""
+    option, field = form.options[name], f"{place}-{name}"
+    value, then = form.value(choices.shown().settings, name), partial(choices.set_setting, form, name)
+    style["help"] = said(option.help)
+    if option.choices:
+        offered: dict[Any, str] = {None: "automatic"} if option.optional else {}
+        controls.select(option.label, field, offered | {c: c for c in option.choices}, value, then, **style)
+    elif option.kind is bool:
+        controls.check(option.label, field, value, then, **style)
+    else:
+        widget = controls.area if "\n" in str(option.default) else controls.text
+        text = "" if value is None else option.text(value)
+        empty = "none" if option.optional else None
+        widget(
+            option.label,
+            field,
+            text,
+            lambda view, new: then(view, option.parse(new)),
+            placeholder=empty,
+            **style,
         )
-    ablations.sidebar(spec.name)
-    return spec
 
 
-def _links(task: str, pinned: Run | None) -> None:
-    with st.container(horizontal=True, gap="xsmall"):
-        for page in PAGES[task] if task != "pairs" or pinned is not None else ():
-            st.page_link(f"pages/{page}.py", label=page)
-        st.space("stretch")
-        for page in _TOOLS:
-            st.page_link(f"pages/{page}.py", label=page.replace("_", " "))
+def _chosen(field: str) -> controls.Then:
+    """For a field of the view that the user types, checked as it is in a URL."""
+
+    def choose(view: View, text: str) -> View:
+        try:
+            return view.choosing(**{field: url.value(field, text.strip())})
+        except ValueError as error:
+            raise LesionError(f"{text!r} is not a {field}. Its help says what it can be.") from error
+
+    return choose
 
 
-def begin(title: str, *tasks: str) -> Choices:
-    """Draw all that pages share. `tasks` are those that this page can show, if it shows a study."""
-    st.set_page_config(page_title=f"{title} · Lesion", layout="wide")
-    st.html(STYLE)
-    state.restore()
-    if page := st.session_state.pop("go-to", None):
-        st.switch_page(f"pages/{page}.py")
-    with explained(stop=True):
-        Store()
-        pinned = resources.run_by_id(PINNED.get())
-        if PINNED.get() and pinned is None:
-            st.warning(plain(f"This store has no run {PINNED.get()}. Import it on the Runs page."))
-            unpin()
-        if pinned is not None and pinned.study in tasks:
-            TASK.set(pinned.study)
-        elif tasks and TASK.get() != tasks[0]:
-            TASK.set(tasks[0])
-        with st.sidebar:
-            spec = _draw(TASK.get())
-    state.publish()
-    _links(TASK.get(), pinned)
-    st.title(title)
-    progress.strip()
-    return Choices(TASK.get(), spec, pinned)
+def _machine(view: View) -> None:
+    def pick(field: str) -> controls.Then:
+        return choices.changing(lambda view, value: view.choosing(**{field: value}))
+
+    left, right = st.columns(2)
+    with left:
+        help = "`paper` has the papers' sizes, and wants a GPU."
+        controls.select("Size of run", "size", PRESETS, view.size, pick("size"), help=help)
+        help = "A branch, tag or commit of the model, such as a training step."
+        then = choices.changing(_chosen("revision"))
+        controls.text("Revision", "revision", view.revision, then, placeholder="the newest", help=help)
+    with right:
+        help = "`auto` is float32 if it fits, else bfloat16."
+        controls.select("Precision", "precision", PRECISIONS, view.precision, pick("precision"), help=help)
+        controls.text(
+            "Device", "device", view.device, _chosen("device"), help="auto, cpu, cuda, cuda:N or mps."
+        )
+
+
+def _cluster(view: View) -> None:
+    left, right = st.columns(2)
+    with left:
+        help = "Actors that each hold the model. 0 computes in the app."
+        controls.number("Ray workers", "workers", view.workers, 0, 1024, help=help)
+    with right:
+        controls.text("Ray address", "ray", view.ray, help="An existing cluster, such as `auto`.")
+
+
+def _reset(view: View) -> View:
+    return choices.spelt_out(view).choosing(settings={}, size="quick", precision="auto", revision="")
+
+
+def _settings(view: View, form: Form) -> None:
+    changed = len(form.accepted(view.settings)) + (view.precision != "auto") + bool(view.revision)
+    label = f"Settings: {view.size}" + (f", {changed} changed" if changed else "")
+    popover = st.popover(label, icon=":material/tune:", width="stretch", key="settings", on_change="rerun")
+    if not popover.open:
+        return
+    with popover, st.container(key="fields", gap="xsmall"):
+        _machine(view)
+        if form.data.get("task"):
+            then = choices.changing(lambda view, count: view.choosing(count=count))
+            controls.number("Pairs to draw", "task-count", view.count, 1, MAX_ROWS, then)
+        names = sorted(form.options, key=lambda name: form.options[name].kind is bool)
+        for first in range(0, len(names), 2):
+            for column, name in zip(st.columns(2), names[first : first + 2], strict=False):
+                with column:
+                    setting(form, name)
+        _cluster(view)
+        controls.button("Back to the defaults", _reset, disabled=not changed and view.size == "quick")
+
+
+def draw(page: navigation.Page, form: Callable[[View], Form]) -> None:
+    view = choices.shown()
+    with st.container(key="choices", gap="xsmall"):
+        _model(view)
+        _task(view, page)
+        _settings(view, form(view))

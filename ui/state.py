@@ -1,64 +1,109 @@
-"""What follows the user from page to page, and lives in the URL."""
+"""One browser tab's session: its view, and the one way to change it."""
 
-import math
+import secrets
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import streamlit as st
 
+from lesion.core.errors import LesionError
+from lesion.core.model.units import Unit
+from lesion.ui import resources
+from lesion.ui.view import View
 
-@dataclass(frozen=True)
-class Value:
-    """One entry of the session and the URL. A value from the URL that does not fit is ignored."""
+Event = Callable[[View], View]
+Tone = Literal["success", "warning", "error"]
 
-    key: str
-    default: Any
-    kind: Callable[[str], Any] = str
-    options: tuple[Any, ...] = ()
-    limits: tuple[float, float] = (-math.inf, math.inf)
 
-    def __post_init__(self) -> None:
-        _KNOWN[self.key] = self
+class Probe:
+    """Something that was drawn while it could still change."""
 
-    def get(self) -> Any:
-        return st.session_state.get(self.key, self.default)
-
-    def set(self, value: Any) -> None:
-        st.session_state[self.key] = value
-
-    def parse(self, text: str) -> Any:
-        value = text == "True" if self.kind is bool else self.kind(text)
-        outside = self.kind in (int, float) and not self.limits[0] <= value <= self.limits[1]
-        if outside or (self.options and value not in self.options):
-            raise ValueError(text)
-        return value
+    def __init__(self, read: Callable[[], object]) -> None:
+        self._read, self._drawn = read, read()
 
     @property
-    def widget(self) -> dict[str, Any]:
-        """The arguments that tie a widget to this value."""
-        return {"key": self.key, "persist_state": "session"}
+    def stale(self) -> bool:
+        return self._read() != self._drawn
 
 
-_KNOWN: dict[str, Value] = {}
+@dataclass
+class Session:
+    """Besides the view, only what concerns the tab itself: nothing here decides what a result is."""
+
+    view: View = field(default_factory=View)
+    token: str = field(default_factory=lambda: secrets.token_hex(4))
+    opened: bool = False  # whether the URL has been read
+    message: tuple[Tone, str] | None = None  # of the last event
+    go_to: str | None = None  # a page
+    redraw: bool = False  # whether the last event changed something other than the view
+    probes: list[Probe] = field(default_factory=list)  # of the unfinished work that is on the screen
+    acted: bool = False  # whether the user has ablated something here, as against opening a link
+    agreed: set[str] = field(default_factory=set)  # the models that a button was pressed for
+    tested: object = None  # the trial whose full test was asked for
+    clicks: int = 0  # the number of the last click on a chart that was handled
+    answered: int = 0  # the number of the browser's last request
+    mounts: int = 0  # of the bridge, so that each one is news to the browser
+    pages: int = 0  # how often the whole page was drawn
+    after_click: dict[str, Event] = field(default_factory=dict)  # by figure, on this page
+    generations: dict[str, int] = field(default_factory=dict)  # by widget
+    labels: dict[str, Any] = field(default_factory=dict)  # of the choices, by widget
+    work: dict[str, Any] = field(default_factory=dict)  # the latest job, by what it is for
+
+    def send(self, event: Event) -> None:
+        """An event that fails says why, and leaves the view as it was."""
+        before, self.message = self.view, None
+        try:
+            self.view = event(before)
+        except LesionError as error:
+            self.message = "error", str(error)
+        if self.view.active(resources.top) - before.active(resources.top) or self.view.scale != before.scale:
+            self.acted = True
+
+    def tell(self, sentence: str) -> None:
+        """Say what an event did to the store."""
+        self.message, self.redraw = ("success", sentence), True
+
+    def watch(self, read: Callable[[], object]) -> None:
+        """Draw again when `read` gives something else. Call this before reading what is to be drawn."""
+        self.probes.append(Probe(read))
 
 
-def restore() -> None:
-    """Give every value its default or, in a new session, what the URL says."""
-    new = "restored" not in st.session_state
-    st.session_state["restored"] = True
-    for value in _KNOWN.values():
-        if new and value.key in st.query_params:
-            with suppress(ValueError):
-                value.set(value.parse(st.query_params[value.key]))
-        st.session_state.setdefault(value.key, value.default)
+def session() -> Session:
+    if "lesion" not in st.session_state:
+        st.session_state["lesion"] = Session()
+    found: Session = st.session_state["lesion"]
+    return found
 
 
-def publish() -> None:
-    """Write the values that are not at their defaults into the URL."""
-    wanted = {
-        key: str(value.get()) for key, value in _KNOWN.items() if value.get() not in (value.default, None)
-    }
-    if st.query_params.to_dict() != wanted:
-        st.query_params.from_dict(wanted)
+def view() -> View:
+    return session().view
+
+
+def active() -> frozenset[Unit]:
+    return view().active(resources.top)
+
+
+def going(page: str, event: Event = lambda view: view) -> Event:
+    """An event that also opens a page."""
+    tab = session()
+
+    def go(view: View) -> View:
+        view = event(view)
+        tab.go_to = page
+        return view
+
+    return go
+
+
+def doing(action: Callable[[], object], event: Event = lambda view: view) -> Event:
+    """An event that also acts on the store or the jobs."""
+    tab = session()
+
+    def do(view: View) -> View:
+        view = event(view)
+        action()
+        tab.redraw = True
+        return view
+
+    return do

@@ -8,25 +8,10 @@ from html import escape
 import streamlit as st
 
 from lesion.core.errors import LesionError
+from lesion.core.model.units import Unit
+from lesion.ui import fields
 
-STYLE = """<style>
-[data-testid="stMainBlockContainer"] { padding: 4.1rem 2.2rem 4rem; max-width: 1300px }
-[data-testid="stSidebarHeader"] { height: 2rem; margin-bottom: 0 }
-h1 { font-size: 1.8rem !important; padding: .2rem 0 .3rem !important }
-h2 { font-size: 1.3rem !important }
-div:has(> .st-key-live) { position: sticky; top: 4rem }
-.finding { font-size: 1.08rem; line-height: 1.5; margin: 0 }
-.token { font: .82rem/1.3 monospace; padding: .12rem .15rem; margin: 0 1px; border-radius: 3px;
-  white-space: pre; background: rgba(128, 128, 128, .13); display: inline-block }
-.token.marked { outline: 2px solid #E69F00; outline-offset: -1px }
-.strip { margin: .25rem 0; line-height: 1.7 }
-.strip b { display: inline-block; min-width: 3.4rem; font-size: .85rem; padding-right: .4rem }
-table.live { width: 100%; border-collapse: collapse; font-size: .85rem; table-layout: fixed }
-table.live th, table.live td { padding: .15rem .3rem; text-align: left; overflow: hidden;
-  white-space: nowrap; text-overflow: ellipsis }
-table.live th { border-bottom: 1px solid rgba(128, 128, 128, .4) }
-table.live .big { font-size: 1.25rem; font-weight: 600 } table.live small { opacity: .7 }
-</style>"""
+NOUNS = {"head": "head", "neuron": "neuron", "mlp": "MLP"}
 
 
 def plain(text: str) -> str:
@@ -38,8 +23,32 @@ def plain(text: str) -> str:
     return re.sub(r"[!-/:-@\[-`{-~]", r"\\\g<0>", text).replace("\n", "  \n")
 
 
+def said(message: str) -> str:
+    """Markdown for one of the library's messages, with each flag called what the app calls it."""
+    return plain(re.sub(r"(?<![\w-])--[a-z-]+", lambda flag: fields.by_flag(flag[0]), message))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def units_counted(units: Collection[Unit]) -> str:
+    """Such as "1 head", "2 MLPs" or, of mixed kinds, "3 units"."""
+    kinds = {unit.kind for unit in units}
+    return counted(len(units), NOUNS[kinds.pop()] if len(kinds) == 1 else "unit")
+
+
+def units_named(units: Collection[Unit], most: int = 8) -> str:
+    names = ", ".join(map(str, sorted(units)[:most]))
+    return names if len(units) <= most else f"{names} and {len(units) - most:,} more"
+
+
 def finding(sentence: str) -> None:
     st.html(f'<p class="finding">{escape(sentence)}</p>')
+
+
+def token(label: str, marked: bool = False, attributes: str = "") -> str:
+    return f'<span class="{"token marked" if marked else "token"}"{attributes}>{escape(label)}</span>'
 
 
 def strip(
@@ -60,18 +69,15 @@ def strip(
                 f' title="{shade:.3f}" style="background: rgba({colour}, '
                 f'{0.8 * min(abs(shade) / (limit or 1), 1):.2f})"'
             )
-        tokens.append(
-            f'<span class="token{" marked" * (position in marked)}"{shading}>{escape(label)}</span>'
-        )
-    return f'<div class="strip">{f"<b>{escape(name)}</b>" if name else ""}{"".join(tokens)}</div>'
+        tokens.append(token(label, position in marked, shading))
+    heading = f"<b>{escape(name)}</b>" if name else ""
+    return f'<div class="strip">{heading}<span>{"".join(tokens)}</span></div>'
 
 
 @contextmanager
-def explained(stop: bool = False) -> Iterator[None]:
+def explained() -> Iterator[None]:
     """Show a user's error as a sentence in the place of what failed."""
     try:
         yield
     except LesionError as error:
-        st.error(plain(str(error)))
-        if stop:
-            st.stop()
+        st.error(said(str(error)))

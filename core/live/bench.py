@@ -1,23 +1,25 @@
 """Trying ablations on a stored run's samples, as the user toggles them."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
 import pandas as pd
 
-from lesion.core.methods.controls import random_like
-from lesion.core.methods.stats import Bootstrap
+from lesion.core.live.trials import Trial, inputs_of, where_of
+from lesion.core.methods import contrasts
+from lesion.core.methods.controls import CONTROLS, rivals
 from lesion.core.model.answers import Query
 from lesion.core.model.model import Model
 from lesion.core.model.scoring import Baseline, Scores, score_under
 from lesion.core.model.tokens import Ids
-from lesion.core.model.units import Intervention, Unit, Where
+from lesion.core.model.units import Intervention, Unit
 from lesion.core.runs.run import Run
+from lesion.core.studies.settings import from_record
 from lesion.core.studies.study import chunks
 from lesion.core.studies.tables import live_samples
 
-CONDITIONS = ("intact", "ablated", "random control")
+CONDITIONS = ("intact", "ablated", "control")
 
 
 def ids_of(cell: Collection[int]) -> Ids:
@@ -25,14 +27,13 @@ def ids_of(cell: Collection[int]) -> Ids:
 
 
 class Bench:
-    """Ablates as the run's study does: typos zero at every position, and patching studies knock out."""
+    """Ablates as the run's study does, on the samples of `live_samples`."""
 
     def __init__(self, model: Model, run: Run) -> None:
-        self.model, self._settings = model, run.record["settings"]
-        self._typos = run.study == "typos"
-        self._inputs = ("clean", "typo", "split") if self._typos else ("prompt",)
-        self._where: Where = "all" if self._typos else self._settings["where"]
-        self._samples = live_samples(run["samples"])
+        self.model, self._settings = model, from_record(run.record)
+        self._inputs, self._where = inputs_of(self._settings), where_of(self._settings)
+        self._samples = [row for _, row in live_samples(run["samples"]).iterrows()]
+        self._groups = [ids_of(row[f"{self._inputs[0]}_ids"]) for row in self._samples]
         self._means = {}
         if "means" in run:
             self._means = {
@@ -42,29 +43,30 @@ class Bench:
         self._shown = lru_cache(maxsize=2)(lambda query: self._baseline([query]))
 
     def _query(self, row: pd.Series, name: str) -> Query:
-        return Query(ids_of(row[f"{name}_ids"]), ids_of(row["answer_ids"]), whole_word=self._typos)
+        return Query(ids_of(row[f"{name}_ids"]), ids_of(row["answer_ids"]), whole_word=name != "prompt")
 
     def _baseline(self, queries: list[Query]) -> Baseline:
         return Baseline(self.model, queries, [Intervention(where=self._where)], self._means)
 
-    def _interventions(self, units: Collection[Unit], factor: float | None) -> list[Intervention]:
-        control = random_like(self.model.shape, units, self._settings["seed"], 0)
-        sets = (frozenset[Unit](), frozenset(units), control)
-        if factor is not None:
-            return [Intervention(chosen, "scale", self._where, factor) for chosen in sets]
-        return [Intervention(chosen, "mean" if self._means else "zero", self._where) for chosen in sets]
+    def _doing(self, trial: Trial, sets: Sequence[frozenset[Unit]]) -> list[Intervention]:
+        return [trial.intervention(units, self._settings, self.model.shape) for units in sets]
 
-    def preview(self, number: int, name: str, units: Collection[Unit], factor: float | None) -> pd.DataFrame:
+    def _conditions(self, trial: Trial) -> list[Intervention]:
+        _, control = trial.control(self.model.shape, self._settings.seed)
+        return [Intervention(where=self._where), *self._doing(trial, [trial.units, control])]
+
+    def preview(self, number: int, name: str, trial: Trial) -> pd.DataFrame:
         """One sample's five likeliest tokens and its answer's probability, ahead of any waiting job."""
-        query = self._query(self._samples.iloc[number], name)
+        query = self._query(self._samples[number], name)
         with self.model.turn(urgent=True):
-            scores = self._shown(query).under(self._interventions(units, factor))
+            scores = self._shown(query).under(self._conditions(trial))
+        beginnings = {answer[0] for answer in (query.answer, *query.also)}
         return pd.DataFrame(
             {
                 "condition": condition,
                 "token": self.model.tokens.label(int(token)),
                 "probability": float(share),
-                "begins_answer": token == query.answer[0],
+                "begins_answer": token in beginnings,
                 "answer_probability": float(np.exp(scores.logprob[n, 0])),
             }
             for n, condition in enumerate(CONDITIONS)
@@ -79,16 +81,50 @@ class Bench:
             self._kept[tuple(queries)] = self._baseline(queries)
         return self._kept[tuple(queries)].under(interventions)
 
-    def accuracy(self, units: Collection[Unit], factor: float | None) -> Iterator[pd.DataFrame]:
-        """Accuracy under each condition, over more of the samples each time."""
-        interventions, names = self._interventions(units, factor), self._inputs[:2]
-        size = 8 if self._where == "all" else len(self._samples)
-        parts = []
-        for rows in chunks((row for _, row in self._samples.iterrows()), size):
+    def _sweep(
+        self, names: Sequence[str], interventions: list[Intervention]
+    ) -> Iterator[dict[str, np.ndarray]]:
+        """Each measure as samples × inputs × interventions, over more of the samples each time."""
+        correct, logprob = [], []
+        for rows in chunks(self._samples, 4 if self._where == "all" else 16):
             scores = self._scores([self._query(row, name) for row in rows for name in names], interventions)
-            parts.append(scores.correct.T.reshape(len(rows), -1))
-            correct = np.concatenate(parts)
-            labels = pd.DataFrame(
-                [(name, c) for name in names for c in CONDITIONS], columns=["input", "condition"]
-            )
-            yield labels.assign(**Bootstrap(len(correct), 0).accuracy(correct))
+            correct.append(scores.correct.T.reshape(len(rows), len(names), -1))
+            logprob.append(scores.logprob.T.reshape(len(rows), len(names), -1))
+            yield {"accuracy": np.concatenate(correct), "logprob": np.concatenate(logprob)}
+
+    def accuracy(self, trial: Trial) -> Iterator[pd.DataFrame]:
+        """Accuracy under each condition, and its paired difference from the control's, over ever more samples."""
+        for found in self._sweep(self._inputs, self._conditions(trial)):
+            rows, groups = [], self._groups[: len(found["accuracy"])]
+            for name, correct in zip(self._inputs, found["accuracy"].swapaxes(0, 1), strict=True):
+                for condition, own in zip(CONDITIONS, correct.T, strict=True):
+                    level = contrasts.level(own, "accuracy", groups)
+                    apart = contrasts.difference(own, correct[:, -1], "accuracy", groups)
+                    rows.append((name, condition, *level, *apart, len(own)))
+            estimates = ["accuracy", "low", "high", "difference", "difference_low", "difference_high"]
+            yield pd.DataFrame(rows, columns=["input", "condition", *estimates, "n"])
+
+    def test(self, trial: Trial) -> Iterator[float | pd.DataFrame]:
+        """The share that is done, again and again, and at last the rows of a tests table."""
+        shape, seed = self.model.shape, self._settings.seed
+        drawn = {
+            control: rivals(shape, trial.units, control, seed, contrasts.FULL_DRAWS) for control in CONTROLS
+        }
+        sets = [trial.units, *(units for found in drawn.values() for units in found.sets)]
+        for scores in self._sweep(self._inputs[:1], self._doing(trial, sets)):
+            yield len(scores["accuracy"]) / len(self._samples)
+        rows = []
+        for control, found in drawn.items():
+            places = [sets.index(units) for units in found.sets]
+            for measure in contrasts.WORTH:
+                values = scores[measure][:, 0]
+                row = contrasts.contrast(
+                    values[:, 0],
+                    values[:, places],
+                    measure,
+                    self._groups,
+                    better=trial.better,
+                    complete=found.complete,
+                )
+                rows.append(row | {"control": control})
+        yield pd.DataFrame(rows)

@@ -61,3 +61,15 @@ def exciting_samples(model: Model, run: Run, neuron: Unit) -> pd.DataFrame:
         for name in INPUTS
     ]
     return pd.concat(frames).sort_values(["score", "sample"], ascending=False, kind="stable")
+
+
+def on_samples(model: Model, run: Run, unit: Unit) -> pd.DataFrame:
+    """On a pair study's first prompts: a head's attention from the last position, or a neuron's activation."""
+    samples = run["samples"][:6]
+    rows = [ids_of(cell) for cell in samples["prompt_ids"]]
+    if unit.kind == "head":
+        values = last_rows(model, rows, [unit])["attention"][:, 0]
+    else:
+        values = neuron_activations(model, rows, [unit])["activation"][:, 0]
+    by_row = np.split(values, np.cumsum([len(row) for row in rows])[:-1])
+    return pd.DataFrame({"tokens": list(samples["prompt_tokens"]), "values": pd.Series(by_row, dtype=object)})

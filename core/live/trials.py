@@ -1,0 +1,67 @@
+"""What a toggle asks for, as a value. Importing this does not import torch."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+from lesion.core.methods.contrasts import FULL_DRAWS
+from lesion.core.methods.controls import Control, rivals
+from lesion.core.model.units import Intervention, Mode, Shape, Unit, Where
+from lesion.core.seeds import rng
+from lesion.core.studies.settings import Settings
+
+_GIVEN = {"mean": "set to the mean", "resample": "resampled", "zero": "zeroed"}
+
+
+def mode_of(settings: Settings) -> Mode:
+    return settings.ablation or ("zero" if settings.study == "typos" else "mean")
+
+
+def where_of(settings: Settings) -> Where:
+    return getattr(settings, "where", "all")
+
+
+def inputs_of(settings: Settings) -> tuple[str, ...]:
+    """The inputs of a sample that are scored. The first is the one that the study is about."""
+    return ("typo", "clean", "split") if settings.study == "typos" else ("prompt",)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Units to ablate as the study does, or to multiply by `factor`. With `only`, the rest of their kind are."""
+
+    units: frozenset[Unit]
+    factor: float | None = None
+    only: bool = False
+
+    @property
+    def better(self) -> bool:
+        """Whether the question is if the units do more good than a control, and not more harm."""
+        return self.only != (self.factor is not None and self.factor > 1)
+
+    def given(self, settings: Settings) -> str:
+        return _GIVEN[mode_of(settings)] if self.factor is None else f"scaled by {self.factor:g}"
+
+    def control(self, shape: Shape, seed: int) -> tuple[Control, frozenset[Unit]]:
+        """One other set from the same layers or, if they have none, from anywhere. Of everything, that again."""
+        for control in ("matched", "random"):
+            if sets := rivals(shape, self.units, control, seed, 1).sets:
+                return control, rng(seed, "live control").choice(sets)
+        return "random", self.units
+
+    def intervention(self, units: frozenset[Unit], settings: Settings, shape: Shape) -> Intervention:
+        """What is done to these units, which are the trial's own or a control's."""
+        if self.only:
+            units = (
+                frozenset(unit for kind in {unit.kind for unit in units} for unit in shape.units(kind))
+                - units
+            )
+        if self.factor is None:
+            return Intervention(units, mode_of(settings), where_of(settings))
+        return Intervention(units, "scale", where_of(settings), self.factor)
+
+
+def full_test_tokens(samples: pd.DataFrame, settings: Settings) -> int:
+    """How many tokens a full test on these samples puts through the model, at most."""
+    lengths = samples[f"{inputs_of(settings)[0]}_ids"].map(len)
+    return (1 + 2 * FULL_DRAWS) * (len(samples) if where_of(settings) == "last" else int(lengths.sum()))

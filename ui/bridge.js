@@ -1,0 +1,102 @@
+// Carries clicks on charts to the server, outlines the active units, and asks for news while work is unfinished.
+//
+// A click is numbered, and sent until the server says that it has handled that number. So it is never lost
+// to a rerun or to a change of page, and never counts twice.
+
+const CHART = '[class*="st-key-chart-"]'
+const LINK = '[data-testid="stPageLink-NavLink"]'
+const PATIENCE = 3000
+
+// Vega keeps each mark's item on its element. Those that show a pointer can be clicked.
+const datumOf = (element) => (element.__data__?.cursor === "pointer" && element.__data__.datum) || {}
+
+function paint(tab) {
+  const active = new Set(tab.active)
+  for (const { unit, part } of tab.clicks) {
+    if (unit && !part && !active.delete(unit)) active.add(unit)
+  }
+  for (const mark of document.querySelectorAll(`${CHART} .role-mark > path`)) {
+    const { unit, part } = datumOf(mark)
+    if (unit && !part) {
+      mark.setAttribute("data-unit", unit)
+      mark.toggleAttribute("data-active", active.has(unit))
+    }
+  }
+}
+
+// Details that close above the clicked chart must not move it, until the user does something else.
+function holdStill(tab) {
+  if (!tab.held?.chart.isConnected) return
+  const moved = tab.held.chart.getBoundingClientRect().top - tab.held.top
+  if (Math.abs(moved) >= 1) document.querySelector('[data-testid="stMain"]').scrollTop += moved
+}
+
+// A request that follows a link's would name the old page, and so undo it. None goes until a page is drawn.
+function leave(tab) {
+  tab.leaving = { page: tab.page, until: Date.now() + 3 * PATIENCE }
+}
+
+function clicked(tab, event) {
+  if (event.target.closest?.(LINK)) leave(tab)
+  const chart = event.target.closest?.(CHART)
+  const { unit, part } = datumOf(event.target)
+  if (!chart || !(unit || part)) return
+  const name = chart.className.match(/st-key-chart-(\S+)/)[1]
+  tab.clicks.push({ number: ++tab.count, chart: name, unit: unit ?? null, part: part ?? null })
+  tab.held = { chart, top: chart.getBoundingClientRect().top }
+  paint(tab)
+  ask(tab, tab.redraw)
+}
+
+// One request at a time, unless its answer is overdue.
+function ask(tab, send) {
+  if (!send || Date.now() < Math.max(tab.quietUntil, tab.leaving?.until ?? 0)) return
+  tab.quietUntil = Date.now() + PATIENCE
+  send({ clicks: [...tab.clicks], asked: ++tab.asked })
+}
+
+function tick(tab) {
+  if (tab.clicks.length || tab.stale) ask(tab, tab.redraw)
+  else if (tab.waiting || Date.now() > tab.warmAt) ask(tab, tab.poll)
+  document.body.toggleAttribute("data-busy", Boolean(tab.clicks.length || tab.waiting || !tab.redraw))
+}
+
+function listen() {
+  const tab = { clicks: [], count: 0, asked: 0, active: [], quietUntil: 0, warmAt: Infinity }
+  document.addEventListener("click", (event) => clicked(tab, event), true)
+  window.addEventListener("popstate", () => leave(tab))
+  for (const name of ["wheel", "keydown", "pointerdown", "touchmove"]) {
+    document.addEventListener(name, () => (tab.held = null), { capture: true, passive: true })
+  }
+  new MutationObserver(() => {
+    holdStill(tab)
+    tab.frame ??= requestAnimationFrame(() => {
+      tab.frame = null
+      paint(tab)
+    })
+  }).observe(document.body, { childList: true, subtree: true })
+  setInterval(() => tick(tab), 150)
+  return tab
+}
+
+// Mounted twice: ahead of the charts, to listen and to poll, and last, to tell what was drawn.
+export default function ({ data, setStateValue }) {
+  const tab = (window.lesion ??= listen())
+  const role = data.role
+  const send = (tab[role] = (news) => setStateValue("news", news))
+  if (data.answered >= tab.asked) tab.quietUntil = 0
+  if (role === "poll") {
+    tab.stale = data.stale
+    if (data.answered) tab.warmAt = Infinity
+  } else {
+    tab.clicks = tab.clicks.filter((click) => click.number > data.handled)
+    tab.count = Math.max(tab.count, data.handled)
+    Object.assign(tab, { active: data.active, waiting: data.waiting, page: data.page, stale: false })
+    if (tab.leaving?.page !== data.page) tab.leaving = null
+    tab.warmAt = data.cold ? Date.now() + 1500 : Infinity
+    paint(tab)
+  }
+  return () => {
+    if (tab[role] === send) tab[role] = null
+  }
+}

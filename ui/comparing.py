@@ -1,0 +1,68 @@
+"""The parts of the Compare page."""
+
+import streamlit as st
+
+from lesion.core.charts import compare, published
+from lesion.core.runs.run import Run
+from lesion.ui import controls, figures, labels, resources, state, text
+
+Runs = dict[str, Run]
+
+
+def chosen_runs() -> Runs:
+    """By a name that is short enough for a legend."""
+    stored = {run_id: run for run_id, run in resources.distinct_runs().items() if "heads" in run}
+    if not stored:
+        st.info("There are no runs to compare yet. Run a study first.")
+        return {}
+    names = {run_id: labels.run_name(run) for run_id, run in stored.items()}
+    compared = state.view().compared
+    chosen = controls.several(
+        "Runs", "compared", names, list(stored)[:4] if compared is None else compared, max_selections=6
+    )
+    return {f"{stored[run_id].title} ({run_id[-4:]})": stored[run_id] for run_id in chosen}
+
+
+def _show(name: str, drawn: compare.Drawn, help: str) -> None:
+    figures.show(name, [drawn[0]], help, {name: lambda: drawn[1]})
+
+
+def patching(runs: Runs) -> None:
+    st.header("Path patching")
+    reference = state.view().published
+    controls.check(f"Show the addition paper's values for {published.ADDITION_MODEL}", "published", reference)
+    help = "Percentages of a raw logit do not compare across models; where the heads are does."
+    _show("head_depths", compare.head_depths(runs, reference), help)
+    if any("knockout" in run for run in runs.values()):
+        _show("knockouts", compare.knockouts(runs, reference), "Published values have no interval.")
+
+
+def typos(runs: Runs) -> None:
+    st.header("Typos")
+    papers, models = state.view().papers, {name: name for name in published.TYPOS["model"]}
+    label = "Published values of Tsuji et al."
+    references = controls.several(label, "papers", models, ["Llama 3.2 1B"] if papers is None else papers)
+    _show("neuron_depths", compare.neuron_depths(runs), "A deeper model spreads its share over more layers.")
+    help = "Published values are for one typo, and have no interval."
+    _show("head_deltas", compare.head_deltas(runs, references), help)
+    if any("ablation" in run for run in runs.values()):
+        _show("typo_ablations", compare.typo_ablations(runs, references), help)
+
+
+def shared_heads(typos: Runs, patching: Runs) -> None:
+    pairs = [
+        (first, second)
+        for first, one in typos.items()
+        for second, other in patching.items()
+        if one.record["model"]["revision"] == other.record["model"]["revision"]
+    ]
+    if not pairs:
+        return
+    view = state.view()
+    st.header("Are a model's typo heads the heads that patching finds?")
+    names = {number: " with ".join(pair) for number, pair in enumerate(pairs)}
+    first, second = pairs[controls.select("Runs of one model", "shared", names, view.shared)]
+    controls.slider("Top heads of each", "shared_top", view.shared_top, 1, 50)
+    sentence, drawn = compare.shared_heads(typos[first], patching[second], view.shared_top)
+    text.finding(sentence)
+    _show("shared_heads", drawn, "Heads that matter to both studies would lie towards the lower left.")

@@ -1,0 +1,167 @@
+"""What every page is drawn in: the sidebar, the title, the panel beside the charts, and the next step.
+
+A click on a unit redraws only what it can change: the panel, the details, the links and the URL.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import streamlit as st
+from streamlit.delta_generator import DeltaGenerator
+from streamlit.runtime.scriptrunner import get_script_run_ctx
+
+from lesion.core.model.units import Kind
+from lesion.core.runs.store import Store
+from lesion.ui import ablations, bridge, choices, details, dock, live, navigation, sidebar, state, url
+from lesion.ui.fields import Form
+from lesion.ui.results import Results
+from lesion.ui.text import explained
+from lesion.ui.view import View
+
+_STYLE = Path(__file__).with_name("style.css").read_text(encoding="utf-8")
+
+
+@dataclass
+class Frame:
+    """A page may set `panel` and `details`, which are drawn after it and again on each click."""
+
+    page: navigation.Page
+    #: Whether the page itself shows the ablations, so that a click redraws all of it.
+    whole: bool
+    panel: Callable[[], None] | None = None
+    details: Callable[[], None] | None = None
+    _places: dict[str, DeltaGenerator] = field(default_factory=dict)
+    _drawn: View | None = None  # the view that the whole page showed, once it has been drawn
+    _probes: list[state.Probe] = field(default_factory=list)
+
+    def _basis(self, view: View) -> View:
+        return view if self.whole else view.without_live()
+
+    def _keep(self, name: str, place: DeltaGenerator) -> None:
+        place.empty()  # a fragment may only fill a container that has been written to
+        self._places[name] = place
+
+    def _redraw(self) -> None:
+        tab = state.session()
+        if self._drawn is None:
+            self._drawn, self._probes = self._basis(tab.view), list(tab.probes)
+        elif tab.redraw or tab.go_to or self._basis(tab.view) != self._drawn or _stale(self._probes):
+            st.rerun()
+        tab.probes = list(self._probes)
+        if st.query_params.to_dict() != (query := url.write(tab.view)):
+            st.query_params.from_dict(query)
+        if "panel" in self._places:
+            with self._places["panel"], explained():
+                (self.panel or ablations.panel)()
+        if self.details:
+            self.details()
+        with self._places["links"]:
+            navigation.links()
+            if "panel" not in self._places:
+                ablations.reminder()
+        with self._places["home"]:
+            navigation.home()
+        with self._places["next"]:
+            navigation.next_step(self.page)
+        with self._places["dock"]:
+            dock.draw()
+        bridge.connect()
+
+
+def _stale(probes: list[state.Probe]) -> bool:
+    return any(probe.stale for probe in probes)
+
+
+def _read_url(tab: state.Session) -> list[str]:
+    """The URL is read when the tab opens, and after Back or Forward. Returns sentences on what was ignored."""
+    context = get_script_run_ctx()
+    if tab.opened and not (context and context.is_history_navigation):
+        return []
+    view, ignored = url.read(st.query_params.to_dict())
+    tab.view, tab.opened = view.with_session_of(tab.view), True
+    return [f"The link's {', '.join(ignored[:12])} could not be used, and was ignored."] if ignored else []
+
+
+def _settle(tab: state.Session, page: navigation.Page) -> None:
+    """Make the view one that this page and this store can show."""
+    said = _read_url(tab)
+    tab.view, lacking = choices.mended(tab.view)
+    if page.studies and choices.study() not in page.studies:
+        tab.view = choices.spelt_out(tab.view).with_task(page.studies[0])
+    if said := said + lacking:
+        tab.message = "warning", " ".join(said)
+
+
+def _begin(page: navigation.Page) -> None:
+    st.set_page_config(page_title=f"{page.title} · Lesion", page_icon=":material/neurology:", layout="wide")
+    st.html(f"<style>{_STYLE}</style>")
+    tab = state.session()
+    if tab.go_to:
+        going, tab.go_to = navigation.PAGES[tab.go_to], None
+        if going != page:
+            st.switch_page(going.path, query_params=url.write(tab.view))
+    tab.redraw, tab.probes, tab.after_click = False, [], {}
+    tab.pages += 1
+    usable = False
+    with explained():
+        usable = bool(Store())
+    if not usable:
+        st.stop()
+    _settle(tab, page)
+    dock.watch_jobs()
+
+
+@contextmanager
+def page(
+    name: str, panel: bool = False, whole: bool = False, form: Callable[[View], Form] = choices.form_of
+) -> Iterator[Frame]:
+    """Draw the page of this name around the block. A `LesionError` ends the block, and is shown in its place.
+
+    `form` gives the settings that the sidebar offers.
+    """
+    frame = Frame(navigation.PAGES[name], whole)
+    _begin(frame.page)
+    bridges = st.container(key="bridges")
+    with bridges:
+        bridge.listen()
+    with st.sidebar:
+        frame._keep("home", st.container(key="home"))
+        sidebar.draw(frame.page, form)
+        frame._keep("links", st.container(key="links", gap=None))
+    with st.container(key="beside", horizontal=True, gap="medium"):
+        body = st.container(key="charts")
+        if panel:
+            frame._keep("panel", st.container(key="live", border=True, gap="xsmall"))
+    frame._keep("dock", st.container(key="dock", gap="xsmall"))
+    with body:
+        with st.container(key="heading", gap="xxsmall"):
+            st.title(frame.page.title)
+            st.caption(frame.page.about)
+        with explained():
+            yield frame
+        frame._keep("next", st.container(key="next"))
+    with bridges:
+        st.fragment(frame._redraw)()
+
+
+@contextmanager
+def study(
+    name: str, *sliders: Kind, panel: Callable[[Results], None] | None = None, whole: bool = False
+) -> Iterator[Results]:
+    """A page of a run's results, beside the live panel or `panel`. Each of `sliders` gets a top-k slider."""
+    with page(name, True, whole) as frame:
+        results = Results.of(state.view(), *frame.page.stages)
+        if results is not None:
+            frame.panel = lambda: panel(results) if panel else live.panel(results, *sliders)
+            frame.details = lambda: details.panel(results)
+            results.heading()
+            yield results
+            return
+        st.info("This page shows a run on your own pairs, and none is open.")
+        navigation.link(navigation.PAGES["Own_data"], "Bring them on **Own data**", ":material/upload:")
+        navigation.link(
+            navigation.PAGES["Runs"], "Or open a stored run on **Runs**", ":material/folder_open:"
+        )
+    st.stop()
