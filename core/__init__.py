@@ -4,18 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lesion.core.api import export_run, open_run, run_arithmetic, run_pairs, run_typos
+    from lesion.core.api import diff_runs, export_run, open_run, run_arithmetic, run_pairs, run_typos
     from lesion.core.charts.catalogue import figures
     from lesion.core.errors import LesionError
-    from lesion.core.probes import ask, load_model, patch_heads
+    from lesion.core.probes import activations, ask, generate, load_model, patch_heads
     from lesion.core.runs.run import Run
 
 __all__ = [
     "LesionError",
     "Run",
+    "activations",
     "ask",
+    "diff_runs",
     "export_run",
     "figures",
+    "generate",
     "load_model",
     "open_run",
     "patch_heads",
@@ -24,7 +27,7 @@ __all__ = [
     "run_typos",
 ]
 _HOMES = {"LesionError": "errors", "Run": "runs.run", "figures": "charts.catalogue"}
-_HOMES |= dict.fromkeys(("ask", "load_model", "patch_heads"), "probes")
+_HOMES |= dict.fromkeys(("activations", "ask", "generate", "load_model", "patch_heads"), "probes")
 
 
 def __getattr__(name: str) -> Any:

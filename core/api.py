@@ -7,13 +7,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from lesion.core.data.sources import Source
 from lesion.core.errors import LesionError
 from lesion.core.export import archive, folder
+from lesion.core.methods.metrics import Metric, own_metric
 from lesion.core.model.spec import DEFAULT_MODEL, ModelSpec
+from lesion.core.notebook import BarWatcher, ShownRun
 from lesion.core.runs.run import Run
 from lesion.core.runs.store import Store
 from lesion.core.studies import inputs
+from lesion.core.studies.diff import diff
 from lesion.core.studies.settings import ArithmeticSettings, Settings
 
 
@@ -24,24 +29,39 @@ def _placement(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _run(settings: Settings, model: Any, stages: Sequence[str] | None, placement: dict[str, Any]) -> Run:
+    from lesion.core.model.model import Model
     from lesion.core.probes import load_model
     from lesion.core.studies.execute import run_study
 
     if isinstance(model, str | Path):
-        spec = ModelSpec(str(model), placement["precision"], placement["device"], placement["revision"])
-        return run_study(settings, spec, stages, workers=placement["workers"], ray=placement["ray"])
-    if placement["workers"] or placement["ray"]:
+        model = ModelSpec(str(model), placement["precision"], placement["device"], placement["revision"])
+    elif placement["workers"] or placement["ray"]:
         raise LesionError("Workers load the model themselves. Give its name, not a loaded model.")
-    if placement["revision"]:
+    elif placement["revision"]:
         raise LesionError("A loaded model has its revision already. Give the revision to load_model.")
-    return run_study(settings, load_model(model), stages)
+    elif not isinstance(model, Model):
+        model = load_model(model)
+    watcher = BarWatcher()
+    with watcher.bar:
+        cluster = {name: placement[name] for name in ("workers", "ray")}
+        return ShownRun(run_study(settings, model, stages, watcher=watcher, **cluster))
+
+
+def _own_metric(settings: dict[str, Any]) -> Metric | None:
+    """Put a function's name in its place. It can be computed for as long as the result is held."""
+    if not callable(settings.get("metric")):
+        return None
+    metric = own_metric(settings["metric"])
+    settings["metric"] = metric.name
+    return metric
 
 
 def run_arithmetic(
     model: Any = DEFAULT_MODEL, *, preset: str = "quick", stages: Sequence[str] | None = None, **settings: Any
 ) -> Run:
     """Run the arithmetic study, or whatever of it the store lacks."""
-    placement = _placement(settings)
+    placement, _held = _placement(settings), _own_metric(settings)
+    inputs.read_graph(settings)
     return _run(ArithmeticSettings.preset(preset, **settings), model, stages, placement)
 
 
@@ -53,7 +73,7 @@ def run_typos(
     stages: Sequence[str] | None = None,
     **settings: Any,
 ) -> Run:
-    """Run the typo study. `words` is "starter", "wordnet", a words file, or a table like one."""
+    """Run the typo study. `words` is "starter", "wordnet", or a file or table of words or of prompts."""
     placement = _placement(settings)
     found = inputs.read_words(words, settings)
     return _run(inputs.typo_settings(found, preset, **settings), model, stages, placement)
@@ -68,7 +88,8 @@ def run_pairs(
     **settings: Any,
 ) -> Run:
     """Path-patch your own pairs: a file, a template, a table or a list of dicts; or a built-in `task`."""
-    placement = _placement(settings)
+    placement, _held = _placement(settings), _own_metric(settings)
+    inputs.read_graph(settings)
     found = inputs.read_pairs(pairs, settings)
     return _run(inputs.pair_settings(found, preset, stages, **settings), model, stages, placement)
 
@@ -76,8 +97,14 @@ def run_pairs(
 def open_run(source: str | Path) -> Run:
     """A stored run by its id, or an exported `run.zip`, which is added to the store."""
     if Path(source).suffix == ".zip":
-        return archive.unpack(Path(source), Store())
-    return Store().find(str(source))
+        return ShownRun(archive.unpack(Path(source), Store()))
+    return ShownRun(Store().find(str(source)))
+
+
+def diff_runs(first: Run | str | Path, second: Run | str | Path) -> pd.DataFrame:
+    """`second` less `first`, for each unit of two runs on the same samples, with a paired 95% interval."""
+    one, other = (run if isinstance(run, Run) else open_run(run) for run in (first, second))
+    return diff(one, other)
 
 
 def export_run(run: Run, out: str | Path) -> None:

@@ -52,6 +52,15 @@ def _model(parser: Parser) -> None:
     parser.add_argument("--revision", metavar="REV", help="a branch, tag or commit of the model")
 
 
+def _prompted(parser: Parser) -> Parser:
+    parser.add_argument("prompt", metavar="PROMPT")
+    _model(parser)
+    _framing(parser)
+    parser.add_argument("--zero-heads", default="", metavar="24.2,24.9")
+    parser.add_argument("--zero-neurons", default="", metavar="30.17,31.4")
+    return parser
+
+
 def _placement(parser: Parser) -> None:
     parser.add_argument("--workers", type=int, metavar="N", help="compute on N Ray actors")
     parser.add_argument("--ray", metavar="ADDRESS", help="use this Ray cluster")
@@ -109,10 +118,23 @@ def _studies(add: Any) -> None:
     ):
         patch.add_argument(flag, action="store_true", default=_ABSENT, help=help)
 
-    _study(add, "arithmetic", "run the arithmetic study")
+    for study in (patch, _study(add, "arithmetic", "run the arithmetic study")):
+        study.add_argument(
+            "--graph",
+            type=Path,
+            metavar="graph.json",
+            default=_ABSENT,
+            help="measure this circuit, in MIB's format",
+        )
 
     typos = _study(add, "typos", "run the typo study")
-    typos.add_argument("--words", dest="source", metavar="FILE|wordnet|starter", help="(default: starter)")
+    typos.add_argument(
+        "--words",
+        dest="source",
+        metavar="FILE|wordnet|starter",
+        help="words, or your own prompts and answers (default: starter)",
+    )
+    typos.add_argument("--task", choices=TASKS, default=_ABSENT, help="put typos into a built-in task")
     _reading(typos)
 
 
@@ -131,15 +153,33 @@ def parser() -> Parser:
     app.add_argument("--address", help="where to listen (default: this machine only)")
     _studies(add)
 
-    ask = add("ask", "show the likeliest next tokens")
-    ask.add_argument("prompt", metavar="PROMPT")
-    _model(ask)
-    _framing(ask)
-    ask.add_argument("--zero-heads", default="", metavar="24.2,24.9")
-    ask.add_argument("--zero-neurons", default="", metavar="30.17,31.4")
+    ask = _prompted(add("ask", "show the likeliest next tokens"))
     ask.add_argument("--top", type=int, default=10, metavar="K")
     ask.add_argument("--json", action="store_true", help="print a list of {id, token, probability}")
-    _model(add("check", "run the self-check on a model"))
+    generate = _prompted(add("generate", "show the greedy reply, with and without some units"))
+    generate.add_argument(
+        "--tokens", type=int, default=64, metavar="N", help="at most (default: %(default)s)"
+    )
+    generate.add_argument(
+        "--scale", type=float, default=0.0, metavar="X", help="multiply the units by this, not by 0"
+    )
+    generate.add_argument(
+        "--json", action="store_true", help="print a list of {condition, text, tokens, finished}"
+    )
+
+    check = add("check", "run the self-check on a model")
+    _model(check)
+    check.add_argument(
+        "--stages", action="store_true", help="also compare every stage on the device with the CPU"
+    )
+
+    diff = add("diff", "show the paired difference of two runs on the same samples")
+    diff.add_argument(
+        "runs", nargs=2, metavar="RUN", help="an id or a run.zip; the difference is the second less the first"
+    )
+    diff.add_argument(
+        "--out", type=Path, metavar="FILE.csv", help="write a row for every unit to this new file"
+    )
 
     rerun = add("rerun", "make an exported run again")
     rerun.add_argument("record", type=Path, metavar="run.json")

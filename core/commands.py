@@ -2,22 +2,26 @@
 
 import json
 import sys
+import warnings
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from lesion.core.data import sources
+from lesion.core.data.cells import visible
 from lesion.core.data.rows import Rows
 from lesion.core.errors import LesionError
 from lesion.core.model.spec import ModelSpec
 from lesion.core.model.units import format_units, parse_units
 from lesion.core.runs import sets
-from lesion.core.runs.files import read_versioned
+from lesion.core.runs.files import read_versioned, writing
 from lesion.core.runs.run import Run
 from lesion.core.runs.store import PACKAGE, Store
 from lesion.core.studies import inputs
+from lesion.core.studies.diff import diff_finding
 from lesion.core.studies.registry import chosen_stages
+from lesion.core.studies.sentences import SUGGEST_CHAT, counted, interval, largest_rows
 from lesion.core.studies.settings import ArithmeticSettings, PairSettings, Settings, TypoSettings, from_record
 from lesion.core.terminal import TerminalWatcher, summary
 
@@ -55,7 +59,8 @@ def _execute(
 def _given(arguments: Namespace, kind: type[Settings]) -> dict[str, Any]:
     """The settings whose flags were given, and the choices for reading a file."""
     flags = vars(arguments)
-    given = {name: flags[name] for name in ("task", "samples", *inputs.READING) if name in flags}
+    given = {name: flags[name] for name in ("task", "samples", "graph", *inputs.READING) if name in flags}
+    inputs.read_graph(given)
     for name, option in kind.options().items():
         if name in flags:
             text = ",".join(flags[name]) if isinstance(flags[name], list) else flags[name]
@@ -97,7 +102,11 @@ def typos(arguments: Namespace) -> None:
     settings = inputs.typo_settings(found, arguments.preset, **given)
     _tell_reading(found)
     _execute(
-        arguments, settings, _spec(arguments), arguments.stages, [Path(arguments.source)] if found else []
+        arguments,
+        settings,
+        _spec(arguments),
+        arguments.stages,
+        [Path(arguments.source)] if found and arguments.source else [],
     )
 
 
@@ -123,7 +132,8 @@ def rerun(arguments: Namespace) -> None:
             )
 
 
-def ask(arguments: Namespace) -> None:
+def _probe(arguments: Namespace, function: str, **options: Any) -> Any:
+    """Call one of `probes` on the prompt, with the units and the framing that the flags give."""
     neurons = [
         "n" + name.strip().removeprefix("n") for name in arguments.zero_neurons.split(",") if name.strip()
     ]
@@ -131,13 +141,34 @@ def ask(arguments: Namespace) -> None:
     from lesion.core import probes
     from lesion.core.model import loading
 
-    card = loading.describe(_spec(arguments))
+    card, framing = loading.describe(_spec(arguments)), _given(arguments, Settings)
     card.shape.require(units)
+    card.tokens.framed(**framing)
+    if card.tokens.has_template and "chat" not in framing:
+        print(SUGGEST_CHAT, file=sys.stderr)
     print(loading.announcement(card), file=sys.stderr)
-    framing = _given(arguments, Settings)
-    table = probes.ask(
-        arguments.prompt, loading.load(card), zero=format_units(units), top=arguments.top, **framing
-    )
+    model = loading.load(card)
+    with warnings.catch_warnings(record=True) as notes:
+        table = getattr(probes, function)(
+            arguments.prompt, model, zero=format_units(units), **options, **framing
+        )
+    for note in notes:
+        print(note.message, file=sys.stderr)
+    return table
+
+
+def generate(arguments: Namespace) -> None:
+    table = _probe(arguments, "generate", tokens=arguments.tokens, scale=arguments.scale)
+    if arguments.json:
+        print(json.dumps(table.to_dict("records")))
+        return
+    for row in table.itertuples():
+        cut = "" if row.finished else f", cut off after {counted(row.tokens, 'token')}"
+        print(f"[{row.condition}{cut}]\n{visible(row.text)}\n")
+
+
+def ask(arguments: Namespace) -> None:
+    table = _probe(arguments, "ask", top=arguments.top)
     if arguments.json:
         print(json.dumps(table.to_dict("records")))
     else:
@@ -162,6 +193,36 @@ def check(arguments: Namespace) -> None:
             f"{found.tolerance:g})"
         )
     require_sound(model, comparisons)
+    if arguments.stages:
+        from lesion.core.studies.crosscheck import against_cpu
+
+        results = list(map(_tell_agreement, against_cpu(model)))
+        if not all(results):
+            raise LesionError(
+                f"Some stages on {card.device} disagree with the CPU. Use the CPU, and report this."
+            )
+
+
+def _tell_agreement(found: Any) -> bool:
+    print(found, flush=True)
+    return bool(found.passed)
+
+
+def diff(arguments: Namespace) -> None:
+    from lesion.core.api import diff_runs
+    from lesion.core.export.formats import as_csv
+
+    table = diff_runs(*arguments.runs)
+    print(diff_finding(table))
+    for _, row in largest_rows(table, "difference", 10).iterrows():
+        print(
+            f"{row['unit']:>10}  {row['first']:+.4f} to {row['second']:+.4f}: {interval(row, 'difference', '+.4f')}"
+        )
+    if arguments.out:
+        if (path := arguments.out.expanduser()).exists():
+            raise LesionError(f"{path} exists, and is not replaced. Give another name.")
+        with writing(path):
+            path.write_bytes(as_csv(table))
 
 
 def app(arguments: Namespace) -> None:

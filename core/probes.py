@@ -1,15 +1,20 @@
 """The Python interface to a model itself: loading it, and questions whose answers are not stored."""
 
+import warnings
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
 from lesion.core.data import sources
+from lesion.core.data.layouts import PAIRS
 from lesion.core.data.pairs import tokenise_pairs
+from lesion.core.data.spacing import ending_space
 from lesion.core.errors import LesionError
 from lesion.core.methods import prompting
 from lesion.core.methods.effects import effect_table, unit_columns
@@ -19,8 +24,19 @@ from lesion.core.methods.stats import Bootstrap
 from lesion.core.model import held, loading
 from lesion.core.model.model import Model
 from lesion.core.model.spec import DEFAULT_MODEL, ModelSpec
-from lesion.core.model.units import parse_units
+from lesion.core.model.tokens import Ids
+from lesion.core.model.units import NEEDS_DENSE, Unit, parse_units
 from lesion.core.studies.study import chunks, stacked
+
+#: What `activations` can give, and our name for it.
+_SITES = {"heads": "head", "neurons": "neuron", "mlps": "mlp", "residual": "resid", "attention": "attention"}
+
+
+class Activations(NamedTuple):
+    """A prompt's tokens as labels, and the values that `activations` was asked for."""
+
+    tokens: list[str]
+    values: np.ndarray
 
 
 @torch.inference_mode(False)  # weights made in inference mode could never give a gradient
@@ -53,16 +69,33 @@ def patch_heads(
     """Every head's direct effect on a metric of your own, as a raw mean change. Nothing is stored.
 
     `metric(logits, answers)` takes rows × vocabulary logits and each row's answer token, and returns one
-    number a row.
+    number a row. With a parameter `rows`, it also gets each row's cells as a dict.
     """
-    loaded, found = load_model(model), sources.load(pairs)
-    made = [row.pair for row in tokenise_pairs(loaded.card, found.rows, found.lines, add_spaces=True)]
-    parts = [patch_to_logits(loaded, shard, metric=own_metric(metric)) for shard in chunks(made, 8)]
+    loaded, found, measure = load_model(model), sources.load(pairs), own_metric(metric)
+    rows = tokenise_pairs(loaded.card, found.rows, found.lines, add_spaces=True)
+    made = [
+        replace(row.pair, cells=(*zip(PAIRS.columns, cells, strict=True), *extras.items()))
+        for row, cells, extras in zip(rows, found.rows, found.extras or [{}] * len(rows), strict=True)
+    ]
+    parts = [patch_to_logits(loaded, shard, metric=measure) for shard in chunks(made, 8)]
     patched = stacked(parts, "reference", "other", "change")
     bootstrap = Bootstrap([pair.prompt for pair in made], seed)
     return effect_table(
         unit_columns(loaded.shape, "head"), parts[0]["senders"], patched, "logprob", bootstrap
     )
+
+
+def _units(names: str | Iterable[str]) -> frozenset[Unit]:
+    return parse_units(names if isinstance(names, str) else ",".join(names))
+
+
+def _encoded(model: Model, prompt: str, chat: bool, system: str | None, bos: bool) -> Ids:
+    if not isinstance(prompt, str):
+        raise LesionError(f"The prompt is {prompt!r:.60}. Give one text.")
+    tokens = model.tokens.framed(chat, system, bos)
+    if note := ending_space(tokens, prompt):
+        warnings.warn(note, stacklevel=3)
+    return tokens.encode_prompt(prompt)
 
 
 def ask(
@@ -76,9 +109,69 @@ def ask(
     bos: bool = True,
 ) -> pd.DataFrame:
     """The likeliest next tokens, with the units in `zero` (such as "24.2,n30.17") zeroed at every position."""
-    units = parse_units(zero if isinstance(zero, str) else ",".join(zero))
+    units = _units(zero)
     if top < 1:
         raise LesionError(f"The top {top} tokens are none. Ask for at least 1.")
     loaded = load_model(model)
-    ids = loaded.tokens.framed(chat, system, bos).encode_prompt(prompt)
+    ids = _encoded(loaded, prompt, chat, system, bos)
     return prompting.likeliest(loaded, prompting.next_probabilities(loaded, ids, units), top)
+
+
+def generate(
+    prompt: str,
+    model: Any = DEFAULT_MODEL,
+    *,
+    zero: str | Iterable[str] = (),
+    scale: float = 0.0,
+    tokens: int = 64,
+    chat: bool = False,
+    system: str | None = None,
+    bos: bool = True,
+) -> pd.DataFrame:
+    """The greedy reply of the `intact` model and, if `zero` names units, of the `ablated` one.
+
+    Those units are multiplied by `scale` at every position. A row has `condition`, `text`, `tokens`, and
+    `finished`, which is false if the reply was cut off at `tokens` or at the end of the context.
+    """
+    if type(tokens) is not int or tokens < 1:
+        raise LesionError(f"A reply of {tokens!r} tokens is none. Ask for at least 1.")
+    units, loaded, rows = _units(zero), load_model(model), []
+    loaded.shape.require(units)
+    ids = _encoded(loaded, prompt, chat, system, bos)
+    for condition, changed in (("intact", frozenset[Unit]()), ("ablated", units))[: 2 if units else 1]:
+        reply = tuple(prompting.continuation(loaded, ids, tokens, changed, scale))
+        finished = bool(reply) and reply[-1] in loaded.tokens.endings
+        rows.append(
+            (condition, loaded.tokens.decode(reply[:-1] if finished else reply), len(reply), finished)
+        )
+    return pd.DataFrame(rows, columns=["condition", "text", "tokens", "finished"])
+
+
+def activations(
+    prompt: str,
+    model: Any = DEFAULT_MODEL,
+    kind: str = "heads",
+    *,
+    chat: bool = False,
+    system: str | None = None,
+    bos: bool = True,
+) -> Activations:
+    """The intact model's values on one prompt, in float32. Their axes, by `kind`:
+
+    - `heads`: layers × tokens × heads × head width, before the output projection (`z`)
+    - `neurons`: layers × tokens × neurons
+    - `mlps`, or `residual` for each layer's input: layers × tokens × hidden
+    - `attention`: layers × heads × queries × keys
+    """
+    if kind not in _SITES:
+        raise LesionError(f"There are no activations of the kind {kind!r}. Choose {', '.join(_SITES)}.")
+    loaded = load_model(model)
+    if kind == "neurons" and not loaded.shape.neurons:
+        raise LesionError(NEEDS_DENSE)
+    ids = _encoded(loaded, prompt, chat, system, bos)
+    values = prompting.activations(loaded, ids, _SITES[kind])
+    if kind == "heads":
+        values = values.unflatten(-1, (loaded.shape.heads, -1))
+    return Activations(
+        loaded.tokens.labels(ids), (values.transpose(1, 2) if kind == "attention" else values).numpy()
+    )

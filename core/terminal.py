@@ -2,7 +2,11 @@
 
 import sys
 import time
+from contextlib import suppress
+from typing import Any
 
+from lesion.core.data.cells import visible
+from lesion.core.errors import LesionError
 from lesion.core.runs.run import Run
 from lesion.core.studies.matching import outdated
 from lesion.core.studies.registry import findings
@@ -14,6 +18,19 @@ class TerminalWatcher(Watcher):
 
     def __init__(self) -> None:
         self._stage, self._label, self._printed = "", "", 0.0
+
+    def model_read(self, card: Any, settings: Any) -> None:
+        if getattr(settings, "rows", ()) or getattr(settings, "prompts", ()):
+            from lesion.core.live.preview import cut_rows
+
+            with suppress(LesionError):  # the typo study drops such a row, and counts it
+                for number, row in cut_rows(card, settings, 2)[1].iterrows():
+                    print("How the first rows are cut into tokens:" if not number else "", file=sys.stderr)
+                    for name, text in row.items():
+                        print(
+                            f"{name:>16}: {visible(text if len(text) < 300 else '…' + text[-300:])}",
+                            file=sys.stderr,
+                        )
 
     def stage(self, name: str, number: int, total: int) -> None:
         self._stage = f"[{number + 1}/{total} {name}] "

@@ -10,4 +10,4 @@ with frame.study("Circuit", "head", "neuron") as results:
     if results.finding("receivers", "Which heads feed the key heads?"):
         results.figure("receivers")
     if results.finding("positions", "Where does the difference travel?"):
-        results.figure("positions")
+        results.figures("position_spans", "positions")

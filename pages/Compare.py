@@ -11,3 +11,4 @@ with frame.page("Compare"):
     if typos:
         comparing.typos(typos)
     comparing.shared_heads(typos, patching)
+    comparing.paired(runs)

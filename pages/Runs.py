@@ -6,3 +6,4 @@ with frame.page("Runs"):
     library.runs()
     library.importer()
     library.saved_sets()
+    library.storage()

@@ -1,4 +1,4 @@
-"""Remake the stored examples: the quick preset of both studies on the default model (`make examples`)."""
+"""Remake the stored examples (`make examples`). Only the stages that the store lacks are computed."""
 
 import shutil
 from pathlib import Path
@@ -6,21 +6,37 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from lesion.core.data.builtin import TASKS
 from lesion.core.model.spec import ModelSpec
-from lesion.core.runs.run import folder_of
+from lesion.core.runs.run import Run, folder_of
 from lesion.core.runs.store import EXAMPLES
+from lesion.core.studies import inputs
 from lesion.core.studies.execute import run_study
-from lesion.core.studies.settings import ArithmeticSettings, TypoSettings
+from lesion.core.studies.registry import all_stages
+from lesion.core.studies.settings import ArithmeticSettings, Settings, TypoSettings
 from lesion.core.terminal import TerminalWatcher
 
-_LARGE = 50_000  # rows: the tables with one for every neuron
+_LARGE = 40_000  # rows: the tables with one for every neuron or edge
 _BITS = 12
 
 
+def examples() -> list[tuple[Settings, ModelSpec]]:
+    """The typo study draws two sets for each control, not five, and 19 for the test of its neurons."""
+    ioi = TASKS["ioi"]
+    pairs = inputs.pair_settings(
+        ioi.rows(100), "standard", None, task=ioi.name, metric=ioi.metric, hold_out=True, edge_seeds=3
+    )
+    return [
+        (pairs, ModelSpec(ioi.model)),
+        (TypoSettings.preset("standard", draws=2, neuron_draws=19), ModelSpec()),
+        (ArithmeticSettings.preset("standard"), ModelSpec()),
+    ]
+
+
 def shrink(path: Path) -> None:
-    """Keep 12 bits (over three digits) of each number in a large table, so that the examples fit in 5 MB."""
+    """Keep 12 bits (over three digits) of each number in a large table, so that the examples fit in 10 MB."""
     table = pd.read_parquet(path)
-    floats = list(table.select_dtypes(float)) if len(table) > _LARGE else []
+    floats = list(table.select_dtypes("floating")) if len(table) > _LARGE else []
     for column in floats:
         mantissa, exponent = np.frexp(table[column])
         table[column] = np.ldexp(np.round(mantissa * 2**_BITS), exponent - _BITS).astype(np.float32)
@@ -35,15 +51,19 @@ def shrink(path: Path) -> None:
     )
 
 
+def keep(run: Run) -> None:
+    for path in shutil.copytree(folder_of(run), EXAMPLES / run.id).glob("*/*.parquet"):
+        shrink(path)
+
+
 def main() -> None:
     runs = [
-        run_study(settings, ModelSpec(), watcher=TerminalWatcher())
-        for settings in (ArithmeticSettings(), TypoSettings())
+        run_study(settings, spec, all_stages(settings), watcher=TerminalWatcher())
+        for settings, spec in examples()
     ]
     shutil.rmtree(EXAMPLES, ignore_errors=True)
     for run in runs:
-        for path in shutil.copytree(folder_of(run), EXAMPLES / run.id).glob("*/*.parquet"):
-            shrink(path)
+        keep(run)
 
 
 if __name__ == "__main__":

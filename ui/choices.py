@@ -8,10 +8,10 @@ from functools import lru_cache
 from typing import Any
 
 from lesion.core.data import builtin
-from lesion.core.data.rows import Rows
 from lesion.core.errors import LesionError
 from lesion.core.model.spec import ModelSpec
 from lesion.core.runs.run import Run, model_of
+from lesion.core.studies.inputs import pair_data
 from lesion.ui import fields, resources, state
 from lesion.ui.fields import Form
 from lesion.ui.studies import Request
@@ -30,10 +30,6 @@ def suited_to(data: Mapping[str, Any]) -> dict[str, Any]:
 
 def form_for(study: str, size: str, data: Mapping[str, Any]) -> Form:
     return Form(study, size, data, suited_to(data) if study == "pairs" else {})
-
-
-def pair_data(found: Rows) -> dict[str, Any]:
-    return {"rows": found.rows, "lines": found.lines, "spans": found.spans, "reading": found.notes}
 
 
 @lru_cache(maxsize=8)

@@ -1,9 +1,12 @@
 """The parts of the Compare page."""
 
+import pandas as pd
 import streamlit as st
 
 from lesion.core.charts import compare, published
+from lesion.core.errors import LesionError
 from lesion.core.runs.run import Run
+from lesion.core.studies.diff import diff, diff_finding
 from lesion.ui import controls, figures, labels, resources, state, text
 
 Runs = dict[str, Run]
@@ -27,6 +30,40 @@ def _show(name: str, drawn: compare.Drawn, help: str) -> None:
     figures.show(name, [drawn[0]], help, {name: lambda: drawn[1]})
 
 
+def _tests(runs: Runs, stage: str) -> None:
+    if any(f"{stage}_tests" in run for run in runs.values()):
+        help = (
+            "The difference is paired by sample, and its interval allows for the draws. Old runs have none."
+        )
+        _show(f"{stage}_differences", compare.tests(runs, stage), help)
+
+
+@st.cache_data(show_spinner=False, max_entries=8)
+def _diff(_first: Run, _second: Run, key: object) -> pd.DataFrame | str:
+    try:
+        return diff(_first, _second)
+    except LesionError as error:
+        return str(error)
+
+
+def paired(runs: Runs) -> None:
+    """The first two of the chosen runs, unit by unit."""
+    if len(runs) < 2:
+        return
+    (first, one), (second, other), *_ = runs.items()
+    st.header("Which heads differ between the first two runs?")
+    table = _diff(one, other, (resources.version(one), resources.version(other)))
+    if isinstance(table, str):
+        st.caption(text.said(table))
+        return
+    text.finding(diff_finding(table))
+    _show(
+        "differences",
+        compare.differences(table),
+        text.plain(f"{second} less {first}. These were picked as the largest."),
+    )
+
+
 def patching(runs: Runs) -> None:
     st.header("Path patching")
     reference = state.view().published
@@ -35,6 +72,7 @@ def patching(runs: Runs) -> None:
     _show("head_depths", compare.head_depths(runs, reference), help)
     if any("knockout" in run for run in runs.values()):
         _show("knockouts", compare.knockouts(runs, reference), "Published values have no interval.")
+    _tests(runs, "knockout")
 
 
 def typos(runs: Runs) -> None:
@@ -47,6 +85,7 @@ def typos(runs: Runs) -> None:
     _show("head_deltas", compare.head_deltas(runs, references), help)
     if any("ablation" in run for run in runs.values()):
         _show("typo_ablations", compare.typo_ablations(runs, references), help)
+    _tests(runs, "ablation")
 
 
 def shared_heads(typos: Runs, patching: Runs) -> None:

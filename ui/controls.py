@@ -106,6 +106,10 @@ def slider(
     st.slider(label, low, high, value, **_bound(field, value, then), **style)
 
 
+def steps(label: str, field: str, options: Sequence[int], value: int) -> None:
+    st.select_slider(label, options, value, **_bound(field, value, None))
+
+
 def number(
     label: str, field: str, value: Any, low: Any, high: Any, then: Then | None = None, **style: Any
 ) -> None:

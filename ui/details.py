@@ -1,6 +1,7 @@
 """The details of the unit that was clicked last, under the chart in which it was clicked."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import altair as alt
@@ -17,6 +18,7 @@ from lesion.core.runs.run import Run, model_of, shape_of
 from lesion.core.studies.sentences import interval
 from lesion.ui import controls, figures, resources, state, text, work
 from lesion.ui.results import Results
+from lesion.ui.view import View
 
 #: The columns that a chart of units may plot, and what each is called.
 _PLOTTED = {
@@ -147,15 +149,19 @@ def _closer_look(results: Results, unit: Unit) -> Callable[[Results, Run, Unit],
 
 def _header(unit: Unit) -> None:
     view = state.view()
+    event: state.Event = partial(View.toggled, unit=unit, ranking=resources.top, chart=view.chart)
     with st.container(horizontal=True, vertical_alignment="center"):
         st.subheader(f"{'MLP' if unit.kind == 'mlp' else unit.kind.capitalize()} {unit}")
-        if view.only or view.scale:
+        if view.chart.startswith("edges"):
+            label, event = (
+                "Put it back" if str(unit) in view.cut else "Cut it",
+                lambda view: view.with_cut_toggled(str(unit)),
+            )
+        elif view.only or view.scale:
             label = "Take it out of the set" if unit in state.active() else "Add it to the set"
         else:
             label = "Switch it on" if unit in state.active() else "Switch it off"
-        controls.button(
-            label, lambda view: view.toggled(unit, resources.top, view.chart), key="details-toggle"
-        )
+        controls.button(label, event, key="details-toggle")
         controls.button("Close", lambda view: view.choosing(unit=None, chart=""), type="tertiary")
 
 

@@ -78,7 +78,7 @@ def usable(size: str, chosen: Mapping[str, Any]) -> dict[str, Any]:
 
 def data_of(settings: Settings) -> dict[str, Any]:
     """The fields that hold rows and what is known of them; empty if the study makes its own."""
-    if not getattr(settings, "rows", ()):
+    if not any(getattr(settings, name, None) for name in ("rows", "prompts", "graph")):
         return {}
     return {name: value for name, value in settings.as_json().items() if name not in settings.options()}
 

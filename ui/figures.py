@@ -13,6 +13,7 @@ from lesion.core.export import formats
 from lesion.ui.text import plain
 
 Sources = Mapping[str, Callable[[], pd.DataFrame]]
+Files = dict[str, Callable[[], bytes]]
 _NARROW = 300  # a chart that asks for no more is square, and is not stretched
 
 
@@ -44,9 +45,16 @@ def _csv(read: Callable[[], pd.DataFrame]) -> bytes:
     return formats.as_csv(read())
 
 
-def footer(name: str, help: str, printed: Callable[[], Chart], tables: Sources) -> None:
+def footer(
+    name: str, help: str, printed: Callable[[], Chart], tables: Sources, more: Files | None = None
+) -> None:
     """A figure's help, and the button that saves it and its tables."""
-    files = {f"{name}.{kind}": lambda kind=kind: formats.as_image(printed(), kind) for kind in formats.IMAGES}
+
+    def image(kind: str, columns: int = 2) -> bytes:
+        return formats.as_image(printed(), kind, columns)
+
+    files: Files = {f"{name}.{kind}": partial(image, kind) for kind in formats.IMAGES}
+    files |= {f"{name}.one-column.pdf": partial(image, "pdf", 1), **(more or {})}
     files |= {f"{table}.csv": partial(_csv, read) for table, read in tables.items()}
     with st.container(horizontal=True, wrap=False):
         st.caption(help)

@@ -17,6 +17,7 @@ from lesion.core.runs.store import Store
 from lesion.ui import ablations, bridge, choices, details, dock, live, navigation, sidebar, state, url
 from lesion.ui.fields import Form
 from lesion.ui.results import Results
+from lesion.ui.studies import Request
 from lesion.ui.text import explained
 from lesion.ui.view import View
 
@@ -148,12 +149,20 @@ def page(
 
 @contextmanager
 def study(
-    name: str, *sliders: Kind, panel: Callable[[Results], None] | None = None, whole: bool = False
+    name: str,
+    *sliders: Kind,
+    panel: Callable[[Results], None] | None = None,
+    whole: bool = False,
+    request: Callable[[Request], Request] = lambda request: request,
 ) -> Iterator[Results]:
-    """A page of a run's results, beside the live panel or `panel`. Each of `sliders` gets a top-k slider."""
+    """A page of a run's results, beside the live panel or `panel`. Each of `sliders` gets a top-k slider.
+
+    `request` can add to what the view asks for.
+    """
     with page(name, True, whole) as frame:
-        results = Results.of(state.view(), *frame.page.stages)
-        if results is not None:
+        if (asked := choices.request_of(view := state.view())) is not None:
+            changed = request(asked)
+            results = Results(changed, frame.page.stages, view.run if changed == asked else "")
             frame.panel = lambda: panel(results) if panel else live.panel(results, *sliders)
             frame.details = lambda: details.panel(results)
             results.heading()

@@ -12,8 +12,8 @@ from lesion.core.export import archive
 from lesion.core.export.report import report
 from lesion.core.model.spec import ModelSpec
 from lesion.core.model.units import parse_units
-from lesion.core.runs import sets
-from lesion.core.runs.run import Run, model_of
+from lesion.core.runs import sets, space
+from lesion.core.runs.run import MEND, Run, model_of
 from lesion.core.runs.store import Store, is_example
 from lesion.ui import choices, controls, labels, navigation, resources, state
 from lesion.ui.results import Results
@@ -115,6 +115,35 @@ def _import(view: View, upload: Any) -> View:
 def importer() -> None:
     st.header("Import a run")
     controls.upload("A run.zip from an export, or from the Archive button", "archive", _import, type="zip")
+
+
+def _free(view: View) -> View:
+    state.session().tell(f"Freed {space.readable(space.free(Store()))}. Every run and set is kept.")
+    return view
+
+
+def _delete_damaged(run_id: str, view: View) -> View:
+    Store().delete(run_id)
+    state.session().tell(f"Deleted the damaged run {run_id}.")
+    return view
+
+
+def storage() -> None:
+    st.header("The store")
+    with st.container(horizontal=True, vertical_alignment="center"):
+        st.caption(plain(str(space.usage(Store()))))
+        with st.popover("Free space", key="confirm-free"):
+            st.markdown(
+                "Shards only spare computing again. Without them a stopped run starts its stage afresh."
+            )
+            controls.button("Delete the shards", _free, key="free")
+    for run_id, files in Store().damaged().items():
+        with st.container(horizontal=True, vertical_alignment="center"):
+            st.warning(plain(f"The run {run_id} has damaged files: {', '.join(files[:4])}. {MEND}"))
+            with st.popover("Delete it", key=f"confirm-damaged-{run_id}"):
+                controls.button(
+                    f"Delete {run_id}", partial(_delete_damaged, run_id), key=f"delete-damaged-{run_id}"
+                )
 
 
 def _delete_set(named: sets.NamedSet, view: View) -> View:

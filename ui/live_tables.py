@@ -32,7 +32,7 @@ def _answer(preview: pd.DataFrame | None, settings: Settings) -> list[str]:
     rows = [_row("Answer's<br>probability", cells, ' id="live-preview"' if first is not None else "")]
     if (metric := getattr(settings, "metric", "logit")) != "logit":
         values = ["–"] * 3
-        if first is not None and "metric" in first:
+        if first is not None and first["metric"].notna().all():
             values = [f"{value:.2f}".replace("-", "−") for value in first["metric"]]
         rows.append(_row(f"<small>{escape(metric[:14])}</small>", values, ' id="live-metric"'))
     return rows
@@ -44,8 +44,9 @@ def _accuracy(accuracy: pd.DataFrame | None, inputs: Sequence[str], done: bool) 
         cells = [f"{cell}<br><small>&nbsp;</small>" for cell in _BLANK]
         if accuracy is not None:
             cells = [
-                f'<span class="big">{row.accuracy:.0%}</span><br><small>{100 * row.low:.0f} to {100 * row.high:.0f}</small>'
-                for row in accuracy[accuracy["input"] == name].itertuples()
+                f'<span class="big">{row["accuracy"]:.0%}</span><br>'
+                f"<small>{100 * row['low']:.0f} to {100 * row['high']:.0f}</small>"
+                for _, row in accuracy[accuracy["input"] == name].iterrows()
             ]
         heading = "Accuracy" if name == "prompt" else f"Accuracy,<br>{name} input"
         marks = f' class="accuracy" data-input="{name}"'

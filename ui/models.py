@@ -2,16 +2,20 @@
 
 import importlib
 import threading
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
+from lesion.core.model import sizes
 from lesion.core.model.spec import ModelSpec
 from lesion.core.runs.run import Run, model_of
 from lesion.ui.jobs import Job
 
 if TYPE_CHECKING:
     from lesion.core.live.bench import Bench
+    from lesion.core.live.circuit import CircuitBench
     from lesion.core.model.card import Card
     from lesion.core.model.model import Model
+    from lesion.core.studies.circuits.stored import Stored
 
 
 #: What every use of a model needs. The second is most of what transformers imports when it loads one.
@@ -31,7 +35,7 @@ class Models:
         self._loading = threading.RLock()
         self._model: Model | None = None
         self._asked: set[ModelSpec] = set()  # the specs that are known to mean the held model
-        self._bench: tuple[object, Bench] | None = None
+        self._bench: tuple[object, Any] | None = None
 
     @classmethod
     def import_torch(cls) -> None:
@@ -64,11 +68,15 @@ class Models:
                     card.identity.precision,
                 )
                 precisions = (precision, "auto") if precision == "float32" else (precision,)
+                # A name alone may mean another revision than the one that was asked for.
+                revisions = (
+                    (revision, None) if sizes.on_disk(name) == sizes.on_disk(name, revision) else (revision,)
+                )
                 self._asked = {
                     ModelSpec(name, p, d, r)
                     for p in precisions
                     for d in (card.device, "auto")
-                    for r in (revision, None)
+                    for r in revisions
                 }
             return self._model
 
@@ -83,11 +91,21 @@ class Models:
             self._asked.add(spec)
             return model
 
+    def circuit_bench(self, run: Run, circuit: "Stored", device: str) -> "CircuitBench":
+        model = self.get(model_of(run, device))
+        from lesion.core.live.circuit import CircuitBench
+
+        return self._kept((run.id, circuit.names), model, lambda: CircuitBench(model, run, circuit))
+
+    def _kept(self, key: object, model: "Model", make: Callable[[], Any]) -> Any:
+        """One bench at a time, as each holds its samples' passes."""
+        kept = self._bench
+        if kept is None or kept[0] != key or kept[1].model is not model:
+            kept = self._bench = key, make()
+        return kept[1]
+
     def bench(self, run: Run, device: str) -> "Bench":
         model = self.get(model_of(run, device))
         from lesion.core.live.bench import Bench
 
-        key, kept = (run.id, "means" in run), self._bench
-        if kept is None or kept[0] != key or kept[1].model is not model:
-            kept = self._bench = key, Bench(model, run)
-        return kept[1]
+        return self._kept((run.id, "means" in run), model, lambda: Bench(model, run))

@@ -76,7 +76,7 @@ GROUPS = {
         ),
         Page(
             "Dose",
-            "from off to doubled",
+            "from off to tripled",
             "Does more of them make the model better?",
             "The strongest units are multiplied by a range of factors, on held-out samples, beside layer-matched "
             "units. A factor of 1 is the intact model.",
@@ -118,7 +118,7 @@ GROUPS = {
             "Every edge outside the circuit carries its value from the counterfactual. Faithfulness is how much "
             "of the behaviour is left, on held-out pairs.",
             _PAIRS,
-            ("edges",),
+            ("edges", "graph"),
         ),
         Page(
             "Roles",

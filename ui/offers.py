@@ -61,7 +61,7 @@ def _wanted(results: "Results") -> list[str]:
     settings = results.request.settings
     first = next(name for name in STUDIES[results.study].stages if name != "samples")
     own = [stage for stage in results.stages if stage in all_stages(settings)]
-    return own if own == ["set"] or not own else list(dict.fromkeys([first, *own]))
+    return own if own in (["set"], ["graph"], []) else list(dict.fromkeys([first, *own]))
 
 
 def offer(results: "Results", label: str) -> None:

@@ -15,19 +15,21 @@ from lesion.core.errors import LesionError
 from lesion.core.methods import contrasts
 from lesion.core.methods.metrics import metric_of
 from lesion.core.runs.run import Run
+from lesion.core.studies import inputs
 from lesion.ui import choices, controls, navigation, sidebar, state, text, work
 from lesion.ui.fields import Form
 from lesion.ui.results import Results
 from lesion.ui.studies import Request
 from lesion.ui.view import Upload, View
 
-_SOURCES = {"pairs": "Pairs file", "template": "Template", "words": "Words file"}
+_SOURCES = {"pairs": "Pairs file", "template": "Template", "words": "For typos"}
 _EXAMPLES = {"pairs": "pairs.csv", "template": "template.toml", "words": "words.csv"}
 _ABOUT = {
     "pairs": "Columns `prompt`, `counterfactual`, `answer` and, for a difference, `wrong_answer`. An answer may "
     "be a list, of which any member counts.",
     "template": "A prompt, a counterfactual and an answer with `{slots}`, and the values of each slot.",
-    "words": "Columns `word` and `definition`, for the typo study.",
+    "words": "Columns `word` and `definition`; or any `prompt` and `answer`, with your own "
+    "`misspelt` prompts if you like.",
 }
 _SHOWN = 1000  # rows
 
@@ -55,6 +57,8 @@ def _parsed(_upload: Upload, _layout: Layout, key: object, seed: int) -> Rows | 
         "pair_rows": _upload.pair_rows,
     }
     try:
+        if _layout == WORDS:
+            return sources.load_for_typos(_upload.data, columns=dict(_upload.columns), seed=seed, **options)
         return sources.load(_upload.data, _layout, columns=dict(_upload.columns), seed=seed, **options)  # type: ignore[arg-type]
     except LesionError as error:
         return error
@@ -82,9 +86,8 @@ def _read(view: View) -> Rows | LesionError | None:
 def form_of(view: View) -> Form:
     found, size = _read(view), choices.spelt_out(view).size
     if view.source == "words":
-        data = {"rows": found.rows, "reading": found.notes} if isinstance(found, Rows) else {}
-        return choices.form_for("typos", size, data)
-    return choices.form_for("pairs", size, choices.pair_data(found) if isinstance(found, Rows) else {})
+        return choices.form_for("typos", size, inputs.typo_data(found) if isinstance(found, Rows) else {})
+    return choices.form_for("pairs", size, inputs.pair_data(found) if isinstance(found, Rows) else {})
 
 
 def _with_upload(view: View, upload: Upload | None) -> View:
@@ -153,7 +156,7 @@ def _file(view: View, found: Rows | LesionError | None) -> None:
             f":material/description: **{text.plain(upload.name)}**, {len(upload.data) / 1000:,.1f} kB"
         )
         controls.button("Use another file", lambda view: _with_upload(view, None), type="tertiary")
-    _picker(upload, _layout(view), found)
+    _picker(upload, found.layout if isinstance(found, Rows) else _layout(view), found)
 
 
 def _table(table: pd.DataFrame, **style: Any) -> None:

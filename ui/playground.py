@@ -1,121 +1,209 @@
-"""The playground's views of one prompt. Each is computed on demand, and cached."""
+"""The playground's views of one prompt. Each is computed behind the page."""
 
+from functools import partial
+from html import escape
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import streamlit as st
 
 from lesion.core.charts import maps, tokens
-from lesion.core.charts.style import unit_names
-from lesion.core.model.spec import ModelSpec
-from lesion.core.model.units import Unit
-from lesion.ui import ablations, figures, resources, sidebar, text
+from lesion.core.data.cells import visible
+from lesion.core.model.units import NEEDS_DENSE, Kind, Shape, Unit
+from lesion.core.studies.sentences import SUGGEST_CHAT, unit_names
+from lesion.ui import ablations, choices, controls, figures, resources, sidebar, state, text, work
+from lesion.ui.view import View
 
 
-def loaded(spec: ModelSpec) -> Any:
-    """The model. Until it is loaded, a button that loads it, and the page ends there."""
-    if model := resources.models().held(spec):
-        return model
-    if st.button(f"Load the model{sidebar.download_note(spec.name)}", type="primary"):
-        with text.explained(stop=True), st.spinner("Loading and checking the model"):
-            resources.models().get(spec)
-        st.rerun()
-    st.stop()
-
-
-@st.cache_data(show_spinner="Running the model", max_entries=64)
-def _computed(_model: Any, key: object, function: str, *arguments: Any) -> Any:
-    from lesion.core.live import playground
-
-    return getattr(playground, function)(_model, *arguments)
-
-
-def computed(model: Any, function: str, *arguments: Any) -> Any:
-    return _computed(model, str(model.card.identity), function, *arguments)
-
-
-def _ablation() -> tuple[tuple[Unit, ...], float]:
-    return tuple(sorted(ablations.active())), ablations.SCALE.get() or 0.0
-
-
-def next_tokens(model: Any, prompt: str, answer: str) -> None:
-    units, factor = _ablation()
-    conditions = {"Intact": ()} | (
-        {f"{len(units):,} units {f'scaled by {factor:g}' if factor else 'zeroed'} at every position": units}
-        if units
-        else {}
+def _computed(method: str, *arguments: Any, ablated: bool = False) -> Any:
+    """A method of `core.live.playground.Playground`; `None` until it has something to show."""
+    view, form = state.view(), choices.form_of(state.view())
+    framing: Any = tuple(form.value(choices.shown().settings, name) for name in ("chat", "system", "bos"))
+    units, factor, only = (
+        (state.active(), view.scale or 0.0, view.only) if ablated else (frozenset[Unit](), 0.0, False)
     )
-    for column, (name, chosen) in zip(st.columns(2), conditions.items(), strict=False):
+
+    def compute(model: Any) -> Any:
+        from lesion.core.live.playground import Playground
+
+        made = Playground(model, framing, model.shape.others(units) if only else units, factor)
+        return getattr(made, method)(*arguments)
+
+    return work.result(
+        "playground", choices.spec_of(view), (method, arguments, framing, units, factor, only), compute
+    )
+
+
+def _conditions() -> list[str]:
+    view, units = state.view(), state.active()
+    return ["Intact", ablations.headline(view, units)] if units else ["Intact"]
+
+
+def _prompts(view: View) -> dict[str, str]:
+    return {"prompt": view.text} | ({"second prompt": view.other} if view.other else {})
+
+
+def _next_tokens(view: View, shape: Shape) -> None:
+    if (found := _computed("next_tokens", view.text, view.answer, ablated=True)) is None:
+        return
+    st.html(text.strip("prompt", found.prompt) + (text.strip("answer", found.answer) if found.answer else ""))
+    if found.note:
+        st.caption(found.note)
+    for number, (column, name) in enumerate(zip(st.columns(2), _conditions(), strict=False)):
         with column:
-            st.markdown(f"**{name}**")
-            table, probability = computed(model, "next_tokens", prompt, answer, chosen, factor)
-            if probability is not None:
-                text.finding(f"The answer's probability is {probability:.1%}.")
+            chance = f": the answer has {found.probabilities[number]:.1%}" if found.probabilities else ""
+            text.finding(name + chance)
             bar = st.column_config.ProgressColumn(format="percent", min_value=0, max_value=1)
-            st.dataframe(table, hide_index=True, column_config={"probability": bar})
-            st.html(text.strip("Greedy", computed(model, "continuation", prompt, chosen, factor)))
+            st.dataframe(
+                found.tables[number], hide_index=True, column_config={"probability": bar}, row_height=26
+            )
 
 
-def lens(model: Any, prompt: str) -> None:
-    table = computed(model, "lens", prompt, *_ablation())
-    help = "Each layer's output, read through the final norm and the unembedding, under the active ablations."
-    figures.show("logit_lens", [tokens.logit_lens(table)], help, {"logit_lens": lambda: table})
+def _replies(view: View, shape: Shape) -> None:
+    controls.number("Longest reply, in tokens", "length", view.length, 1, 1000, width=200)
+    found = _computed("replies", view.text, view.length, ablated=True)
+    writing = state.session().work["playground"].active
+    for column, name, (reply, ended) in zip(
+        st.columns(2, border=True), _conditions(), found or (), strict=False
+    ):
+        with column:
+            text.finding(name)
+            st.html(f'<p class="reply">{escape(visible(reply))}{" ▍" if writing and not ended else ""}</p>')
+            if not writing and not ended:
+                st.caption("Cut off here. It had not ended.")
 
 
-def _unit(model: Any, kind: str) -> Unit:
-    shape, likely = model.shape, [ablations.focus(), *sorted(ablations.active())]
-    middle = shape.unit(kind, shape.count(kind) // 2)
-    start = next((unit for unit in likely if unit and unit.kind == kind and shape.has(unit)), middle)
+def _lens(view: View, shape: Shape) -> None:
+    if (table := _computed("lens", view.text, ablated=True)) is not None:
+        help = "Each layer's output, read through the final norm and the unembedding, under the active ablations."
+        figures.show("logit_lens", [tokens.logit_lens(table)], help, {"logit_lens": lambda: table})
+
+
+def _pick(unit: Unit, part: str, view: View, value: int) -> View:
+    return view.choosing(**{unit.kind: unit._replace(**{part: value})})  # type: ignore[arg-type]
+
+
+def _unit(view: View, shape: Shape, kind: Kind) -> Unit:
+    """The one that the user chose here; at first one that is ablated, or else one in the middle."""
+    likely = [getattr(view, kind), view.unit, *sorted(state.active())]
+    unit = next(
+        (u for u in likely if u and u.kind == kind and shape.has(u)), shape.unit(kind, shape.count(kind) // 2)
+    )
     with st.container(horizontal=True):
-        layer = st.number_input("Layer", 0, shape.layers - 1, start.layer, width=160)
-        number = st.number_input(kind.capitalize(), 0, shape.per_layer(kind) - 1, start.number, width=160)
-    return Unit(start.kind, layer, number)
+        for label, part, most in (
+            ("Layer", "layer", shape.layers),
+            (kind.capitalize(), "number", shape.per_layer(kind)),
+        ):
+            controls.number(
+                label,
+                f"{kind}-{part}",
+                getattr(unit, part),
+                0,
+                most - 1,
+                partial(_pick, unit, part),
+                width=160,
+            )
+    return unit
 
 
-def attention(model: Any, prompts: dict[str, str]) -> None:
-    head = _unit(model, "head")
-    table, labels = computed(model, "attention", prompts, head)
-    chart = tokens.attention_maps(table, labels, f"Attention of head {head}")
-    figures.show("attention", [chart], "In the intact model.", {"attention": lambda: table})
+def _attention(view: View, shape: Shape) -> None:
+    head = _unit(view, shape, "head")
+    if (found := _computed("attention", _prompts(view), head)) is not None:
+        chart = tokens.attention_maps(found[0], found[1], f"Attention of head {head}")
+        figures.show("attention", [chart], "In the intact model.", {"attention": lambda: found[0]})
 
 
-def activations(model: Any, prompts: dict[str, str]) -> None:
-    found = computed(model, "activations", prompts, _unit(model, "neuron"))
-    limit = max(float(np.abs(values).max()) for _, values in found.values())
-    st.html("".join(text.strip(name, labels, (), values, limit) for name, (labels, values) in found.items()))
-    st.caption(
-        f"In the intact model. Blue is positive and red negative, up to {limit:.2f}; hover for a value."
-    )
+def _activations(view: View, shape: Shape) -> None:
+    if not shape.neurons:
+        st.info(NEEDS_DENSE)
+    elif (found := _computed("activations", _prompts(view), _unit(view, shape, "neuron"))) is not None:
+        limit = max(float(np.abs(values).max()) for _, values in found.values())
+        st.html(
+            "".join(text.strip(name, labels, (), values, limit) for name, (labels, values) in found.items())
+        )
+        st.caption(
+            f"In the intact model. Blue is positive and red negative, up to {limit:.2f}; hover for a value."
+        )
 
 
-def patching(model: Any, prompt: str, counterfactual: str, answer: str) -> None:
-    if not counterfactual or not answer:
-        st.info("Type a counterfactual and an answer to see which heads carry the difference.")
-        return
-    table: pd.DataFrame = computed(model, "patching", prompt, counterfactual, answer)
-    chart = maps.head_map(
-        table, "effect", "Path patching on this one pair", "effect", ".1%", set(map(str, ablations.active()))
-    )
-    help = "The change of the answer's logit when one head takes its value from the counterfactual."
-    figures.show("pair_heads", [chart], help, {"heads": lambda: table})
+def _patching(view: View, shape: Shape) -> None:
+    if not view.other or not view.answer:
+        st.info("Type a second prompt and an answer to see which heads carry the difference.")
+    elif (table := _computed("patching", view.text, view.other, view.answer)) is not None:
+        chart = maps.head_map(table, "effect", "Path patching on this one pair", "effect", ".1%", frozenset())
+        help = "The change of the answer's logit when one head takes its value from the second prompt."
+        figures.show("pair_heads", [chart], help, {"heads": lambda: table})
 
 
-def changes(model: Any, prompt: str, other: str) -> None:
-    if not other:
+def _changes(view: View, shape: Shape) -> None:
+    if not view.other:
         st.info("Copy the prompt into the second box, with a typo in it, to see what moves.")
+    if not view.other or (found := _computed("changes", view.text, view.other)) is None:
         return
-    predictions, heads, neurons = computed(model, "changes", prompt, other)
-    figures.show(
-        "moved_tokens",
-        [tokens.top_tokens(predictions, "The next token")],
-        "In the intact model.",
-        {"tokens": lambda: predictions},
-    )
-    chart = maps.head_map(
-        heads, "change", "How each head's focus changes", "change", ".3f", set(map(str, ablations.active()))
-    )
+    predictions, heads, neurons = found
+    chart = tokens.top_tokens(predictions, "The next token")
+    figures.show("moved_tokens", [chart], "In the intact model.", {"tokens": lambda: predictions})
+    chart = maps.head_map(heads, "change", "How each head's focus changes", "change", ".3f", frozenset())
     help = "The second prompt's score less the first's, as in the typo study but with no split input to compare with."
     figures.show("moved_heads", [chart], help, {"heads": lambda: heads})
-    st.markdown("**The neurons that rise most**, over the changed tokens and the last")
-    st.dataframe(neurons.assign(neuron=unit_names(neurons)).drop(columns="layer"), hide_index=True)
+    if len(neurons):
+        st.markdown("**The neurons that rise most**, over the changed tokens and the last")
+        st.dataframe(neurons.assign(neuron=unit_names(neurons)).drop(columns="layer"), hide_index=True)
+
+
+_VIEWS = {
+    "tokens": ("Next token", _next_tokens),
+    "reply": ("Reply", _replies),
+    "lens": ("Logit lens", _lens),
+    "attention": ("Attention", _attention),
+    "neuron": ("Neuron", _activations),
+    "patching": ("Patching", _patching),
+    "changes": ("What moves", _changes),
+}
+
+
+def prompts() -> None:
+    view = state.view()
+    left, right = st.columns(2)
+    with left:
+        controls.area("Prompt", "text", view.text, height=68)
+    with right:
+        controls.area("Second prompt: a counterfactual, or a misspelling", "other", view.other, height=68)
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        controls.text("Answer", "answer", view.answer, width=200)
+        for name in ("chat", "bos"):
+            sidebar.setting(choices.form_of(view), name, "playground")
+
+
+def views() -> None:
+    view, spec = state.view(), choices.spec_of(state.view())
+    shown = controls.segments(
+        "What to show", "show", {name: label for name, (label, _) in _VIEWS.items()}, view.show
+    )
+    if not view.text:
+        st.info("Type a prompt.")
+        return
+    if not work.may_load(spec):
+        return
+    # Loading is work of its own, since a view needs the model's shape before it can ask for anything.
+    if not (model := resources.models().held(spec)):
+        work.result("playground", spec, "load", lambda model: True)
+        return
+    if model.tokens.has_template and not choices.shown().settings.get("chat"):
+        st.caption(text.said(SUGGEST_CHAT))
+    _VIEWS[shown][1](view, model.shape)
+
+
+def panel() -> None:
+    units = state.active()
+    doing = f"scaled by {state.view().scale:g}" if state.view().scale else "zeroed"
+    which = (
+        f"{text.units_named(units, 4)} kept; the rest"
+        if state.view().only
+        else f"{text.units_named(units, 4)}:"
+    )
+    ablations.header(
+        f"{which} {doing} at every position." if units else "Name a unit, or click a head under Patching."
+    )
+    ablations.by_name_and_scale()
+    ablations.more()

@@ -65,7 +65,8 @@ def run_by_id(run_id: str) -> Run | None:
 def examples(request: Request, any_model: bool = False) -> list[Run]:
     """The stored examples of this task on this model, largest first. The user's own rows have none."""
     task = getattr(request.settings, "task", None)
-    if getattr(request.settings, "rows", ()) and not task:
+    given = request.settings.as_json()
+    if given.get("graph") or given.get("prompts") or (given.get("rows") and not task):
         return []
     found = [
         run

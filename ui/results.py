@@ -56,7 +56,10 @@ class Results:
     ) -> None:
         self.request, self.study = request, request.settings.study
         known = STUDIES[self.study].stages
-        self.stages = [name for name in stages if name in known and (name != "set" or request.settings.units)]
+        given = request.settings.as_json()
+        self.stages = [name for name in stages if name in known and given.get(known[name].given or "", True)]
+        if "graph" in self.stages:  # an imported circuit takes the place of a search
+            self.stages = ["graph"]
         self.job = resources.jobs().get(request)
         self.running = self.job is not None and self.job.active
         version, partial_tables = (self.job.version, self.job.tables) if self.job else (0, {})

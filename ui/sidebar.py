@@ -5,13 +5,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import psutil
 import streamlit as st
 
 from lesion.core.data.decoding import MAX_ROWS
 from lesion.core.errors import LesionError
+from lesion.core.model.memory import Room, room
 from lesion.core.model.sizes import LISTED, Size
-from lesion.core.model.spec import GB, PRECISIONS, ModelSpec
+from lesion.core.model.spec import GB, PRECISION_HELP, PRECISIONS, ModelSpec
 from lesion.core.studies.settings import PRESETS
 from lesion.ui import choices, controls, navigation, resources, state, url, work
 from lesion.ui.fields import Form
@@ -35,9 +35,14 @@ def _size_line(name: str, size: Size) -> str:
     return f"{count} parameters, {f'{download} to download' if download else 'on disk'}"
 
 
-def _memory(size: Size) -> str:
-    needs = ", ".join(f"{size.memory(p) / GB:.1f} GB in {p}" for p in ("float32", "bfloat16", "8bit"))
-    return f"It needs {needs}. This machine has {psutil.virtual_memory().total / GB:.0f} GB of RAM."
+@st.cache_data(show_spinner=False, max_entries=8)
+def _room(device: str) -> Room:
+    return room(device)
+
+
+def _memory(size: Size, device: str) -> str:
+    needs = ", ".join(f"{size.memory(p) / GB:.1f} GB in {p}" for p in ("float32", "bfloat16", "8bit", "4bit"))
+    return f"It needs {needs}. This machine has {_room(device).words}."
 
 
 def _model(view: View) -> None:
@@ -55,7 +60,9 @@ def _model(view: View) -> None:
         st.error(said(size))
     elif size:
         gated = " It is gated: accept its terms on its hub page, then run `hf auth login`."
-        st.caption(_size_line(view.model, size), help=_memory(size) + (gated if size.gated else ""))
+        st.caption(
+            _size_line(view.model, size), help=_memory(size, view.device) + (gated if size.gated else "")
+        )
 
 
 def _task(view: View, page: navigation.Page) -> None:
@@ -120,7 +127,7 @@ def _machine(view: View) -> None:
         then = choices.changing(_chosen("revision"))
         controls.text("Revision", "revision", view.revision, then, placeholder="the newest", help=help)
     with right:
-        help = "`auto` is float32 if it fits, else bfloat16."
+        help = PRECISION_HELP
         controls.select("Precision", "precision", PRECISIONS, view.precision, pick("precision"), help=help)
         controls.text(
             "Device", "device", view.device, _chosen("device"), help="auto, cpu, cuda, cuda:N or mps."

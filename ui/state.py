@@ -59,6 +59,7 @@ class Session:
             self.message = "error", str(error)
         if self.view.active(resources.top) - before.active(resources.top) or self.view.scale != before.scale:
             self.acted = True
+        self.acted |= bool(self.view.cut - before.cut) or self.view.edges not in (None, before.edges)
 
     def tell(self, sentence: str) -> None:
         """Say what an event did to the store."""

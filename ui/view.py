@@ -61,12 +61,14 @@ class View(BaseModel):
     precision: Annotated[str, _among(PRECISIONS)] = "auto"
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:[0-9]+)?)$")] = "auto"
     workers: Annotated[int, Field(ge=0, le=1024)] = 0
-    ray: str = Field("", exclude=True)  # a link must not choose where this machine connects
+    ray: str = Field(default="", exclude=True)  # a link must not choose where this machine connects
 
     # What to compute.
     task: Annotated[str, _among(TASKS)] = "arithmetic"
     size: Annotated[str, _among(PRESETS)] = "quick"
-    settings: dict[str, Any] = Field({}, exclude=True)  # what differs from the preset; each has its own key
+    settings: dict[str, Any] = Field(
+        default={}, exclude=True
+    )  # what differs from the preset; each has its own key
     count: Annotated[int, Field(ge=1, le=MAX_ROWS)] = slots.DEFAULT_COUNT  # of pairs drawn from a template
     data: str = ""  # a stored run whose own rows are used
     run: str = ""  # a stored run to show, in the place of all the above
@@ -90,8 +92,6 @@ class View(BaseModel):
 
     # Edges.
     edges: _Count | None = None
-    order: str = ""
-    edge_seed: _Count | None = None
     cut: Annotated[frozenset[str], _Names] = frozenset()
 
     # Playground.
@@ -99,14 +99,14 @@ class View(BaseModel):
     other: str = "The sum of 1 and 2 is "
     answer: str = "7"
     show: str = "tokens"
-    length: Annotated[int, Field(ge=1, le=1000)] = 24  # of a reply, in tokens
+    length: Annotated[int, Field(ge=1, le=1000)] = 40  # of a reply, in tokens
     head: _Unit = None
     neuron: _Unit = None
 
     # Own data.
     source: Literal["pairs", "template", "words"] = "pairs"
-    template: str | None = Field(None, exclude=True)
-    uploads: dict[str, Upload] = Field({}, exclude=True)  # by source
+    template: str | None = Field(default=None, exclude=True)
+    uploads: dict[str, Upload] = Field(default={}, exclude=True)  # by source
 
     # Runs.
     selected: str = ""
@@ -163,7 +163,7 @@ class View(BaseModel):
         return self.cleared().choosing(head=None, neuron=None, cut=frozenset())
 
     def with_task(self, task: str) -> Self:
-        return self.choosing(task=task, data="", sample=0, example=0, word=0, cut=frozenset())
+        return self.choosing(task=task, data="", sample=0, example=0, word=0, cut=frozenset(), edges=None)
 
     def toggled(self, unit: Unit, ranking: Ranking, chart: str = "") -> Self:
         off, on = self.off - {unit}, self.on - {unit}

@@ -5,7 +5,7 @@ from typing import Any
 
 import altair as alt
 
-from lesion.core.charts import contrasts, pair_figures, plots, typo_figures
+from lesion.core.charts import circuit_figures, contrasts, pair_figures, plots, typo_figures
 from lesion.core.charts.figure import Figure, View, collector
 from lesion.core.charts.style import Chart
 from lesion.core.methods.metrics import metric_of
@@ -39,7 +39,9 @@ def _set_name(units: str) -> str:
 
 
 def catalogue(study: str) -> dict[str, Figure]:
-    return (typo_figures.FIGURES if study == "typos" else pair_figures.FIGURES) | _COMMON
+    return (
+        typo_figures.FIGURES if study == "typos" else pair_figures.FIGURES | circuit_figures.FIGURES
+    ) | _COMMON
 
 
 def draw(

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from lesion.core.charts import style
-from lesion.core.charts.figure import strongest
 from lesion.core.charts.style import Chart
 from lesion.core.runs.run import Tables
+from lesion.core.studies.sentences import largest_rows, unit_names
 
 _HEADS, _MLPS, _PATHS = 6, 4, 8
 #: Where each column of boxes starts and ends, as shares of the width.
@@ -19,9 +19,9 @@ _FEEDERS, _DIRECT, _LOGITS = (0.0, 0.32), (0.47, 0.75), (0.88, 1.0)
 
 def _direct(tables: Tables, receivers: Collection[str]) -> pd.DataFrame:
     """The strongest heads and MLPs, and every head that a drawn path ends in, by depth."""
-    heads = tables["heads"].assign(unit=style.unit_names(tables["heads"]))
-    shown = heads["unit"].isin({*strongest(heads, "effect", _HEADS)["unit"], *receivers})
-    units = pd.concat([heads[shown], strongest(tables["mlps"], "effect", _MLPS)], ignore_index=True)
+    heads = tables["heads"].assign(unit=unit_names(tables["heads"]))
+    shown = heads["unit"].isin({*largest_rows(heads, "effect", _HEADS)["unit"], *receivers})
+    units = pd.concat([heads[shown], largest_rows(tables["mlps"], "effect", _MLPS)], ignore_index=True)
     return units.sort_values("layer", kind="stable")  # a layer's MLP follows its heads
 
 
@@ -51,7 +51,7 @@ def _lines(edges: pd.DataFrame) -> pd.DataFrame:
 def circuit(tables: Tables, form: str, off: Collection[str] | None = None) -> Chart:
     """Paths into key heads on the left, and direct paths to the logits in the middle, with depth downward."""
     fine = ".2%" if form.endswith("%") else ".4f"
-    paths = strongest(tables["receivers"], "effect", _PATHS) if "receivers" in tables else None
+    paths = largest_rows(tables["receivers"], "effect", _PATHS) if "receivers" in tables else None
     direct = _direct(tables, () if paths is None else set(paths["receiver"]))
     rows = max(len(direct), 0 if paths is None else len(paths))
     span = (0.0, 0.5) if paths is None else _DIRECT

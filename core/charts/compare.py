@@ -7,11 +7,11 @@ import pandas as pd
 from scipy.stats import hypergeom
 
 from lesion.core.charts import plots, published, style
-from lesion.core.charts.figure import strongest
 from lesion.core.charts.style import WIDTH, Chart
 from lesion.core.charts.typo_figures import conditions
 from lesion.core.runs.run import Run, shape_of
 from lesion.core.studies.ranking import top_units
+from lesion.core.studies.sentences import largest_rows, unit_names
 from lesion.core.studies.tables import labelled
 
 Runs = Mapping[str, Run]
@@ -63,10 +63,10 @@ def _typo_paper(models: list[str], columns: list[str], name: str, value: str) ->
 def head_depths(runs: Runs, reference: bool) -> Drawn:
     """Each run's ten strongest heads."""
     tables = {
-        name: (strongest(run["heads"], "effect", 10), shape_of(run).layers) for name, run in runs.items()
+        name: (largest_rows(run["heads"], "effect", 10), shape_of(run).layers) for name, run in runs.items()
     }
     if reference:
-        paper = strongest(published.ADDITION_HEADS, "effect", 2)
+        paper = largest_rows(published.ADDITION_HEADS, "effect", 2)
         tables[published.ADDITION_MODEL + _PAPER] = paper, published.ADDITION_LAYERS
     table = labelled(
         "run",
@@ -97,6 +97,26 @@ def knockouts(runs: Runs, reference: bool) -> Drawn:
     return plots.dots(table, "accuracy", "condition", "Knockout", "accuracy", colour="run"), table
 
 
+def tests(runs: Runs, stage: str) -> Drawn:
+    """Each run's chosen sets, less its layer-matched controls."""
+    table = _gathered(runs, f"{stage}_tests").query(
+        "control == 'matched' and measure == 'accuracy' and draws > 0"
+    )
+    table = table.assign(ablated=table.get("units", "key heads"))
+    axis = "accuracy, less that with layer-matched sets"
+    return plots.dots(
+        table, "difference", "run", "Against layer-matched sets", axis, "+.0%", "ablated"
+    ), table
+
+
+def differences(table: pd.DataFrame) -> Drawn:
+    """The heads that differ most between two runs."""
+    rows = largest_rows(table[table["kind"] == "head"], "difference", 14)
+    return plots.dots(
+        rows, "difference", "unit", "The heads that differ most", "second run less first", ".3f"
+    ), table
+
+
 def shared_heads(typos: Run, patching: Run, count: int) -> tuple[str, Drawn]:
     """For one model: whether its typo heads are the heads that patching finds."""
     first, second = (set(top_units(run, "head", count)) for run in (typos, patching))
@@ -111,7 +131,7 @@ def shared_heads(typos: Run, patching: Run, count: int) -> tuple[str, Drawn]:
     table = typos["heads"][["layer", "head", "delta", "n"]].merge(
         patching["heads"], on=["layer", "head"], suffixes=("_typos", "")
     )
-    table = table.assign(unit=style.unit_names(table))
+    table = table.assign(unit=unit_names(table))
     title = style.counted(
         "Every head, in both studies", [table["n_typos"].iloc[0], table["n"].iloc[0]], "one point a head"
     )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from lesion.core.charts.style import Chart, unit_names
+from lesion.core.charts.style import Chart
 from lesion.core.methods.metrics import metric_of
 from lesion.core.runs.run import Tables
 
@@ -83,13 +83,6 @@ def collector(
         return add
 
     return figure
-
-
-def strongest(table: pd.DataFrame, value: str, count: int) -> pd.DataFrame:
-    """The rows of largest magnitude that are not mere estimates, with their units' names."""
-    exact = table[table["exact"]] if "exact" in table else table
-    rows = exact.loc[exact[value].abs().nlargest(count).index]
-    return rows.assign(unit=unit_names(rows))
 
 
 def of_first(table: pd.DataFrame, kind: str = "head") -> pd.DataFrame:

@@ -7,6 +7,7 @@ import pandas as pd
 
 from lesion.core.charts import style
 from lesion.core.charts.style import WIDTH, Chart
+from lesion.core.studies.sentences import unit_names
 
 
 def _layers() -> alt.X:
@@ -42,7 +43,7 @@ def head_map(
 
     With `shares` the values run from 0 to 1, on a scale of one colour.
     """
-    data = table.assign(unit=style.unit_names(table))
+    data = table.assign(unit=unit_names(table))
     estimated = "exact" in data and not data["exact"].all()
     if estimated:
         data["basis"] = _basis(data)
@@ -91,7 +92,7 @@ def head_maps(
 def neuron_grid(table: pd.DataFrame) -> Chart:
     """One neuron's activation at the last token, for every A and B."""
     example = f"one prompt a cell, such as “{table['prompt'].iloc[0]}”"
-    title = style.heading(f"{style.unit_names(table).iloc[0]} over A × B", example)
+    title = style.heading(f"{unit_names(table).iloc[0]} over A × B", example)
     return (
         alt.Chart(
             table[["a", "b", "prompt", "activation"]], title=title, width=alt.Step(23), height=alt.Step(23)

@@ -4,8 +4,9 @@ import pandas as pd
 
 from lesion.core.charts import circuit as drawing
 from lesion.core.charts import contrasts, maps, plots, published, tokens
-from lesion.core.charts.figure import Figure, View, collector, of_first, strongest
-from lesion.core.charts.style import Chart, unit_names
+from lesion.core.charts.figure import Figure, View, collector, of_first
+from lesion.core.charts.style import Chart
+from lesion.core.studies.sentences import largest_rows, unit_names
 from lesion.core.studies.tables import labelled
 
 FIGURES: dict[str, Figure] = {}
@@ -38,7 +39,7 @@ def heads(view: View) -> Chart:
 def strongest_heads(view: View) -> Chart:
     """The heads with the largest path-patching effects, of either sign. They were picked on these samples,
     and their intervals do not allow for that."""
-    rows = strongest(view["heads"], "effect", 12)
+    rows = largest_rows(view["heads"], "effect", 12)
     return plots.dots(rows, "effect", "unit", "The strongest heads", view.measure, view.form, off=view.off)
 
 
@@ -46,7 +47,7 @@ def strongest_heads(view: View) -> Chart:
 def heads_by_template(view: View) -> Chart:
     """The path-patching effects of the two strongest heads, within each template that has samples. Samples of
     one template are not independent, so an effect should hold in many."""
-    table, top = view["heads_by_template"], strongest(view["heads"], "effect", 2)["unit"]
+    table, top = view["heads_by_template"], largest_rows(view["heads"], "effect", 2)["unit"]
     rows = table.assign(unit=unit_names(table)).query("unit in @top", local_dict={"top": list(top)})
     rows = rows.sort_values("template", kind="stable")
     return plots.dots(
@@ -286,7 +287,7 @@ def mlps(view: View) -> Chart:
 def strongest_neurons(view: View) -> Chart:
     """The neurons with the largest path-patching effects, among the 32 that a gradient estimate ranked first
     and that were then patched exactly. Their intervals do not allow for that choice."""
-    rows = strongest(view["neurons"], "effect", 16)
+    rows = largest_rows(view["neurons"], "effect", 16)
     return plots.dots(rows, "effect", "unit", "The strongest neurons", view.measure, view.form, off=view.off)
 
 
@@ -447,7 +448,7 @@ def strongest_totals(view: View) -> Chart:
     and their intervals do not allow for that."""
     table = _totals(view, "head")
     named = table[table["position"] != "all"]
-    rows = strongest(named if named["exact"].any() else table, "effect", 14)
+    rows = largest_rows(named if named["exact"].any() else table, "effect", 14)
     rows = rows.assign(place=rows["unit"] + " at " + rows["position"])
     return plots.dots(
         rows, "effect", "place", "The strongest heads, by position", view.measure, view.form, off=view.off

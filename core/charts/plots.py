@@ -118,6 +118,7 @@ def curves(
     *,
     meaning: str | None = None,
     draws: pd.DataFrame | None = None,
+    log: bool = False,
 ) -> Chart:
     """Lines with their intervals as bands. `meaning` and `draws` are as for `dots`."""
     labels = [name for name in (colour, meaning) if name]
@@ -126,8 +127,11 @@ def curves(
     data = table[columns]
     whole = pd.api.types.is_integer_dtype(data[x])
     axis = alt.Axis(tickMinStep=1, format="d") if whole else alt.Axis(format=".1f", tickCount=6)
+    scale = alt.Scale(nice=x == "depth", type="log" if log else "linear")
+    if log:
+        axis = alt.Axis(format=",d", values=[m * 10**power for power in range(8) for m in (1, 3)])
     place = {
-        "x": alt.X(f"{x}:Q", title=axes[0], axis=axis, scale=alt.Scale(nice=x == "depth")),
+        "x": alt.X(f"{x}:Q", title=axes[0], axis=axis, scale=scale),
         "color": _tint(data, colour, meaning),
     }
     base, height = alt.Chart(data).encode(**place), alt.Y(f"{y}:Q", title=axes[1], axis=alt.Axis(format=form))

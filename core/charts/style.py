@@ -84,17 +84,6 @@ def tooltips(
     ]
 
 
-def unit_names(table: pd.DataFrame) -> pd.Series:
-    """Each row's unit as users write it."""
-    layers = table["layer"].astype(str)
-    if "kind" in table:
-        names = table["kind"].map({"head": "", "neuron": "n", "mlp": "m"}) + layers
-        return names.where(table["kind"] == "mlp", names + "." + table["index"].astype(str))
-    if "neuron" in table:
-        return "n" + layers + "." + table["neuron"].astype(str)
-    return layers + "." + table["head"].astype(str) if "head" in table else "m" + layers
-
-
 def picker() -> alt.Parameter:
     return alt.selection_point(name=PICK, fields=["unit"], toggle=False)
 

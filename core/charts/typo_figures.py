@@ -3,8 +3,9 @@
 import pandas as pd
 
 from lesion.core.charts import contrasts, maps, plots, published, tokens
-from lesion.core.charts.figure import Figure, View, collector, of_first, strongest
-from lesion.core.charts.style import Chart, unit_names
+from lesion.core.charts.figure import Figure, View, collector, of_first
+from lesion.core.charts.style import Chart
+from lesion.core.studies.sentences import largest_rows, unit_names
 from lesion.core.studies.tables import labelled
 
 FIGURES: dict[str, Figure] = {}
@@ -75,7 +76,7 @@ def strongest_heads(view: View) -> Chart:
     """The heads with the largest |Δ|: the change, with a typo, of how far their attention is from uniform.
     They were picked on these samples, and their intervals do not allow for that."""
     return plots.dots(
-        strongest(view["heads"], "delta", 10),
+        largest_rows(view["heads"], "delta", 10),
         "delta",
         "unit",
         "The strongest typo heads",

@@ -65,7 +65,7 @@ def named_positions(
     last = [range(len(ids) - 1, len(ids)) for ids in (pair.prompt, pair.counterfactual)]
     stretches: list[_Stretch] = []
     between, done, other_done = "start", 0, 0
-    for name, ours, theirs in [*marked, ("last", *last)]:
+    for name, ours, theirs in [*marked, ("last", last[0], last[1])]:
         stretches.append((between, range(done, ours.start), range(other_done, theirs.start)))
         # Two slots can share a token, which goes to the first.
         stretches.append(

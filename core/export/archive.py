@@ -12,7 +12,6 @@ import pyarrow.parquet as pq
 
 from lesion.core.charts.catalogue import figures
 from lesion.core.errors import LesionError, first_line
-from lesion.core.findings import finding
 from lesion.core.runs.damage import damaged_files, require_whole
 from lesion.core.runs.files import (
     atomic,
@@ -34,6 +33,7 @@ from lesion.core.runs.run import (
     stage_versions,
 )
 from lesion.core.runs.store import Store
+from lesion.core.studies.registry import findings
 from lesion.core.studies.settings import from_record
 
 MAX_BYTES = 2_000_000_000  # packed or unpacked
@@ -120,8 +120,7 @@ def _verify(folder: Path) -> Run:
     for name in run:
         run[name]
     figures(run)
-    for stage in record["stages"]:
-        finding(stage, run, record["settings"])
+    findings(run)
     return run
 
 

@@ -1,7 +1,20 @@
 """A methods paragraph, written from a run's settings and from the stages that it has."""
 
 from lesion.core.runs.run import Run
+from lesion.core.studies.matching import outdated
 from lesion.core.studies.registry import methods_sentences
+from lesion.core.studies.stage import NARROW_INTERVALS
+
+_INTERVALS = (
+    "Unless said otherwise, intervals are at 95%: Wilson's for accuracies, and for means and effects a t interval "
+    "corrected for skew, over independent samples. That of a random control also allows for its draws."
+)
+_OLD_INTERVALS = (
+    "Intervals are at 95%: Wilson's for accuracies, and a paired bootstrap of 2,000 resamples for effects."
+)
+_TESTS = (
+    "A set's p is (1 + the random sets that did at least as much) / (1 + all of them), on the same samples."
+)
 
 
 def methods_paragraph(run: Run) -> str:
@@ -12,6 +25,7 @@ def methods_paragraph(run: Run) -> str:
             f"We studied {model['name']} (revision {model['revision'][:10]}) in {model['precision']}, with Lesion "
             f"{record['versions']['lesion']} and seed {record['settings']['seed']}.",
             *methods_sentences(run),
-            "Intervals are at 95%: Wilson's for accuracies, and a paired bootstrap of 2,000 resamples for effects.",
+            _OLD_INTERVALS if NARROW_INTERVALS in outdated(run) else _INTERVALS,
+            *([_TESTS] if any(name.endswith("_tests") for name in run) else []),
         ]
     )

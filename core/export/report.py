@@ -8,9 +8,10 @@ from lesion.core.charts.catalogue import captions, catalogue, figures
 from lesion.core.data.cells import visible
 from lesion.core.export.formats import svg_or_notice
 from lesion.core.export.methods import methods_paragraph
-from lesion.core.findings import finding
 from lesion.core.runs.damage import require_whole
 from lesion.core.runs.run import Run, stage_tables
+from lesion.core.studies.matching import outdated
+from lesion.core.studies.registry import findings
 
 _STYLE = """
 body { font: 16px/1.55 system-ui, sans-serif; max-width: 54rem; margin: 2rem auto; padding: 0 1rem;
@@ -26,9 +27,11 @@ def report(run: Run, svg: Callable[[str], bytes] | None = None) -> str:
         require_whole(run)
     record, charts, listed, captioned = run.record, figures(run), catalogue(run.study), captions(run)
     parts = [f"<h1>{escape(run.title)}</h1>", "<h2>Methods</h2>", f"<p>{escape(methods_paragraph(run))}</p>"]
+    parts += [f'<p class="note">{escape(lack)}</p>' for lack in outdated(run)]
+    said = findings(run)
     for stage, tables in stage_tables(run).items():
         parts.append(f"<h2>{escape(stage)}</h2>")
-        if sentence := finding(stage, run, record["settings"]):
+        if sentence := said.get(stage):
             parts.append(f"<p><b>{escape(sentence)}</b></p>")
         parts += [f'<p class="note">{escape(note)}</p>' for note in record["notes"].get(stage, [])]
         if "dropped" in tables:

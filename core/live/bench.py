@@ -1,25 +1,31 @@
 """Trying ablations on a stored run's samples, as the user toggles them."""
 
 from collections.abc import Collection, Iterator, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 import pandas as pd
 
 from lesion.core.live.trials import Trial, inputs_of, where_of
 from lesion.core.methods import contrasts
+from lesion.core.methods.ablation import activation_sums
 from lesion.core.methods.controls import CONTROLS, rivals
-from lesion.core.model.answers import Query
+from lesion.core.methods.measuring import Measure
+from lesion.core.methods.metrics import METRICS
+from lesion.core.methods.replacing import mode_of, with_donor
+from lesion.core.model.answers import Pair, Query
 from lesion.core.model.model import Model
-from lesion.core.model.scoring import Baseline, Scores, score_under
+from lesion.core.model.scoring import Baseline, Means, Scores, score_under
 from lesion.core.model.tokens import Ids
-from lesion.core.model.units import Intervention, Unit
+from lesion.core.model.units import KINDS, Intervention, Unit
 from lesion.core.runs.run import Run
+from lesion.core.studies.pairs.packed import pair_of
 from lesion.core.studies.settings import from_record
 from lesion.core.studies.study import chunks
 from lesion.core.studies.tables import live_samples
 
 CONDITIONS = ("intact", "ablated", "control")
+_PARTS = ("prompt", "counterfactual", "answer")
 
 
 def ids_of(cell: Collection[int]) -> Ids:
@@ -34,19 +40,58 @@ class Bench:
         self._inputs, self._where = inputs_of(self._settings), where_of(self._settings)
         self._samples = [row for _, row in live_samples(run["samples"]).iterrows()]
         self._groups = [ids_of(row[f"{self._inputs[0]}_ids"]) for row in self._samples]
-        self._means = {}
-        if "means" in run:
-            self._means = {
-                str(kind): np.stack(list(rows["values"])) for kind, rows in run["means"].groupby("kind")
-            }
+        self._run, self._mode = run, mode_of(run.study, self._settings.ablation)
+        self._pairs = [] if run.study == "typos" else self._stored_pairs()
         self._kept: dict[tuple[Query, ...], Baseline] = {}
-        self._shown = lru_cache(maxsize=2)(lambda query: self._baseline([query]))
+        self._shown = lru_cache(maxsize=4)(lambda query: self._baseline([query]))
 
-    def _query(self, row: pd.Series, name: str) -> Query:
-        return Query(ids_of(row[f"{name}_ids"]), ids_of(row["answer_ids"]), whole_word=name != "prompt")
+    def _stored_pairs(self) -> list[Pair]:
+        if "targets" in self._run:
+            return [pair_of(row) for _, row in live_samples(self._run["targets"]).iterrows()]
+        ids = [[ids_of(row[f"{part}_ids"]) for part in _PARTS] for row in self._samples]
+        return [Pair(prompt, counterfactual, answer) for prompt, counterfactual, answer in ids]
+
+    @cached_property
+    def _donors(self) -> list[Ids]:
+        finding = self._run["samples"].query("role == 'identify'")
+        return list(map(ids_of, finding["counterfactual_ids" if self._pairs else "clean_ids"]))
+
+    @cached_property
+    def _means(self) -> Means:
+        if self._mode != "mean":
+            return {}
+        if "means" in self._run:
+            return {
+                str(kind): np.stack(list(rows["values"])) for kind, rows in self._run["means"].groupby("kind")
+            }
+        sums = activation_sums(self.model, self._donors, self._where)
+        return {kind: (sums[kind] / sums["count"]).astype(np.float32) for kind in KINDS}
+
+    def _query(self, number: int, name: str) -> Query:
+        if self._pairs:
+            pair = self._pairs[number]
+            query, donor = pair.query, pair.counterfactual[: -pair.shared or None]
+        else:
+            row, donor = self._samples[number], self._donors[number % len(self._donors)]
+            query = Query(ids_of(row[f"{name}_ids"]), ids_of(row["answer_ids"]), whole_word=True)
+        return with_donor(query, donor, self._where) if self._mode == "resample" else query
 
     def _baseline(self, queries: list[Query]) -> Baseline:
-        return Baseline(self.model, queries, [Intervention(where=self._where)], self._means)
+        every_kind = frozenset(Unit(kind, 0) for kind in KINDS)
+        like = [Intervention(where=self._where), Intervention(every_kind, self._mode, self._where)]
+        return Baseline(self.model, queries, like, self._means)
+
+    def _metric(self, number: int, conditions: Sequence[Intervention], logprobs: np.ndarray) -> list[float]:
+        """The run's metric on one pair under each condition; NaN where the stored run cannot give it."""
+        metric, pair = METRICS.get(getattr(self._settings, "metric", "")), self._pairs[number : number + 1]
+        if not metric or not pair or (metric.needs == "wrong answer" and pair[0].wrong is None):
+            return [np.nan] * len(conditions)
+        if metric.whole:
+            return logprobs.tolist()
+        baseline, measure = self._shown(self._query(number, "prompt")), Measure(self.model, pair, metric)
+        finals = [baseline.finals([(made, 0)])[pair[0].shared, None] for made in conditions]
+        measure.anchor(finals[0], finals[0])
+        return [float(measure(final)) for final in finals]
 
     def _doing(self, trial: Trial, sets: Sequence[frozenset[Unit]]) -> list[Intervention]:
         return [trial.intervention(units, self._settings, self.model.shape) for units in sets]
@@ -57,9 +102,11 @@ class Bench:
 
     def preview(self, number: int, name: str, trial: Trial) -> pd.DataFrame:
         """One sample's five likeliest tokens and its answer's probability, ahead of any waiting job."""
-        query = self._query(self._samples[number], name)
+        query, conditions = self._query(number, name), self._conditions(trial)
         with self.model.turn(urgent=True):
-            scores = self._shown(query).under(self._conditions(trial))
+            scores = self._shown(query).under(conditions)
+            plain = getattr(self._settings, "metric", "logit") == "logit"  # the panel has no row for that
+            metric = [np.nan] * 3 if plain else self._metric(number, conditions, scores.logprob[:, 0])
         beginnings = {answer[0] for answer in (query.answer, *query.also)}
         return pd.DataFrame(
             {
@@ -68,6 +115,7 @@ class Bench:
                 "probability": float(share),
                 "begins_answer": token in beginnings,
                 "answer_probability": float(np.exp(scores.logprob[n, 0])),
+                "metric": metric[n],
             }
             for n, condition in enumerate(CONDITIONS)
             for token, share in zip(scores.top[n, 0], scores.top_probability[n, 0], strict=True)
@@ -86,7 +134,7 @@ class Bench:
     ) -> Iterator[dict[str, np.ndarray]]:
         """Each measure as samples × inputs × interventions, over more of the samples each time."""
         correct, logprob = [], []
-        for rows in chunks(self._samples, 4 if self._where == "all" else 16):
+        for rows in chunks(range(len(self._samples)), 4 if self._where == "all" else 16):
             scores = self._scores([self._query(row, name) for row in rows for name in names], interventions)
             correct.append(scores.correct.T.reshape(len(rows), len(names), -1))
             logprob.append(scores.logprob.T.reshape(len(rows), len(names), -1))

@@ -1,12 +1,14 @@
 """Tables about one prompt, or one pair, typed by hand. Nothing here is stored."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
+from itertools import zip_longest
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from lesion.core.data.pairs import tokenise_pair
-from lesion.core.data.spacing import spaced
+from lesion.core.data.spacing import ending_space
 from lesion.core.data.typos import Span, TypoInputs
 from lesion.core.errors import LesionError
 from lesion.core.methods import prompting
@@ -15,7 +17,7 @@ from lesion.core.methods.deltas import delta_sums
 from lesion.core.methods.effects import effect_table, unit_columns
 from lesion.core.methods.patching import patch_to_logits
 from lesion.core.methods.stats import Bootstrap
-from lesion.core.model.answers import Query, cut, shared_length
+from lesion.core.model.answers import Pair, shared_length
 from lesion.core.model.model import Model
 from lesion.core.model.scoring import score_under
 from lesion.core.model.units import Intervention, Kind, Unit
@@ -24,82 +26,121 @@ from lesion.core.studies.typos.deltas import attention_table
 _LONGEST_MAP = 100  # tokens; a longer prompt's map cannot be read
 
 
-def next_tokens(
-    model: Model, prompt: str, answer: str, units: Sequence[Unit], factor: float
-) -> tuple[pd.DataFrame, float | None]:
-    """The likeliest tokens, and the whole answer's probability if there is one."""
-    table = prompting.likeliest(
-        model, prompting.next_probabilities(model, model.tokens.encode(prompt), units, factor), 8
-    )
-    table = pd.DataFrame(
-        {"token": model.tokens.labels(tuple(table["id"])), "probability": table["probability"]}
-    )
-    if not answer:
-        return table, None
-    query = Query(*cut(model.tokens, prompt, spaced(prompt, answer))[:2])
-    scores = score_under(model, [query], [Intervention(frozenset(units), "scale", "all", factor)])
-    return table, float(np.exp(scores.logprob[0, 0]))
+class Prediction(NamedTuple):
+    """The prompt's tokens as they were run, and for each condition the likeliest next and the answer's probability."""
+
+    prompt: list[str]
+    answer: list[str]
+    note: str | None
+    tables: list[pd.DataFrame]
+    probabilities: list[float]
 
 
-def continuation(model: Model, prompt: str, units: Sequence[Unit], factor: float) -> list[str]:
-    return model.tokens.labels(prompting.continuation(model, model.tokens.encode(prompt), 6, units, factor))
+class Playground:
+    """A model, one way to make a prompt of a text, and some units that are multiplied by `factor` everywhere."""
 
+    def __init__(
+        self,
+        model: Model,
+        framing: tuple[bool, str | None, bool],
+        units: Collection[Unit] = (),
+        factor: float = 0.0,
+    ) -> None:
+        self.model, self.tokens, self.factor = model, model.tokens.framed(*framing), factor
+        self.units = frozenset(units)
+        self._conditions = [frozenset[Unit](), self.units] if units else [self.units]
 
-def lens(model: Model, prompt: str, units: Sequence[Unit], factor: float) -> pd.DataFrame:
-    return prompting.logit_lens(model, model.tokens.encode(prompt), units, factor)
+    def _pair(self, prompt: str, other: str, answer: str) -> Pair:
+        try:
+            return tokenise_pair(self.tokens, self.model.shape.context, (prompt, other, answer, ""), True)[0]
+        except LesionError as error:
+            raise LesionError(f"This cannot be asked: {error}.") from error
 
-
-def attention(
-    model: Model, prompts: Mapping[str, str], head: Unit
-) -> tuple[pd.DataFrame, dict[str, list[str]]]:
-    rows = {name: model.tokens.encode(text) for name, text in prompts.items()}
-    if max(map(len, rows.values())) > _LONGEST_MAP:
-        raise LesionError(f"An attention map can show {_LONGEST_MAP} tokens. Shorten the prompt.")
-    table = attention_table(attention_maps(model, list(rows.values()), [head]), [head], list(rows))
-    return table, {name: model.tokens.labels(ids) for name, ids in rows.items()}
-
-
-def activations(
-    model: Model, prompts: Mapping[str, str], neuron: Unit
-) -> dict[str, tuple[list[str], np.ndarray]]:
-    rows = {name: model.tokens.encode(text) for name, text in prompts.items()}
-    return {
-        name: (model.tokens.labels(ids), neuron_activations(model, [ids], [neuron])["activation"][:, 0])
-        for name, ids in rows.items()
-    }
-
-
-def patching(model: Model, prompt: str, counterfactual: str, answer: str) -> pd.DataFrame:
-    patched = patch_to_logits(
-        model, [tokenise_pair(model.card, (prompt, counterfactual, answer, ""), True)[0]]
-    )
-    return effect_table(
-        unit_columns(model.shape, "head"), patched["senders"], patched, "logit", Bootstrap(1, 0)
-    )
-
-
-def changes(model: Model, prompt: str, other: str) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
-    """What differs between two prompts: their predictions, each head's focus, and the neurons that rise most."""
-    first, second = model.tokens.encode(prompt), model.tokens.encode(other)
-    start = shared_length(first, second)
-    tail = shared_length(first[start:][::-1], second[start:][::-1])
-    inputs = TypoInputs(
-        first, second, second, (), (Span(start, len(first) - tail, start, len(second) - tail),)
-    )
-    sums = delta_sums(model, [inputs])
-
-    def moved(kind: Kind) -> pd.DataFrame:
-        return unit_columns(model.shape, kind).assign(
-            first=sums[kind][0], second=sums[kind][1], change=sums[kind][1] - sums[kind][0]
+    def _likeliest(self, ids: tuple[int, ...], units: Collection[Unit], count: int) -> pd.DataFrame:
+        table = prompting.likeliest(
+            self.model, prompting.next_probabilities(self.model, ids, units, self.factor), count
+        )
+        return pd.DataFrame(
+            {"token": list(map(self.tokens.label, table["id"])), "probability": table["probability"]}
         )
 
-    both = f"first: {prompt}\nsecond: {other}"
-    predictions = [
-        next_tokens(model, text, "", (), 0)[0][:5].assign(when=name, rank=range(1, 6), prompt=both)
-        for name, text in (("first prompt", prompt), ("second prompt", other))
-    ]
-    return (
-        pd.concat(predictions),
-        moved("head").assign(low=np.nan, high=np.nan, n=1),
-        moved("neuron").nlargest(10, "change"),
-    )
+    def next_tokens(self, prompt: str, answer: str) -> Prediction:
+        """With an answer, the prompt is cut as it is before that answer, for the tables and the probability alike."""
+        ids, note = self.tokens.encode_prompt(prompt), ending_space(self.tokens, prompt)
+        labels, probabilities = [], []
+        if answer and prompt:
+            query = self._pair(prompt, prompt, answer).query
+            if note:
+                moved = "The prompt ends in a space, which this tokenizer joins to the answer's first token."
+                note = moved if query.prompt != ids else None
+            ids, labels = query.prompt, self.tokens.labels(query.answer)
+            changes = [Intervention(units, "scale", "all", self.factor) for units in self._conditions]
+            probabilities = np.exp(score_under(self.model, [query], changes).logprob[:, 0]).tolist()
+        tables = [self._likeliest(ids, units, 8) for units in self._conditions]
+        return Prediction(self.tokens.labels(ids), labels, note, tables, probabilities)
+
+    def replies(self, prompt: str, length: int) -> Iterator[list[tuple[str, bool]]]:
+        """For each condition its reply so far and whether that has ended, a token further each time."""
+        ids, endings = self.tokens.encode_prompt(prompt), self.tokens.endings
+        streams = [
+            prompting.continuation(self.model, ids, length, units, self.factor) for units in self._conditions
+        ]
+        said: list[list[int]] = [[] for _ in streams]
+        for step in zip_longest(*streams):
+            for reply, token in zip(said, step, strict=True):
+                reply += [] if token is None else [token]
+            yield [
+                (self.tokens.decode(tuple(t for t in reply if t not in endings)), reply[-1] in endings)
+                for reply in said
+            ]
+
+    def lens(self, prompt: str) -> pd.DataFrame:
+        return prompting.logit_lens(self.model, self.tokens.encode_prompt(prompt), self.units, self.factor)
+
+    def attention(self, prompts: Mapping[str, str], head: Unit) -> tuple[pd.DataFrame, dict[str, list[str]]]:
+        rows = {name: self.tokens.encode_prompt(text) for name, text in prompts.items()}
+        if max(map(len, rows.values())) > _LONGEST_MAP:
+            raise LesionError(f"An attention map can show {_LONGEST_MAP} tokens. Shorten the prompt.")
+        table = attention_table(attention_maps(self.model, list(rows.values()), [head]), [head], list(rows))
+        return table, {name: self.tokens.labels(ids) for name, ids in rows.items()}
+
+    def activations(
+        self, prompts: Mapping[str, str], neuron: Unit
+    ) -> dict[str, tuple[list[str], np.ndarray]]:
+        rows = {name: self.tokens.encode_prompt(text) for name, text in prompts.items()}
+        return {
+            name: (
+                self.tokens.labels(ids),
+                neuron_activations(self.model, [ids], [neuron])["activation"][:, 0],
+            )
+            for name, ids in rows.items()
+        }
+
+    def patching(self, prompt: str, counterfactual: str, answer: str) -> pd.DataFrame:
+        patched = patch_to_logits(self.model, [self._pair(prompt, counterfactual, answer)])
+        return effect_table(
+            unit_columns(self.model.shape, "head"), patched["senders"], patched, "logit", Bootstrap(1, 0)
+        )
+
+    def changes(self, prompt: str, other: str) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
+        """What differs between two prompts: their predictions, each head's focus, and the neurons that rise most."""
+        first, second = self.tokens.encode_prompt(prompt), self.tokens.encode_prompt(other)
+        start = shared_length(first, second)
+        tail = shared_length(first[start:][::-1], second[start:][::-1])
+        inputs = TypoInputs(
+            first, second, second, (), (Span(start, len(first) - tail, start, len(second) - tail),)
+        )
+        sums = delta_sums(self.model, [inputs])
+
+        def moved(kind: Kind) -> pd.DataFrame:
+            return unit_columns(self.model.shape, kind).assign(
+                first=sums[kind][0], second=sums[kind][1], change=sums[kind][1] - sums[kind][0]
+            )
+
+        both = f"first: {prompt}\nsecond: {other}"
+        predictions = [
+            self._likeliest(ids, (), 5).assign(when=name, rank=range(1, 6), prompt=both)
+            for name, ids in (("first prompt", first), ("second prompt", second))
+        ]
+        heads = moved("head").assign(low=np.nan, high=np.nan, n=1)
+        return pd.concat(predictions), heads, moved("neuron").nlargest(10, "change")

@@ -5,11 +5,10 @@ import shlex
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lesion.core.data.layouts import PAIRS, WORDS
+from lesion.core.data.layouts import PAIRS, PROMPTS, WORDS
 from lesion.core.model.spec import DEFAULT_MODEL, ModelSpec
+from lesion.core.studies.registry import STUDIES
 from lesion.core.studies.settings import Settings
-
-_COMMANDS = {"pairs": "patch"}
 
 
 class File(NamedTuple):
@@ -19,17 +18,18 @@ class File(NamedTuple):
 
 def data_file(settings: Settings) -> File | None:
     """The user's own rows, as the file that the command and the Python read."""
-    rows = getattr(settings, "rows", ())
+    prompts = getattr(settings, "prompts", ())
+    rows = prompts or getattr(settings, "rows", ())
     if not rows or getattr(settings, "task", None):
         return None
-    layout = WORDS if settings.study == "typos" else PAIRS
+    layout = PROMPTS if prompts else WORDS if settings.study == "typos" else PAIRS
     records = [dict(zip(layout.columns, row, strict=True)) for row in rows]
     return File(f"{layout.name}.json", json.dumps(records, indent=1, ensure_ascii=False).encode())
 
 
 def _common(settings: Settings, spec: ModelSpec) -> dict[str, Any]:
     """The arguments that are not settings, where they are not at their defaults."""
-    given = {
+    given: dict[str, Any] = {
         "model": spec.name if spec.name != DEFAULT_MODEL else None,
         "revision": spec.revision,
         "precision": spec.precision if spec.precision != "auto" else None,
@@ -37,6 +37,7 @@ def _common(settings: Settings, spec: ModelSpec) -> dict[str, Any]:
     }
     if task := getattr(settings, "task", None):
         given |= {"task": task, "samples": len(getattr(settings, "rows", ()))}
+    given["graph"] = "graph.json" if getattr(settings, "graph", "") else None
     return {name: value for name, value in given.items() if value is not None}
 
 
@@ -47,7 +48,7 @@ def _changed(settings: Settings) -> dict[str, Any]:
 
 
 def command(settings: Settings, spec: ModelSpec, stages: Sequence[str]) -> str:
-    words = ["lesion", _COMMANDS.get(settings.study, settings.study)]
+    words = ["lesion", STUDIES[settings.study].command]
     if file := data_file(settings):
         words += ["--words", file.name] if settings.study == "typos" else [file.name]
     for name, value in _common(settings, spec).items():

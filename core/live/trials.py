@@ -6,15 +6,12 @@ import pandas as pd
 
 from lesion.core.methods.contrasts import FULL_DRAWS
 from lesion.core.methods.controls import Control, rivals
-from lesion.core.model.units import Intervention, Mode, Shape, Unit, Where
+from lesion.core.methods.replacing import mode_of
+from lesion.core.model.units import Intervention, Shape, Unit, Where
 from lesion.core.seeds import rng
 from lesion.core.studies.settings import Settings
 
 _GIVEN = {"mean": "set to the mean", "resample": "resampled", "zero": "zeroed"}
-
-
-def mode_of(settings: Settings) -> Mode:
-    return settings.ablation or ("zero" if settings.study == "typos" else "mean")
 
 
 def where_of(settings: Settings) -> Where:
@@ -40,7 +37,11 @@ class Trial:
         return self.only != (self.factor is not None and self.factor > 1)
 
     def given(self, settings: Settings) -> str:
-        return _GIVEN[mode_of(settings)] if self.factor is None else f"scaled by {self.factor:g}"
+        return (
+            _GIVEN[mode_of(settings.study, settings.ablation)]
+            if self.factor is None
+            else f"scaled by {self.factor:g}"
+        )
 
     def control(self, shape: Shape, seed: int) -> tuple[Control, frozenset[Unit]]:
         """One other set from the same layers or, if they have none, from anywhere. Of everything, that again."""
@@ -51,13 +52,9 @@ class Trial:
 
     def intervention(self, units: frozenset[Unit], settings: Settings, shape: Shape) -> Intervention:
         """What is done to these units, which are the trial's own or a control's."""
-        if self.only:
-            units = (
-                frozenset(unit for kind in {unit.kind for unit in units} for unit in shape.units(kind))
-                - units
-            )
+        units = shape.others(units) if self.only else units
         if self.factor is None:
-            return Intervention(units, mode_of(settings), where_of(settings))
+            return Intervention(units, mode_of(settings.study, settings.ablation), where_of(settings))
         return Intervention(units, "scale", where_of(settings), self.factor)
 
 

@@ -1,29 +1,37 @@
 """One prompt at a time: its next tokens, a continuation and the logit lens, with units zeroed or scaled."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from functools import partial
 
 import pandas as pd
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from lesion.core.errors import LesionError
 from lesion.core.model import edits
 from lesion.core.model.attention import Place, Tap
 from lesion.core.model.batches import everywhere
-from lesion.core.model.model import Model
+from lesion.core.model.model import Model, remember
 from lesion.core.model.packing import Row, pack
 from lesion.core.model.tokens import Ids
 from lesion.core.model.units import Unit
 
 
 def _last_state(
-    model: Model, ids: Ids, units: Collection[Unit], factor: float, taps: dict[Place, Tap]
+    model: Model,
+    ids: Ids,
+    units: Collection[Unit],
+    factor: float,
+    taps: dict[Place, Tap],
+    cache: dict[Place, Tensor] | None = None,
 ) -> Tensor:
     if not ids:
         raise LesionError("The prompt is empty. Type some text for the model to continue.")
     model.shape.require(units)
     scaling = edits.taps(edits.of_units(model.shape, units, keep=factor))
-    return model.run(pack([Row(ids)]), taps | scaling)[-1]
+    past = len(cache["k", 0]) if cache else 0
+    return model.run(pack([Row(ids, tuple(range(past)))], past), taps | scaling, cache=cache)[-1]
 
 
 def next_probabilities(model: Model, ids: Ids, units: Collection[Unit] = (), factor: float = 0.0) -> Tensor:
@@ -40,12 +48,33 @@ def likeliest(model: Model, probabilities: Tensor, count: int) -> pd.DataFrame:
 
 def continuation(
     model: Model, ids: Ids, length: int, units: Collection[Unit] = (), factor: float = 0.0
-) -> Ids:
-    """The greedy choice, `length` times over or until the context is full."""
-    grown = ids
+) -> Iterator[int]:
+    """The greedy choices, up to one that ends a reply, `length` of them, or a full context.
+
+    Each token runs once: the keys and values of those before it are kept.
+    """
+    cache: dict[Place, Tensor] = {}
+    done, places = 0, everywhere(model, "k", "v")
     for _ in range(min(length, model.shape.context - len(ids) + 1)):
-        grown += (int(next_probabilities(model, grown, units, factor).argmax()),)
-    return grown[len(ids) :]
+        new: dict[Place, Tensor] = {}
+        with model.turn():
+            taps: dict[Place, Tap] = {place: partial(remember, new, place) for place in places}
+            token = int(model.logits(_last_state(model, ids, units, factor, taps, cache)).argmax())
+            cache = {place: torch.cat([cache[place], new[place]]) if done else new[place] for place in places}
+        yield token
+        if token in model.tokens.endings:
+            return
+        done, ids = done + len(ids), (token,)
+
+
+def activations(model: Model, ids: Ids, site: str) -> Float[Tensor, "layers tokens ..."]:
+    """One site's values in the intact model. An attention map is tokens × heads × tokens."""
+    kept: dict[Place, Tensor] = {}
+    with model.turn():
+        _last_state(
+            model, ids, (), 0, {place: partial(remember, kept, place) for place in everywhere(model, site)}
+        )
+    return torch.stack([kept[place].float().cpu() for place in everywhere(model, site)])
 
 
 def logit_lens(

@@ -135,7 +135,8 @@ class Squeeze:
 @contextmanager
 def true_float32(device: torch.device) -> Iterator[None]:
     """Suspend the caller's TF32 and autocast, which would round float32 products to three digits or fewer."""
-    matmul: Any = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul
+    backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    matmul = backend.matmul
     before = matmul.fp32_precision
     matmul.fp32_precision = "ieee"
     try:

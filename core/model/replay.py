@@ -64,7 +64,8 @@ class Replay:
                 state = torch.cat([state, resid.expand(len(joining), -1, -1)])
 
             count = len(resid)
-            in_mlp, in_z = [], []
+            in_mlp: list[Edit] = []
+            in_z: list[Edit] = []
             for row, sender in enumerate(joining):
                 if sender:
                     first = row if sender.kind == "head" else earlier + row

@@ -182,6 +182,10 @@ class Baseline:
         return Scores.join([self._branches.merged(row)[None] for row in rows])
 
     def _run(self, branches: Sequence[tuple[Intervention, int]]) -> Scores:
+        return judge(self.model, [self.queries[n] for _, n in branches], self.finals(branches))
+
+    def finals(self, branches: Sequence[tuple[Intervention, int]]) -> Float[Tensor, "positions hidden"]:
+        """For each intervention and row of `queries`, the final states from the prompt's last token on."""
         trace, rows = self._trace, []
         numbers = {i: n for n, i in enumerate(dict.fromkeys(i for i, _ in branches))}
         for intervention, n in branches:
@@ -213,7 +217,7 @@ class Baseline:
         final = self.model.run(tree, taps, cache=trace.cache, resume=(layer, trace["resid", layer][slots]))
         queries = [self.queries[n] for _, n in branches]
         scored = tree.nodes([len(q.prompt) - 1 - len(row.past) for q, row in zip(queries, rows, strict=True)])
-        return judge(self.model, queries, final[scored.to(final.device)])
+        return final[scored.to(final.device)]
 
     def _edits(self, intervention: Intervention, sources: dict[int, int]) -> list[edits.Edit]:
         nodes, slots = torch.tensor(list(sources.items())).T

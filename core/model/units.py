@@ -1,7 +1,7 @@
 """Heads, neurons and MLPs, and interventions on them, as immutable values."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -105,6 +105,12 @@ class Shape:
 
     def units(self, kind: Kind) -> list[Unit]:
         return [self.unit(kind, flat) for flat in range(self.count(kind))]
+
+    def others(self, units: Collection[Unit]) -> frozenset[Unit]:
+        """Every other unit of these units' kinds."""
+        return frozenset(u for kind in {unit.kind for unit in units} for u in self.units(kind)).difference(
+            units
+        )
 
     def columns(self, unit: Unit) -> range:
         """Which columns the unit has in its layer's `z`, MLP activation or MLP output."""

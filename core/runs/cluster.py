@@ -42,14 +42,42 @@ class Worker:
         return self._model
 
 
+def _gpu_bytes(ray: Any, card: Card) -> int:
+    """The memory of one of the cluster's GPUs, asked of a node that has one; 0 if none is to be used."""
+    if card.device == "cpu" or not ray.cluster_resources().get("GPU"):
+        return 0
+    return int(ray.get(ray.remote(hardware.capacity).options(num_cpus=0, num_gpus=0.001).remote("cuda:0")))
+
+
+def placement(
+    card: Card, nodes: list[dict[str, Any]], workers: int | None, gpu_bytes: int
+) -> tuple[int, float]:
+    """How many actors to start, and how many GPUs each takes. One actor's GPUs are all on one node."""
+    alive = [node["Resources"] for node in nodes if node["Alive"]]
+    needs = f"{card.identity.name} needs about {card.memory / GB:.0f} GB in {card.identity.precision}"
+    remedy = f"Choose {hardware.smaller(card.identity.precision)}"
+    if not gpu_bytes:
+        return workers or len(alive), 0
+    gpus, each = [int(node.get("GPU", 0)) for node in alive], math.ceil(card.memory / gpu_bytes)
+    whole = sum(count // each for count in gpus)
+    if not whole:
+        raise LesionError(
+            f"{needs}, which is {each} of this cluster's GPUs, and no node has more than {max(gpus)}. {remedy}."
+        )
+    most = whole * max(1, int(gpu_bytes // card.memory))
+    if (count := workers or whole) > most:
+        raise LesionError(
+            f"{needs}, so this cluster's GPUs hold at most {most} workers. Ask for fewer. {remedy}."
+        )
+    return count, each if count <= whole else 1 / math.ceil(count / whole)
+
+
 class RayPool:
     def __init__(
         self, ray: Any, card: Card, workers: int | None, local: bool, wait: Callable[[], None]
     ) -> None:
         self._ray, self._wait = ray, wait
-        gpus = 0 if card.device == "cpu" else int(ray.cluster_resources().get("GPU", 0))
-        count = workers or gpus or sum(node["Alive"] for node in ray.nodes())
-        share = gpus and (gpus // count or 1 / math.ceil(count / gpus))  # whole GPUs, or equal parts of one
+        count, share = placement(card, ray.nodes(), workers, _gpu_bytes(ray, card))
         need = count * card.memory
         if local and need > (room := hardware.capacity(card.device)):
             raise LesionError(

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from lesion.core.errors import LesionError, MissingTable
 from lesion.core.model.spec import ModelSpec
 from lesion.core.model.units import Shape
-from lesion.core.runs.files import FORMAT, atomic, is_plain_name, read_versioned, remove
+from lesion.core.runs.files import FORMAT, atomic, is_plain_name, read_versioned
 
 Tables = Mapping[str, pd.DataFrame]
 MEND = "Run it again, which rebuilds only that, or import a good copy of the run."
@@ -151,15 +151,6 @@ def folder_of(run: Run) -> Path:
 def asked_stages(run: Run) -> Sequence[str] | None:
     """The stages that this view of a run is confined to, if it is."""
     return run._only
-
-
-def has_stage(folder: Path, stage: str) -> bool:
-    """Whether a stage is finished and whole. A damaged one is removed, to be made again from its shards."""
-    from lesion.core.runs.damage import damaged_in_stage
-
-    if (folder / stage).exists() and damaged_in_stage(folder / stage):
-        remove(folder / stage)
-    return (folder / stage).exists()
 
 
 def write_stage(folder: Path, stage: str, tables: Tables, **facts: Any) -> None:

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from itertools import chain, count
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import platformdirs
@@ -86,15 +85,6 @@ class Store:
         """Say which format this store has."""
         if not (self.root / "store.json").exists():
             write_json(self.root / "store.json", {"format": FORMAT})
-
-    def begin_run(self, record: dict[str, Any]) -> None:
-        """Write a run's record, unless a whole one is there."""
-        self.mark()
-        path = self.run_folder(record["id"]) / "run.json"
-        try:
-            json.loads(path.read_bytes())
-        except (OSError, ValueError):
-            write_json(path, {"format": FORMAT, **record})
 
     def runs(self) -> list[Run]:
         """Every run that can be read, newest first, and then the examples that come with Lesion."""

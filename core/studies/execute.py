@@ -120,6 +120,7 @@ def run_study(
         data = study.fingerprint()
         for name in names:
             kind.stages[name].check(study)
+        watcher.model_read(study.card, settings)
         record = _record(settings, spec, study.card, data)
         record["id"] = store.place_for(
             record["id"], {name: stage.version for name, stage in kind.stages.items()}

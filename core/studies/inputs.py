@@ -1,9 +1,11 @@
 """From the user's data and choices to a study's settings, in the same way for every interface."""
 
 from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
-from lesion.core.data import builtin, sources
+from lesion.core.data import builtin, graphs, sources
 from lesion.core.data.layouts import PAIRS, WORDS
 from lesion.core.data.rows import Rows
 from lesion.core.errors import LesionError
@@ -19,6 +21,14 @@ def _taken(given: dict[str, Any], *names: str) -> dict[str, Any]:
     return {name: given.pop(name) for name in names if name in given}
 
 
+def read_graph(given: dict[str, Any]) -> None:
+    """Put the contents of a `graph.json` in the place of its path."""
+    if (path := given.pop("graph", None)) is not None:
+        if not isinstance(path, str | PathLike):
+            raise LesionError(f"The setting graph is {path!r:.60}. It must be the path of a graph.json.")
+        given["graph"] = graphs.read(Path(path))
+
+
 def read_pairs(source: sources.Source | None, given: dict[str, Any]) -> Rows:
     """The rows of a source or of a built-in task. What `given` says of reading them is taken out of it."""
     reading, task = _taken(given, "samples", *READING), given.get("task")
@@ -31,9 +41,14 @@ def read_pairs(source: sources.Source | None, given: dict[str, Any]) -> Rows:
             raise LesionError(f"A built-in task has no file to read. Leave out {', '.join(reading)}.")
         given.setdefault("metric", builtin.find(task).metric)
         return builtin.find(task).rows(samples, seed)
+    assert source is not None
     metric = METRICS.get(str(given.get("metric")))
     layout = PAIRS.allowing("answer") if metric and metric.needs == "nothing" else PAIRS
     return sources.load(source, layout, seed=seed, **reading)
+
+
+def pair_data(found: Rows) -> dict[str, Any]:
+    return {"rows": found.rows, "lines": found.lines, "spans": found.spans, "reading": found.notes}
 
 
 def pair_settings(found: Rows, preset: str, stages: Sequence[str] | None, **given: Any) -> PairSettings:
@@ -43,8 +58,7 @@ def pair_settings(found: Rows, preset: str, stages: Sequence[str] | None, **give
     given.setdefault("hold_out", any(known[name].holds_out for name in named if name in known))
     if str(given.get("metric")).startswith(OWN):
         given["extras"] = [tuple(cells.items()) for cells in found.extras]
-    data = {"rows": found.rows, "lines": found.lines, "spans": found.spans, "reading": found.notes}
-    return PairSettings.preset(preset, **data | given)
+    return PairSettings.preset(preset, **pair_data(found) | given)
 
 
 def read_words(words: sources.Source | None, given: dict[str, Any]) -> Rows | None:
@@ -64,8 +78,9 @@ def read_words(words: sources.Source | None, given: dict[str, Any]) -> Rows | No
     return None
 
 
+def typo_data(found: Rows) -> dict[str, Any]:
+    return {"rows" if found.layout == WORDS else "prompts": found.rows, "reading": found.notes}
+
+
 def typo_settings(found: Rows | None, preset: str, **given: Any) -> TypoSettings:
-    data = (
-        {"rows" if found.layout == WORDS else "prompts": found.rows, "reading": found.notes} if found else {}
-    )
-    return TypoSettings.preset(preset, **data | given)
+    return TypoSettings.preset(preset, **(typo_data(found) if found else {}) | given)

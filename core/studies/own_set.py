@@ -22,7 +22,7 @@ def _change(study: Study[Any, Any]) -> Callable[[Collection[Unit]], Intervention
 def conditions(study: Study[Any, Any], labelled: bool = False) -> Conditions:
     """The intact model, the set, and its controls. `labelled` adds the typo tables' column `units`."""
     settings, made = study.settings, Conditions()
-    made.add(Intervention(), **({"units": "none"} if labelled else {}), choice="none")
+    made.add(Intervention(), 0, **({"units": "none"} if labelled else {}), choice="none")
     for choice, draw, units in with_controls(
         study.shape, parse_units(settings.units), settings.seed, settings.draws
     ):

@@ -6,7 +6,6 @@ manual all come from that field.
 
 from collections.abc import Mapping
 from functools import cache
-from importlib import import_module
 from os import PathLike
 from typing import Any, ClassVar, Literal, Self
 
@@ -130,19 +129,6 @@ class Settings(BaseModel):
 
         nearest = min(PRESETS, key=lambda preset: len(apart(preset)))
         return nearest, apart(nearest)
-
-    def all_stages(self) -> list[str]:
-        return list(import_module("lesion.core.studies.registry").all_stages(self))
-
-    def default_stages(self) -> list[str]:
-        return list(import_module("lesion.core.studies.registry").default_stages(self))
-
-    def chosen_stages(self, names: Any) -> list[str]:
-        return list(import_module("lesion.core.studies.registry").chosen_stages(self, names))
-
-    @property
-    def stages(self) -> list[str]:
-        return [name for name in self.all_stages()[1:] if name != "set"]
 
     @field_validator("*")
     @classmethod

@@ -55,7 +55,7 @@ class Stage:
     #: The setting that brings it, if it exists only with one. It then always runs, and others only if named.
     given: str | None = None
     #: Refuses what it cannot work on, before any stage runs and before the weights are loaded.
-    check: Callable[[Any], None] = lambda study: None
+    check: Callable[[Any], object] = lambda study: None
     #: Add a sentence whenever the tables change for the same arrays: what a run made until then lacks.
     #: It is shown by itself, so it names what it is about.
     changes: tuple[str, ...] = ()

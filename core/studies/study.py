@@ -125,8 +125,7 @@ class Study(Generic[S, Sampled]):
 
     def keep_only(self, units: Collection[Unit]) -> Intervention:
         """Ablate every other unit of these units' kinds."""
-        kinds = {unit.kind for unit in units}
-        return self.knock_out({unit for kind in kinds for unit in self.shape.units(kind)}.difference(units))
+        return self.knock_out(self.shape.others(units))
 
     def under(
         self,

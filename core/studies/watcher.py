@@ -1,8 +1,13 @@
 """How a running study reports, and how it is stopped."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from lesion.core.runs.run import Tables
+
+if TYPE_CHECKING:
+    from lesion.core.model.card import Card
+    from lesion.core.studies.settings import Settings
 
 
 class Watcher:
@@ -10,6 +15,9 @@ class Watcher:
 
     def checkpoint(self) -> None:
         """Called before every batch."""
+
+    def model_read(self, card: "Card", settings: "Settings") -> None:
+        """The tokenizer is known, and nothing has been computed."""
 
     def stage(self, name: str, number: int, total: int) -> None:
         """A stage begins; `number` counts from 0."""

@@ -81,12 +81,12 @@ def test_a_hook_that_our_passes_would_misapply_is_refused(net, model):
     def steer_last_token(_, args, output):
         output[:, -1] += 1
 
-    with net.model.layers[1].mlp.register_forward_hook(steer_last_token):
-        with pytest.raises(LesionError, match="treat every token alike"):
-            held.current(model)
-    with net.model.layers[0].register_forward_pre_hook(lambda _, args: (2 * args[0],)):
-        with pytest.raises(LesionError, match="hook an MLP or a projection"):
-            held.current(model)
+    steered = net.model.layers[1].mlp.register_forward_hook(steer_last_token)
+    with steered, pytest.raises(LesionError, match="treat every token alike"):
+        held.current(model)
+    doubled = net.model.layers[0].register_forward_pre_hook(lambda _, args: (2 * args[0],))
+    with doubled, pytest.raises(LesionError, match="hook an MLP or a projection"):
+        held.current(model)
 
 
 def test_training_mode_is_refused_even_in_one_module():

@@ -111,7 +111,7 @@ def test_batches_halve_when_memory_runs_out_and_nothing_is_lost(llama, error):
     llama.layers[1].mlp.register_forward_pre_hook(allocate)
     assert score_under(llama, QUERIES, interventions).logprob == pytest.approx(expected, abs=1e-5)
     room[0] = 5
-    with pytest.raises(LesionError, match="smallest possible batch, in float32. Choose bfloat16"):
+    with pytest.raises(LesionError, match=r"smallest possible batch, in float32\. Choose bfloat16"):
         score(llama, QUERIES)
 
 

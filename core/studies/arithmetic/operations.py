@@ -50,7 +50,8 @@ def operations(study: ArithmeticStudy) -> Tables:
 def _finding(tables: Tables, settings: ArithmeticSettings) -> str:
     table = tables["operation_overlap"]
     shared = ", ".join(
-        f"{row.first} and {row.second} {round(row.overlap * row.units)}" for row in table.itertuples()
+        f"{row['first']} and {row['second']} {round(row['overlap'] * row['units'])}"
+        for _, row in table.iterrows()
     )
     return (
         f"Of their top {table['units'].iloc[0]} heads, each found on at least {counted(table['n'].min(), 'pair')}, "

@@ -11,6 +11,7 @@ from lesion.core.model.spec import DEFAULT_MODEL
 from lesion.core.runs.run import Tables
 from lesion.core.studies import columns as c
 from lesion.core.studies.arithmetic.study import SUMMARY, ArithmeticStudy
+from lesion.core.studies.pairs import packed
 from lesion.core.studies.pairs.study import PAIR
 from lesion.core.studies.sentences import SUGGEST_CHAT, counted, framing, interval
 from lesion.core.studies.settings import ArithmeticSettings
@@ -44,6 +45,7 @@ def sample_tables(study: ArithmeticStudy) -> Tables:
         study.notes.append(SUGGEST_CHAT)
     return {
         "samples": samples,
+        "targets": packed.pairs_table(study.samples),
         "screening": pd.DataFrame([study.summary(tried) | on_kept]),
         "templates": pd.DataFrame(by_template),
         "dropped": dropped_table(study.addition.dropped),
@@ -83,6 +85,7 @@ SAMPLES = Stage(
             | {"probability": "Of the answer", "digits": "The probability of any digit"}
             | {"leak": "Whether the counterfactual gives the same answer"},
         ),
+        "targets": packed.PAIRS,
         "screening": Table(
             "All sums tried", SUMMARY | c.bounded("kept_digits", "`digits`, on the samples kept")
         ),

@@ -12,6 +12,7 @@ from lesion.core.runs.run import Tables
 from lesion.core.studies.circuits import orders, stored, words
 from lesion.core.studies.circuits.stored import FOUND, Stored
 from lesion.core.studies.circuits.trial import Trial, chosen, drawn_size, equal_lengths, random_order
+from lesion.core.studies.pairs import packed
 from lesion.core.studies.sentences import counted, interval, row_of
 from lesion.core.studies.settings import PatchSettings
 from lesion.core.studies.stage import Sizes, Stage, Table
@@ -65,7 +66,7 @@ def compute(study: "PairStudy[Any]") -> Tables:
 
     sizes, seeds = sizes_of(len(graph)), [settings.seed + number for number in range(settings.edge_seeds)]
     curves: dict[str, pd.DataFrame] = {}
-    summaries = []
+    summaries: list[dict[str, Any]] = []
 
     def measure(label: str, name: str, order: np.ndarray, seed: int = settings.seed) -> pd.DataFrame:
         def so_far(scores: Arrays) -> dict[str, pd.DataFrame]:
@@ -99,7 +100,7 @@ def compute(study: "PairStudy[Any]") -> Tables:
         FOUND.curves: labelled("order", curves),
         FOUND.cuts: test.cuts("learned", [order[:count] for count in small], size),
         FOUND.setup: test.setup(size, len(found)),
-        FOUND.pairs: stored.pairs_table([*found, *tested]),
+        FOUND.pairs: packed.pairs_table([*found, *tested]),
     }
     if others:
         by_seed = {
@@ -214,7 +215,7 @@ STAGE = Stage(
             {"order": "`learned` or `random`", "edges": "How many are cut out"} | stored.MEASURED,
         ),
         FOUND.setup: stored.SETUP,
-        FOUND.pairs: stored.PAIRS,
+        FOUND.pairs: packed.PAIRS,
         "faithfulness_seeds": Table("The learned curve of each other seed", _SEED | _SIZE | stored.MEASURED),
         "edges_seeds": Table("The best edges of each other seed", _SEED | _RANKED),
         "edge_agreement": Table(

@@ -13,6 +13,7 @@ from lesion.core.runs.run import Tables
 from lesion.core.studies.circuits import stored, words
 from lesion.core.studies.circuits.stored import IMPORTED, Stored
 from lesion.core.studies.circuits.trial import Trial, chosen, drawn_size, equal_lengths
+from lesion.core.studies.pairs import packed
 from lesion.core.studies.sentences import counted, interval
 from lesion.core.studies.settings import PatchSettings
 from lesion.core.studies.stage import Sizes, Stage, Table
@@ -67,7 +68,7 @@ def compute(study: "PairStudy[Any]") -> Tables:
         ),
         IMPORTED.cuts: trial.cuts(names[-1], [circuit], len(circuit)),
         IMPORTED.setup: trial.setup(len(circuit), 0),
-        IMPORTED.pairs: stored.pairs_table(trial.samples),
+        IMPORTED.pairs: packed.pairs_table(trial.samples),
     }
 
 
@@ -132,7 +133,7 @@ STAGE = Stage(
             _ORDER | {"edges": "How many are cut out"} | stored.MEASURED,
         ),
         IMPORTED.setup: stored.SETUP,
-        IMPORTED.pairs: stored.PAIRS,
+        IMPORTED.pairs: packed.PAIRS,
     },
     cost=cost,
     finding=finding,

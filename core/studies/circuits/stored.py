@@ -1,9 +1,8 @@
 """A circuit as a run stores it: the names of its tables, their columns, and reading them back."""
 
-import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,11 +12,9 @@ from lesion.core.methods.faithfulness import NEAR
 from lesion.core.model.answers import Pair
 from lesion.core.model.graph import Edge, Graph
 from lesion.core.runs.run import Tables
-from lesion.core.studies.columns import ROLE, SAMPLE, N, bounded
+from lesion.core.studies.columns import N, bounded
+from lesion.core.studies.pairs.packed import pair_of
 from lesion.core.studies.stage import Table
-
-if TYPE_CHECKING:
-    from lesion.core.studies.pairs.study import Sample
 
 
 class Names(NamedTuple):
@@ -88,18 +85,6 @@ SETUP = Table(
     }
     | N,
 )
-PAIRS = Table(
-    "The pairs that were used, as token ids",
-    SAMPLE
-    | ROLE
-    | {
-        "group": "Pairs of one group count as one sample in an interval",
-        "prompt_ids": "The prompt",
-        "counterfactual_ids": "The counterfactual",
-        "right_ids": "Each right answer, as JSON",
-        "wrong_ids": "The first token of each wrong answer",
-    },
-)
 
 
 def edge_table(graph: Graph, numbers: np.ndarray) -> pd.DataFrame:
@@ -111,31 +96,6 @@ def edge_table(graph: Graph, numbers: np.ndarray) -> pd.DataFrame:
 
 def edges_of(table: pd.DataFrame) -> list[Edge]:
     return list(map(Edge.between, table["sender"], table["receiver"]))
-
-
-def pairs_table(samples: Sequence["Sample"]) -> pd.DataFrame:
-    table = pd.DataFrame(
-        {
-            "sample": sample.number,
-            "role": sample.role,
-            "group": sample.group,
-            "prompt_ids": list(sample.pair.prompt),
-            "counterfactual_ids": list(sample.pair.counterfactual),
-            "right_ids": json.dumps(sample.pair.target.right),
-            "wrong_ids": [token for (token,) in sample.pair.target.wrong],
-        }
-        for sample in samples
-    )
-    return table.assign(group=pd.factorize(table["group"])[0])
-
-
-def _pair(row: pd.Series) -> Pair:
-    answer, *also = map(tuple, json.loads(row["right_ids"]))
-    prompt, counterfactual, wrong = (
-        tuple(map(int, row[f"{name}_ids"])) for name in ("prompt", "counterfactual", "wrong")
-    )
-    first = wrong[0] if wrong else None
-    return Pair(prompt, counterfactual, answer, first, also_right=tuple(also), also_wrong=wrong[1:])
 
 
 def is_cut(table: pd.DataFrame, cut: Collection[str]) -> np.ndarray:
@@ -181,7 +141,7 @@ class Stored:
     def tested(self) -> tuple[pd.DataFrame, list[Pair]]:
         """The rows of the pairs that the circuit was measured on, and those pairs."""
         rows = self._tables[self.names.pairs][-self.setup["n"] :]
-        return rows, [_pair(row) for _, row in rows.iterrows()]
+        return rows, [pair_of(row) for _, row in rows.iterrows()]
 
     def file(self, size: int | None = None, cut: Collection[str] = ()) -> bytes:
         """`graph.json`, in which `at(size)` is marked, less what is `cut`."""

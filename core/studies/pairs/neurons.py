@@ -8,6 +8,7 @@ from lesion.core.model.units import NEEDS_DENSE, Intervention, Unit
 from lesion.core.runs.run import Tables
 from lesion.core.studies import columns as c
 from lesion.core.studies.conditions import Conditions
+from lesion.core.studies.diff import BLOCK_SUMS, block_sums
 from lesion.core.studies.pairs.costs import condition_cost
 from lesion.core.studies.pairs.study import PairStudy
 from lesion.core.studies.sentences import (
@@ -26,12 +27,19 @@ from lesion.core.studies.stage import NARROW_INTERVALS, NO_TESTS, Sizes, Stage, 
 
 def neurons(study: PairStudy) -> Tables:
     settings, samples = study.settings, study.identify
-    mlps = study.effects(samples, "mlp", study.patched("Patching MLPs", samples, "mlp", estimate=False))
-    tables: dict[str, pd.DataFrame] = {"mlps": mlps}
+    patched, groups = (
+        study.patched("Patching MLPs", samples, "mlp", estimate=False),
+        study.bootstrap(samples).group_of,
+    )
+    mlps, blocks = study.effects(samples, "mlp", patched), block_sums("mlp", patched, groups)
+    tables: dict[str, pd.DataFrame] = {"mlps": mlps, "neuron_blocks": blocks}
     ranked: list[Unit] = []
     if study.shape.neurons:
         patched = study.patched("Patching neurons", samples, "neuron", estimate=True)
         table = tables["neurons"] = study.effects(samples, "neuron", patched)
+        tables["neuron_blocks"] = pd.concat(
+            [blocks, block_sums("neuron", patched, groups)], ignore_index=True
+        )
         exact = table.assign(effect=table["effect"].where(table["exact"], 0))
         ranked = study.most_helpful("neuron", exact, int((study.support(exact["effect"]) > 0).sum()))
     else:
@@ -109,6 +117,7 @@ NEURONS = Stage(
     tables={
         "mlps": Table("Each MLP's direct effect", c.LAYER | c.EFFECT | {"exact": "Always true"}),
         "neurons": Table("Each neuron's direct effect", c.NEURON | c.ESTIMATED),
+        "neuron_blocks": BLOCK_SUMS,
         "neuron_knockout": Table("Held-out accuracy without the strongest of them", _KNOCKED | c.CONDITION),
         "neuron_knockout_draws": Table("Each draw of that", _KNOCKED | c.ONE_DRAW),
         **described_tests("neurons", "The neurons that help", {"count": "How many go"}),

@@ -10,6 +10,7 @@ from lesion.core.model.answers import Query
 from lesion.core.model.units import parse_receivers
 from lesion.core.runs.run import Tables
 from lesion.core.studies import columns as c
+from lesion.core.studies.diff import BLOCK_SUMS, block_sums
 from lesion.core.studies.pairs.costs import sweep_cost
 from lesion.core.studies.pairs.predictions import top_tokens
 from lesion.core.studies.pairs.receivers import into
@@ -43,6 +44,7 @@ def patch(study: PairStudy) -> Tables:
     per_sample = per_sample.assign(reference=patched["reference"], other=patched["other"])
     tables = {
         "heads": study.heads,
+        "head_blocks": block_sums("head", patched, study.bootstrap(samples).group_of),
         "predictions": _predictions(study),
         "head_samples": per_sample.merge(units, how="cross").assign(change=change.ravel()),
         # With these, a stored run's knockouts can be tried live.
@@ -110,6 +112,7 @@ PATCH = Stage(
     compute=patch,
     tables={
         "heads": Table("Each head's direct effect", c.HEAD | c.ESTIMATED),
+        "head_blocks": BLOCK_SUMS,
         "predictions": Table("What the intact model says after the first four pairs", c.TOP_TOKENS),
         "head_samples": Table(
             f"Each pair's change for the {EXACT_UNITS} heads of largest effect",

@@ -10,6 +10,7 @@ from lesion.core.data.cells import hidden_characters
 from lesion.core.methods.metrics import METRICS, metric_of
 from lesion.core.runs.run import Tables
 from lesion.core.studies import columns as c
+from lesion.core.studies.pairs import packed
 from lesion.core.studies.pairs.own import OwnPairsStudy
 from lesion.core.studies.pairs.study import PAIR
 from lesion.core.studies.sentences import SUGGEST_CHAT, counted, framing
@@ -62,6 +63,7 @@ def sample_tables(study: OwnPairsStudy) -> Tables:
     study.notes += _notes(study)
     return {
         "samples": study.samples_table(),
+        "targets": packed.pairs_table(study.samples),
         "screening": pd.DataFrame([study.bootstrap(study.all_samples).accuracy(study.scores["correct"])]),
         "dropped": dropped_table(Counter({"answered wrongly": len(study.rows) - len(study.samples)})),
     }
@@ -85,6 +87,7 @@ SAMPLES = Stage(
         "samples": Table(
             "The pairs used. It is a pairs file", PAIR | {"row": "Its row in the file"} | c.SCORE
         ),
+        "targets": packed.PAIRS,
         "screening": Table("All rows", c.ACCURACY),
         "dropped": Table("Why rows were not used", c.DROPPED),
     },

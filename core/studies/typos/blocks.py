@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lesion.core.data.typos import TypoInputs
+from lesion.core.data.typos import INPUTS, TypoInputs
 from lesion.core.methods import stats
 from lesion.core.methods.effects import unit_columns
 from lesion.core.model.units import Kind, Shape, Unit
@@ -126,6 +126,12 @@ class DeltaBlocks:
             {"layer": range(shape.layers), "depth": depth, "band": [BANDS[b] for b in band]}
         )
         return layers.join(table), pd.DataFrame({"band": BANDS}).join(table[-3:].reset_index(drop=True))
+
+    def head_sums(self) -> pd.DataFrame:
+        return pd.DataFrame(
+            {"block": block, "n": int(part["n"]), **dict(zip(INPUTS, part["head"], strict=False))}
+            for block, part in enumerate(self._parts)
+        )
 
     def tables(self) -> Tables:
         if not self.shape.neurons:

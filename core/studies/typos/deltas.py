@@ -10,6 +10,7 @@ from lesion.core.methods.stats import Arrays
 from lesion.core.model.units import NEEDS_DENSE, Kind, Unit
 from lesion.core.runs.run import Tables
 from lesion.core.studies import columns as c
+from lesion.core.studies.diff import DELTA_SUMS
 from lesion.core.studies.sentences import counted, interval, row_of
 from lesion.core.studies.settings import TypoSettings
 from lesion.core.studies.stage import NARROW_INTERVALS, Stage, Table
@@ -60,6 +61,7 @@ def deltas(study: TypoStudy) -> Tables:
     rows = [sample.inputs.ids(name) for name in INPUTS]
     (maps,) = study.gather("Reading attention maps", "behaviour.attention_maps", 3, rows=rows, heads=heads)
     tables = {**blocks.tables(), "attention": attention_table(maps, heads).assign(sample=sample.number)}
+    tables["delta_blocks"] = blocks.head_sums()
     return tables | ({"stability": _stability(blocks)} if blocks.count >= 4 else {})
 
 
@@ -92,6 +94,7 @@ DELTAS = Stage(
         "neurons": Table("Each neuron's Δ", c.NEURON | DELTA),
         "heads": Table("Each head's Δ", c.HEAD | DELTA),
         "delta_summary": Table("Δ over all units", MOMENT),
+        "delta_blocks": DELTA_SUMS,
         "neuron_layers": Table("The typo neurons by layer", LAYER_SHARE),
         "neuron_bands": Table("The typo neurons by band of layers", BAND),
         "attention": Table(
