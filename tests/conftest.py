@@ -19,6 +19,7 @@ from lesion.core import load_model, run_arithmetic, run_pairs, run_typos
 from lesion.core.model import legacy
 from lesion.core.model.tokens import Tokens
 from lesion.core.runs.store import PACKAGE
+from lesion.core.studies.registry import STUDIES
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None
@@ -101,18 +102,42 @@ def words_file(tmp_path_factory):
 @pytest.fixture(scope="session")
 def finished(trained, words_file, tmp_path_factory):
     """A store with a whole run of each study on the trained tiny model. Tests must not change it."""
-    root = tmp_path_factory.mktemp("finished")
+    root, search = tmp_path_factory.mktemp("finished"), {"edge_steps": 20, "edge_samples": 12}
+
+    def every(study):
+        return [name for name, stage in STUDIES[study].stages.items() if not stage.given]
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LESION_CACHE", str(root))
         return {
             "root": root,
             "arithmetic": run_arithmetic(
-                trained, samples=24, top=4, side_samples=6, receiver_samples=2, receiver_exact=3
+                trained,
+                stages=every("arithmetic"),
+                samples=24,
+                top=4,
+                side_samples=6,
+                receiver_samples=2,
+                receiver_exact=3,
+                **search,
             ),
             "typos": run_typos(
-                trained, words=words_file, samples=24, typos=3, neuron_share=0.05, head_share=0.2
+                trained,
+                stages=every("typos"),
+                words=words_file,
+                samples=24,
+                typos=3,
+                neuron_share=0.05,
+                head_share=0.2,
             ),
-            "pairs": run_pairs(PACKAGE / "core/data/examples/pairs.csv", trained, hold_out=True, top=4),
+            "pairs": run_pairs(
+                PACKAGE / "core/data/examples/pairs.csv",
+                trained,
+                stages=every("pairs"),
+                top=4,
+                drop_unequal=True,
+                **search,
+            ),
         }
 
 

@@ -74,7 +74,7 @@ def summarised(metric: np.ndarray, sizes: list[int], edges: int, bootstrap: Boot
     column = {0: 1} | {size: number for number, size in enumerate(sizes, start=2)}
     curves = np.column_stack([np.vstack([f, resampled]), np.full(len(resampled) + 1, np.nan)])
     curves = curves[:, [column.get(size, -1) for size in mib_sizes(edges)]]
-    row = {}
+    row: dict[str, float] = {}
     for name, heights, floor in (("cpr", curves, -np.inf), ("cmd", np.abs(1 - curves), 0.0)):
         areas = (heights[:, 1:] + heights[:, :-1]) / 2 @ np.diff(SHARES)
         low, high = bootstrap.interval(areas[0], areas[1:])

@@ -1,6 +1,7 @@
 """Ordering a model's edges: by EAP-IG, and by learning an order in which every beginning is a good circuit."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from jaxtyping import Float
@@ -95,7 +96,7 @@ def learn_order(
             return tape.gradients(judged["kl"] / scales[0] + _METRIC_WEIGHT * error / scales[1])["scores"]
 
     for which, size, rate in steps:
-        found = recorded.each(lambda batch, size=size: gradient(batch, size), BACKWARD * COST, which)
+        found = recorded.each(partial(gradient, size=size), BACKWARD * COST, which)
         scores.grad = torch.stack(found).sum(0) / len(which)
         optimiser.param_groups[0]["lr"] = rate
         optimiser.step()

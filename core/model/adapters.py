@@ -23,7 +23,7 @@ def applied(net: Any, adapter: Source, merge: bool) -> Any:
     """A model with an adapter. Merge only into float32 weights: narrower ones would round its change away."""
     from peft import PeftConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
 
-    config = PeftConfig.from_pretrained(str(adapter.folder))
+    config: Any = PeftConfig.from_pretrained(str(adapter.folder))
     weights = load_peft_weights(str(adapter.folder), device="cpu")
     if any("language_model." in name for name in weights):  # of a multimodal model, whose text model this is
         prefix = re.compile(r"model\.language_model\.|language_model\.model\.")
@@ -37,7 +37,7 @@ def applied(net: Any, adapter: Source, merge: bool) -> Any:
         }
     try:
         adapted = get_peft_model(net, config)
-        report = set_peft_model_state_dict(adapted, weights)
+        report: Any = set_peft_model_state_dict(adapted, weights)
         problems = [f"it lacks {name}" for name in report.missing_keys if ".lora_" in name]
         problems += [f"the model has no {name}" for name in report.unexpected_keys]
     except (RuntimeError, ValueError) as error:

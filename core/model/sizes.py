@@ -57,7 +57,7 @@ def on_disk(name: str, revision: str | None = None) -> Path | None:
 def _tensors(source: hub.Source) -> dict[str, tuple[int, int]]:
     """Each tensor's parameters and bytes to download, from the headers here or on the hub."""
     if source.whole or local_folder(source.name):
-        counts = {}
+        counts: dict[str, tuple[int, int]] = {}
         for path in source.folder.glob("*.safetensors"):
             with safe_open(path, "np") as file:
                 counts |= {key: (math.prod(file.get_slice(key).get_shape()), 0) for key in list(file.keys())}

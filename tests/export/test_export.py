@@ -11,11 +11,10 @@ import pytest
 
 from lesion.core import LesionError, export_run, figures, open_run, run_pairs
 from lesion.core.charts import maps, tokens
-from lesion.core.charts.catalogue import catalogue
+from lesion.core.charts.catalogue import captions, catalogue
 from lesion.core.export import archive
 from lesion.core.export.formats import as_image
 from lesion.core.export.report import report
-from lesion.core.findings import finding
 from lesion.core.runs.run import folder_of, stage_tables, write_stage
 from lesion.core.runs.store import Store
 
@@ -26,29 +25,42 @@ def texts(chart):
     return re.findall(r"<text[^>]*>([^<]+)</text>", as_image(chart, "svg").decode())
 
 
-@pytest.mark.parametrize(("study", "lacks"), [("arithmetic", {"positions"}), ("typos", set())])
+@pytest.mark.parametrize(
+    ("study", "lacks"),
+    [
+        ("arithmetic", {"positions", "position_spans", "imported_edges", "imported_faithfulness"}),
+        ("typos", set()),
+    ],
+)
 def test_every_figure_of_a_study_draws_and_every_stage_has_its_sentence(finished, study, lacks):
     run = finished[study]
-    drawn = figures(run)
+    drawn, tested = figures(run), {n for name in run if name.endswith("_tests") for n in run[name]["n"]}
     assert set(catalogue(study)) - set(drawn) == lacks | {"named_set"}
     for name, chart in drawn.items():
         chart.to_dict()
-        assert re.search(r"n = \d|one prompt|single", " ".join(texts(chart))), name
+        shown = " ".join(texts(chart))
+        counts = set(map(int, re.findall(r"n = (\d+)", shown)))
+        table = run[catalogue(study)[name].tables[0]]
+        if "n" in table and name != "leak":
+            assert counts and counts <= set(table["n"]) | tested, name
+        assert not re.search(r"(?i)\b(hover|click|nan)\b", shown), name
     for stage in run.record["stages"][1:]:
-        assert re.fullmatch(r"(?!.*\bnan\b).*\d.*\.", finding(stage, run, run.record["settings"]))
+        assert re.fullmatch(r"(?!.*\bnan\b).*\d.*\.", run.findings[stage])
+    for caption in captions(run).values():
+        assert not re.search(r"(?i)\b(hover|click)", caption)
 
 
 def test_a_sentence_and_its_figure_give_the_numbers_of_their_table(finished):
     run = finished["arithmetic"]
     heads, knockout = run["heads"], run["knockout"]
     top = heads.loc[heads["effect"].abs().idxmax()]
-    name, sentence = f"{int(top['layer'])}.{int(top['head'])}", finding("patch", run, run.record["settings"])
+    name, sentence = f"{int(top['layer'])}.{int(top['head'])}", run.findings["patch"]
     assert f"{name} at {top['effect']:.1%} [{top['low']:.1%}, {top['high']:.1%}]" in sentence.replace(
         "−", "-"
     )
-    assert f"over {(run['samples']['role'] == 'identify').sum()} pairs" in sentence
+    assert f"Over {(run['samples']['role'] == 'identify').sum()} pairs" in sentence
     last = knockout[knockout["order"] == "effect"].sort_values("k").iloc[-1]
-    sentence = finding("knockout", run, run.record["settings"])
+    sentence = run.findings["knockout"]
     assert f"top {last['k']} heads" in sentence
     assert f"{last['accuracy']:.0%} [{last['low']:.0%}, {last['high']:.0%}]" in sentence
     assert any(f"n = {heads['n'].iloc[0]}" in text for text in texts(figures(run)["heads"]))

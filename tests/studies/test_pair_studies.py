@@ -9,6 +9,7 @@ from reference import Reference
 from lesion.core import LesionError, load_model, patch_heads, run_arithmetic, run_pairs
 from lesion.core.live import details
 from lesion.core.live.bench import Bench, ids_of
+from lesion.core.live.trials import Trial
 from lesion.core.methods.pruning import Gated
 from lesion.core.model.answers import Query
 from lesion.core.model.units import Unit
@@ -35,8 +36,8 @@ def part(run, role):
     ]
 
 
-def knocked_out(run, reference, units):
-    """Accuracy and mean log-probability on the held-out half."""
+def knocked_out(run, reference, units, role="evaluate"):
+    """Accuracy and mean log-probability on one half."""
     seen = [reference.run(other)[1] for _, other, _ in part(run, "identify")]
     edit = reference.setting(
         units,
@@ -45,7 +46,7 @@ def knocked_out(run, reference, units):
     )
     lasts = [
         (reference.run(prompt, edit)[0][-1].log_softmax(-1), answer[0])
-        for prompt, _, answer in part(run, "evaluate")
+        for prompt, _, answer in part(run, role)
     ]
     return np.mean(
         [(int(logprobs.argmax()) == answer, float(logprobs[answer])) for logprobs, answer in lasts], axis=0
@@ -92,7 +93,9 @@ def test_knockouts_of_heads_neurons_and_all_but_a_set(run, reference):
         assert [row["accuracy"], row["logprob"]] == pytest.approx(
             knocked_out(run, reference, units), abs=1e-4
         )
-    assert run["circuit"]["search_accuracy"][0] >= 0.9
+    searched = knocked_out(run, reference, heads - found, "identify")[0]
+    assert run["circuit"]["search_accuracy"][0] == pytest.approx(searched) and searched >= 0.9
+    assert 0 < len(found) < len(heads)
 
 
 @pytest.mark.parametrize("where", ["last", "all"])
@@ -116,16 +119,16 @@ def test_prunings_gradient_is_the_slope_at_each_gate(both, where):
     assert gradients[1, 2] == pytest.approx((opened(1.01) - opened(0.99)) / 0.02, abs=2e-3)
 
 
-def test_live_toggles_equal_the_stored_knockout_and_reuse_the_cache(run, trained):
+def test_live_toggles_equal_the_stored_knockout_and_reuse_the_cache(run, trained, reference):
     model = load_model(trained)
     bench, tokens = Bench(model, run), []
-    list(bench.accuracy([Unit("head", 0, 0)], None))
+    list(bench.accuracy(Trial(frozenset([Unit("head", 0, 0)]))))
     model.layers[-1].mlp.register_forward_hook(lambda _, args, out: tokens.append(out.shape[1]))
-    (live,) = bench.accuracy(top_units(run, "head", 4), None)
-    assert list(live["accuracy"]) == [
-        1,
-        *run["knockout_draws"].query("k == 4 and order != 'keep' and draw == 0")["accuracy"],
-    ]
+    (live,) = bench.accuracy(Trial(frozenset(top_units(run, "head", 4))))
+    intact, ablated, control = live["accuracy"]
+    assert [intact, ablated] == [1, run["knockout"].query("k == 4 and order == 'effect'")["accuracy"].item()]
+    drawn = Trial(frozenset(top_units(run, "head", 4))).control(model.shape, 0)[1]
+    assert control == knocked_out(run, reference, drawn)[0]
     assert sum(tokens) == 2 * 12
 
 
@@ -204,16 +207,13 @@ PAIRS = pd.DataFrame(
 )
 
 
-def test_unequal_lengths_work_at_the_last_position_and_are_named_elsewhere(trained):
+def test_unequal_lengths_work_in_every_method_and_are_counted(trained):
     run = run_pairs(PAIRS, trained, stages=["patch", "positions"])
-    assert run["heads"]["n"][0] == 2
+    assert run["heads"]["n"][0] == run["position_spans"]["n"].max() == 2
     assert "2 of 2 rows" in run.record["notes"]["samples"][0]
-    lengths = [len(run["samples"][f"{name}_ids"][0]) for name in ("prompt", "counterfactual")]
-    assert "row 1: {} and {} tokens".format(*lengths) in run.record["notes"]["positions"][0]
-    with pytest.raises(
-        LesionError, match="row 1: the prompt has {} tokens and the counterfactual {}".format(*lengths)
-    ):
-        run_pairs(PAIRS, trained, receiver="2.1:v")
+    into = run_pairs(PAIRS, trained, receiver="2.1:v,m1")
+    assert into["heads"]["n"][0] == 2 and into["heads"]["effect"].abs().max() > 1e-4
+    assert "of 2 pairs the two prompts differ in length" in into.record["notes"]["patch"][0]
 
 
 def test_characters_that_cannot_be_seen_are_kept_and_pointed_out(trained):
@@ -257,11 +257,9 @@ def test_a_loaded_model_with_a_metric_of_ones_own(trained):
     assert net.config._attn_implementation == "sdpa"
     with pytest.raises(LesionError, match="one finite number for each row"):
         patch_heads(PAIRS, model, lambda logits, answers: logits)
+    before = run_pairs(PAIRS, model)
     net.lm_head.weight.data *= 2  # a change in memory must not find the stored run
-    assert (
-        run_pairs(PAIRS, load_model(net, AutoTokenizer.from_pretrained(trained))).id
-        != run_pairs(PAIRS, model).id
-    )
+    np.testing.assert_allclose(run_pairs(PAIRS, model)["heads"]["raw"], 2 * before["heads"]["raw"], atol=1e-4)
 
 
 @pytest.mark.parametrize(

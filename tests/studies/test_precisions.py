@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 
 from lesion.core import load_model, run_arithmetic, run_pairs, run_typos
+from lesion.core.runs.run import stage_tables
 from lesion.core.runs.store import PACKAGE
+from lesion.core.studies.registry import default_stages
+from lesion.core.studies.settings import from_record
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "float16", "8bit"])
+@pytest.mark.parametrize("precision", ["bfloat16", "float16", "8bit", "4bit"])
 def test_whole_studies_run_and_follow_float32(finished, trained, words_file, precision):
     model = load_model(trained, precision=precision)
     small = {"draws": 1, "top": 2, "receiver_samples": 1, "receiver_exact": 2}
@@ -16,7 +19,11 @@ def test_whole_studies_run_and_follow_float32(finished, trained, words_file, pre
     pairs = run_pairs(PACKAGE / "core/data/examples/pairs.csv", model, hold_out=True, **small)
     for run in (typos, sums, pairs):
         assert run.record["model"]["precision"] == precision
-        assert run.record["stages"] == finished[run.study].record["stages"]
+        whole = stage_tables(finished[run.study])
+        # A stage with nothing to work on is listed too, so each must have made its tables.
+        assert stage_tables(run) == {
+            stage: whole[stage] for stage in ["samples", *default_stages(from_record(run.record))]
+        }
     for run, table, column in (
         (typos, "neurons", "clean"),
         (typos, "heads", "clean"),

@@ -7,11 +7,13 @@ import pandas as pd
 import pytest
 import tiny
 from reference import Reference
+from scipy import stats
 
 from lesion.core import LesionError, load_model, run_typos
 from lesion.core.data.typos import INPUTS
 from lesion.core.live import details
 from lesion.core.live.bench import Bench, ids_of
+from lesion.core.live.trials import Trial
 from lesion.core.model.units import Unit
 from lesion.core.runs.run import shape_of
 from lesion.core.studies.typos import blocks
@@ -52,6 +54,7 @@ def test_every_stage_has_tables_and_the_parts_share_no_word(run):
         "kinds",
         "damage",
         "roles",
+        "dose",
     ]
     assert {"curve", "many_layers", "kind_overlap", "damage_layers", "roles", "stability"} <= set(run)
     identify, evaluate = ({row["word"] for row in part(run, role)} for role in ("identify", "evaluate"))
@@ -81,7 +84,7 @@ def test_delta_and_its_interval(run, reference):
         np.testing.assert_allclose(table["delta"], delta, atol=1e-5)
         clear = np.abs(clean.mean(0) - split.mean(0)) > 1e-5
         np.testing.assert_allclose(
-            (table["high"] - delta)[clear], (1.96 * difference.std(0, ddof=1) / 8**0.5)[clear], atol=1e-4
+            (table["high"] - delta)[clear], (2.3646 * difference.std(0, ddof=1) / 8**0.5)[clear], atol=1e-4
         )
         assert set(table.index[table["top"]]) == set(
             np.argsort(-(delta if kind == "neuron" else abs(delta)))[:count]
@@ -157,17 +160,34 @@ def test_a_role_is_a_real_intervention_on_held_out_words(trained, words_file, re
         assert [row["typo_effect"], row["split_effect"], row["specific"]] == pytest.approx(
             [typo, split, typo - split], abs=1e-4
         )
-    for row in run["roles"].query("role != 'undecided'").itertuples():
-        assert row.p <= 0.05
-        assert (row.role == "compensation") == (row.typo_effect < 0)
+    by_unit = run["role_samples"].pivot(index="sample", columns="units", values="typo_effect")
+    effects = by_unit[[str(Unit(*unit)) for unit in run["roles"][["kind", "layer", "index"]].to_numpy()]]
+    p = stats.ttest_1samp(effects, 0).pvalue
+    np.testing.assert_allclose(run["roles"]["p"], np.nan_to_num(p, nan=1), atol=1e-6)
+    signs = np.where(effects.mean() < 0, "compensation", "damage")
+    decided = stats.false_discovery_control(run["roles"]["p"]) <= 0.05
+    assert list(run["roles"]["role"]) == list(np.where(decided, signs, "undecided"))
+
+
+def test_a_steady_effect_gets_its_role_and_noise_gets_none(trained, words_file, monkeypatch):
+    def planted(study, label, queries, sets):
+        effects = np.tile([[0.1], [-0.1]], (len(queries) // 2, len(sets)))
+        effects[:, :2] += [-1, 1]
+        return effects
+
+    monkeypatch.setattr("lesion.core.studies.typos.roles._carry", planted)
+    roles = run_typos(trained, words=words_file, samples=12, stages=["roles"], draws=1)["roles"]["role"]
+    assert list(roles) == ["compensation", "damage", *["undecided"] * (len(roles) - 2)]
 
 
 def test_live_toggles_and_details_agree_with_the_stored_tables(run, trained):
     model = load_model(trained)
-    *_, live = Bench(model, run).accuracy(top_units(run, "neuron"), None)
-    stored = run["ablation"].query("units == 'neurons' and choice == 'top' and input != 'split'")
-    assert list(live.query("condition == 'ablated'")["accuracy"]) == list(stored["accuracy"])
-    unchanged = Bench(model, run).preview(0, "typo", shape_of(run).units("head"), 1.0)
+    *_, live = Bench(model, run).accuracy(Trial(frozenset(top_units(run, "neuron"))))
+    stored = run["ablation"].query("units == 'neurons' and choice == 'top'").set_index("input")
+    assert dict(live.query("condition == 'ablated'").set_index("input")["accuracy"]) == dict(
+        stored["accuracy"]
+    )
+    unchanged = Bench(model, run).preview(0, "typo", Trial(frozenset(shape_of(run).units("head")), 1.0))
     assert np.ptp(unchanged["answer_probability"]) < 1e-5
     neuron = top_units(run, "neuron")[0]
     exciting = details.exciting_samples(model, run, neuron).query("input == 'typo'")

@@ -122,7 +122,6 @@ NEURONS = Stage(
         "neuron_knockout_draws": Table("Each draw of that", _KNOCKED | c.ONE_DRAW),
         **described_tests("neurons", "The neurons that help", {"count": "How many go"}),
     },
-    holds_out=True,
     changes=(NARROW_INTERVALS, NO_TESTS),
     cost=_cost,
     finding=_finding,

@@ -70,6 +70,17 @@ def patch(study: PairStudy) -> Tables:
 
 
 def _finding(tables: Tables, settings: PatchSettings) -> str:
+    """It opens with a warning if the model mostly gives other answers than those measured."""
+    samples, said = tables.get("samples", pd.DataFrame()), _heads(tables, settings)
+    if "correct" not in samples or samples["correct"].mean() >= 0.5 or settings.metric == "kl":
+        return said
+    return (
+        f"The model answers only {samples['correct'].sum():,} of {counted(len(samples), 'prompt')}, so these effects "
+        f"are mostly on answers that it does not give. If several answers are right, give them as a set. {said}"
+    )
+
+
+def _heads(tables: Tables, settings: PatchSettings) -> str:
     heads, metric = tables["heads"], metric_of(settings.metric)
     among = "" if heads["exact"].all() else ", counting estimates"
     among = f", among the {heads['exact'].sum()} that were patched" if heads["effect"].isna().any() else among

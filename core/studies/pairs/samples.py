@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from lesion.core.data.builtin import TASKS
-from lesion.core.data.cells import hidden_characters
+from lesion.core.data.cells import hidden_characters, members
 from lesion.core.methods.metrics import METRICS, metric_of
 from lesion.core.runs.run import Tables
 from lesion.core.studies import columns as c
@@ -34,6 +34,23 @@ def _notes(study: OwnPairsStudy) -> Iterator[str]:
             f"A space was put between prompt and answer in {spaced:,} {of_all}. To keep the text as it is, turn "
             "that off (--no-space)."
         )
+    texts = [
+        (prompt, answer)
+        for prompt, _, answer, _ in settings.rows
+        if isinstance(answer, str) and not settings.chat
+    ]
+    if joined := [
+        prompt + answer for prompt, answer in texts if (prompt[-1:] + answer[:1]).isdigit() and answer
+    ]:
+        yield (
+            f"In {len(joined):,} {of_all} the answer's digits join the prompt's, as in “…{joined[0][-30:]}”. If the "
+            "answer is a number of its own, begin it with a space."
+        )
+    if ids := [m for row in settings.rows for m in members(row[2]) if isinstance(m, int)]:
+        decoded = ", ".join(
+            f"{token} is {study.tokens.text(token)!r}" for token in list(dict.fromkeys(ids))[:4]
+        )
+        yield f"For this model, the id {decoded}."
     if bare := sum(not pair.answer for pair in pairs):
         yield f"{bare:,} {of_all} have no answer, so accuracy there is that of the intact model's own next token."
     long = sum(any(len(answer) > 1 for answer in pair.target.right) for pair in pairs)

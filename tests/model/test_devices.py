@@ -1,0 +1,96 @@
+"""Every stage on a pretend second device, which fails when devices mix; and where Ray's actors go."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pretend
+import pytest
+import tiny
+import torch
+
+from lesion.core import LesionError, activations, generate, load_model
+from lesion.core.methods.ablation import ablate, activation_sums
+from lesion.core.model.answers import Query
+from lesion.core.model.check import require_sound
+from lesion.core.model.model import Model
+from lesion.core.model.spec import GB, Identity
+from lesion.core.model.units import Intervention
+from lesion.core.runs.cluster import placement
+from lesion.core.studies import crosscheck
+
+
+@pytest.fixture
+def models(trained):
+    """The pretend device, the model on it, and the model on the CPU."""
+    here, there = load_model(trained), load_model(trained)
+    with pretend.second_device() as device:
+        yield device, Model(replace(there.card, device="meta"), pretend.moved(there.net)), here
+
+
+def test_the_pretend_device_fails_as_a_real_one_does(models):
+    remote = torch.ones(3).to(pretend.DEVICE)
+    assert (2 * remote)[torch.tensor([0])].cpu().item() == 2
+    for mixed in (lambda: remote + torch.ones(3), lambda: torch.ones(3)[remote.long()], remote.numpy):
+        with pytest.raises((RuntimeError, TypeError)):
+            mixed()
+
+
+@pytest.mark.parametrize("number", range(3))
+def test_every_stage_agrees_with_the_cpu(models, number):
+    _, remote, here = models
+    settings = crosscheck.small_studies()[number]
+    if settings.study == "typos":
+        settings = settings.changed(rows=[(word.word, word.definition) for word in tiny.WORDS], typos=3)
+    if settings.study == "arithmetic":
+        settings = settings.changed(side_samples=6, estimate=True, metric="prob-diff", ablation="resample")
+    found = list(crosscheck.compared(remote, here, settings))
+    assert len(found) >= 10
+    assert not [str(agreement) for agreement in found if agreement.error is None or agreement.error > 1e-3]
+
+
+def test_the_check_of_stages_fails_for_a_model_that_computes_something_else(trained):
+    other = load_model(trained)
+    other.net.model.layers[1].mlp.down_proj.weight.data *= 1.5
+    assert not next(
+        iter(list(crosscheck.compared(other, load_model(trained), crosscheck.small_studies()[0]))[1:])
+    ).passed
+
+
+def test_the_self_check_and_single_prompts(models):
+    _, remote, here = models
+    require_sound(remote)
+    assert generate("3 plus", remote, zero="1.2").equals(generate("3 plus", here, zero="1.2"))
+    assert activations("3 plus", remote).values == pytest.approx(activations("3 plus", here).values, abs=1e-5)
+
+
+def test_a_knockout_shard_waits_for_the_device_under_fifty_times(models):
+    device, remote, _ = models
+    queries = [Query((1, 2, 3 + n, 4, 5), (6,)) for n in range(32)]
+    means = activation_sums(remote, [query.prompt for query in queries], "last")
+    heads = remote.shape.units("head")
+    interventions = [
+        Intervention(frozenset(heads[a:b]), "mean", "last") for a in range(5) for b in range(5, 13)
+    ]
+    device.waits = 0
+    ablate(remote, queries, interventions, means)
+    assert 0 < device.waits < 50
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "gpus", "workers", "expected"),
+    [
+        (10, [2, 1], None, (3, 1)),
+        (40, [4, 3], None, (3, 2)),
+        (10, [1], 2, (2, 0.5)),
+        (40, [1, 1, 1], None, "2 of this cluster's GPUs, and no node has more than 1"),
+        (20, [2], 3, "at most 2 workers"),
+    ],
+)
+def test_actors_are_placed_by_the_gpus_that_the_model_needs(gigabytes, gpus, workers, expected):
+    card = SimpleNamespace(identity=Identity("big", "", "bfloat16", 0), memory=gigabytes * GB)
+    nodes = [{"Alive": True, "Resources": {"GPU": count}} for count in gpus]
+    if isinstance(expected, str):
+        with pytest.raises(LesionError, match=expected):
+            placement(card, nodes, workers, 24 * GB)
+    else:
+        assert placement(card, nodes, workers, 24 * GB) == expected

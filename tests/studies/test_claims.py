@@ -1,0 +1,221 @@
+"""Tests against controls and doses, recomputed with plain hooks; and the sentences that they allow."""
+
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from reference import Reference
+
+from lesion.core import load_model, run_arithmetic, run_pairs, run_typos
+from lesion.core.live.bench import Bench, ids_of
+from lesion.core.live.trials import Trial
+from lesion.core.methods import claims
+from lesion.core.methods.contrasts import contrast
+from lesion.core.methods.controls import rivals
+from lesion.core.model.units import Unit, parse_units
+from lesion.core.runs.run import shape_of
+from lesion.core.runs.store import PACKAGE
+from lesion.core.studies.ranking import top_units
+from lesion.core.studies.registry import finding
+from lesion.core.studies.sentences import leaders
+from lesion.core.studies.settings import from_record
+
+LAST = slice(-1, None)
+
+
+@pytest.fixture(scope="module")
+def reference(trained):
+    return Reference(trained)
+
+
+def rows_of(run, role=None):
+    rows = run["samples"] if role is None else run["samples"].query("role == @role")
+    return [
+        [ids_of(row[f"{name}_ids"]) for name in ("prompt", "counterfactual", "answer")]
+        for _, row in rows.iterrows()
+    ]
+
+
+def given(mode, reference, run, other):
+    """What an ablated unit takes at the last position."""
+    if mode == "zero":
+        return lambda site, layer, x: 0 * x
+    seen = [
+        reference.run(ids)[1]
+        for ids in ([other] if mode == "resample" else [r[1] for r in rows_of(run, "identify")])
+    ]
+    return lambda site, layer, x: torch.stack([s[site, layer][-1] for s in seen]).mean(0).expand_as(x)
+
+
+@pytest.mark.parametrize(("mode", "keep_only"), [("mean", False), ("resample", False), ("zero", True)])
+def test_a_sets_test_and_the_live_panel(trained, reference, mode, keep_only):
+    run = run_arithmetic(trained, samples=6, units="1.2,2.0", ablation=mode, keep_only=keep_only)
+    units, shape = parse_units("1.2,2.0"), shape_of(run)
+    others = rivals(shape, units, "matched", 0, 19).sets
+    assert len(others) == 15
+
+    def changes(chosen):
+        ablated = shape.others(chosen) if keep_only else chosen
+        return [
+            float(
+                reference.run(p, reference.setting(ablated, given(mode, reference, run, c), LAST))[0][
+                    -1
+                ].log_softmax(-1)[a[0]]
+            )
+            - reference.logprob(p, a)
+            for p, c, a in rows_of(run)
+        ]
+
+    own, drawn = changes(units), [np.mean(changes(chosen)) for chosen in others]
+    test = run["set_tests"].query("control == 'matched' and measure == 'logprob'").iloc[0]
+    assert test["difference"] == pytest.approx(np.mean(own) - np.mean(drawn), abs=1e-4)
+    rivalling = sum(value >= np.mean(own) if keep_only else value <= np.mean(own) for value in drawn)
+    assert (test["p"], test["draws"]) == ((1 + rivalling) / 16, 15)
+    np.testing.assert_allclose(
+        run["set_test_draws"].query("control == 'matched'")["logprob"], drawn, atol=1e-4
+    )
+    assert set(run["set_tests"].query("control == 'random'")["draws"]) == {19}
+
+    first = int(np.argmax(run["samples"]["role"] == "evaluate"))
+    shown = Bench(load_model(trained), run).preview(0, "prompt", Trial(units, only=keep_only))
+    intact, ablated, _ = shown.drop_duplicates("condition")["answer_probability"]
+    assert np.log(ablated / intact) == pytest.approx(own[first], abs=1e-3)
+
+
+@pytest.mark.parametrize("mode", ["mean", "resample"])
+def test_typos_under_another_ablation(trained, words_file, reference, mode):
+    run = run_typos(trained, words=words_file, samples=6, units="1.2", ablation=mode, draws=1)
+    donors = [ids_of(ids) for ids in run["samples"].query("role == 'identify'")["clean_ids"]]
+    row = run["samples"].iloc[0]
+    prompt, answer = ids_of(row["typo_ids"]), ids_of(row["answer_ids"])
+
+    def value(site, layer, x):
+        if mode == "mean":
+            return torch.cat([reference.run(ids)[1][site, layer] for ids in donors]).mean(0).expand_as(x)
+        theirs, shift = reference.run(donors[0] + answer)[1][site, layer], len(donors[0]) - len(prompt)
+        common = next(n for n, (a, b) in enumerate(zip(prompt, donors[0], strict=False)) if a != b)
+        return theirs[[n if n < common else max(n + shift, common) for n in range(len(x))]]
+
+    stored = run["set_samples"].query("sample == 0 and choice == 'top' and input == 'typo'")["logprob"].item()
+    assert stored == pytest.approx(
+        reference.logprob(prompt, answer, reference.setting([Unit("head", 1, 2)], value)), abs=1e-3
+    )
+
+
+def test_a_dose(finished, reference):
+    run = finished["pairs"]
+    seen = {other for _, other, _ in rows_of(run, "identify")}
+    rows = [row for row in rows_of(run, "evaluate") if row[0] not in seen]
+    for factor in (0, 1, 2):
+        expected = []
+        for prompt, _, answer in rows:
+            edit = reference.setting(
+                top_units(run, "head", 4),
+                lambda site, layer, x, f=factor: f * x,
+                slice(len(prompt) - 1, None),
+            )
+            expected.append(reference.logprob(prompt, answer, edit))
+        stored = run["dose"].query("choice == 'top' and factor == @factor")
+        assert stored["logprob"].item() == pytest.approx(np.mean(expected), abs=1e-3)
+        assert stored["n"].item() == len(rows)
+
+
+def test_doses_are_not_screened(finished):
+    """Every screened sum is answered. The doses' are new ones."""
+    run = finished["arithmetic"]
+    intact = run["dose"].query("factor == 1")
+    assert list(intact["gain"]) == list(intact["change"]) == [0, 0]
+    assert intact["logprob"].iloc[0] != pytest.approx(run["knockout"]["logprob"][0], abs=1e-6)
+    assert set(finished["typos"]["dose"]["input"]) == {"typo", "clean"}
+
+
+def test_a_held_out_prompt_that_was_a_counterfactual_is_left_out_of_the_test(trained):
+    run = run_pairs(PACKAGE / "core/data/examples/pairs.csv", trained, stages=["knockout"], top=2)
+    seen = {other for _, other, _ in rows_of(run, "identify")}
+    leaked = sum(prompt in seen for prompt, _, _ in rows_of(run, "evaluate"))
+    assert leaked
+    assert set(run["knockout_tests"]["n"]) == {run["knockout"]["n"][0] - leaked}
+    assert f"leaves out {leaked} of" in run.record["notes"]["knockout"][0]
+
+
+def test_repeated_prompts_count_once(trained):
+    rows = pd.read_csv(PACKAGE / "core/data/examples/pairs.csv", dtype=str, keep_default_na=False)
+    once, thrice = (
+        run_pairs(pd.concat([rows] * copies), trained, units="1.2", stages=["patch"]) for copies in (1, 3)
+    )
+    for table in ("heads", "set_tests", "screening"):
+        np.testing.assert_allclose(
+            thrice[table][["low", "high"]],
+            once[table][["low", "high"]],
+            atol=0.06 if table == "set_tests" else 1e-4,
+        )
+    assert set(thrice["set_tests"]["independent"]) == set(once["set_tests"]["independent"])
+
+
+def made_up(table, harm, draws=19, n=400, spread=0.0):
+    """A stage's tests, as if its set cost `harm` more than its controls."""
+    generator, rows = np.random.default_rng(0), []
+    for _, row in table.iterrows():
+        control = (generator.random((n, draws)) < 0.6 + spread * np.linspace(-1, 1, draws)).astype(float)
+        own = generator.random(n) < 0.6 + (harm if row["better"] else -harm)
+        rows.append(dict(row) | contrast(own, control, row["measure"], better=row["better"]))
+    return pd.DataFrame(rows)
+
+
+TESTED = [("arithmetic", stage) for stage in ("knockout", "transfer", "neurons", "circuit", "dose")]
+TESTED += [("typos", stage) for stage in ("ablation", "roles", "dose")]
+WORDS = {
+    "more": r"matters more than|beats",
+    "no more": "no more than",
+    "undecided": "is undecided",
+    "few": "too few to test",
+}
+
+
+@pytest.mark.parametrize(("study", "stage"), TESTED)
+@pytest.mark.parametrize(
+    ("verdict", "made"),
+    [
+        ("more", {"harm": 0.3}),
+        ("no more", {"harm": -0.2}),
+        ("undecided", {"harm": 0.15, "spread": 0.35}),
+        ("few", {"harm": 0.3, "draws": 2}),
+    ],
+)
+def test_a_sentence_says_what_its_test_shows_and_nothing_else(finished, study, stage, verdict, made):
+    run = finished[study]
+    tables = dict(run) | {f"{stage}_tests": made_up(run[f"{stage}_tests"], **made)}
+    sentence = finding(stage, tables, from_record(run.record))
+    assert {name for name, words in WORDS.items() if re.search(words, sentence)} == {verdict}
+
+
+def test_a_p_just_above_the_level_is_not_shown_as_the_level():
+    assert claims.p_value(0.0504) == "0.051"
+
+
+def test_the_strongest_names_its_ties():
+    table = pd.DataFrame({"layer": 0, "head": range(3), "effect": [-0.5, 0.45, 0.1]})
+    clear, close = (
+        table.assign(low=table["effect"] - half, high=table["effect"] + half) for half in (0.01, 0.1)
+    )
+    assert leaders(clear, ".2f", 1) == "0.0 at −0.50 [−0.51, −0.49]"
+    assert leaders(close, ".2f", 1).endswith("(the interval of 1 other reaches as far)")
+
+
+def test_typos_are_counted_as_made(finished):
+    run = finished["typos"]
+    made = run["curve_typos"].set_index("typos")
+    assert list(made.loc[1, ["fewest", "made", "most"]]) == [1, 1, 1]
+    assert made.loc[16, "made"] < 16
+    assert f"{made.loc[16, 'made']:.1f} on average, of 16 asked for" in run.findings["curve"]
+
+
+def test_the_sliders_neurons_are_the_stages(finished):
+    run = finished["arithmetic"]
+    helping = run["neurons"].query("exact and effect < 0")
+    assert run["neurons_tests"]["count"][0] == len(helping)
+    assert set(top_units(run, "neuron", len(helping))) == {
+        Unit("neuron", r.layer, r.neuron) for r in helping.itertuples()
+    }

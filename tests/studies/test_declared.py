@@ -1,0 +1,115 @@
+"""What the records of settings and stages promise is what the studies do."""
+
+import runpy
+
+import pytest
+import tiny
+
+from lesion.core import LesionError, figures, load_model, run_arithmetic, run_pairs, run_typos
+from lesion.core.export.methods import methods_paragraph
+from lesion.core.runs.run import stage_tables
+from lesion.core.runs.store import PACKAGE
+from lesion.core.studies.registry import STUDIES
+from lesion.core.studies.settings import SETTINGS
+
+PAIRS = PACKAGE / "core/data/examples/pairs.csv"
+RUN = {"arithmetic": run_arithmetic, "typos": run_typos, "pairs": lambda **given: run_pairs(PAIRS, **given)}
+
+
+def assert_declared(run):
+    for stage, names in stage_tables(run).items():
+        for name in names:
+            declared = STUDIES[run.study].stages[stage].tables[name].columns
+            assert not set(run[name].columns) - set(declared), name
+
+
+@pytest.mark.parametrize("study", STUDIES)
+def test_every_table_has_just_the_columns_that_its_stage_declares(finished, study):
+    run = finished[study]
+    assert_declared(run)
+    for stage in run.record["stages"]:
+        for name, table in STUDIES[study].stages[stage].tables.items():
+            if name != "heads_by_template" or study == "arithmetic":
+                assert set(table.columns) - set(run[name].columns) <= {"estimate", "magnitude", "exact"}, name
+
+
+@pytest.mark.parametrize("study", STUDIES)
+def test_a_set_stage_is_declared_too(finished, trained, words_file, study):
+    given = {"typos": {"words": words_file, "samples": 8}, "arithmetic": {"samples": 8}, "pairs": {}}[study]
+    run = RUN[study](model=trained, units="1.2,m0", **given)
+    assert run.record["stages"] == ["samples", "set"]
+    assert_declared(run)
+    assert "With 1.2, m0 ablated" in run.findings["set"]
+    assert "named_set" in figures(run)
+
+
+def test_the_manuals_reference_tables_are_up_to_date():
+    for path, text in runpy.run_path(str(PACKAGE / "tools/make_docs.py"))["pages"]().items():
+        assert path.read_text(encoding="utf-8") == text, "run `make docs`"
+
+
+@pytest.mark.parametrize(
+    ("study", "name"), [(s, name) for s, kind in SETTINGS.items() for name in kind.options()]
+)
+def test_a_setting_of_a_wrong_type_is_named(study, name):
+    option = SETTINGS[study].options()[name]
+    for wrong in ({}, 3 if option.kind in (str, tuple, bool) else "3", "no" if option.kind is bool else True):
+        if name != "words":  # that argument takes data too
+            with pytest.raises(LesionError, match=f"setting {name} "):
+                RUN[study](model="no/model", **{name: wrong})
+
+
+def test_a_receiver_and_a_set_both_run(trained):
+    assert run_pairs(PAIRS, trained, receiver="2.1:v", units="1.2").record["stages"] == [
+        "samples",
+        "patch",
+        "set",
+    ]
+
+
+def test_the_methods_describe_every_stage_that_worked_and_no_other(finished, trained):
+    one = [{"prompt": "3 plus 4 is", "counterfactual": "3 plus 5 is", "answer": "7"}]
+    paragraph = methods_paragraph(run_pairs(one, trained, stages=["patch", "knockout"]))
+    assert "1 pair" in paragraph
+    assert "knocked out" not in paragraph
+    for study in STUDIES:
+        run, settings = finished[study], SETTINGS[study](**finished[study].record["settings"])
+        for stage in run.record["stages"]:
+            assert STUDIES[study].stages[stage].methods(run, settings)[:60] in methods_paragraph(run)
+
+
+@pytest.mark.parametrize("family", tiny.EXPERTS)
+def test_a_mixture_of_experts_has_heads_and_mlps_in_every_stage_and_no_neurons(folder_of, family):
+    model = load_model(folder_of(family))
+    stages = ["patch", "knockout", "receivers", "neurons", "circuit", "positions", "total", "dose"]
+    run = run_pairs(PAIRS, model, stages=stages, top=2, draws=1, receiver_samples=1)
+    assert set(stages) <= set(run.findings)
+    assert "mlps" in run and "neurons" not in run
+    assert "need a dense MLP" in run.record["notes"]["neurons"][0]
+    assert figures(run)
+    with pytest.raises(LesionError, match="need a dense MLP"):
+        run_pairs(PAIRS, model, units="n1.2")
+
+
+def test_typos_on_a_mixture_of_experts(tmp_path, trained, words_file, monkeypatch):
+    """No tiny mixture can name a word, so every answer is taken for right."""
+    from lesion.core.runs import runner
+
+    compute = runner.compute
+
+    def lenient(model, routine, arguments):
+        arrays, worker = compute(model, routine, arguments)
+        return arrays | (
+            {"correct": arrays["correct"] | True} if routine.__name__ == "answer" else {}
+        ), worker
+
+    monkeypatch.setattr(runner, "compute", lenient)
+    run = run_typos(
+        tiny.save(tiny.random_net("mixtral"), tmp_path / "m"), words=words_file, samples=9, draws=1, curve=[1]
+    )
+    assert {"deltas", "ablation", "curve", "roles"} == set(run.findings)
+    assert set(run["ablation"]["units"]) == {"none", "heads"}
+    assert all(
+        "need a dense MLP" in run.record["notes"][stage][0] for stage in ("deltas", "many", "kinds", "damage")
+    )
+    assert figures(run)
