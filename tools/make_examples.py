@@ -21,15 +21,18 @@ _BITS = 12
 
 
 def examples() -> list[tuple[Settings, ModelSpec]]:
-    """The typo study draws two sets for each control, not five, and 19 for the test of its neurons."""
+    """The typo study draws two sets for each control, not five, and 19 for the test of its neurons.
+
+    The circuit of addition has half the usual steps, since its graph has eleven times GPT-2's edges.
+    """
     ioi = TASKS["ioi"]
     pairs = inputs.pair_settings(
         ioi.rows(100), "standard", None, task=ioi.name, metric=ioi.metric, hold_out=True, edge_seeds=3
     )
     return [
-        (pairs, ModelSpec(ioi.model)),
         (TypoSettings.preset("standard", draws=2, neuron_draws=19), ModelSpec()),
-        (ArithmeticSettings.preset("standard"), ModelSpec()),
+        (pairs, ModelSpec(ioi.model)),
+        (ArithmeticSettings.preset("standard", edge_steps=200), ModelSpec()),
     ]
 
 

@@ -167,6 +167,8 @@ def _header(unit: Unit) -> None:
 
 def panel(results: Results) -> None:
     run, view = results.run, state.view()
+    for slot in results.slots.values():
+        slot.place.empty()  # a fragment may only fill a container that it has always written to
     if run is None or view.unit is None or not shape_of(run).has(view.unit) or not results.slots:
         work.drop("details")
         return

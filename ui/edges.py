@@ -63,7 +63,6 @@ def graph(results: Results) -> None:
             {"graph.json": partial(circuit.file, size, cut)},
         )
         place = st.container(key="slot-edges-0")
-        place.empty()
         results.slots["edges-0"] = Slot(chart, place)
 
 

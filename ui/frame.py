@@ -41,7 +41,6 @@ class Frame:
         return view if self.whole else view.without_live()
 
     def _keep(self, name: str, place: DeltaGenerator) -> None:
-        place.empty()  # a fragment may only fill a container that has been written to
         self._places[name] = place
 
     def _redraw(self) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from lesion.core.model import sizes
 from lesion.core.model.spec import ModelSpec
 from lesion.core.runs.run import Run, model_of
+from lesion.core.runs.store import Store
 from lesion.ui.jobs import Job
 
 if TYPE_CHECKING:
@@ -56,12 +57,12 @@ class Models:
 
     def load(self, card: "Card") -> "Model":
         """The old model is let go before the new one is read."""
-        from lesion.core.model import loading
+        from lesion.core.runs.checks import load_checked
 
         with self._loading:
             if self._model is None or self._model.card.spec != card.spec:
                 self._model, self._asked, self._bench = None, set(), None
-                self._model = loading.load(card)
+                self._model = load_checked(card, Store())
                 name, revision, precision = (
                     card.identity.name,
                     card.identity.revision,

@@ -152,9 +152,9 @@ def _changes(view: View, shape: Shape) -> None:
 
 
 _VIEWS = {
-    "tokens": ("Next token", _next_tokens),
+    "tokens": ("Next", _next_tokens),
     "reply": ("Reply", _replies),
-    "lens": ("Logit lens", _lens),
+    "lens": ("Lens", _lens),
     "attention": ("Attention", _attention),
     "neuron": ("Neuron", _activations),
     "patching": ("Patching", _patching),
@@ -168,7 +168,9 @@ def prompts() -> None:
     with left:
         controls.area("Prompt", "text", view.text, height=68)
     with right:
-        controls.area("Second prompt: a counterfactual, or a misspelling", "other", view.other, height=68)
+        controls.area(
+            "Second prompt", "other", view.other, height=68, help="A counterfactual, or a misspelling."
+        )
     with st.container(horizontal=True, vertical_alignment="bottom"):
         controls.text("Answer", "answer", view.answer, width=200)
         for name in ("chat", "bos"):

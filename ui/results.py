@@ -155,7 +155,6 @@ class Results:
                         )
                     if figure.clickable:
                         place = st.container(key=f"slot-{name}-{number}")
-                        place.empty()  # a fragment may only fill a container that has been written to
                         self.slots[f"{name}-{number}"] = Slot(chart, place)
 
     def figures(self, *names: str) -> None:

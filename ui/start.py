@@ -2,6 +2,7 @@
 
 import streamlit as st
 
+from lesion.core.methods.stats import top_count
 from lesion.core.model.units import Kind
 from lesion.core.runs.run import Run, model_of, shape_of
 from lesion.ui import choices, controls, figures, labels, navigation, resources, state, text, work
@@ -13,9 +14,7 @@ def _key_count(run: Run, kind: Kind) -> int:
     """As many units as the study itself ablates."""
     settings, total = run.record["settings"], shape_of(run).count(kind)
     return (
-        min(total, settings["top"])
-        if run.study != "typos"
-        else max(1, round(settings[f"{kind}_share"] * total))
+        min(total, settings["top"]) if run.study != "typos" else top_count(settings[f"{kind}_share"], total)
     )
 
 

@@ -56,11 +56,15 @@ def dots(
     `meaning` names a column of keys of `style.COLOURS`. `draws` has the same labels, and a row for each draw.
     """
     labels = list(dict.fromkeys(name for name in (by, colour, meaning) if name))
+    bounded = "low" in table
     numbers = (value, "low", "high", "draw_min", "draw_max")
     columns = [name for name in dict.fromkeys([*labels, *numbers, "n", "text", "unit"]) if name in table]
     data = table[columns]
     share = (
-        form.endswith("%") and off is None and data[value].between(0, 1).all() and not data["low"].min() < 0
+        form.endswith("%")
+        and off is None
+        and data[value].between(0, 1).all()
+        and not (bounded and data["low"].min() < 0)
     )
     groups = data[colour].nunique() if colour and data[by].duplicated().any() else 1
     place = {"y": _rows(data, by, groups > 1), "color": _tint(data, colour, meaning)}
@@ -82,7 +86,8 @@ def dots(
     if draws is not None and len(draws):
         rings = alt.Chart(draws[[*labels, value]]).mark_point(size=130, strokeWidth=1, opacity=0.45)
         layers.append(rings.encode(x=x, **place))
-    layers.append(base.mark_rule(strokeWidth=2).encode(x=alt.X("low:Q", title=axis), x2="high:Q"))
+    if bounded:
+        layers.append(base.mark_rule(strokeWidth=2).encode(x=alt.X("low:Q", title=axis), x2="high:Q"))
     points = base.mark_point(filled=True, size=60 if off is None else 110, opacity=1).encode(x=x)
     if off is not None:
         ring = base.mark_point(size=300, strokeWidth=2.5, opacity=1).encode(x=x, color=alt.value(style.OFF))

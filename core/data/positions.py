@@ -57,14 +57,15 @@ def named_positions(
 ) -> tuple[Position, ...]:
     """A template's slots, or else the stretches that differ; the stretches between them; and the last token."""
     if slots:
+        names = [f"{{{slot[0]}}}" if slot[0] in ("all", "beginning", "last") else slot[0] for slot in slots]
         own = _covering(tokens, texts[0], pair.prompt, [slot[1:3] for slot in slots])
         other = _covering(tokens, texts[1], pair.counterfactual, [slot[3:] for slot in slots])
-        marked = sorted(zip((slot[0] for slot in slots), own, other, strict=True), key=lambda at: at[1].start)
+        marked = sorted(zip(names, own, other, strict=True), key=lambda at: at[1].start)
     else:
         marked = _differences(pair.prompt, pair.counterfactual)
     last = [range(len(ids) - 1, len(ids)) for ids in (pair.prompt, pair.counterfactual)]
     stretches: list[_Stretch] = []
-    between, done, other_done = "start", 0, 0
+    between, done, other_done = "beginning", 0, 0
     for name, ours, theirs in [*marked, ("last", last[0], last[1])]:
         stretches.append((between, range(done, ours.start), range(other_done, theirs.start)))
         # Two slots can share a token, which goes to the first.

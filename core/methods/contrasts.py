@@ -58,8 +58,9 @@ def difference(
     if measure == "logprob" or not group_of.max():
         return _estimate(paired, mean_interval(by_sample, group_of), complete, -np.inf, np.inf)
     # One more sample each way (Bonett and Price), so that samples which all agree do not give certainty.
-    extra = group_of.max() + np.array([1, 2])
-    low, high = mean_interval(np.append(by_sample, [-1, 1]), np.append(group_of, extra))
+    size = round(len(group_of) / (group_of.max() + 1))  # each as heavy as a group
+    extra, ends = np.repeat(group_of.max() + np.array([1, 2]), size), np.repeat([-1, 1], size)
+    low, high = mean_interval(np.append(by_sample, ends), np.append(group_of, extra))
     over_samples = np.minimum(low, paired.mean()), np.maximum(high, paired.mean())
     most = max(1.0, np.abs(paired).max())  # a difference of differences can pass 1
     return _estimate(paired, over_samples, complete, -most, most)

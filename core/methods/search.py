@@ -67,18 +67,27 @@ def soft_top(scores: Float[Tensor, " edges"], size: float) -> Float[Tensor, " ed
     return torch.sigmoid((scores - low - (followed - followed.detach())) / _TEMPERATURE)
 
 
+def hard_top(scores: Float[Tensor, " edges"], size: float) -> Float[Tensor, " edges"]:
+    """1 for the best `size` edges and 0 for the others, with the gradient of `soft_top` (straight through).
+
+    Soft masks can spend their sum on many half-open edges, which no circuit can.
+    """
+    soft = soft_top(scores, size)
+    return torch.zeros_like(soft).index_fill(0, scores.topk(round(size)).indices, 1) + soft - soft.detach()
+
+
 def learn_order(
     model: Model,
     pairs: Sequence[Pair],
     metric: str | Metric,
     state: Arrays,
-    steps: Sequence[tuple[Sequence[int], float, float]],
+    steps: Sequence[tuple[Sequence[int], float, float, bool]],
     scales: tuple[float, float],
 ) -> Arrays:
     """Some steps of Adam on the edges' scores. `state` is the result of the steps before, or `scores` alone.
 
-    Each step has the numbers of its pairs, a size of circuit and a learning rate. It descends on KL and on
-    the metric's distance from the prompt's, each divided by its entry of `scales`.
+    Each step has the numbers of its pairs, a size of circuit, a learning rate, and whether its mask is hard. It
+    descends on KL and on the metric's distance from the prompt's, each divided by its entry of `scales`.
     """
     recorded = Recorded(model, pairs, metric)
     scores = torch.tensor(state["scores"], dtype=torch.float32, device=model.device)
@@ -88,15 +97,17 @@ def learn_order(
             state[name], device="cpu" if name == "step" else model.device
         )
 
-    def gradient(batch: Batch, size: float) -> Tensor:
+    def gradient(batch: Batch, size: float, hard: bool) -> Tensor:
         with taped(model) as tape:
-            mask = as_mask(recorded.graph, soft_top(tape.watch("scores", scores), size))
+            mask = as_mask(
+                recorded.graph, (hard_top if hard else soft_top)(tape.watch("scores", scores), size)
+            )
             judged = batch.judge(batch.masked(mask))
             error = (judged["metric"] - batch.whole["metric"]).abs()
             return tape.gradients(judged["kl"] / scales[0] + _METRIC_WEIGHT * error / scales[1])["scores"]
 
-    for which, size, rate in steps:
-        found = recorded.each(partial(gradient, size=size), BACKWARD * COST, which)
+    for which, size, rate, hard in steps:
+        found = recorded.each(partial(gradient, size=size, hard=hard), BACKWARD * COST, which)
         scores.grad = torch.stack(found).sum(0) / len(which)
         optimiser.param_groups[0]["lr"] = rate
         optimiser.step()

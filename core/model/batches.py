@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import TypeVar
 
@@ -13,7 +14,7 @@ from lesion.core.model import hardware
 from lesion.core.model.answers import shared_length
 from lesion.core.model.attention import Place
 from lesion.core.model.gradients import BACKWARD
-from lesion.core.model.model import Model
+from lesion.core.model.model import Model, remember
 from lesion.core.model.packing import Row, pack
 from lesion.core.model.tokens import Ids
 
@@ -22,6 +23,8 @@ Result = TypeVar("Result")
 
 #: The normalised final state, as a place in a trace.
 FINAL: Place = ("final", 0)
+#: A shorter prefix is not worth a pass of its own.
+_LONG = 48
 
 
 def in_batches(
@@ -58,9 +61,9 @@ def in_batches(
             start = end
 
 
-def tree_costs(rows: Sequence[Ids]) -> list[float]:
+def tree_costs(rows: Sequence[Ids], past: int = 0) -> list[float]:
     """The tokens that each row adds to its predecessor; at least a little, for its share of attention."""
-    previous = [(), *rows]
+    previous = [rows[0][:past] if rows else (), *rows]
     return [max(len(row) - shared_length(row, previous[n]), len(row) / 16) for n, row in enumerate(rows)]
 
 
@@ -96,29 +99,57 @@ class Trace:
         return {place: values[slots] for place, values in self.values.items()}
 
 
+def _prefix(model: Model, rows: Sequence[Ids], starts: Sequence[int]) -> tuple[int, dict[Place, Tensor]]:
+    """How many tokens all rows begin with that need not run, and their keys and values.
+
+    The model keeps the last long prefix, so that few-shot examples run once for a whole study.
+    """
+    common = rows[0][: min(*starts, shared_length(min(rows), max(rows)))]
+    with model.turn():
+        ids, cache = model.prefix
+        known = shared_length(ids, common)
+        cache = {place: values[:known] for place, values in cache.items()} if known else {}
+        if len(common) - known < _LONG:
+            return (known, cache) if known >= _LONG else (0, {})
+
+        def extend(tokens: Sequence[int]) -> dict[Place, Tensor]:
+            new: dict[Place, Tensor] = {}
+            done = len(cache["k", 0]) if cache else 0
+            taps = {place: partial(remember, new, place) for place in everywhere(model, "k", "v")}
+            model.run(pack([Row(tuple(tokens), tuple(range(done)))], done), taps, cache=cache)
+            return {place: torch.cat([cache[place], new[place]]) if cache else new[place] for place in new}
+
+        for extended in in_batches(model, common[known:], [1] * (len(common) - known), extend):
+            cache = extended
+        model.prefix = common, cache
+    return len(common), cache
+
+
 def record(
     model: Model, rows: Sequence[Ids], starts: Sequence[int], places: Iterable[Place], cache: bool = False
 ) -> Trace:
     """Run rows, sorted so that they share all they can, and keep their tails' values at `places`."""
     places = [place for place in places if place != FINAL]
     cached = everywhere(model, "k", "v") if cache else []
+    skipped, prefix = _prefix(model, rows, starts)
+    past = tuple(range(skipped))
 
     def work(batch: Sequence[int]) -> tuple[list[list[int]], int, dict[Place, Tensor]]:
-        tree = pack([Row(rows[n]) for n in batch])
-        tails = tree.nodes([starts[n] for n in batch])
+        tree = pack([Row(rows[n][skipped:], past) for n in batch], skipped)
+        tails = tree.nodes([starts[n] - skipped for n in batch])
         kept: dict[Place, Tensor] = {}
 
         def keep(place: Place) -> Callable[[Tensor], None]:
             return lambda x: kept.__setitem__(place, x.clone() if place in cached else x[tails.to(x.device)])
 
-        keep(FINAL)(model.run(tree, {place: keep(place) for place in places + cached}))
+        keep(FINAL)(model.run(tree, {place: keep(place) for place in places + cached}, cache=prefix))
         return tree.paths, len(tree.tokens), kept
 
     order = sorted(range(len(rows)), key=rows.__getitem__)
     paths: list[Ids] = []
-    parts, nodes = [], 0
-    for batch_paths, size, kept in in_batches(model, order, tree_costs([rows[n] for n in order]), work):
-        paths += [tuple(nodes + node for node in path) for path in batch_paths]
+    parts, nodes, costs = [], skipped, tree_costs([rows[n] for n in order], past=skipped)
+    for batch_paths, size, kept in in_batches(model, order, costs, work):
+        paths += [past + tuple(nodes + node for node in path) for path in batch_paths]
         parts.append(kept)
         nodes += size
 
@@ -128,7 +159,12 @@ def record(
     unsort = torch.tensor([slot for r in rank for slot in range(sorted_offsets[r], sorted_offsets[r + 1])])
 
     def joined(place: Place) -> Tensor:
-        whole = torch.cat([part.pop(place) for part in parts])
+        whole = torch.cat(
+            [
+                *([prefix[place]] if place in prefix and place in cached else []),
+                *(part.pop(place) for part in parts),
+            ]
+        )
         return whole if place in cached else whole[unsort.to(whole.device)]
 
     return Trace(

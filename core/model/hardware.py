@@ -71,6 +71,13 @@ def choose_precision(
     return precision
 
 
+def faster_in_bfloat16(device: str) -> bool:
+    """Whether the device has instructions for it."""
+    if device.startswith("cuda"):
+        return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    return device == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
+
+
 def smaller(precision: str) -> str:
     """What would take less memory than a model in this precision, to follow "Choose"."""
     lower = {"float32": "bfloat16, 8bit", "8bit": "4bit", "4bit": ""}.get(precision, "8bit, 4bit")

@@ -18,7 +18,7 @@ from lesion.core.model.model import Model, lock_of
 from lesion.core.model.spec import IN_MEMORY, UNKNOWABLE, Identity, ModelSpec
 
 #: Packages whose modules compute from their tensors and their plain attributes alone.
-_KNOWN = ("torch", "transformers", "peft", "accelerate")
+_KNOWN = ("torch", "transformers", "peft", "accelerate", "kernels")
 
 
 class Held(Model):

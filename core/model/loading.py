@@ -94,9 +94,11 @@ def announcement(card: Card) -> str:
     base = card.sources[-1]
     size = None if base.whole else sizes.size_of(base.name, base.revision)
     download = f"{size.download / GB:.1f} GB to download and " if size else ""
+    quicker = card.identity.precision == "float32" and hardware.faster_in_bfloat16(card.device)
+    hint = " (bfloat16 patches heads faster on this device)" if quicker else ""
     return (
         f"Loading {card.identity.name} in {card.identity.precision} on {card.device}, with {download}about "
-        f"{card.memory / GB:.1f} GB of memory"
+        f"{card.memory / GB:.1f} GB of memory{hint}"
     )
 
 

@@ -80,6 +80,8 @@ class Model:
         #: How many tokens one batch may hold, and how many with gradients.
         self.budget = hardware.batch_tokens(card, devices)
         self.gradient_budget = hardware.batch_tokens(card, devices, grad=True)
+        #: The last long prefix that ran, with its keys and values.
+        self.prefix: tuple[tuple[int, ...], dict[Place, Tensor]] = (), {}
         #: Lower limits while memory is short, by whether gradients are kept.
         self.squeezes = {False: hardware.Squeeze(), True: hardware.Squeeze()}
 

@@ -8,7 +8,7 @@ and reuse between runs whose settings differ only in what the routine does not s
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from pkgutil import resolve_name
 from typing import Any, Protocol
 
@@ -58,20 +58,57 @@ def compute(model: Model, routine: Routine, arguments: dict[str, Any]) -> tuple[
     return arrays, os.getpid()
 
 
+#: How many shards one call serves on a GPU, which shards that suit two cores would leave idle.
+GPU_SHARDS = 16
+
+
+def _rows(routine: Routine, arguments: dict[str, Any]) -> str | None:
+    """The argument whose items each give one row of every array but `senders`, if the routine has one."""
+    if routine.__name__ == "patch_to_logits":
+        return "pairs" if arguments["exact"] is None and arguments["kind"] != "neuron" else None
+    return "queries" if routine.__name__ in ("answer", "ablate") and arguments["queries"] else None
+
+
 class LocalPool:
-    """This process. The model is loaded only if a shard is missing."""
+    """This process. The model is loaded only if a shard is missing.
 
-    lookahead = 1
+    Up to `together` shards that differ only in their samples are computed in one call, and cut apart again.
+    """
 
-    def __init__(self, load: Callable[[], Model]) -> None:
-        self._load = load
+    def __init__(self, load: Callable[[], Model], together: int = 1) -> None:
+        self._load, self.lookahead = load, together
+        self._open: tuple[object, list[dict[str, Any]], Callable[[], tuple[Arrays, int]]] | None = None
 
     @cached_property
     def model(self) -> Model:
         return self._load()
 
     def submit(self, routine: Routine, arguments: dict[str, Any]) -> Pending:
-        return lambda: compute(self.model, routine, arguments)
+        if self.lookahead == 1 or not (name := _rows(routine, arguments)):
+            return lambda: compute(self.model, routine, arguments)
+        others = digest(routine.__name__, arguments | {name: None})
+        if self._open is None or self._open[0] != others:
+            shards: list[dict[str, Any]] = []
+
+            @cache
+            def together() -> tuple[Arrays, int]:
+                self._open = None
+                return compute(
+                    self.model, routine, arguments | {name: [item for some in shards for item in some[name]]}
+                )
+
+            self._open = others, shards, together
+        _, joined, result = self._open
+        first = sum(len(shard[name]) for shard in joined)
+        joined.append(arguments)
+
+        def own() -> tuple[Arrays, int]:
+            (arrays, worker), rows = result(), slice(first, first + len(arguments[name]))
+            return {
+                key: values if key == "senders" else values[rows] for key, values in arrays.items()
+            }, worker
+
+        return own
 
 
 class Runner:

@@ -25,9 +25,10 @@ from lesion.core.model.model import Model
 from lesion.core.model.spec import ModelSpec
 from lesion.core.model.units import parse_units
 from lesion.core.runs import cluster, versions
+from lesion.core.runs.checks import load_checked
 from lesion.core.runs.recording import Recording
 from lesion.core.runs.run import Run
-from lesion.core.runs.runner import LocalPool, Pool, Runner
+from lesion.core.runs.runner import GPU_SHARDS, LocalPool, Pool, Runner
 from lesion.core.runs.store import Store
 from lesion.core.seeds import digest
 from lesion.core.studies.registry import STUDIES, chosen_stages
@@ -71,7 +72,7 @@ def run_study(
     watcher: Watcher | None = None,
     workers: int | None = None,
     ray: str | None = None,
-    load: Callable[[Card], Model] = loading.load,
+    load: Callable[[Card], Model] | None = None,
 ) -> Run:
     """Run whatever the store lacks of these stages, and return them."""
     names, store, watcher = chosen_stages(settings, stages), store or Store(), watcher or Watcher()
@@ -106,9 +107,9 @@ def run_study(
                 if held and not helper:
                     return held
                 watcher.progress(loading.announcement(card), 0, 0)
-                return loading.load(card) if helper else load(card)
+                return load(card) if load and not helper else load_checked(card, store)
 
-            pool: Pool = LocalPool(loaded)
+            pool: Pool = LocalPool(loaded, together=1 if card.device == "cpu" else GPU_SHARDS)
             if workers or ray:
                 pool = actors = cluster.RayPool(connection(), card, workers, ray is None, watcher.checkpoint)
                 stack.callback(actors.close)

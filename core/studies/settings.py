@@ -260,7 +260,7 @@ class PatchSettings(Settings):
     )
     total_samples: int = _count(64, "Pairs for total effects", "The most that the total stage uses.")
     edge_samples: int = _count(50, "Pairs for a circuit", "The most that the edges stage takes of each half.")
-    edge_steps: int = _count(200, "Steps of the search", "How long the order of edges is learned.")
+    edge_steps: int = _count(400, "Steps of the search", "How long the order of edges is learned.")
     edge_seeds: int = _count(2, "Searches", "How many seeds search for a circuit, to be compared.", high=10)
     drop_unequal: bool = setting(
         False, "Leave out unequal pairs", "Let the edges stage leave out pairs whose token counts differ."

@@ -1,8 +1,10 @@
 import os
 import shutil
+from contextlib import ExitStack
 
 import pytest
 import streamlit as st
+from tab import Tab
 
 
 @pytest.fixture(autouse=True)
@@ -23,8 +25,20 @@ def browser(lacking):
 
 
 @pytest.fixture
-def page(browser):
-    with browser.new_context(viewport={"width": 1366, "height": 1000}) as context:
-        page = context.new_page()
-        page.set_default_timeout(180_000)
-        yield page
+def stocked(finished, store):
+    shutil.copytree(finished["root"] / "runs", store / "runs")
+    return finished
+
+
+@pytest.fixture
+def app(browser, serve):
+    """Gives a tab with a session of its own, on one server."""
+
+    def tab():
+        context = stack.enter_context(browser.new_context(viewport={"width": 1280, "height": 800}))
+        context.set_default_timeout(120_000)
+        return Tab(context.new_page(), *server)
+
+    server = serve()
+    with ExitStack() as stack:
+        yield tab

@@ -1,120 +1,162 @@
-"""A user's paths through the app, in Chromium."""
+"""A user's paths through the app, in Chromium. Each begins with a new session and a cold URL."""
 
 import csv
 import io
+import json
 import re
 
 import psutil
 import pytest
 from playwright.sync_api import expect
 
-from lesion.core.runs.store import Store
+from lesion.core import run_pairs
+from lesion.core.runs.store import PACKAGE, Store
 
-expect.set_options(timeout=180_000)
 MARKUP = "Pay $4 or $9 for <b>a_b_c</b> *now* :red[x] :smile: :material/home: -> `so`"
 
 
-def mark(page, figure, shape, unit):
-    """In the current chart. Streamlit keeps the one that it replaced, out of sight, until the script ends."""
-    chart = page.locator(f'.st-key-figure-{figure} [data-stale="false"]')
-    return chart.locator(f'[aria-roledescription="{shape}"][aria-label*="unit: {unit};"]')
-
-
-def click_head(page, unit):
-    mark(page, "heads", "rect mark", unit).click()
-
-
-def numbers(page, table):
-    return [float(text.rstrip("%")) for text in page.locator(f"#live-{table} .big").all_inner_texts()]
-
-
 @pytest.mark.real
-def test_run_arithmetic_on_a_real_model_and_click_its_strongest_head_off(page, serve):
-    address, _ = serve()
-    page.goto(f"{address}/Heads?samples=12")
-    page.get_by_role("button", name="Run this page").click()
-    expect(page.get_by_role("button", name="Cancel")).to_be_visible()
-    page.get_by_role("link", name="Runs").click()
-    expect(page.get_by_role("heading", name="What have you run?")).to_be_visible()
-    page.get_by_role("link", name="Heads").click()
-    expect(page.get_by_text("Top heads off")).to_be_visible()
-    expect(page.locator(".finding").first).to_contain_text("24.2 at")
-
-    click_head(page, "24.2")
-    expect(page.locator("#live-accuracy")).to_be_visible()
-    intact, one_off, _ = numbers(page, "preview")
-    assert one_off < intact
-    expect(page.get_by_role("heading", name="Head 24.2")).to_be_visible()
-    click_head(page, "24.9")
-    expect(page.get_by_text("2 units off")).to_be_visible()
-    expect(page.locator("#live-preview .big").nth(1)).not_to_have_text(f"{one_off}%")
-    expect(page.locator("#live-accuracy")).to_be_visible()
-    assert numbers(page, "preview")[0] == intact
-    assert numbers(page, "accuracy")[1] < numbers(page, "accuracy")[0] == 100
-    click_head(page, "24.9")
-    expect(page.locator("#live-preview .big").nth(1)).to_have_text(f"{one_off}%")
+def test_a_newcomer_clicks_a_head_and_sees_the_answer_fall_without_scrolling(app):
+    tab = app().open().go("Knockout")
+    assert tab.query == {} and "Stored example" in tab.text(".label")
+    head = tab.go("Heads").mark("24.2")
+    before = head.bounding_box()
+    tab.click("24.2")
+    for row in ("preview", "accuracy"):
+        intact, ablated, control = tab.numbers(row)
+        assert ablated < min(intact, control) - 10
+        assert tab.in_sight(tab.page.locator(f"#live-{row}"))
+    assert tab.in_sight(head) and head.bounding_box() == before
 
 
-def test_a_node_of_the_circuit_toggles_once_a_click(page, serve, finished):
-    address, _ = serve(env={"LESION_CACHE": str(finished["root"])})
-    page.goto(f"{address}/Circuit?run={finished['arithmetic'].id}")
-    node = mark(page, "circuit", "point", "m1")
+def test_a_link_changes_nothing_in_the_query_and_a_bad_value_is_named(app, trained):
+    tab = app()
+    for path, query, link in (
+        ("Heads", {"model": trained, "seed": "3"}, "Knockout"),
+        ("Heads", {"off": "24.2", "scale": "0.5"}, "Circuit"),
+        ("Typos", {"task": "typos", "kind": "swap"}, "Ablation"),
+    ):
+        assert tab.open(path, **query).go(link).query == query
+    assert "24.2" not in tab.open("Heads", seed="-1", scale="nan", off="99.99", top="3").text(".headline")
+    assert tab.query == {"top": "3"}
+    assert all(word in tab.text(".st-key-message") for word in ("seed=-1", "scale=nan", "99.99"))
+
+
+def test_each_click_toggles_once_and_scaling_is_not_called_off(app, stocked):
+    tab = app().open("Heads", run=stocked["arithmetic"].id)
+    for unit in ("0.1", "1.2", "2.3", "1.2"):
+        tab.mark(unit).click()  # with no wait between
+    assert tab.settle().query["off"] == "0.1,2.3"
+    tab.go("Circuit").click("m1", "circuit-0").go("Heads").click("0.1")
+    assert tab.query["off"] == "2.3,m1"
+    assert tab.type("Scale them by", "1.5").text(".headline") == "2 units × 1.5"
+    assert "has no 9.9" in tab.type("Toggle by name", "9.9").text(".st-key-message")
+    assert tab.press("Test against 19 draws").text("#live-test").count("p = ") >= 1
+    assert tab.press("Clear").query == {"run": stocked["arithmetic"].id}
+
+
+def test_a_click_in_the_map_of_many_typos_opens_that_maps_value(app, stocked):
+    run = stocked["typos"]
+    tab = app().open("Variations", run=run.id)
+    values = []
+    for panel in (0, 1):
+        tab.click("1.2", f"many_heads-{panel}")
+        values.append(re.search(r"is (\S+)", tab.text(".st-key-details .finding"))[1].replace("−", "-"))
+    assert sorted(values) == sorted(f"{run[name]['delta'][6]:.3f}" for name in ("heads", "many_heads"))
+    assert tab.click("1.2", "many_heads-0").page.locator("tr.accuracy").count() == 3
+
+
+def test_edges_are_cut_and_put_back_and_the_graph_is_saved_and_imported(app, stocked):
+    run = stocked["arithmetic"]
+    tab = app().open("Edges", run=run.id, edges=16)
+
+    def faithfulness(row):
+        return tab.page.locator("table.live tr", has_text=row).locator(".big").first.inner_text()
+
+    stored = run["faithfulness"].query("order == 'learned' and edges == 16")["faithfulness"].item()
+    node = tab.page.locator(".st-key-chart-edges-0 text", has_text=re.compile("^logits$"))
     node.click()
-    expect(page.locator("#live-accuracy")).to_be_visible()
-    expect(page.get_by_text("1 unit off")).to_be_visible()
+    assert tab.settle().query["cut"] == "logits"
+    assert faithfulness("circuit") == f"{stored:.2f}".replace("-", "−")
+    assert float(faithfulness("circuit, your cuts").replace("−", "-")) == 0
     node.click()
-    expect(page.get_by_test_id("stSidebar")).to_contain_text("None. Click a head")
+    assert "cut" not in tab.settle().query
+
+    tab.page.locator(".st-key-figure-edges").get_by_role("button", name="Save").click()
+    graph = tab.download("graph.json")
+    assert sum(edge["in_graph"] for edge in json.loads(graph)["edges"].values()) == 16
+    tab.page.keyboard.press("Escape")
+    tab.upload("graph.json", graph).press("Run this page")
+    assert f"faithfulness of {stored:.2f}".replace("-", "−") in tab.text(".finding")
 
 
-def test_upload_pairs_run_toggle_reload_and_take_the_results_away(page, serve, trained):
-    address, server = serve()
-    requested = []
-    page.on("request", lambda request: requested.append(request.url))
-    page.goto(f"{address}/Own_data?model={trained}")
+def test_runs_are_renamed_deleted_and_imported_each_with_a_word(app, trained):
+    first, second = (
+        run_pairs(PACKAGE / "core/data/examples/pairs.csv", trained, seed=seed) for seed in (1, 2)
+    )
+    tab = app().open("Runs", selected=first.id)
+    packed = tab.download("Archive")
+    tab.press("Rename").type("Title", "Zebra")
+    assert (tab.query["selected"], first.title) == (first.id, "Zebra")
+    tab.page.keyboard.press("Escape")
+    tab.press("Delete").press("Delete this run")
+    assert "Deleted “Zebra”" in tab.text(".st-key-message")
+    expect(tab.button("Delete this run")).to_be_hidden()
+    assert [run.id for run in Store().runs() if run.id in (first.id, second.id)] == [second.id]
+    assert "Imported" in tab.upload("run.zip", packed).text(".st-key-message")
+    assert "Freed" in tab.press("Free space").press("Delete the shards").text(".st-key-message")
+    assert len(first["heads"]) == 12
+
+
+def test_upload_pairs_run_toggle_reload_and_take_the_results_away(app, trained):
+    tab, requested = app(), []
+    tab.page.on("request", lambda request: requested.append(request.url))
+    tab.open("Own_data", model=trained)
 
     def upload(rows):
         text = io.StringIO()
         csv.writer(text, delimiter=";").writerows(rows)
-        file = {"name": "mine.csv", "mimeType": "text/csv", "buffer": text.getvalue().encode("utf-16")}
-        page.locator("input[type=file]").set_input_files(file)
+        tab.upload("mine.csv", text.getvalue().encode("utf-16"))
 
     upload([[MARKUP, "answer"], ["a", "b"]])
-    expect(page.get_by_test_id("stAlertContentError")).to_contain_text("no column")
-    assert MARKUP in page.get_by_test_id("stAlertContentError").inner_text().replace("\u2060", "")
-    upload(
-        [["Clean", "Corrupted", "Answer"], [MARKUP, "3 plus 5 is", "7"], ["2 plus 2 is", "2 plus 5 is", "4"]]
-    )
+    assert MARKUP in tab.text('[data-testid="stAlertContentError"]')
+    tab.press("Use another file")
+    upload([["Clean", "Corrupted", "Sum"], [MARKUP, "3 plus 5 is", "7"], ["2 plus 2 is", "2 plus 5 is", "4"]])
+    tab.choose("Column for answer", "Sum").choose("Metric", "logprob").go("Runs").go("Own data")
+    expect(tab.page.get_by_text("mine.csv")).to_be_visible()
     for label in ("Check with the model", re.compile(r"^Run \("), "Open the results"):
-        page.get_by_role("button", name=label).click()
-    expect(page.get_by_text("Top heads off")).to_be_visible()
-    assert (
-        "".join(page.locator(".st-key-live .strip .token").all_inner_texts()).replace("␣", " ").strip()
-        == MARKUP
-    )
+        tab.press(label)
+    assert "metric logprob" in tab.text(".label")
+    shown = "".join(tab.page.locator(".st-key-live .strip .token").all_inner_texts())
+    assert shown.replace("␣", " ").strip() == MARKUP
 
-    click_head(page, "2.1")
-    expect(page.locator("#live-preview")).to_be_visible()
-    before = numbers(page, "preview")
-    page.reload()
-    expect(page.get_by_text("1 unit off")).to_be_visible()
-    expect(page.locator("#live-accuracy")).to_be_visible()
-    assert numbers(page, "preview") == before
-    expect(page.get_by_test_id("stSidebar")).to_contain_text("2.1")
+    before = tab.click("2.1").numbers("preview")
+    tab.page.reload()
+    assert tab.settle().text(".headline") == "1 head off"
+    assert tab.numbers("preview") == before
 
-    def downloaded(label):
-        with page.expect_download() as download:
-            page.get_by_role("button", name=label).click()
-        return download.value.path().read_bytes()
+    tab.page.locator(".st-key-figure-heads").get_by_role("button", name="Save").click()
+    assert tab.download("heads.pdf").startswith(b"%PDF")
+    assert tab.download("heads.csv").startswith(b"layer,head,effect")
+    tab.page.keyboard.press("Escape")
+    tab.press("Settings").choose("Metric", "answer-logprob")
+    tab.page.keyboard.press("Escape")
+    assert tab.query["task"] == "pairs" and "Not run yet" in tab.text(".label")
+    assert b"Methods" in tab.go("Runs").download("Report")
 
-    page.locator(".st-key-figure-heads").get_by_role("button", name="Save").click()
-    assert downloaded("heads.pdf").startswith(b"%PDF")
-    assert downloaded("heads.csv").startswith(b"layer,head,effect")
-    page.keyboard.press("Escape")
-    page.get_by_role("link", name="Runs").click()
-    assert Store().runs()[0].id.encode() in downloaded("Report")
+    assert all(url.startswith((tab.address, "data:", "blob:")) for url in requested)
+    connections = psutil.Process(tab.server.pid).net_connections()
+    assert {c.laddr.ip for c in connections if c.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
 
-    assert all(url.startswith((address, "data:", "blob:")) for url in requested)
-    listening = {
-        c.laddr.ip for c in psutil.Process(server.pid).net_connections() if c.status == psutil.CONN_LISTEN
-    }
-    assert listening == {"127.0.0.1"}
+
+def test_replies_stream_side_by_side_and_the_server_stops_cleanly_after_a_toggle(app, trained):
+    tab = app().open("Playground", model=trained, show="reply", length=6).press("Load the model")
+    tab.type("Toggle by name", "m0,m1")
+    intact, ablated = tab.page.locator(".reply").all_inner_texts()
+    assert intact != ablated
+    tab.type("Longest reply, in tokens", "8")
+    tab.page.get_by_label("Longest reply, in tokens").fill("1000")
+    tab.page.keyboard.press("Enter")
+    tab.page.wait_for_url(re.compile("length=1000"))
+    tab.server.terminate()
+    assert tab.server.wait(60) == 0

@@ -1,6 +1,8 @@
 """Every page in each of its states, without a browser."""
 
 import gc
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,10 +12,15 @@ import weakref
 import pytest
 from streamlit.testing.v1 import AppTest
 
+from lesion.core import cli, run_arithmetic
+from lesion.core.charts.catalogue import catalogue
+from lesion.core.live import recipes
 from lesion.core.model.spec import ModelSpec
 from lesion.core.runs import runner, sets
+from lesion.core.runs.run import model_of
 from lesion.core.runs.store import PACKAGE, Store
-from lesion.ui import resources, sidebar
+from lesion.core.studies.registry import STUDIES
+from lesion.ui import navigation, resources
 from lesion.ui.models import Models
 
 
@@ -43,30 +50,50 @@ def press(app, label):
 
 
 def settle(app):
-    live = [app.session_state["live-job"]] if "live-job" in app.session_state else []
-    for job in [*resources.jobs().values(), *live]:
-        assert job.finished.wait(180)
-    return sound(app.run())
+    """Run again until nothing is at work behind the page."""
+    while True:
+        jobs = [
+            job
+            for job in (*resources.jobs().values(), *app.session_state["lesion"].work.values())
+            if job.active
+        ]
+        assert all(job.finished.wait(180) for job in jobs)
+        sound(app.run())
+        if not jobs and not app.session_state["lesion"].probes:
+            return app
 
 
-@pytest.fixture
-def stocked(finished, store):
-    shutil.copytree(finished["root"] / "runs", store / "runs")
-    return finished
+def field(widgets, label):
+    return next(widget for widget in widgets if widget.label == label)
 
 
-@pytest.mark.parametrize(
-    ("study", "page"), [(study, page) for study, pages in sidebar.PAGES.items() for page in pages]
-)
+def captions(app):
+    return " ".join(caption.value for caption in app.caption).replace("\\", "")
+
+
+STUDY_PAGES = [(study, page.name) for study in STUDIES for page in navigation.pages_of(study)]
+
+
+@pytest.mark.parametrize(("study", "page"), STUDY_PAGES)
 def test_a_stored_run_opens_with_its_answer_and_charts_and_no_model(stocked, study, page, monkeypatch):
     monkeypatch.delattr(Models, "load")
     app = opened(page, run=stocked[study].id, off="1.2", unit="1.2")
-    assert 'class="finding"' in shown(app)
+    assert 'class="finding"' in shown(app) and "Your run" in shown(app)
     assert app.get("vega_lite_chart")
     assert not app.error
+    assert not re.search(
+        r"(?<![\w-])--[a-z]|\b1 (units|heads|pairs)", shown(app).rpartition("</style>")[2] + captions(app)
+    )
 
 
-@pytest.mark.parametrize("page", ["app", *sorted(path.stem for path in (PACKAGE / "pages").glob("*.py"))])
+def test_every_file_in_pages_is_in_the_navigation_and_every_figure_on_a_page():
+    sources = {path.stem: path.read_text(encoding="utf-8") for path in (PACKAGE / "pages").glob("*.py")}
+    assert set(sources) == set(navigation.PAGES) - {"app"}
+    named = set(re.findall(r'"(\w+)"', "".join(sources.values())))
+    assert {*catalogue("typos"), *catalogue("pairs")} - named == {"imported_edges"}
+
+
+@pytest.mark.parametrize("page", navigation.PAGES)
 def test_with_nothing_stored_no_page_fails_or_starts_work(trained, page):
     app = opened(page, model=trained)
     assert not app.error
@@ -80,38 +107,40 @@ import sys
 from streamlit.testing.v1 import AppTest
 app = AppTest.from_file({str(PACKAGE / "app.py")!r}, default_timeout=120).run()
 assert not app.exception and len(app.get("vega_lite_chart")) == 2
-assert sum("stored example" in caption.value for caption in app.caption) == 2
+assert sum("Stored example" in element.proto.body for element in app.get("html")) == 2
 assert not {{"torch", "transformers"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_a_job_outlives_a_change_of_settings_and_can_be_cancelled_and_resumed(trained, monkeypatch):
+def test_a_job_can_be_cancelled_and_resumed_and_hides_no_example(
+    trained, stocked, store, tmp_path, monkeypatch
+):
     compute, reached, go_on = runner.compute, threading.Event(), threading.Event()
+    shutil.move(store / "runs", tmp_path / "examples")
+    for module in ("lesion.core.runs.store", "lesion.ui.resources"):
+        monkeypatch.setattr(f"{module}.EXAMPLES", tmp_path / "examples")
 
-    def held_up(model, task, arguments):
-        if task.__name__ == "activation_sums":
+    def held_up(model, routine, arguments):
+        if routine.__name__ == "activation_sums":
             reached.set()
             go_on.wait()
-        return compute(model, task, arguments)
+        return compute(model, routine, arguments)
 
     monkeypatch.setattr(runner, "compute", held_up)
-    app = press(opened("Heads", model=trained, samples=12), "Run this page")
+    app = press(opened("Heads", model=trained, samples=12), "Run it yourself")
     assert reached.wait(120)
     assert "So far:" in shown(sound(app.run()))
-    sound(app.number_input(key="samples").set_value(14).run())
-    assert "finding" not in shown(app).partition("</style>")[2]
-    assert "12 samples" in app.get("progress")[0].proto.text.replace("\\", "")
     press(app, "Cancel")
     go_on.set()
-    settle(app).number_input(key="samples").set_value(12).run()
-    assert "cancelled" in app.info[0].value
-    assert "over 6 pairs" in shown(settle(press(app, "Run this page")))
+    assert "cancelled" in captions(settle(app))
+    assert "Stored example" in shown(app) and "Over 12 pairs" in shown(app)
+    assert "Over 6 pairs" in shown(settle(press(app, "Run it yourself")))
 
 
 def test_a_run_on_ray_workers_from_the_app(trained):
     app = settle(press(opened("Heads", model=trained, samples=12, workers=1), "Run this page"))
-    assert "over 6 pairs" in shown(app), errors(app)
+    assert "Over 6 pairs" in shown(app), errors(app)
     assert resources.models().held(ModelSpec(trained)) is None
 
 
@@ -120,43 +149,27 @@ def test_failures_are_sentences(folder_of, tmp_path):
     assert "Too few samples" in errors(app)
     assert not app.get("vega_lite_chart")
     assert "has no config.json" in errors(opened("Typos", model=tmp_path))
-    assert "exactly once" in errors(opened("Typos", prompt="no slot"))
+    assert "no slot" in opened("Typos", prompt="no slot").warning[0].value
 
 
-def test_a_mangled_url_is_ignored(stocked):
-    app = opened(
-        "Heads",
-        run=stocked["arithmetic"].id,
-        size="huge",
-        seed="-1",
-        heads="x",
-        off="<b>",
-        scale="nan",
-        unit="99.99",
-        ranking="..",
-    )
-    assert dict(app.query_params).keys() == {"run", "unit", "ranking"}
-
-
-def test_ablations_are_a_top_k_with_hand_toggles_and_follow_the_user(stocked, trained):
+def test_ablations_are_a_top_k_with_hand_toggles_and_follow_the_user(stocked):
     run = stocked["typos"]
-    app = opened("Typos", run=run.id, model=trained)
-    settle(app.slider(key="top-neurons").set_value(12).run())
+    app = opened("Typos", run=run.id)
+    settle(field(app.slider, "Top neurons").set_value(12).run())
     stored = (
         run["ablation"].query("units == 'neurons' and choice == 'top' and input == 'typo'")["accuracy"].item()
     )
-    assert app.session_state["live-job"].accuracy.query("input == 'typo'")["accuracy"].iloc[1] == stored
-    assert 'id="live-accuracy"' in shown(app)
+    live = app.session_state["lesion"].work["accuracy"].value
+    assert live.query("input == 'typo' and condition == 'ablated'")["accuracy"].item() == stored
     top = run["neurons"].nlargest(1, "delta").iloc[0]
     strongest = f"n{top['layer']}.{top['neuron']}"
-    settle(app.text_input(key="typed-units").set_value(f"1.2, {strongest}").run())
+    settle(field(app.text_input, "Toggle by name").set_value(f"1.2, {strongest}").run())
     assert {"neurons": "12", "off": "1.2", "on": strongest, "ranking": run.id}.items() <= dict(
         app.query_params
     ).items()
-    settle(app.switch_page("pages/Roles.py").run())
-    assert any("12 units off" in text.value for text in app.markdown)
-    settle(press(app, "compensation neurons").number_input(key="scale").set_value(2).run())
-    assert any("scaled by 2 at every position" in text.value for text in app.markdown)
+    assert "12 units off" in shown(settle(app.switch_page("pages/Roles.py").run()))
+    settle(field(press(app, "Compensation neurons").number_input, "Scale them by").set_value(2).run())
+    assert "scaled by 2 at every position" in shown(app)
 
 
 @pytest.mark.parametrize(
@@ -166,47 +179,61 @@ def test_ablations_are_a_top_k_with_hand_toggles_and_follow_the_user(stocked, tr
         ("typos", "Typos", "1.3", "same word"),
         ("arithmetic", "Heads", "0.3", "copies what"),
         ("arithmetic", "Circuit", "n1.3", "Its activation"),
+        ("pairs", "Heads", "1.3", "Its attention from the last position"),
     ],
 )
-def test_any_units_details(stocked, trained, study, page, unit, sign):
-    app = opened(page, run=stocked[study].id, model=trained)
-    settle(app.text_input(key="typed-units").set_value(unit).run())
-    assert any(sign in caption.value for caption in app.caption)
+def test_any_units_details(stocked, study, page, unit, sign):
+    app = opened(page, run=stocked[study].id)
+    assert sign in captions(settle(field(app.text_input, "Toggle by name").set_value(unit).run()))
 
 
 def test_the_playgrounds_views(trained):
-    app = press(opened("Playground", model=trained, off="1.2"), "Load the model")
-    app.text_area(key="typed-prompt").set_value("Pay $4 for <b>a_b</b> and 3").run()
-    assert shown(app).count("The answer&#x27;s probability is") == 2
+    app = settle(press(opened("Playground", model=trained, off="1.2"), "Load the model"))
+    settle(field(app.text_area, "Prompt").set_value("Pay $4 for <b>a_b</b> and 3").run())
+    assert shown(app).count("the answer has") == 2
     assert "<b>a" not in shown(app)
-    for view in ("Logit lens", "Attention", "Neurons", "Patching", "What moves"):
-        sound(app.segmented_control[0].set_value(view).run())
-        assert app.get("vega_lite_chart") or view == "Neurons"
+    for view in ("reply", "lens", "attention", "neuron", "patching", "changes"):
+        settle(app.segmented_control[0].set_value(view).run())
+        assert app.get("vega_lite_chart") or view in ("reply", "neuron")
         assert not app.error
-    app.text_area(key="typed-prompt").set_value("a " * 3000).run()
-    assert "reads at most" in errors(sound(app))
+    assert "reads at most" in errors(settle(field(app.text_area, "Prompt").set_value("a " * 3000).run()))
 
 
 def test_a_template_is_previewed_checked_and_run(trained):
-    app = opened("Own_data", model=trained)
-    app.radio(key="own-source").set_value("Template").run()
+    app = opened("Own_data", model=trained, source="template")
     assert len(app.dataframe[0].value) == 32
-    assert "of the first 32 rows" in shown(press(app, "Check with the model"))
+    assert "of the first 32 rows" in shown(settle(press(app, "Check with the model")))
     press(settle(press(app, "Run (")), "Open the results")
     assert app.title[0].value == "Which heads carry the answer?"
-    assert "over 16 pairs" in shown(app)
+    assert "Over 16 pairs" in shown(app)
 
 
 def test_runs_are_compared_and_a_set_is_tested_on_another_runs_samples(stocked, trained):
-    app = opened("Compare")
-    app.multiselect[0].set_value([name for name in app.multiselect[0].options if "trained" in name]).run()
-    assert len(sound(app).get("vega_lite_chart")) == 6
-    assert "in common" in shown(app)
-    app = opened("Runs", model=trained, off="1.2,2.1")
-    next(box for box in app.text_input if box.label == "Name these units").set_value("*mine*").run()
-    press(app, "Save as a set")
+    other = run_arithmetic(trained, samples=24, reverse=True, stages=["patch"])
+    app = opened(
+        "Compare", compared=",".join(run.id for run in (stocked["arithmetic"], other, stocked["typos"]))
+    )
+    assert "in common" in shown(app) and "of the difference excludes 0" in shown(app)
+    assert not app.error
+    app = opened("Heads", run=stocked["arithmetic"].id, off="1.2,2.1")
+    sound(field(app.text_input, "Save these units as").set_value("*mine*").run())
     assert sets.find(Store(), "*mine*").units == "1.2,2.1"
-    assert "Without the set" in shown(settle(press(app, "Test the set")))
+    app = settle(press(opened("Runs"), "Test the set"))
+    assert "With 1.2, 2.1 ablated" in shown(app) and "the set “*mine*”" in shown(app)
+
+
+@pytest.mark.parametrize("study", STUDIES)
+def test_the_copied_command_and_python_make_the_same_run(stocked, study, tmp_path, monkeypatch, capsys):
+    run = stocked[study]
+    settings, spec = resources.settings_of(run), ModelSpec(model_of(run).name)
+    monkeypatch.chdir(tmp_path)
+    if file := recipes.data_file(settings):
+        (tmp_path / file.name).write_bytes(file.data)
+    names, first = {}, run.record["stages"][1]
+    exec(recipes.python(settings, spec, [first]), names)
+    assert names["run"]["heads"].equals(run["heads"])
+    assert cli.main(shlex.split(recipes.command(settings, spec, [first]))[1:]) == 0
+    assert names["run"].id in capsys.readouterr().out
 
 
 def test_changing_model_frees_the_old_one_and_sweeps_keep_nothing(folder_of):

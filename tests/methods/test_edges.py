@@ -208,7 +208,12 @@ def test_the_soft_mask_keeps_its_sum_whichever_score_moves():
 def test_a_search_in_two_shards_equals_one(loaded):
     model, _ = loaded("gpt2")
     start = {"scores": -np.log(np.arange(1, len(graph_of(model.card)) + 1))}
-    steps = [((0, 1), 20.0, 0.1), ((2,), 60.0, 0.1), ((1, 2), 30.0, 0.05), ((0,), 90.0, 0.05)]
+    steps = [
+        ((0, 1), 20.0, 0.1, False),
+        ((2,), 60.0, 0.1, False),
+        ((1, 2), 30.0, 0.05, True),
+        ((0,), 90.0, 0.05, True),
+    ]
     whole = learn_order(model, PAIRS, "logit", start, steps, (1.0, 1.0))
     half = learn_order(model, PAIRS, "logit", start, steps[:2], (1.0, 1.0))
     np.testing.assert_allclose(

@@ -91,10 +91,12 @@ def test_typos_under_another_ablation(trained, words_file, reference, mode):
     row = run["samples"].iloc[0]
     prompt, answer = ids_of(row["typo_ids"]), ids_of(row["answer_ids"])
 
+    seen, following = [reference.run(ids)[1] for ids in donors], reference.run(donors[0] + answer)[1]
+
     def value(site, layer, x):
         if mode == "mean":
-            return torch.cat([reference.run(ids)[1][site, layer] for ids in donors]).mean(0).expand_as(x)
-        theirs, shift = reference.run(donors[0] + answer)[1][site, layer], len(donors[0]) - len(prompt)
+            return torch.cat([values[site, layer] for values in seen]).mean(0).expand_as(x)
+        theirs, shift = following[site, layer], len(donors[0]) - len(prompt)
         common = next(n for n, (a, b) in enumerate(zip(prompt, donors[0], strict=False)) if a != b)
         return theirs[[n if n < common else max(n + shift, common) for n in range(len(x))]]
 
@@ -132,7 +134,11 @@ def test_doses_are_not_screened(finished):
 
 
 def test_a_held_out_prompt_that_was_a_counterfactual_is_left_out_of_the_test(trained):
-    run = run_pairs(PACKAGE / "core/data/examples/pairs.csv", trained, stages=["knockout"], top=2)
+    chain = [
+        {"prompt": f"1 plus {n} is", "counterfactual": f"1 plus {n + 1} is", "answer": str(n + 1)}
+        for n in range(8)
+    ]
+    run = run_pairs(chain, trained, stages=["knockout"], top=2)
     seen = {other for _, other, _ in rows_of(run, "identify")}
     leaked = sum(prompt in seen for prompt, _, _ in rows_of(run, "evaluate"))
     assert leaked
@@ -149,7 +155,7 @@ def test_repeated_prompts_count_once(trained):
         np.testing.assert_allclose(
             thrice[table][["low", "high"]],
             once[table][["low", "high"]],
-            atol=0.06 if table == "set_tests" else 1e-4,
+            atol=1e-4,
         )
     assert set(thrice["set_tests"]["independent"]) == set(once["set_tests"]["independent"])
 

@@ -82,7 +82,7 @@ def test_the_methods_describe_every_stage_that_worked_and_no_other(finished, tra
 def test_a_mixture_of_experts_has_heads_and_mlps_in_every_stage_and_no_neurons(folder_of, family):
     model = load_model(folder_of(family))
     stages = ["patch", "knockout", "receivers", "neurons", "circuit", "positions", "total", "dose"]
-    run = run_pairs(PAIRS, model, stages=stages, top=2, draws=1, receiver_samples=1)
+    run = run_pairs(PAIRS, model, stages=stages, top=6, draws=1, receiver_samples=1)
     assert set(stages) <= set(run.findings)
     assert "mlps" in run and "neurons" not in run
     assert "need a dense MLP" in run.record["notes"]["neurons"][0]

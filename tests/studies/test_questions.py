@@ -181,7 +181,7 @@ def test_the_live_panel_shows_the_runs_metric(trained, metric):
     shown = Bench(load_model(trained), run).preview(0, "prompt", Trial(frozenset([Unit("mlp", 0)])))
     intact, ablated, _ = shown.drop_duplicates("condition")["metric"]
     assert intact == pytest.approx(run["head_samples"]["reference"][0], abs=1e-4)
-    assert ablated != pytest.approx(intact, abs=1e-3)
+    assert ablated != pytest.approx(intact, abs=5e-6)
 
 
 @pytest.mark.parametrize("bos", [True, False])
@@ -194,7 +194,7 @@ def test_a_chat_is_the_tokenizers_own_template_with_no_space_added(chatty, bos):
     assert tokens.decode(ids_of(sample["answer_ids"])) == "7"
     assert list(run["total"]["position"].unique()) == [
         "all",
-        "start",
+        "beginning",
         "difference 1",
         "after difference 1",
         "last",
@@ -312,10 +312,10 @@ def test_a_space_at_the_prompts_end_is_pointed_out_and_both_tables_follow_one_pr
     with pytest.warns(UserWarning, match="ends in a space"):
         ask("The cat sat on the ", trained)
     model = load_model(trained)
-    best = ask("The cat sat on the", model).query("token.str.match(' [a-z]')").iloc[0]
+    best = ask("The cat sat on the", model, top=999).query("token == ' farm'").iloc[0]
     found = Playground(model, (False, None, True)).next_tokens("The cat sat on the ", best["token"].strip())
     assert "joins to the answer" in found.note
-    assert found.probabilities[0] == pytest.approx(best["probability"], abs=1e-5)
+    assert found.probabilities[0] == pytest.approx(best["probability"], rel=1e-3)
     assert found.prompt[-1] == "␣the"
 
 

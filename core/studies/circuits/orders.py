@@ -59,7 +59,7 @@ def _plan(trial: Trial, seed: int, steps: int) -> Iterator[dict[str, Any]]:
         yield {
             "pairs": [trial.pairs[number] for number in numbers],
             "steps": [
-                (sorted(set(draw)), round(size, 3), round(rate, 6))
+                (sorted(set(draw)), round(size, 3), round(rate, 6), first >= steps / 2)
                 for draw, size, rate in zip(draws.tolist(), sizes.tolist(), rates.tolist(), strict=True)
             ],
         }

@@ -107,7 +107,7 @@ POSITIONS = Stage(
         "position_spans": Table(
             "The same at each named position, over the pairs that have it",
             c.LAYER
-            | {"position": "A slot or a difference, the stretch after one, `start` or `last`"}
+            | {"position": "A slot or a difference, the stretch after one, `beginning` or `last`"}
             | c.EFFECT,
         ),
     },

@@ -102,7 +102,7 @@ TOTAL = Stage(
         "total": Table(
             "Each head's and MLP's total effect, over the pairs that have the position",
             c.UNIT
-            | {"position": "`all`, a slot or a difference, the stretch after one, `start` or `last`"}
+            | {"position": "`all`, a slot or a difference, the stretch after one, `beginning` or `last`"}
             | c.ESTIMATED,
         )
     },

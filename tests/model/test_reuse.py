@@ -1,0 +1,93 @@
+"""What is computed once and used again: a long shared prefix, a self-check, and a batch for several shards."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from lesion.core import load_model, run_arithmetic, run_pairs
+from lesion.core.model import batches, loading
+from lesion.core.model.answers import Query
+from lesion.core.model.scoring import score
+from lesion.core.model.spec import ModelSpec
+from lesion.core.runs import runner
+from lesion.core.runs.checks import load_checked
+from lesion.core.runs.store import Store
+from lesion.core.studies import execute
+from lesion.core.studies.registry import STUDIES
+
+SHOTS = "".join(f"{a} plus {b} is {a + b}. " for a in range(1, 5) for b in range(1, 5))
+ROWS = [
+    {
+        "prompt": f"{SHOTS}{a} plus {b} is",
+        "counterfactual": f"{SHOTS}{a} plus {b + 3} is",
+        "answer": str(a + b),
+    }
+    for a in range(1, 4)
+    for b in range(1, 4)
+]
+STAGES = [name for name in STUDIES["pairs"].stages if name not in ("samples", "graph")]
+SMALL = {"units": "1.2", "top": 6, "receiver_samples": 2, "edge_steps": 2, "edge_seeds": 1, "stages": STAGES}
+
+
+def test_a_long_prefix_gives_what_plain_passes_give(both, monkeypatch):
+    model, reference = both
+    monkeypatch.setattr(batches, "_LONG", 3)
+    monkeypatch.setattr(model, "budget", 4)
+    monkeypatch.setattr(model, "prefix", ((), {}))
+    for shared in (tuple(range(5, 14)), tuple(range(5, 19)), (5, 6, 7, 8, 2), (9, 8, 7, 6)):
+        queries = [Query((*shared, n, 3), (4, 2)) for n in (1, 2)]
+        expected = [reference.logprob(query.prompt, query.answer) for query in queries]
+        np.testing.assert_allclose(score(model, queries).logprob, expected, atol=1e-4)
+
+
+def test_in_every_stage_a_shared_prefix_runs_once(trained, tmp_path, monkeypatch):
+    model, firsts = load_model(trained), []
+    opening = model.tokens.encode(SHOTS)[:40]
+    run = model.run
+
+    def counted(pack, *args, **options):
+        firsts.append(int(((pack.positions == 39) & (pack.tokens == opening[39])).sum()))
+        return run(pack, *args, **options)
+
+    monkeypatch.setattr(model, "run", counted)
+    quick = run_pairs(ROWS, model, **SMALL)
+    assert set(STAGES) <= set(quick.findings)
+    assert sum(firsts) == 1
+
+    monkeypatch.setattr(batches, "_LONG", 10**6)
+    monkeypatch.setenv("LESION_CACHE", str(tmp_path / "slow"))
+    slow = run_pairs(ROWS, model, **SMALL)
+    assert sum(firsts) > 10
+    for table, column in (
+        ("heads", "effect"),
+        ("knockout", "logprob"),
+        ("position_spans", "effect"),
+        ("dose", "logprob"),
+    ):
+        np.testing.assert_allclose(quick[table][column], slow[table][column], atol=1e-3)
+
+
+def test_a_passed_self_check_is_remembered_for_that_model_and_precision_alone(folder_of, monkeypatch):
+    checked = []
+    monkeypatch.setattr(loading, "require_sound", checked.append)
+    for family, precision in [("llama", "float32"), ("llama", "bfloat16"), ("gpt2", "float32")] * 2:
+        load_checked(loading.describe(ModelSpec(folder_of(family), precision)), Store())
+    assert len(checked) == 3
+
+
+def test_shards_that_share_a_batch_keep_their_keys_and_their_rows(trained, store, tmp_path, monkeypatch):
+    def made(root):
+        calls.clear()
+        monkeypatch.setenv("LESION_CACHE", str(root))
+        run = run_arithmetic(trained, samples=80, stages=["patch", "knockout"])
+        return run, len(calls), {path.name for path in root.glob("shards/*/*")}
+
+    calls, compute = [], runner.compute
+    monkeypatch.setattr(runner, "compute", lambda *args: calls.append(1) or compute(*args))
+    apart, many, keys = made(store)
+    monkeypatch.setattr(execute, "LocalPool", lambda load, together: runner.LocalPool(load, 3))
+    joined, fewer, same_keys = made(tmp_path / "joined")
+    assert fewer < many and keys <= same_keys
+    for table in ("heads", "knockout_samples"):
+        pd.testing.assert_frame_equal(joined[table], apart[table], atol=1e-4, rtol=1e-3)
+    assert joined["heads"]["effect"].abs().max() != pytest.approx(0, abs=1e-3)

@@ -1,0 +1,94 @@
+"""A browser tab on the app, used as a person would use it."""
+
+import re
+from urllib.parse import parse_qsl, urlencode, urlsplit
+
+#: True once nothing is running, waiting or being replaced.
+_QUIET = """() => window.lesion?.redraw && !window.lesion.clicks.length && !window.lesion.waiting
+    && !window.lesion.leaving && !document.querySelector('[data-stale="true"], [data-testid="stSkeleton"]')
+    && document.querySelector('[data-test-script-state="notRunning"]')"""
+
+
+class Tab:
+    def __init__(self, page, address, server=None):
+        self.page, self.address, self.server = page, address, server
+
+    def open(self, path="", **query):
+        self.page.goto(f"{self.address}/{path}?{urlencode(query)}")
+        return self.settle()
+
+    def settle(self):
+        """Quiet twice running, since a rerun begins a moment after its cause."""
+        while True:
+            self.page.wait_for_function(_QUIET)
+            self.page.wait_for_timeout(250)
+            if self.page.evaluate(_QUIET):
+                break
+        failures = self.page.get_by_test_id("stException")
+        assert not failures.count(), failures.first.inner_text()
+        return self
+
+    @property
+    def query(self):
+        return dict(parse_qsl(urlsplit(self.page.url).query, keep_blank_values=True))
+
+    @property
+    def links(self):
+        return self.page.locator(".st-key-links").get_by_role("link")
+
+    def go(self, name):
+        self.links.filter(has_text=re.compile(f"^{name} ")).click()
+        self.page.wait_for_url(re.compile(f"/{name.replace(' ', '_')}(\\?|$)"))
+        return self.settle()
+
+    def button(self, name):
+        return self.page.get_by_role("button", name=name).locator("visible=true").first
+
+    def press(self, name):
+        self.button(name).click()
+        return self.settle()
+
+    def type(self, label, text):
+        box = self.page.get_by_label(label, exact=True)
+        box.fill(text)
+        box.press("Control+Enter" if box.evaluate("box => box.tagName") == "TEXTAREA" else "Enter")
+        return self.settle()
+
+    def choose(self, label, option):
+        self.page.get_by_role("combobox", name=label).click()
+        self.page.get_by_role("option", name=option).first.click()
+        return self.settle()
+
+    def mark(self, unit, figure="heads-0"):
+        return self.page.locator(f'.st-key-chart-{figure} [data-unit="{unit}"]').first
+
+    def click(self, unit, figure="heads-0"):
+        self.mark(unit, figure).click()
+        return self.settle()
+
+    def text(self, selector):
+        return self.page.locator(selector).first.inner_text().replace("\u2060", "")
+
+    def numbers(self, row):
+        """The live panel's intact, ablated and control values."""
+        return [float(text.strip("<%")) for text in self.page.locator(f"#live-{row} .big").all_inner_texts()]
+
+    def in_sight(self, locator):
+        box, size = locator.bounding_box(), self.page.viewport_size
+        return (
+            box["y"] >= 0
+            and box["y"] + box["height"] <= size["height"]
+            and box["x"] + box["width"] <= size["width"]
+        )
+
+    def upload(self, name, data):
+        self.page.locator("input[type=file]").set_input_files(
+            {"name": name, "mimeType": "text/plain", "buffer": data}
+        )
+        self.page.wait_for_timeout(500)  # the file goes up before the page runs again
+        return self.settle()
+
+    def download(self, name):
+        with self.page.expect_download() as download:
+            self.button(name).click()
+        return download.value.path().read_bytes()
