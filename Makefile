@@ -2,13 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test lint examples benchmarks
+.PHONY: run test quick lint docs examples benchmarks
 
 run: $(INSTALLED)
 	$(BIN)/streamlit run app.py
 
 test: $(INSTALLED)-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+quick: $(INSTALLED)-dev
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not real and not slow"
+
+docs: $(INSTALLED)
+	$(BIN)/python tools/make_docs.py
 
 # mypy finds the package `lesion` through a link to the checkout's root.
 lint: $(INSTALLED)-dev

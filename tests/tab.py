@@ -4,7 +4,8 @@ import re
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 #: True once nothing is running, waiting or being replaced.
-_QUIET = """() => window.lesion?.redraw && !window.lesion.clicks.length && !window.lesion.waiting
+_QUIET = """() => document.querySelector('[data-testid="stException"]')
+    || window.lesion?.redraw && !window.lesion.clicks.length && !window.lesion.waiting
     && !window.lesion.leaving && !document.querySelector('[data-stale="true"], [data-testid="stSkeleton"]')
     && document.querySelector('[data-test-script-state="notRunning"]')"""
 
@@ -25,7 +26,7 @@ class Tab:
             if self.page.evaluate(_QUIET):
                 break
         failures = self.page.get_by_test_id("stException")
-        assert not failures.count(), failures.first.inner_text()
+        assert not failures.count(), failures.first.text_content()
         return self
 
     @property
@@ -62,8 +63,14 @@ class Tab:
     def mark(self, unit, figure="heads-0"):
         return self.page.locator(f'.st-key-chart-{figure} [data-unit="{unit}"]').first
 
+    def reach(self, mark):
+        """Scroll as a person does, with an event that lets go of the last chart that was clicked."""
+        self.page.keyboard.press("Shift")
+        mark.evaluate("mark => mark.scrollIntoView({block: 'nearest'})")
+        return mark
+
     def click(self, unit, figure="heads-0"):
-        self.mark(unit, figure).click()
+        self.reach(self.mark(unit, figure)).click(force=True)  # a label may lie over it
         return self.settle()
 
     def text(self, selector):

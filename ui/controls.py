@@ -35,6 +35,10 @@ def _bound(field: str, value: Any, then: Then | None) -> dict[str, Any]:
         generation = tab.generations[field] = generation + 1
 
     def send(new: Any) -> None:
+        # The browser can report a widget's value again before it has been told to replace that widget.
+        if tab.sent.get(field) == (key, new):
+            return
+        tab.sent[field] = key, new
         tab.send(lambda view: then(view, new) if then else view.choosing(**{field: new}))
 
     key = f"{field}-{generation}"

@@ -36,3 +36,4 @@ def draw() -> None:
             controls.button("Dismiss", lambda view: view, type="tertiary")
     for job in _active():
         _bar(job)
+    st.empty()  # a fragment may only fill a container that it has always written to

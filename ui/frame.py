@@ -95,7 +95,7 @@ def _settle(tab: state.Session, page: navigation.Page) -> None:
 
 
 def _begin(page: navigation.Page) -> None:
-    st.set_page_config(page_title=f"{page.title} · Lesion", page_icon=":material/neurology:", layout="wide")
+    st.set_page_config(page_title=f"{page.title} · Lesion", page_icon="🧠", layout="wide")
     st.html(f"<style>{_STYLE}</style>")
     tab = state.session()
     if tab.go_to:

@@ -47,6 +47,7 @@ class Session:
     pages: int = 0  # how often the whole page was drawn
     after_click: dict[str, Event] = field(default_factory=dict)  # by figure, on this page
     generations: dict[str, int] = field(default_factory=dict)  # by widget
+    sent: dict[str, tuple[str, Any]] = field(default_factory=dict)  # the last key and value, by widget
     labels: dict[str, Any] = field(default_factory=dict)  # of the choices, by widget
     work: dict[str, Any] = field(default_factory=dict)  # the latest job, by what it is for
 

@@ -27,7 +27,7 @@ def _rows(data: pd.DataFrame, by: str, grouped: bool) -> alt.Y:
 
 
 def _note(data: pd.DataFrame, draws: pd.DataFrame | None) -> str:
-    intervals = "95% intervals" if data["low"].notna().any() else "no intervals"
+    intervals = "95% intervals" if "low" in data and data["low"].notna().any() else "no intervals"
     return intervals if draws is None or draws.empty else f"{intervals}; each ring is one draw of a control"
 
 

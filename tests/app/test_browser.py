@@ -9,7 +9,7 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
-from lesion.core import run_pairs
+from lesion.core import generate, run_pairs
 from lesion.core.runs.store import PACKAGE, Store
 
 MARKUP = "Pay $4 or $9 for <b>a_b_c</b> *now* :red[x] :smile: :material/home: -> `so`"
@@ -144,16 +144,20 @@ def test_upload_pairs_run_toggle_reload_and_take_the_results_away(app, trained):
     assert tab.query["task"] == "pairs" and "Not run yet" in tab.text(".label")
     assert b"Methods" in tab.go("Runs").download("Report")
 
-    assert all(url.startswith((tab.address, "data:", "blob:")) for url in requested)
+    assert not [url for url in requested if not url.startswith((tab.address, "data:", "blob:"))]
     connections = psutil.Process(tab.server.pid).net_connections()
     assert {c.laddr.ip for c in connections if c.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
 
 
 def test_replies_stream_side_by_side_and_the_server_stops_cleanly_after_a_toggle(app, trained):
-    tab = app().open("Playground", model=trained, show="reply", length=6).press("Load the model")
-    tab.type("Toggle by name", "m0,m1")
-    intact, ablated = tab.page.locator(".reply").all_inner_texts()
-    assert intact != ablated
+    tab = (
+        app()
+        .open("Playground", model=trained, text="3 plus 4 is ", show="reply", length=6)
+        .press("Load the model")
+    )
+    tab.type("Toggle by name", "m0,m1,m2")
+    expected = list(generate("3 plus 4 is ", trained, zero="m0,m1,m2", tokens=6)["text"])
+    assert tab.page.locator(".reply").all_text_contents() == expected and len(set(expected)) == 2
     tab.type("Longest reply, in tokens", "8")
     tab.page.get_by_label("Longest reply, in tokens").fill("1000")
     tab.page.keyboard.press("Enter")

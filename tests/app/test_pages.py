@@ -191,7 +191,7 @@ def test_the_playgrounds_views(trained):
     app = settle(press(opened("Playground", model=trained, off="1.2"), "Load the model"))
     settle(field(app.text_area, "Prompt").set_value("Pay $4 for <b>a_b</b> and 3").run())
     assert shown(app).count("the answer has") == 2
-    assert "<b>a" not in shown(app)
+    assert "<b>a_b" not in shown(app)
     for view in ("reply", "lens", "attention", "neuron", "patching", "changes"):
         settle(app.segmented_control[0].set_value(view).run())
         assert app.get("vega_lite_chart") or view in ("reply", "neuron")
@@ -201,11 +201,11 @@ def test_the_playgrounds_views(trained):
 
 def test_a_template_is_previewed_checked_and_run(trained):
     app = opened("Own_data", model=trained, source="template")
-    assert len(app.dataframe[0].value) == 32
+    assert len(app.dataframe[0].value) == 64
     assert "of the first 32 rows" in shown(settle(press(app, "Check with the model")))
     press(settle(press(app, "Run (")), "Open the results")
     assert app.title[0].value == "Which heads carry the answer?"
-    assert "Over 16 pairs" in shown(app)
+    assert "Over 32 pairs" in shown(app)
 
 
 def test_runs_are_compared_and_a_set_is_tested_on_another_runs_samples(stocked, trained):

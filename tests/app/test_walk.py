@@ -41,7 +41,7 @@ class Walker:
         if not marks.count():
             return None
         mark = marks.nth(self.random.randrange(marks.count()))
-        mark.scroll_into_view_if_needed()
+        self.tab.reach(mark)
         # Dots can overlap, and the one on top is the one that is clicked.
         box = mark.bounding_box()
         point = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
