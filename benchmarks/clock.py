@@ -11,7 +11,7 @@ from typing import TypeVar
 Item = TypeVar("Item")
 
 
-def _megabytes(field: str) -> float:
+def megabytes(field: str) -> float:
     return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
 
 
@@ -26,7 +26,7 @@ class Clock:
         gc.collect()
         ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed earlier would be reused unseen
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        self._before, self._skipped, self._began = _megabytes("VmRSS"), 0.0, time.perf_counter()
+        self._before, self._skipped, self._began = megabytes("VmRSS"), 0.0, time.perf_counter()
 
     def sampled(self, items: Sequence[Item], stride: int) -> Iterator[tuple[int, Item]]:
         """Every `stride`th item with its place, for a loop whose turns cost the same. The rest are charged
@@ -38,5 +38,5 @@ class Clock:
     def read(self) -> dict[str, float]:
         return {
             "seconds": time.perf_counter() - self._began + self._skipped,
-            "megabytes": _megabytes("VmHWM") - self._before,
+            "megabytes": megabytes("VmHWM") - self._before,
         }

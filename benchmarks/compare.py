@@ -17,10 +17,8 @@ from .scores import Job
 from .worker import Worker, started
 
 PEERS = ("TransformerLens", "nnsight")
-#: Against the faster peer's documented way.
-TARGETS = {"sweep": 45, "estimate": 150, "knockout": 8, "toggle": 10, "deltas": 2, "screening": 1.7}
 #: In logits and nats; Δ is two orders smaller.
-TOLERANCES = dict.fromkeys(TARGETS, 1e-3) | {"deltas": 1e-4}
+TOLERANCES = dict.fromkeys(workloads.SIZES, 1e-3) | {"deltas": 1e-4}
 
 
 def entries(work: str, peers: Sequence[str]) -> list[tuple[str, str]]:
@@ -82,7 +80,6 @@ def summary(rows: list[dict[str, Any]]) -> tuple[pd.DataFrame, pd.DataFrame]:
     ratios = [
         {
             "work": work,
-            "target": TARGETS[work],
             "× documented": best(taught, "documented") / best(work, "ours"),
             "× fastest": best(work, "fastest") / best(work, "ours"),
             "share of documented memory": best(work, "ours", "megabytes")
@@ -99,7 +96,9 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="of the Llama family")
     parser.add_argument("--python", default=".venv-peers/bin/python", help="the peers' interpreter")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", nargs="+", choices=TARGETS, default=list(TARGETS), help="pieces of work")
+    parser.add_argument(
+        "--only", nargs="+", choices=TOLERANCES, default=list(TOLERANCES), help="pieces of work"
+    )
     parser.add_argument("--whole", action="store_true", help="run every turn of the documented loops")
     options = parser.parse_args()
 

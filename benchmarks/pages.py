@@ -1,5 +1,6 @@
-"""How soon the app's pages are drawn in Chromium, with the stored examples and with a 32B model's tables."""
+"""How soon the app draws a page and answers a click, in Chromium. The default model must be on disk."""
 
+import argparse
 import json
 import os
 import shutil
@@ -8,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,15 +18,22 @@ import pandas as pd
 import psutil
 from playwright.sync_api import Page, sync_playwright
 
+from lesion.core.model.spec import DEFAULT_MODEL
 from lesion.core.runs.run import Run, folder_of, shape_of
-from lesion.core.runs.store import PACKAGE, Store
+from lesion.core.runs.store import PACKAGE, Store, is_example
+
+from .versions import Version, versions
 
 #: Qwen 2.5 32B.
 LARGE = {"layers": 64, "heads": 40, "neurons": 27648}
 PAGES = {"typos": ("Typos", "Variations", "Ablation"), "arithmetic": ("Heads", "Circuit", "Transfer")}
+#: Seconds for which the user reads the first page before the first click.
+_READING = 10
 _IDLE = """() => document.querySelector('[data-test-script-state="notRunning"]')
-    && !document.querySelector('[data-stale="true"], [data-testid="stSkeleton"]')
+    && !document.querySelector('[data-stale="true"], [data-testid="stSkeleton"], body[data-busy]')
     && [...document.querySelectorAll('.stVegaLiteChart')].every(chart => chart.querySelector('svg, canvas'))"""
+_CHANGED = "before => (document.querySelector('#live-preview')?.innerText ?? before) != before"
+_MEASURED = "() => document.querySelector('#live-accuracy') && !document.body.innerText.includes('Measuring accuracy')"
 
 
 def enlarged(run: Run, store: Store) -> str:
@@ -53,14 +61,20 @@ def enlarged(run: Run, store: Store) -> str:
 
 
 @contextmanager
-def served(root: Path) -> Iterator[tuple[str, psutil.Process]]:
-    """The app on a machine that lacks the model."""
+def served(version: Version, root: Path) -> Iterator[tuple[str, psutil.Process]]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "streamlit", "run", str(PACKAGE / "app.py"), f"--server.port={port}"]
-    settings = {"LESION_CACHE": str(root), "HF_HOME": str(root / "hub"), "STREAMLIT_SERVER_HEADLESS": "true"}
-    with subprocess.Popen(command, env=os.environ | settings, stdout=subprocess.DEVNULL) as server:
+    command = [
+        sys.executable,
+        "-m",
+        "streamlit",
+        "run",
+        str(version.root / "app.py"),
+        f"--server.port={port}",
+    ]
+    environment = version.environment(root) | {"STREAMLIT_SERVER_HEADLESS": "true"}
+    with subprocess.Popen(command, env=environment, cwd=root, stdout=subprocess.DEVNULL) as server:
         try:
             while not psutil.Process(server.pid).net_connections():
                 if server.poll() is not None:
@@ -71,48 +85,87 @@ def served(root: Path) -> Iterator[tuple[str, psutil.Process]]:
             server.kill()
 
 
-def timed(page: Page, action: Callable[[], object], shows: str) -> float:
-    """Seconds from an action until the page shows something and has drawn every chart."""
+def opening(page: Page, address: str) -> float:
+    """Seconds until the page has drawn every chart."""
     began = time.perf_counter()
-    action()
-    page.locator(shows).first.wait_for()
-    page.wait_for_function(_IDLE)
+    page.goto(address)
+    page.locator(".stVegaLiteChart").first.wait_for()
+    page.wait_for_function(_IDLE, polling=50)
     seconds = time.perf_counter() - began
     if page.locator('[data-testid="stException"]').count():
         raise SystemExit(f"{page.url} shows an exception.")
     return seconds
 
 
-def visit(page: Page, address: str) -> dict[str, float]:
-    times = {"open": timed(page, lambda: page.goto(address), ".stVegaLiteChart")}
-    field = page.get_by_label("Toggle by name", exact=True)
-    field.fill("3.1")
-    return times | {
-        "toggle": timed(page, lambda: field.press("Enter"), '[data-testid="stText"] >> text="3.1"')
-    }
+def clicking(page: Page, unit: str) -> dict[str, float]:
+    """Seconds from a click on a head to its probability, to its accuracy, and to a page that stays quiet."""
+    mark = page.locator(
+        f'[data-unit="{unit}"], [aria-roledescription="rect mark"][aria-label*="unit: {unit};"]'
+    )
+    mark.first.evaluate("mark => mark.scrollIntoView({block: 'center'})")
+    before = page.evaluate("document.querySelector('#live-preview')?.innerText ?? ''")
+    mark.first.click(force=True)
+    began, found = time.perf_counter(), {}
+    for name, condition in (("probability", _CHANGED), ("accuracy", _MEASURED)):
+        page.wait_for_function(condition, arg=before, polling=50)
+        found[name] = time.perf_counter() - began
+    while True:
+        page.wait_for_function(_IDLE, polling=50)
+        found["quiet"] = time.perf_counter() - began
+        page.wait_for_timeout(600)
+        if page.evaluate(_IDLE):
+            return found
+
+
+def plain_loading() -> float:
+    """Seconds for transformers alone to be imported and to load the model."""
+    load = f"AutoModelForCausalLM.from_pretrained({DEFAULT_MODEL!r}, dtype='float32')"
+    code = f"import os; from transformers import AutoModelForCausalLM; {load}; os._exit(0)"
+    began = time.perf_counter()
+    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+    return time.perf_counter() - began
+
+
+def session(page: Page, version: Version, root: Path) -> dict[str, float]:
+    """A new server, on a store that is new but for any passed self-check."""
+    with served(version, root) as (address, _):
+        found = {"the first page": opening(page, f"{address}/Heads")}
+        page.wait_for_timeout(1000 * _READING)
+        found |= {f"first click: {name}": took for name, took in clicking(page, "24.2").items()}
+        later = pd.DataFrame(clicking(page, unit) for unit in ("24.9", "26.2", "24.10")).median()
+        found |= {f"later clicks: {name}": took for name, took in later.items()}
+        for study, names in PAGES.items():
+            found |= {f"open {name}": opening(page, f"{address}/{name}?task={study}") for name in names}
+        for run in Store(root).runs() if version.root == PACKAGE else ():
+            if is_example(run) and run.study in PAGES:
+                large = enlarged(run, Store(root))
+                for name in PAGES[run.study]:
+                    found[f"open {name}, 32B"] = opening(page, f"{address}/{name}?run={large}")
+                shutil.rmtree(Store(root).run_folder(large))
+        return found
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as root, sync_playwright() as playwright:
-        store = Store(root)
-        runs = {run.study: {"360M": run.id, "32B": enlarged(run, store)} for run in store.runs()}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--against", metavar="COMMIT", help="also run this earlier commit, in turn")
+    parser.add_argument("--rounds", type=int, default=3)
+    options, rows = parser.parse_args(), []
+    with (
+        versions(options.against) as found,
+        tempfile.TemporaryDirectory() as root,
+        sync_playwright() as playwright,
+    ):
         browser = playwright.chromium.launch(
             executable_path=os.environ.get("LESION_BROWSER") or shutil.which("chromium")
         )
-        page = browser.new_page(viewport={"width": 1366, "height": 900})
-        page.set_default_timeout(60_000)
-        with served(Path(root)) as (address, server):
-            first = timed(page, lambda: page.goto(address), ".stVegaLiteChart")
-            torch = any("libtorch" in region.path for region in server.memory_maps())
-            print(f"The first page took {first:.1f} s, {'with' if torch else 'without'} importing torch.")
-            rows = {
-                (size, name): visit(page, f"{address}/{name}?run={run}")
-                for study, sizes in runs.items()
-                for size, run in sizes.items()
-                for name in PAGES[study]
-            }
-            print(pd.DataFrame(rows).T.unstack(0).round(1))
-            print(f"The server holds {server.memory_info().rss / 1e6:.0f} MB.")
+        for _ in range(options.rounds):
+            print(f"Plain transformers loads the model in {plain_loading():.1f} s.")
+            for version in found:
+                with browser.new_page(viewport={"width": 1280, "height": 800}) as page:
+                    page.set_default_timeout(120_000)
+                    rows += [(version.name, *item) for item in session(page, version, Path(root)).items()]
+    table = pd.DataFrame(rows, columns=["version", "wait", "seconds"])
+    print(table.pivot_table("seconds", "wait", "version", "median", sort=False).round(1))
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def test_every_entry_gives_lesions_result(trained):
     times, ratios = compare.summary(rows)
     assert len(times) == 17
     assert times["difference"].max() < 1e-4
-    assert list(ratios.index) == list(compare.TARGETS)
+    assert list(ratios.index) == list(workloads.SIZES)
 
 
 @pytest.mark.parametrize("values", [[1.0, 2.01], [np.nan, np.nan], [1.0, np.inf]])

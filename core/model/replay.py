@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from lesion.core.model import hardware
 from lesion.core.model.attention import Place
 from lesion.core.model.edits import Edit, edited, taps
 from lesion.core.model.gradients import Tape
@@ -38,8 +39,12 @@ class Replay:
 
     @cached_property
     def _products(self) -> AbstractContextManager[Any]:
-        """How layers multiply: in bfloat16, only their difference from the reference, which this first runs."""
-        if self.model.card.identity.precision != "bfloat16":
+        """How layers multiply: in bfloat16, only their difference from the reference, which this first runs.
+
+        A device without bfloat16 instructions is several times slower at that than at widening the weights.
+        """
+        card = self.model.card
+        if card.identity.precision != "bfloat16" or not hardware.faster_in_bfloat16(card.device):
             return nullcontext()
         with self.model.hooked({}), Differences() as differences:
             for layer, output in enumerate(self._outputs):

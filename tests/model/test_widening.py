@@ -9,11 +9,17 @@ from transformers import AutoModelForCausalLM
 from lesion.core import load_model
 from lesion.core.methods.attribution import importance
 from lesion.core.methods.patching import patch_to_logits
-from lesion.core.model import kernels, widening
+from lesion.core.model import hardware, kernels, widening
 from lesion.core.model.answers import Pair, Query
 from lesion.core.model.packing import Row, pack
 
 PAIRS = [Pair((n, 20, 30, 40), (n + 9, 21, 30, 40), (7,)) for n in range(1, 5)]
+
+
+@pytest.fixture(autouse=True)
+def bfloat16_instructions(monkeypatch):
+    """Differences are rounded only on a device that has them, and these tests must not depend on this one."""
+    monkeypatch.setattr(hardware, "faster_in_bfloat16", lambda device: True)
 
 
 def measured(model):
@@ -104,3 +110,10 @@ def test_a_backward_pass_keeps_no_widened_weight(folder_of, precision):
         model.run(tree, embeddings=model.embed(tree).requires_grad_(), grad=True)
     assert kept
     assert not kept & {(32, 48), (48, 32)}
+
+
+def test_a_device_without_bfloat16_instructions_multiplies_in_float32(folder_of, monkeypatch):
+    monkeypatch.setattr(hardware, "faster_in_bfloat16", lambda device: False)
+    model = load_model(folder_of("llama"), precision="bfloat16")
+    expected = measured(in_float32(model, folder_of("llama")))
+    np.testing.assert_allclose(measured(model)["change"], expected["change"], atol=3e-5)

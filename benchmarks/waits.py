@@ -1,0 +1,109 @@
+"""How long a study keeps its user waiting: for its first chart, on a shared prefix, and on long prompts."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+_SMALL = "distilbert/distilgpt2"
+_WORDS = ("red", "blue", "green", "black", "white", "brown", "pink", "grey")
+
+
+def first_chart() -> dict[str, float]:
+    """From the first import until a `quick` study has heads to draw."""
+    began = time.perf_counter()
+    from lesion.core.model.spec import ModelSpec
+    from lesion.core.studies.execute import run_study
+    from lesion.core.studies.settings import ArithmeticSettings, TypoSettings
+    from lesion.core.studies.watcher import Watcher
+
+    class Drawn(Exception):
+        pass
+
+    class First(Watcher):
+        def partial(self, tables: Callable[[], Any]) -> None:
+            if "heads" in tables():
+                raise Drawn
+
+    found = {}
+    imported = time.perf_counter() - began
+    for settings, stage in ((ArithmeticSettings(), "patch"), (TypoSettings(), "deltas")):
+        began = time.perf_counter()
+        try:
+            run_study(settings, ModelSpec(), [stage], watcher=First())
+        except Drawn:
+            found[settings.study] = imported + time.perf_counter() - began
+    return found
+
+
+def _pairs(count: int, words: int) -> pd.DataFrame:
+    """Pairs that differ in their last few tokens, after so many that they all share."""
+    shared = "".join(f" {_WORDS[n * n % 7]}" for n in range(words))
+    rows = [
+        [f"{shared} {n} The car is {_WORDS[(n + k) % 8]}. It is" for k in (0, 1)] + [f" {_WORDS[n % 8]}"]
+        for n in range(count)
+    ]
+    return pd.DataFrame(rows, columns=["prompt", "counterfactual", "answer"])
+
+
+def _timed(cases: dict[str, pd.DataFrame], stage: str, **settings: Any) -> dict[str, float]:
+    from lesion.core import load_model, run_pairs
+
+    found = {}
+    for name, pairs in cases.items():
+        model, began = load_model(_SMALL), time.perf_counter()  # a new one has no prefix kept
+        run_pairs(pairs, model, stages=[stage], **settings)
+        found[name] = time.perf_counter() - began
+    return found
+
+
+def prefix() -> dict[str, float]:
+    cases = {"warm-up": _pairs(2, 5)} | {f"{count} pairs": _pairs(count, 500) for count in (2, 16)}
+    return _timed(cases, "patch")
+
+
+def positions() -> dict[str, float]:
+    """The two prompts differ in their first token, so that every position has an effect."""
+    cases = {}
+    for length in (5, 32, 128):
+        pair = _pairs(1, length)
+        cases[f"{length} words"] = pair.assign(
+            prompt="A" + pair["prompt"], counterfactual="The" + pair["prompt"]
+        )
+    return _timed(cases, "positions", estimate=True)
+
+
+WORK = {work.__name__: work for work in (first_chart, prefix, positions)}
+
+
+def main() -> None:
+    from lesion.benchmarks.versions import versions
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--against", metavar="COMMIT", help="also run this earlier commit, in turn")
+    parser.add_argument("--only", nargs="+", choices=WORK, default=list(WORK))
+    parser.add_argument("--rounds", type=int, default=3)
+    options, rows = parser.parse_args(), []
+    with versions(options.against) as found:
+        for work in options.only * options.rounds:
+            for version in found:
+                with tempfile.TemporaryDirectory() as store:
+                    command = [sys.executable, "-P", str(Path(__file__).resolve()), "--one", work]
+                    said = subprocess.check_output(command, env=version.environment(store), cwd=store)
+                rows += [(work, case, version.name, seconds) for case, seconds in json.loads(said).items()]
+    table = pd.DataFrame(rows, columns=["work", "case", "version", "seconds"])
+    print(table.pivot_table("seconds", ["work", "case"], "version", "median", sort=False).round(1))
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--one"]:
+        print(json.dumps(WORK[sys.argv[2]]()))
+    else:
+        main()
