@@ -12,6 +12,7 @@ from lesion.core.model.scoring import Baseline, Means
 from lesion.core.model.units import Intervention, Unit
 from lesion.core.studies.pairs.study import EXACT_UNITS
 from lesion.core.studies.study import chunks
+from lesion.core.studies.typos.blocks import delta
 
 from .clock import Clock
 from .scores import Job
@@ -62,7 +63,7 @@ def deltas(model: Model, job: Job, clock: Clock) -> np.ndarray:
         for (clean, typo, split), spans in zip(chunks(job["rows"], 3), job["spans"], strict=True)
     ]
     sums = method.delta_sums(model, samples)
-    return np.concatenate([method.delta(sums[kind][:3] / len(samples)) for kind in ("neuron", "head")])
+    return np.concatenate([delta(sums[kind][:3] / len(samples)) for kind in ("neuron", "head")])
 
 
 def screening(model: Model, job: Job, clock: Clock) -> np.ndarray:

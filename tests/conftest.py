@@ -13,12 +13,14 @@ import pytest
 import tiny
 import torch
 import transformers
+from filelock import FileLock
 from reference import Reference
 
 from lesion.core import load_model, run_arithmetic, run_pairs, run_typos
 from lesion.core.model import legacy
 from lesion.core.model.tokens import Tokens
-from lesion.core.runs.store import PACKAGE
+from lesion.core.notebook import ShownRun
+from lesion.core.runs.store import PACKAGE, Store, is_example
 from lesion.core.studies.registry import STUDIES
 
 hypothesis.settings.register_profile(
@@ -88,8 +90,25 @@ def tokens(request, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def trained(tmp_path_factory):
-    return tiny.save(tiny.trained_net(), tmp_path_factory.mktemp("trained"))
+def made_once(tmp_path_factory):
+    """Gives a folder that all test processes share. The first to ask fills it."""
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+    def folder(name, fill):
+        with FileLock(base / f"{name}.lock"):
+            if not (base / f"{name}.done").exists():
+                (base / name).mkdir(exist_ok=True)
+                fill(base / name)
+                (base / f"{name}.done").touch()
+        return base / name
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(made_once):
+    return str(made_once("trained", lambda folder: tiny.save(tiny.trained_net(), folder)))
 
 
 @pytest.fixture(scope="session")
@@ -101,45 +120,25 @@ def words_file(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def finished(trained, words_file, tmp_path_factory):
+def finished(trained, words_file, made_once):
     """A store with a whole run of each study on the trained tiny model. Tests must not change it."""
-    root, search = tmp_path_factory.mktemp("finished"), {"edge_steps": 20, "edge_samples": 12}
+    search = {"edge_steps": 20, "edge_samples": 12}
+    sums = {"samples": 24, "top": 4, "side_samples": 6, "receiver_samples": 2, "receiver_exact": 3}
+    typos = {"samples": 24, "typos": 3, "neuron_share": 0.05, "head_share": 0.2}
 
     def every(study):
         return [name for name, stage in STUDIES[study].stages.items() if not stage.given]
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LESION_CACHE", str(root))
-        return {
-            "root": root,
-            "arithmetic": run_arithmetic(
-                trained,
-                stages=every("arithmetic"),
-                samples=24,
-                top=4,
-                side_samples=6,
-                receiver_samples=2,
-                receiver_exact=3,
-                **search,
-            ),
-            "typos": run_typos(
-                trained,
-                stages=every("typos"),
-                words=words_file,
-                samples=24,
-                typos=3,
-                neuron_share=0.05,
-                head_share=0.2,
-            ),
-            "pairs": run_pairs(
-                PACKAGE / "core/data/examples/pairs.csv",
-                trained,
-                stages=every("pairs"),
-                top=4,
-                drop_unequal=True,
-                **search,
-            ),
-        }
+    def fill(root):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("LESION_CACHE", str(root))
+            run_arithmetic(trained, stages=every("arithmetic"), **sums, **search)
+            run_typos(trained, stages=every("typos"), words=words_file, **typos)
+            pairs = PACKAGE / "core/data/examples/pairs.csv"
+            run_pairs(pairs, trained, stages=every("pairs"), top=4, drop_unequal=True, **search)
+
+    root = made_once("finished", fill)
+    return {"root": root} | {run.study: ShownRun(run) for run in Store(root).runs() if not is_example(run)}
 
 
 @pytest.fixture
@@ -168,3 +167,12 @@ def serve(tmp_path):
 
     with ExitStack() as stack:
         yield start
+
+
+_SLOW_FILES = ("app/", "test_cluster", "test_install", "test_benchmarks", "test_devices", "test_precisions")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if any(name in item.nodeid for name in _SLOW_FILES):
+            item.add_marker("slow")

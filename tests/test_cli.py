@@ -129,7 +129,7 @@ def test_ask_and_check(lesion, trained):
     assert [list(row) for row in found] == [["id", "token", "probability"]] * 10
     assert [row["id"] for row in found] == expected.indices.tolist()
     assert [row["probability"] for row in found] == pytest.approx(expected.values.tolist(), abs=1e-5)
-    assert lesion("check", "--model", trained).count("\nok ") == 4
+    assert lesion("check", "--model", trained).count("\nok ") == 6
 
 
 def test_a_console_without_greek_still_gets_its_summary(trained, words_file):
@@ -157,7 +157,9 @@ def test_a_set_saved_from_one_run_is_tested_on_other_data(lesion, trained, words
     lesion("sets", "save", "my heads", "--run", run, "--heads", 3, "--units", "n1.5")
     assert re.search(r"my heads .* (\d\.\d,){3}n1\.5", lesion("sets", "list"))
     for command in (["arithmetic", "--samples", 12], ["typos", "--words", words_file]):
-        assert "set: Without the set, accuracy" in lesion(*command, "--model", trained, "--set", "my heads")
+        assert re.search(
+            r"set: With .*n1\.5 ablated.*accuracy", lesion(*command, "--model", trained, "--set", "my heads")
+        )
     assert "means nothing in" in lesion("typos", "--model", folder_of("llama"), "--set", "my heads", status=2)
     lesion("sets", "delete", "my heads")
     assert lesion("sets", "list") == ""

@@ -64,7 +64,7 @@ def test_every_released_call_binds_as_it_did(surface):
 
 
 @pytest.mark.parametrize(
-    ("run_id", "made"), zip(RUNS, ("5813e3bee6b8", "a1dd10e5c694", "eb7eb94b66e4"), strict=True)
+    ("run_id", "made"), list(zip(RUNS, ("5813e3bee6b8", "a1dd10e5c694", "eb7eb94b66e4"), strict=True))
 )
 def test_released_settings_give_the_released_id(released, run_id, made):
     """Lesion 0.1 gives these ids for the fixtures' records, whose model was renamed after they were made."""

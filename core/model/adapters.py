@@ -24,6 +24,7 @@ def applied(net: Any, adapter: Source, merge: bool) -> Any:
     from peft import PeftConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
 
     config: Any = PeftConfig.from_pretrained(str(adapter.folder))
+    config.base_model_name_or_path = None  # or PEFT warns that the base was loaded from a folder
     weights = load_peft_weights(str(adapter.folder), device="cpu")
     if any("language_model." in name for name in weights):  # of a multimodal model, whose text model this is
         prefix = re.compile(r"model\.language_model\.|language_model\.model\.")

@@ -69,6 +69,7 @@ def _revision(net: Any, tokenizer: Any) -> str:
     state.update(f"{tokenizer.backend_tokenizer.to_str()}{tokenizer.chat_template}".encode())
     for name, module in net.named_modules():
         attributes = {key: value for key, value in vars(module).items() if _plain(value) and value != {}}
+        attributes.pop("_output_capturing_hooks_installed", None)  # set by asking for hidden states
         state.update(repr((name, type(module).__name__, sorted(attributes.items()))).encode())
         loose = [value for value in vars(module).values() if isinstance(value, torch.Tensor)]
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False), *loose):

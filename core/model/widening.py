@@ -127,7 +127,9 @@ class Quantised(nn.Module):
         self.in_features, self.out_features = layer.in_features, layer.out_features
         self.weight, self.bias = layer.weight, layer.bias
         if self.weight.dtype != torch.int8:
-            self.weight.quant_state.dtype = torch.float32  # what it is unpacked to
+            # Unpacked as one row: bitsandbytes' AVX-512 kernel takes wrong scales if a block spans two.
+            self.weight.quant_state.shape = torch.Size((1, self.out_features * self.in_features))
+            self.weight.quant_state.dtype = torch.float32
 
     def blocks(self) -> Iterator[Tensor]:
         from bitsandbytes.functional import dequantize_4bit
@@ -138,7 +140,7 @@ class Quantised(nn.Module):
             for block, largest in zip(stored.split(rows), self.weight.SCB.split(rows), strict=True):
                 yield block.float().mul_(largest[:, None] / 127)
         else:
-            yield dequantize_4bit(stored, self.weight.quant_state)
+            yield dequantize_4bit(stored, self.weight.quant_state).view(self.out_features, -1)
 
     def forward(self, values: Tensor) -> Tensor:
         return _linear(values.to(self.weight.device), self.blocks, self.bias)

@@ -18,6 +18,8 @@ _NAME = re.compile(
     r"\.(?P<host>[0-9a-f]{8})-(?P<process>[0-9]{1,9})-[0-9a-f]{32}\.draft|\.[0-9a-f]{32}\.draft|\.import[a-z0-9_]{8}"
 )
 _LONGEST_WRITE = 24 * 3600  # seconds
+#: This process's drafts that it could not remove. The app may run for weeks, so they do not wait for its end.
+_GIVEN_UP: set[str] = set()
 
 
 def new_name() -> str:
@@ -33,7 +35,7 @@ def is_abandoned(path: Path) -> bool:
     found = _NAME.fullmatch(path.name)
     if not found:
         return False
-    if found["host"] == _HOST and not psutil.pid_exists(int(found["process"])):
+    if path.name in _GIVEN_UP or (found["host"] == _HOST and not psutil.pid_exists(int(found["process"]))):
         return True
     try:
         return time.time() - path.lstat().st_mtime > _LONGEST_WRITE
@@ -52,6 +54,8 @@ def drop(draft: Path) -> None:
     else:
         with suppress(OSError):
             draft.unlink()
+    if os.path.lexists(draft):
+        _GIVEN_UP.add(draft.name)
 
 
 def sweep(folder: Path) -> None:

@@ -73,8 +73,8 @@ def lines(*records):
         (
             lines({"prompt": "a", "attribute": "x"}, {"prompt": "b", "attribute": "y"}),
             {"pair_rows": True},
-            ("a", "b", "x", ""),
-            "",
+            ("a", "b", "x", "y"),
+            "had no counterfactual",
         ),
         ("clean,corrupted,mine\na,b,x\n", {"columns": {"answer": "mine"}}, ("a", "b", "x", ""), ""),
     ],

@@ -22,7 +22,7 @@ MARKUP = "Pay $4 or $9 for <b>a_b_c</b> *now* :red[x]"
 
 
 def texts(chart):
-    return re.findall(r"<text[^>]*>([^<]+)</text>", as_image(chart, "svg").decode())
+    return re.findall(r"<(?:text|tspan)[^>]*>([^<]+)<", as_image(chart, "svg").decode())
 
 
 @pytest.mark.parametrize(
@@ -41,8 +41,9 @@ def test_every_figure_of_a_study_draws_and_every_stage_has_its_sentence(finished
         shown = " ".join(texts(chart))
         counts = set(map(int, re.findall(r"n = (\d+)", shown)))
         table = run[catalogue(study)[name].tables[0]]
+        traced = set(run["receivers"]["n"]) if name == "circuit" else set()
         if "n" in table and name != "leak":
-            assert counts and counts <= set(table["n"]) | tested, name
+            assert counts and counts <= set(table["n"]) | tested | traced, name
         assert not re.search(r"(?i)\b(hover|click|nan)\b", shown), name
     for stage in run.record["stages"][1:]:
         assert re.fullmatch(r"(?!.*\bnan\b).*\d.*\.", run.findings[stage])

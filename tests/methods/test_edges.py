@@ -3,6 +3,7 @@
 import math
 from functools import cache
 
+import jaxtyping
 import numpy as np
 import pytest
 import tiny
@@ -220,3 +221,8 @@ def test_a_search_in_two_shards_equals_one(loaded):
         learn_order(model, PAIRS, "logit", half, steps[2:], (1.0, 1.0))["scores"], whole["scores"], atol=1e-5
     )
     assert np.abs(whole["scores"] - half["scores"]).max() > 0.05
+
+
+def test_shapes_are_checked_against_their_annotations():
+    with pytest.raises(jaxtyping.TypeCheckError):
+        soft_top(torch.ones(2, 2), 1)

@@ -20,9 +20,9 @@ def test_wilson_equals_scipy(hits, n):
     )
 
 
-def test_normal_bootstrap_and_jackknife_agree_with_the_textbook_on_a_mean():
-    textbook = scipy.stats.norm.interval(0.95, VALUES.mean(), scipy.stats.sem(VALUES))
-    assert stats.normal(VALUES.mean(), (VALUES**2).sum(), 200) == pytest.approx(textbook)
+def test_sums_bootstrap_and_jackknife_agree_with_the_textbook_on_a_mean():
+    textbook = scipy.stats.t.interval(0.95, 199, VALUES.mean(), scipy.stats.sem(VALUES))
+    assert stats.from_sums(VALUES.mean(), (VALUES**2).sum(), 200) == pytest.approx(textbook)
     resampled = stats.Bootstrap(200, 0).mean(VALUES, name="mean")
     assert (resampled["low"], resampled["high"]) == pytest.approx(textbook, abs=0.03)
     left_out = stats.jackknife(200, lambda mask: VALUES[mask].mean())
@@ -39,7 +39,7 @@ def test_copies_of_a_sample_in_one_group_do_not_narrow_the_interval():
 
 def test_one_sample_has_no_interval():
     assert np.isnan(stats.Bootstrap(1, 0).mean(VALUES[:1], name="mean")["low"])
-    assert np.isnan(stats.normal(np.ones(1), np.ones(1), 1)[0])
+    assert np.isnan(stats.from_sums(np.ones(1), np.ones(1), 1)[0])
 
 
 def test_an_effect_is_a_ratio_of_means_resampled_in_pairs():

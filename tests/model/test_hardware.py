@@ -94,19 +94,29 @@ def test_advice_on_memory_names_only_smaller_precisions(precision, advice):
     assert f"Choose {advice}" in hardware.no_room(precision)
 
 
+@pytest.fixture
+def restored():
+    """monkeypatch cannot undo these, as they are not plain attributes."""
+    backends = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)
+    before = [backend.fp32_precision for backend in backends]
+    yield
+    for backend, precision in zip(backends, before, strict=True):
+        backend.fp32_precision = precision
+
+
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_tf32_is_suspended_and_then_restored(monkeypatch, device):
+def test_tf32_is_suspended_and_then_restored(restored, device):
     backend = torch.backends.cuda.matmul if device == "cuda" else torch.backends.mkldnn.matmul
-    monkeypatch.setattr(backend, "fp32_precision", "tf32")
+    backend.fp32_precision = "tf32"
     with hardware.true_float32(torch.device(device)):
         assert backend.fp32_precision == "ieee"
     assert backend.fp32_precision == "tf32"
 
 
-def test_the_callers_autocast_and_matmul_precision_change_no_result(folder_of, llama, monkeypatch):
+def test_the_callers_autocast_and_matmul_precision_change_no_result(folder_of, llama, restored):
     queries = [Query(tuple(range(n, n + 40)), (3,)) for n in range(1, 9)]
     expected = score(llama, queries).logprob
-    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")
+    torch.backends.mkldnn.matmul.fp32_precision = "bf16"
     with torch.autocast("cpu"):
         assert (score(load_model(folder_of("llama")), queries).logprob == expected).all()
 

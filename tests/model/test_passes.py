@@ -101,7 +101,7 @@ def test_correct_means_that_greedy_decoding_gives_the_whole_answer(both):
     for _ in range(3):
         greedy += (int(reference.run(greedy)[0][-1].argmax()),)
     first, second, third = answer = greedy[len(prompt) :]
-    assert prompting.continuation(model, prompt, 3) == answer
+    assert tuple(prompting.continuation(model, prompt, 3)) == answer
     queries = [
         Query(prompt, (first, second)),
         Query(prompt, (first, second + 1)),

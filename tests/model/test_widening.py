@@ -80,7 +80,7 @@ def test_in_bfloat16_a_tiny_effect_is_as_accurate_as_a_large_one(tmp_path, famil
     if family == "gpt2":
         net.transformer.h[0].attn.c_proj.weight.data[:8] *= 1e-2
     else:
-        net.model.layers[0].self_attn.o_proj.weight.data[:, :6] *= 1e-2
+        net.model.layers[0].self_attn.o_proj.weight.data[:, :6] *= 5e-3
     folder = tiny.save(net.bfloat16(), tmp_path)
     exact, rounded = (
         patch_to_logits(load_model(folder, precision=precision), PAIRS)["change"]

@@ -51,7 +51,7 @@ def small(fixtures, tmp_path, monkeypatch):
     """Makes a run of two small stages. What is drawn and said of it is stubbed, since only the writes matter."""
     record = json.loads((fixtures / "store-format-1/runs" / ID / "run.json").read_text())
     monkeypatch.setattr(archive, "figures", lambda run: {})
-    monkeypatch.setattr(archive, "finding", lambda *_: "")
+    monkeypatch.setattr(archive, "findings", lambda run: {})
     monkeypatch.setattr(
         folder, "_pictures", lambda run, _: [("figures/a.svg", formats.as_csv(run["samples"]))]
     )

@@ -168,7 +168,7 @@ def test_a_full_disk_gets_a_sentence_and_loses_nothing(trained, expected, store,
     ):
         patch.setattr(pq, "write_table", write_until_full)
         study(trained)
-    assert len([path for path in store.rglob("*") if path.is_file()]) == 3
+    assert len([path for path in store.rglob("*") if path.is_file() and path.stat().st_size]) == 3
     assert_same(study(trained), expected)
 
 

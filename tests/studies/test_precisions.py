@@ -13,7 +13,7 @@ from lesion.core.studies.settings import from_record
 @pytest.mark.parametrize("precision", ["bfloat16", "float16", "8bit", "4bit"])
 def test_whole_studies_run_and_follow_float32(finished, trained, words_file, precision):
     model = load_model(trained, precision=precision)
-    small = {"draws": 1, "top": 2, "receiver_samples": 1, "receiver_exact": 2}
+    small = {"draws": 1, "top": 5, "receiver_samples": 1, "receiver_exact": 2}
     typos = run_typos(model, words=words_file, samples=24, typos=3, draws=1, curve=[1], role_units=1)
     sums = run_arithmetic(model, samples=8, side_samples=6, **small)
     pairs = run_pairs(PACKAGE / "core/data/examples/pairs.csv", model, hold_out=True, **small)

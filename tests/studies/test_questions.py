@@ -361,9 +361,12 @@ def test_a_hooked_model_gets_its_own_results_and_none_are_stored(trained):
     stored = len(Store().runs())
     with net.model.layers[1].mlp.register_forward_hook(lambda _, args, output: 2 * output):
         hooked = run_pairs(SUMS, model)
-    assert not np.allclose(hooked["heads"]["effect"], before["heads"]["effect"], atol=1e-3)
     assert len(Store().runs()) == stored and "not in the store" in notes(hooked)
     assert run_pairs(SUMS, model).id == before.id
+    net.model.layers[1].mlp.down_proj.weight.data *= 2
+    doubled = run_pairs(SUMS, model)["heads"]["raw"]
+    assert np.allclose(hooked["heads"]["raw"], doubled, atol=1e-5)
+    assert not np.allclose(before["heads"]["raw"], doubled, atol=1e-3)
     net.train()
     with pytest.raises(LesionError, match="training mode"):
         run_pairs(SUMS, model)
