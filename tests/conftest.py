@@ -1,9 +1,5 @@
 import csv
 import os
-import socket
-import subprocess
-import sys
-import time
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -15,6 +11,7 @@ import torch
 import transformers
 from filelock import FileLock
 from reference import Reference
+from tab import served
 
 from lesion.core import load_model, run_arithmetic, run_pairs, run_typos
 from lesion.core.model import legacy
@@ -143,30 +140,8 @@ def finished(trained, words_file, made_once):
 
 @pytest.fixture
 def serve(tmp_path):
-    """Starts the app from outside the checkout, and returns its address and its process."""
-
-    def start(
-        command=(sys.executable, "-m", "streamlit", "run", PACKAGE / "app.py"),
-        port_flag="--server.port",
-        env=None,
-    ):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        environment = os.environ | {"STREAMLIT_SERVER_HEADLESS": "true"} | (env or {})
-        server = stack.enter_context(
-            subprocess.Popen([*command, f"{port_flag}={port}"], cwd=tmp_path, env=environment)
-        )
-        stack.callback(server.kill)
-        while server.poll() is None:
-            with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", port)) == 0:
-                    return f"http://127.0.0.1:{port}", server
-            time.sleep(0.1)
-        pytest.fail("the app did not start")
-
     with ExitStack() as stack:
-        yield start
+        yield lambda *arguments, **options: stack.enter_context(served(tmp_path, *arguments, **options))
 
 
 _SLOW_FILES = ("app/", "test_cluster", "test_install", "test_benchmarks", "test_devices", "test_precisions")

@@ -1,13 +1,46 @@
-"""A browser tab on the app, used as a person would use it."""
+"""The app's server, and a browser tab on it that is used as a person would use it."""
 
+import os
 import re
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
 from urllib.parse import parse_qsl, urlencode, urlsplit
+
+from lesion.core.runs.store import PACKAGE
 
 #: True once nothing is running, waiting or being replaced.
 _QUIET = """() => document.querySelector('[data-testid="stException"]')
     || window.lesion?.redraw && !window.lesion.clicks.length && !window.lesion.waiting
     && !window.lesion.leaving && !document.querySelector('[data-stale="true"], [data-testid="stSkeleton"]')
     && document.querySelector('[data-test-script-state="notRunning"]')"""
+
+
+@contextmanager
+def served(
+    folder,
+    command=(sys.executable, "-m", "streamlit", "run", PACKAGE / "app.py"),
+    port_flag="--server.port",
+    env=None,
+):
+    """Starts the app from a folder outside the checkout, and gives its address and its process."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    environment = os.environ | {"STREAMLIT_SERVER_HEADLESS": "true"} | (env or {})
+    with subprocess.Popen([*command, f"{port_flag}={port}"], cwd=folder, env=environment) as server:
+        try:
+            while True:
+                assert server.poll() is None, "the app did not start"
+                with socket.socket() as probe:
+                    if probe.connect_ex(("127.0.0.1", port)) == 0:
+                        break
+                time.sleep(0.1)
+            yield f"http://127.0.0.1:{port}", server
+        finally:
+            server.kill()
 
 
 class Tab:

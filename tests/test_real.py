@@ -1,6 +1,7 @@
 """Pretrained models: the reference effects, GPT-2's exactness, the stored examples and the manual's Python."""
 
 import re
+import shlex
 
 import numpy as np
 import pandas as pd
@@ -12,11 +13,14 @@ from lesion.core import load_model, run_arithmetic, run_pairs, run_typos
 from lesion.core.cli import main
 from lesion.core.data.typos import INPUTS
 from lesion.core.data.words import starter_words
+from lesion.core.methods.ablation import ablate
+from lesion.core.model.answers import Query
 from lesion.core.model.batches import FINAL, record
-from lesion.core.model.spec import ModelSpec
+from lesion.core.model.units import Intervention, Unit
 from lesion.core.runs.store import EXAMPLES, PACKAGE, Store, is_example
-from lesion.core.studies.matching import matches
-from lesion.core.studies.settings import SETTINGS
+from lesion.core.studies.matching import outdated
+from lesion.core.studies.registry import all_stages
+from lesion.core.studies.settings import from_record
 
 
 @pytest.fixture(scope="module")
@@ -72,11 +76,15 @@ def test_gpt2_passes_the_self_check_in_16_bits(precision):
     assert load_model("openai-community/gpt2", precision=precision).card.identity.precision == precision
 
 
-def test_the_examples_are_small_whole_and_what_the_sidebar_asks_for(examples):
-    assert sum(path.stat().st_size for path in EXAMPLES.rglob("*")) < 5_000_000
-    for study in ("arithmetic", "typos"):
-        assert matches(examples[study], SETTINGS[study](), ModelSpec())
-        assert examples[study].record["stages"] == list(SETTINGS[study]().all_stages())
+def test_the_examples_are_small_whole_current_and_of_the_standard_size(examples):
+    assert sum(path.stat().st_size for path in EXAMPLES.rglob("*")) < 10_000_000
+    assert {study: from_record(run.record).differences()[0] for study, run in examples.items()} == (
+        dict.fromkeys(("arithmetic", "typos", "pairs"), "standard")
+    )
+    for run in examples.values():
+        assert run.record["stages"] == all_stages(from_record(run.record))
+        assert not outdated(run)
+    assert examples["typos"]["ablation_tests"].query("units == 'neurons'")["draws"].max() == 19
     assert set(examples["typos"]["samples"]["definition"]) <= {word.definition for word in starter_words()}
 
 
@@ -98,16 +106,16 @@ def test_a_slice_of_the_arithmetic_example_is_recomputed(examples, model):
 @pytest.mark.real
 def test_a_slice_of_the_typo_example_is_recomputed(examples, model):
     stored = examples["typos"]
-    again = run_typos(
-        model,
-        words=stored["samples"].query("role == 'identify'")[["word", "definition"]],
-        identify=16,
-        stages=["deltas"],
-    )
-    for table in ("heads", "neurons"):
-        np.testing.assert_allclose(
-            again[table][[*INPUTS, "delta"]], stored[table][[*INPUTS, "delta"]], rtol=1e-3, atol=1e-4
-        )
+    rows = stored["samples"].query("role == 'evaluate'")[:3]
+    again = run_typos(model, words=rows[["word", "definition"]], stages=[])["samples"].set_index("word")
+    for name in INPUTS:
+        assert list(map(list, again[f"{name}_ids"][rows["word"]])) == list(map(list, rows[f"{name}_ids"]))
+    top = stored["neurons"].query("top")
+    units = frozenset(Unit("neuron", *unit) for unit in zip(top["layer"], top["neuron"], strict=True))
+    queries = [Query(tuple(row.typo_ids), tuple(row.answer_ids), True) for row in rows.itertuples()]
+    expected = stored["ablation_samples"].query("units == 'neurons' and choice == 'top' and input == 'typo'")
+    found = ablate(model, queries, [Intervention(units, "zero", "all")])["logprob"][:, 0]
+    np.testing.assert_allclose(found, expected["logprob"][:3], atol=1e-3)
 
 
 @pytest.mark.real
@@ -118,3 +126,17 @@ def test_the_manuals_python_runs(tmp_path, monkeypatch):
         exec(block, names)
     assert (tmp_path / "results/report.html").exists()
     assert len(names["effects"]) == 480
+
+
+@pytest.mark.real
+def test_the_manuals_chat_investigation_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    page = (PACKAGE / "docs/chat.md").read_text()
+    template, find, switch_off, replies = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
+    (tmp_path / "names.toml").write_text(template)
+    assert main(shlex.split(find)[1:]) == 0
+    top = Store().runs()[0]["heads"].nsmallest(5, "effect")
+    assert switch_off.split()[-1] == ",".join(f"{row.layer}.{row.head}" for row in top.itertuples())
+    capsys.readouterr()
+    assert main(shlex.split(switch_off)[1:]) == 0
+    assert capsys.readouterr().out.strip() == replies.strip()

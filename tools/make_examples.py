@@ -33,7 +33,7 @@ def examples() -> list[tuple[Settings, ModelSpec]]:
     return [
         (TypoSettings.preset("standard", draws=2, neuron_draws=19, curve=_CURVE, role_units=2), ModelSpec()),
         (pairs, ModelSpec(ioi.model)),
-        (ArithmeticSettings.preset("standard", edge_steps=200, total_samples=24), ModelSpec()),
+        (ArithmeticSettings.preset("standard", edge_steps=200, edge_seeds=1, total_samples=24), ModelSpec()),
     ]
 
 

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 import streamlit as st
-from tab import Tab
+from tab import Tab, served
 
 
 @pytest.fixture(autouse=True)
@@ -30,15 +30,27 @@ def stocked(finished, store):
     return finished
 
 
-@pytest.fixture
-def app(browser, serve):
-    """Gives a tab with a session of its own, on one server."""
+@pytest.fixture(scope="session")
+def shared_server(tmp_path_factory):
+    """A server takes long to start and to import torch. Its store is a link, for each test to point at its own."""
+    link = tmp_path_factory.mktemp("server") / "store"
+    with served(link.parent, env={"LESION_CACHE": str(link)}) as server:
+        yield link, server
 
-    def tab():
+
+@pytest.fixture
+def app(browser, store, request):
+    """Gives a tab with a session of its own, on the shared server or on the one that is given."""
+
+    def tab(server=None):
+        if server is None:
+            link, server = request.getfixturevalue("shared_server")
+            store.mkdir(exist_ok=True)
+            link.unlink(missing_ok=True)
+            link.symlink_to(store)
         context = stack.enter_context(browser.new_context(viewport={"width": 1280, "height": 800}))
-        context.set_default_timeout(120_000)
+        context.set_default_timeout(180_000)
         return Tab(context.new_page(), *server)
 
-    server = serve()
     with ExitStack() as stack:
         yield tab

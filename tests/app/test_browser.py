@@ -149,14 +149,15 @@ def test_upload_pairs_run_toggle_reload_and_take_the_results_away(app, trained):
     assert {c.laddr.ip for c in connections if c.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
 
 
-def test_replies_stream_side_by_side_and_the_server_stops_cleanly_after_a_toggle(app, trained):
+def test_replies_stream_side_by_side_and_the_server_stops_cleanly_after_a_toggle(app, serve, trained):
     tab = (
-        app()
+        app(serve())
         .open("Playground", model=trained, text="3 plus 4 is ", show="reply", length=6)
         .press("Load the model")
     )
-    tab.type("Toggle by name", "m0,m1,m2")
-    expected = list(generate("3 plus 4 is ", trained, zero="m0,m1,m2", tokens=6)["text"])
+    every = ",".join(f"m{layer},{layer}.0,{layer}.1,{layer}.2,{layer}.3" for layer in range(3))
+    tab.type("Toggle by name", every)
+    expected = list(generate("3 plus 4 is ", trained, zero=every, tokens=6)["text"])
     assert tab.page.locator(".reply").all_text_contents() == expected and len(set(expected)) == 2
     tab.type("Longest reply, in tokens", "8")
     tab.page.get_by_label("Longest reply, in tokens").fill("1000")

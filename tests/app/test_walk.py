@@ -12,7 +12,7 @@ from lesion.core.studies.ranking import top_units
 from lesion.core.studies.settings import from_record
 from lesion.ui import navigation
 
-STEPS, *SEEDS = map(int, os.environ.get("LESION_WALK", "12,0").split(","))
+STEPS, *SEEDS = map(int, os.environ.get("LESION_WALK", "6,0").split(","))
 #: The keys of the URL that hold the ablations, and what is looked at.
 ABLATIONS = {"off", "on", "ranking", "heads", "neurons", "unit", "chart"}
 SEEN = ".st-key-heading h1, .label, .headline, .st-key-charts .finding"

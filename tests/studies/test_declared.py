@@ -1,5 +1,6 @@
 """What the records of settings and stages promise is what the studies do."""
 
+import re
 import runpy
 
 import pytest
@@ -113,3 +114,14 @@ def test_typos_on_a_mixture_of_experts(tmp_path, trained, words_file, monkeypatc
         "need a dense MLP" in run.record["notes"][stage][0] for stage in ("deltas", "many", "kinds", "damage")
     )
     assert figures(run)
+
+
+def test_the_manuals_new_stage_works(trained, monkeypatch):
+    names = {}
+    exec(
+        re.search(r"```python\n(.*?)```", (PACKAGE / "docs/architecture.md").read_text(), re.DOTALL)[1], names
+    )
+    monkeypatch.setitem(STUDIES["pairs"].stages, "likelihood", names["LIKELIHOOD"])
+    run = run_pairs(PACKAGE / "core/data/examples/pairs.csv", trained, stages=["likelihood"])
+    assert set(run["likelihood"]) == set(names["LIKELIHOOD"].tables["likelihood"].columns)
+    assert re.fullmatch(r"It is left with -\d+\.\d\d nats\.", run.findings["likelihood"])
