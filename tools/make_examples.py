@@ -40,7 +40,7 @@ def examples() -> list[tuple[Settings, ModelSpec]]:
 def shrink(path: Path) -> None:
     """Keep 12 bits (over three digits) of each number in a large table, so that the examples fit in 10 MB."""
     table = pd.read_parquet(path)
-    floats = list(table.select_dtypes("floating")) if len(table) > _LARGE else []
+    floats = [name for name in table.columns if table[name].dtype.kind == "f" and len(table) > _LARGE]
     for column in floats:
         mantissa, exponent = np.frexp(table[column])
         table[column] = np.ldexp(np.round(mantissa * 2**_BITS), exponent - _BITS).astype(np.float32)

@@ -24,8 +24,13 @@ def _gathered(runs: Runs, table: str) -> pd.DataFrame:
     return labelled("run", {name: run[table] for name, run in runs.items() if table in run})
 
 
+def _in_colours(table: pd.DataFrame, runs: Runs) -> pd.DataFrame:
+    """A run keeps its colour in a chart from which others are missing."""
+    return table.assign(run=pd.Categorical(table["run"], list(dict.fromkeys([*runs, *table["run"]]))))
+
+
 def neuron_depths(runs: Runs) -> Drawn:
-    table = _gathered(runs, "neuron_layers")
+    table = _in_colours(_gathered(runs, "neuron_layers"), runs)
     return plots.curves(
         table,
         "depth",
@@ -51,7 +56,12 @@ def typo_ablations(runs: Runs, references: list[str]) -> Drawn:
         [ours, _typo_paper(references, list(published.TYPOS.columns[1:6]), "condition", "accuracy")]
     )
     return plots.dots(
-        table, "accuracy", "condition", "Accuracy with typos, under ablation", "accuracy", colour="run"
+        _in_colours(table, runs),
+        "accuracy",
+        "condition",
+        "Accuracy with typos, under ablation",
+        "accuracy",
+        colour="run",
     ), table
 
 
@@ -94,7 +104,9 @@ def knockouts(runs: Runs, reference: bool) -> Drawn:
         {"effect": "top {} out", "random": "{} random out", "keep": "only top {} kept"}
     )
     table = table.assign(condition=[name.format(k) for name, k in zip(names, table["k"], strict=True)])
-    return plots.dots(table, "accuracy", "condition", "Knockout", "accuracy", colour="run"), table
+    return plots.dots(
+        _in_colours(table, runs), "accuracy", "condition", "Knockout", "accuracy", colour="run"
+    ), table
 
 
 def tests(runs: Runs, stage: str) -> Drawn:

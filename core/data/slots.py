@@ -74,7 +74,7 @@ def _aligned(prompt: Text, counterfactual: Text) -> dict[int, tuple[int, int]]:
         [piece if isinstance(piece, str) else tuple((t.slot, t.field) for t in piece.terms) for piece in text]
         for text in (prompt, counterfactual)
     )
-    across: dict[int, int] = {}
+    across: dict[int, tuple[int, int]] = {}
     for _, start, end, other_start, other_end in SequenceMatcher(None, first, second).get_opcodes():
         if end - start == other_end - other_start:
             across |= {start + n: (other_start + n, other_start + n + 1) for n in range(end - start)}

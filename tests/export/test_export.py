@@ -10,12 +10,12 @@ import pandas as pd
 import pytest
 
 from lesion.core import LesionError, export_run, figures, open_run, run_pairs
-from lesion.core.charts import maps, tokens
+from lesion.core.charts import compare, maps, tokens
 from lesion.core.charts.catalogue import captions, catalogue
 from lesion.core.export import archive
 from lesion.core.export.formats import as_image
 from lesion.core.export.report import report
-from lesion.core.runs.run import folder_of, stage_tables, write_stage
+from lesion.core.runs.run import Run, folder_of, stage_tables, write_stage
 from lesion.core.runs.store import Store
 
 MARKUP = "Pay $4 or $9 for <b>a_b_c</b> *now* :red[x]"
@@ -187,3 +187,15 @@ def test_a_bad_archive_is_refused_and_writes_nothing(finished, store, tmp_path, 
     with pytest.raises(LesionError, match="not a whole"):
         archive.unpack(io.BytesIO(b"no zip"), Store())
     assert list(tmp_path.rglob("*")) == [store, store / "store.json"]
+
+
+def test_a_run_keeps_its_colour_in_a_comparison_that_lacks_another(finished):
+    lacking = Run(folder_of(finished["pairs"]), ["samples", "patch"])
+    runs = {"first": lacking, "second": finished["arithmetic"]}
+
+    def colours(drawn):
+        scale = drawn[0].to_dict()["layer"][-1]["encoding"]["color"]["scale"]
+        return dict(zip(scale["domain"], scale["range"], strict=True))
+
+    everyone, some = colours(compare.head_depths(runs, True)), colours(compare.knockouts(runs, True))
+    assert len(some) == 2 and some.items() < everyone.items()
