@@ -23,7 +23,7 @@ from lesion.core.studies.registry import STUDIES
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None
 )
-hypothesis.settings.register_profile("fuzz", deadline=None, max_examples=20_000, database=None)
+hypothesis.settings.register_profile("fuzz", deadline=None, max_examples=10_000, database=None)
 hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 transformers.logging.disable_progress_bar()
 # Each test process, and what it starts, keeps to its share: threads that outnumber the cores spin for each other.

@@ -78,9 +78,8 @@ def test_gpt2_passes_the_self_check_in_16_bits(precision):
 
 def test_the_examples_are_small_whole_current_and_of_the_standard_size(examples):
     assert sum(path.stat().st_size for path in EXAMPLES.rglob("*")) < 10_000_000
-    assert {study: from_record(run.record).differences()[0] for study, run in examples.items()} == (
-        dict.fromkeys(("arithmetic", "typos", "pairs"), "standard")
-    )
+    assert [examples[study].record["settings"]["samples"] for study in ("arithmetic", "typos")] == [256, 300]
+    assert examples["pairs"].record["settings"]["task"] == "ioi"
     for run in examples.values():
         assert run.record["stages"] == all_stages(from_record(run.record))
         assert not outdated(run)

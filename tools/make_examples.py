@@ -18,11 +18,10 @@ from lesion.core.terminal import TerminalWatcher
 
 _LARGE = 40_000  # rows: the tables with one for every neuron or edge
 _BITS = 12
-_CURVE = (0, 1, 2, 4, 8, 16)
 
 
 def examples() -> list[tuple[Settings, ModelSpec]]:
-    """The `standard` preset's samples, with less of what costs most, so that two cores make them in two hours.
+    """The `standard` preset's samples, with less of what costs most, so that two cores make them in about an hour.
 
     The typo study draws two sets for each control, not five, and 19 for the test of its neurons.
     """
@@ -31,7 +30,7 @@ def examples() -> list[tuple[Settings, ModelSpec]]:
         ioi.rows(100), "standard", None, task=ioi.name, metric=ioi.metric, hold_out=True, edge_seeds=3
     )
     return [
-        (TypoSettings.preset("standard", draws=2, neuron_draws=19, curve=_CURVE, role_units=2), ModelSpec()),
+        (TypoSettings(samples=300, neuron_draws=19), ModelSpec()),
         (pairs, ModelSpec(ioi.model)),
         (ArithmeticSettings.preset("standard", edge_steps=200, edge_seeds=1, total_samples=24), ModelSpec()),
     ]

@@ -43,10 +43,12 @@ def colours(field: str, table: pd.DataFrame, meaning: str | None = None, legend:
         label: known.get(label) or next(spare) for label in (table[field].cat.categories if fixed else keys)
     }
     shown = {label: colour for label, colour in every.items() if label in keys}
+    across = 3 if max(map(len, map(str, shown)), default=0) < 20 else 2  # or a narrow window cuts it off
+    key = alt.Legend(title=None, orient="top", labelLimit=320, symbolOpacity=1, columns=across)
     return alt.Color(
         f"{field}:N",
         scale=alt.Scale(domain=list(shown), range=list(shown.values())),
-        legend=alt.Legend(title=None, orient="top", labelLimit=320, symbolOpacity=1) if legend else None,
+        legend=key if legend else None,
     )
 
 
