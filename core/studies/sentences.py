@@ -15,6 +15,7 @@ SUGGEST_CHAT = (
 def interval(row: Any, value: str, form: str = ".0%", prefix: str = "") -> str:
     """A value and its interval, as "62% [51%, 73%]"."""
     low, high = row[f"{prefix}low"], row[f"{prefix}high"]
+    form = form.replace(".", "z.")  # no −0.00
     text = f"{row[value]:{form}}" + ("" if pd.isna(low) else f" [{low:{form}}, {high:{form}}]")
     return text.replace("-", "−")
 
