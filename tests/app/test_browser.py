@@ -108,8 +108,8 @@ def test_runs_are_renamed_deleted_and_imported_each_with_a_word(app, trained):
     assert len(first["heads"]) == 12
 
 
-def test_upload_pairs_run_toggle_reload_and_take_the_results_away(app, trained):
-    tab, requested = app(), []
+def test_upload_pairs_run_toggle_reload_and_take_the_results_away(app, serve, trained):
+    tab, requested = app(serve()), []  # one that holds no model yet
     tab.page.on("request", lambda request: requested.append(request.url))
     tab.open("Own_data", model=trained)
 
