@@ -144,10 +144,13 @@ def serve(tmp_path):
         yield lambda *arguments, **options: stack.enter_context(served(tmp_path, *arguments, **options))
 
 
-_SLOW_FILES = ("app/", "test_cluster", "test_install", "test_benchmarks", "test_devices", "test_precisions")
+_SLOW_FILES = ("app/", "export/", "runs/", "test_cli", "test_install", "test_benchmarks", "test_hub")
+_SLOW_FILES += ("test_devices", "test_precisions", "test_reuse", "test_declared", "test_wordnet")
+_QUICK_FAMILIES = ("gpt2", "llama", "gemma2")
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if any(name in item.nodeid for name in _SLOW_FILES):
+        family = item.callspec.params.get("both") if hasattr(item, "callspec") else None
+        if family not in (None, *_QUICK_FAMILIES) or any(name in item.nodeid for name in _SLOW_FILES):
             item.add_marker("slow")
