@@ -9,8 +9,13 @@ import time
 from contextlib import contextmanager
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
+from streamlit.proto.BackMsg_pb2 import BackMsg
+from streamlit.proto.ForwardMsg_pb2 import ForwardMsg
+
 from lesion.core.runs.store import PACKAGE
 
+#: The longest wait, in seconds.
+PATIENCE = 180
 #: True once nothing is running, waiting or being replaced.
 _QUIET = """() => document.querySelector('[data-testid="stException"]')
     || window.lesion?.redraw && !window.lesion.clicks.length && !window.lesion.waiting
@@ -46,18 +51,37 @@ def served(
 class Tab:
     def __init__(self, page, address, server=None):
         self.page, self.address, self.server = page, address, server
+        #: Whether the server has yet to begin, or to finish, a run that the browser asked for. The page does not
+        #: show the first, and a busy server can take seconds over it.
+        self._owed = ""
+        page.on("websocket", self._follow)
+
+    def _follow(self, socket):
+        def sent(frame):
+            if BackMsg.FromString(frame).HasField("rerun_script"):
+                self._owed = "begin"
+
+        def received(frame):
+            kind = ForwardMsg.FromString(frame).WhichOneof("type")
+            steps = {("begin", "new_session"): "finish", ("finish", "script_finished"): ""}
+            self._owed = steps.get((self._owed, kind), self._owed)
+
+        socket.on("framesent", sent)
+        socket.on("framereceived", received)
 
     def open(self, path="", **query):
         self.page.goto(f"{self.address}/{path}?{urlencode(query)}")
         return self.settle()
 
     def settle(self):
-        """Quiet twice running, since a rerun begins a moment after its cause."""
+        """Quiet twice running, since the browser asks for a run a moment after its cause."""
+        deadline = time.monotonic() + PATIENCE
         while True:
             self.page.wait_for_function(_QUIET)
             self.page.wait_for_timeout(250)
-            if self.page.evaluate(_QUIET):
+            if not self._owed and self.page.evaluate(_QUIET) and not self._owed:
                 break
+            assert time.monotonic() < deadline, f"the server did not {self._owed or 'finish'} its run"
         failures = self.page.get_by_test_id("stException")
         assert not failures.count(), failures.first.text_content()
         return self

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 import streamlit as st
-from tab import Tab, served
+from tab import PATIENCE, Tab, served
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +49,7 @@ def app(browser, store, request):
             link.unlink(missing_ok=True)
             link.symlink_to(store)
         context = stack.enter_context(browser.new_context(viewport={"width": 1280, "height": 800}))
-        context.set_default_timeout(180_000)
+        context.set_default_timeout(1000 * PATIENCE)
         return Tab(context.new_page(), *server)
 
     with ExitStack() as stack:
