@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import transformers
@@ -26,6 +27,9 @@ _QUANTISATION: dict[str, dict[str, Any]] = {
     "8bit": {"load_in_8bit": True},
     "4bit": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
 }
+#: The parameters of each net that was loaded and is still in memory.
+_LOADED: WeakKeyDictionary[Any, float] = WeakKeyDictionary()
+_WORTH_COLLECTING = 1e7
 
 
 def _endings(*sources: Any) -> set[int]:
@@ -183,6 +187,7 @@ def load_weights(card: Card) -> Model:
             net = adapters.applied(net, card.sources[0], merge=card.identity.precision == "float32")
         if card.identity.precision in _QUANTISATION:
             widening.multiply_in_float(net)
+    _LOADED[net] = card.identity.parameters
     return Model(card, net.eval().requires_grad_(False))
 
 
@@ -194,8 +199,9 @@ def load(card: Card) -> Model:
 
 
 def _release_memory() -> None:
-    """Hand back what a dropped model held."""
-    gc.collect()
+    """Hand back what a dropped model held. A collection takes half a second, so it needs something to find."""
+    if sum(_LOADED.values()) > _WORTH_COLLECTING:
+        gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
     if torch.backends.mps.is_available():
