@@ -56,7 +56,9 @@ class StudyJob(Job):
         self._next_partial = 0.0
 
     def stage(self, name: str, number: int, total: int) -> None:
-        self.step, self.tables, self._next_partial = f"Stage {number + 1} of {total}, {name}", {}, 0.0
+        self.step, self._next_partial = f"Stage {number + 1} of {total}, {name}", 0.0
+        if name not in ("patch", "deltas"):  # for those, the first look stays until there is better
+            self.tables = {}
         self.version += 1
 
     def progress(self, label: str, done: int, total: int) -> None:

@@ -31,6 +31,8 @@ class _HasRole(Protocol):
 Item = TypeVar("Item")
 S = TypeVar("S", bound=Settings)
 Sampled = TypeVar("Sampled", bound=_HasRole)
+#: How many samples a first look has.
+GLIMPSED = 4
 
 
 class Unavailable(LesionError):
@@ -78,6 +80,13 @@ class Study(Generic[S, Sampled]):
     @cached_property
     def samples(self) -> list[Sampled]:
         raise NotImplementedError
+
+    def first_look(self) -> Tables:
+        """The main stage's tables on the first few samples, to show while the rest are screened.
+
+        Nothing is chosen by them, since they may yet be held out.
+        """
+        return {}
 
     @property
     def identify(self) -> list[Sampled]:

@@ -10,6 +10,7 @@ import threading
 import weakref
 
 import pytest
+import tiny
 from streamlit.testing.v1 import AppTest
 
 from lesion.core import cli, run_arithmetic
@@ -22,6 +23,7 @@ from lesion.core.runs.store import PACKAGE, Store
 from lesion.core.studies.registry import STUDIES
 from lesion.ui import navigation, resources
 from lesion.ui.models import Models
+from lesion.ui.studies import StudyJob
 
 
 def opened(page, **query):
@@ -105,6 +107,8 @@ def test_the_first_page_shows_the_examples_without_importing_torch():
     script = f"""
 import sys
 from streamlit.testing.v1 import AppTest
+
+pytestmark = pytest.mark.slow
 app = AppTest.from_file({str(PACKAGE / "app.py")!r}, default_timeout=120).run()
 assert not app.exception and len(app.get("vega_lite_chart")) == 2
 assert sum("Stored example" in element.proto.body for element in app.get("html")) == 2
@@ -136,6 +140,20 @@ def test_a_job_can_be_cancelled_and_resumed_and_hides_no_example(
     assert "cancelled" in captions(settle(app))
     assert "Stored example" in shown(app) and "Over 12 pairs" in shown(app)
     assert "Over 6 pairs" in shown(settle(press(app, "Run it yourself")))
+
+
+@pytest.mark.parametrize("page", ["Heads", "Typos"])
+def test_a_first_look_is_drawn_before_anything_is_stored(trained, monkeypatch, page):
+    partial, reached, go_on = StudyJob.partial, threading.Event(), threading.Event()
+    monkeypatch.setattr(StudyJob, "partial", lambda *given: partial(*given) or reached.set() or go_on.wait())
+    monkeypatch.setattr("lesion.core.studies.typos.study.starter_words", lambda: tiny.WORDS)
+    app = press(opened(page, model=trained, samples=12, off="1.2", unit="1.2"), "Run this page")
+    try:
+        assert reached.wait(120)
+        assert re.search("So far: .*Over 4 ", shown(sound(app.run()))) and app.get("vega_lite_chart")
+    finally:
+        go_on.set()
+    assert "So far" not in shown(settle(app)) and not app.error
 
 
 def test_a_run_on_ray_workers_from_the_app(trained):

@@ -23,6 +23,8 @@ from lesion.core.studies.matching import matches
 from lesion.core.studies.settings import ArithmeticSettings, from_record
 from lesion.core.studies.watcher import Watcher
 
+pytestmark = pytest.mark.slow
+
 STAGES = ["patch", "knockout"]
 
 
@@ -97,6 +99,27 @@ def test_a_cancelled_run_shows_partial_tables_and_resumes(trained, expected, com
     computed.clear()
     assert_same(study(trained), expected)
     assert (computed.count("screen"), computed.count("patch_to_logits")) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "extra"), [("arithmetic", ["patch_to_logits"]), ("typos", 4 * ["delta_sums"])]
+)
+def test_a_first_look_comes_before_screening_ends_and_repeats_and_changes_nothing(
+    finished, trained, computed, tmp_path, name, extra
+):
+    settings, seen = from_record(finished[name].record), []
+
+    class Looking(Watcher):
+        def partial(self, tables):
+            seen.append((tables()["heads"], len(computed)))
+
+    plain = run_study(settings, ModelSpec(trained), [], store=Store(tmp_path / "plain"))
+    needed = list(computed)
+    computed.clear()
+    assert_same(run_study(settings, ModelSpec(trained), [], watcher=Looking()), plain)
+    ((heads, before),) = seen
+    assert list(heads["n"]) == [4] * 12
+    assert before < len(computed) and sorted(computed) == sorted(needed + extra)
 
 
 def test_a_killed_process_resumes_to_the_same_tables(trained, expected, store):

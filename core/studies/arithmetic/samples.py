@@ -22,6 +22,7 @@ _TEMPLATES = 20
 
 
 def sample_tables(study: ArithmeticStudy) -> Tables:
+    study.watcher.partial(study.first_look)
     samples, tried = study.samples_table(), pd.DataFrame(study.addition.tried)
     if len(samples) < study.settings.samples:
         study.notes.append(

@@ -18,12 +18,13 @@ from lesion.core.methods.metrics import metric_of
 from lesion.core.methods.stats import Bootstrap
 from lesion.core.model.answers import Pair, Query
 from lesion.core.model.spec import DEFAULT_MODEL
+from lesion.core.runs.run import Tables
 from lesion.core.seeds import digest
 from lesion.core.studies import columns as c
 from lesion.core.studies.pairs.study import PairStudy, Sample
 from lesion.core.studies.settings import ArithmeticSettings
 from lesion.core.studies.stage import Sizes
-from lesion.core.studies.study import chunks
+from lesion.core.studies.study import GLIMPSED, chunks
 
 _FEWEST = 6
 _SHARD = 20
@@ -167,6 +168,12 @@ class ArithmeticStudy(PairStudy[ArithmeticSettings]):
         return self.screened(
             "Screening sums", arithmetic.templates("addition"), settings.samples, settings.counterfactual
         )
+
+    def first_look(self) -> Tables:
+        label, templates = "Taking a first look", arithmetic.templates("addition")
+        if not (few := self.screened(label, templates, GLIMPSED, self.settings.counterfactual).samples):
+            return {}
+        return {"heads": self.effects(few, "head", self.patched(label, few, "head", estimate=True))}
 
     def shortage(self) -> str | None:
         """What to tell the user if screening left too few samples."""

@@ -18,6 +18,7 @@ from lesion.core.studies.typos.study import TypoStudy, listed_count
 
 
 def sample_tables(study: TypoStudy) -> Tables:
+    study.watcher.partial(study.first_look)
     rows = []
     for sample in study.samples:
         word, inputs = sample.question.word, sample.inputs

@@ -15,10 +15,11 @@ from lesion.core.errors import LesionError
 from lesion.core.model.spec import DEFAULT_MODEL
 from lesion.core.model.tokens import Ids
 from lesion.core.model.units import NEEDS_DENSE
+from lesion.core.runs.run import Tables
 from lesion.core.seeds import digest
 from lesion.core.studies.settings import TypoSettings
 from lesion.core.studies.stage import Sizes
-from lesion.core.studies.study import Study, Unavailable, chunks
+from lesion.core.studies.study import GLIMPSED, Study, Unavailable, chunks
 from lesion.core.studies.typos.blocks import DeltaBlocks, delta_blocks
 from lesion.core.studies.typos.screening import Screening
 
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from lesion.core.runs.runner import Runner
 
 _FEWEST = 6
+#: Questions in a shard of gradients.
+_GROUP = 8
 
 
 @dataclass(frozen=True)
@@ -107,11 +110,13 @@ class TypoStudy(Study[TypoSettings, Sample]):
         return chain(screening.in_order(list(shared)), chain.from_iterable(rests))
 
     def _importances(self, questions: Sequence[Question]) -> Iterator[np.ndarray]:
-        groups = list(chunks((question.query for question in questions), 8))
+        groups = list(chunks((question.query for question in questions), _GROUP))
         runner = self._helper(self.settings.importance_from)
         results = runner.map("attribution.importance", ({"queries": group} for group in groups))
         for number, (group, arrays) in enumerate(zip(groups, results, strict=True)):
-            self.watcher.progress("Finding the important tokens", 8 * number + len(group), len(questions))
+            self.watcher.progress(
+                "Finding the important tokens", _GROUP * number + len(group), len(questions)
+            )
             yield from np.split(arrays["importance"], np.cumsum([len(query.prompt) for query in group])[:-1])
 
     @cached_property
@@ -140,6 +145,16 @@ class TypoStudy(Study[TypoSettings, Sample]):
                 f"Every word has more than {size} definitions. Add other words, or raise identify."
             )
         return [replace(s, role="identify") if pick else s for s, pick in zip(kept, chosen, strict=True)]
+
+    def first_look(self) -> Tables:
+        # A screening of its own, so that nothing is counted twice. Its shards are the study's first.
+        answered = Screening(self.runner, self.settings, self.watcher).in_order(self._usable)
+        questions = [question for question, _ in islice(answered, _GROUP)]
+        made = (
+            self._own(q, w.tolist()) for q, w in zip(questions, self._importances(questions), strict=True)
+        )
+        few = list(islice(filter(None, made), GLIMPSED))
+        return delta_blocks(self, "Taking a first look", few).tables() if len(few) > 1 else {}
 
     def unscreened(self) -> list[TypoInputs]:
         """As many words as are held out, drawn from all that chose no unit, whether answered or not."""
