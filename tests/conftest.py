@@ -1,4 +1,5 @@
 import csv
+import gc
 import os
 from contextlib import ExitStack
 from functools import cache
@@ -60,7 +61,13 @@ def folder_of(tmp_path_factory):
     return cache(lambda family: tiny.save(tiny.random_net(family), tmp_path_factory.mktemp(family)))
 
 
-@pytest.fixture(scope="session", params=list(tiny.AWKWARD))
+@pytest.fixture(
+    scope="session",
+    params=[
+        name if name in ("gpt2", "llama", "gemma2") else pytest.param(name, marks=pytest.mark.slow)
+        for name in tiny.AWKWARD
+    ],
+)
 def both(request, folder_of):
     """Our model and the reference, for each family."""
     return load_model(folder_of(request.param)), Reference(folder_of(request.param))
@@ -144,13 +151,6 @@ def serve(tmp_path):
         yield lambda *arguments, **options: stack.enter_context(served(tmp_path, *arguments, **options))
 
 
-_SLOW_FILES = ("app/", "export/", "runs/", "test_cli", "test_install", "test_benchmarks", "test_hub")
-_SLOW_FILES += ("test_devices", "test_precisions", "test_reuse", "test_declared", "test_wordnet")
-_QUICK_FAMILIES = ("gpt2", "llama", "gemma2")
-
-
-def pytest_collection_modifyitems(items):
-    for item in items:
-        family = item.callspec.params.get("both") if hasattr(item, "callspec") else None
-        if family not in (None, *_QUICK_FAMILIES) or any(name in item.nodeid for name in _SLOW_FILES):
-            item.add_marker("slow")
+def pytest_collection_finish():
+    """Spare every later collection of garbage the half million objects that the imports made."""
+    gc.freeze()

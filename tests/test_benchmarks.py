@@ -12,7 +12,10 @@ import pytest
 from lesion.benchmarks import clock, compare, limit, worker, workloads
 from lesion.core import load_model
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The benchmarks read memory from /proc.")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="The benchmarks read memory from /proc."),
+]
 
 
 def test_every_entry_gives_lesions_result(trained):

@@ -46,6 +46,8 @@ def test_the_installed_package_runs_both_studies_and_the_app(wheel, tmp_path, tr
     script = f"""
 from lesion.core import cli
 from lesion.core.runs import store
+
+pytestmark = pytest.mark.slow
 assert str(store.PACKAGE) == {str((site / "lesion").resolve())!r}
 assert store.PACKAGE not in store.default_root().parents and len(store.Store().runs()) == 3
 assert cli.main(["arithmetic", "--model", {trained!r}, "--samples", "8", "--stages", "knockout"]) == 0

@@ -12,6 +12,8 @@ from playwright.sync_api import expect
 from lesion.core import generate, run_pairs
 from lesion.core.runs.store import PACKAGE, Store
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "Pay $4 or $9 for <b>a_b_c</b> *now* :red[x] :smile: :material/home: -> `so`"
 
 

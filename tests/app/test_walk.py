@@ -12,6 +12,8 @@ from lesion.core.studies.ranking import top_units
 from lesion.core.studies.settings import from_record
 from lesion.ui import navigation
 
+pytestmark = pytest.mark.slow
+
 STEPS, *SEEDS = map(int, os.environ.get("LESION_WALK", "6,0").split(","))
 #: The keys of the URL that hold the ablations, and what is looked at.
 ABLATIONS = {"off", "on", "ranking", "heads", "neurons", "unit", "chart"}

@@ -120,6 +120,7 @@ def test_the_starter_list_has_500_words_and_none_can_be_copied():
     assert [word for word in words if word.copyable or not word.definition] == []
 
 
+@pytest.mark.slow
 def test_wordnet(lacking):
     try:
         words = wordnet.wordnet_words()

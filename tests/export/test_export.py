@@ -18,6 +18,8 @@ from lesion.core.export.report import report
 from lesion.core.runs.run import Run, folder_of, stage_tables, write_stage
 from lesion.core.runs.store import Store
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "Pay $4 or $9 for <b>a_b_c</b> *now* :red[x]"
 
 

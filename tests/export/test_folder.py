@@ -20,6 +20,8 @@ from lesion.core.export import folder, formats, renderer
 from lesion.core.runs.run import Run
 from lesion.core.runs.store import Store
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run(fixtures):

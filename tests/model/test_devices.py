@@ -18,6 +18,8 @@ from lesion.core.model.units import Intervention
 from lesion.core.runs.cluster import placement
 from lesion.core.studies import crosscheck
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def models(trained):

@@ -20,6 +20,8 @@ from lesion.core import LesionError, ask
 from lesion.core.model import loading, sizes
 from lesion.core.model.spec import ModelSpec
 
+pytestmark = pytest.mark.slow
+
 FIRST, SECOND, THIRD = "a" * 40, "b" * 40, "c" * 40
 
 

@@ -15,6 +15,8 @@ from lesion.core.runs.store import Store
 from lesion.core.studies import execute
 from lesion.core.studies.registry import STUDIES
 
+pytestmark = pytest.mark.slow
+
 SHOTS = "".join(f"{a} plus {b} is {a + b}. " for a in range(1, 5) for b in range(1, 5))
 ROWS = [
     {

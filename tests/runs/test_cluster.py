@@ -21,6 +21,8 @@ from lesion.core.studies.execute import run_study
 from lesion.core.studies.settings import ArithmeticSettings, from_record
 from lesion.core.studies.watcher import Watcher
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", autouse=True)
 def ray():

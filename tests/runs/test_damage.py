@@ -21,6 +21,8 @@ from lesion.core.studies.execute import run_study
 from lesion.core.studies.settings import PairSettings
 from lesion.core.studies.watcher import Watcher
 
+pytestmark = pytest.mark.slow
+
 ID = "pairs-11f578cae1fb"
 SETTINGS = PairSettings(rows=(("a b", "a c", "d", ""),))
 

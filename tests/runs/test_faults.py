@@ -18,6 +18,8 @@ from lesion.core.runs.store import Store
 from lesion.core.studies.execute import run_study
 from lesion.core.studies.settings import PairSettings
 
+pytestmark = pytest.mark.slow
+
 ID = "pairs-11f578cae1fb"
 MINE = {"notes.txt": b"mine", "figures/mine.png": b"mine too"}
 

@@ -13,6 +13,8 @@ from lesion.core.runs.store import PACKAGE
 from lesion.core.studies.registry import STUDIES
 from lesion.core.studies.settings import SETTINGS
 
+pytestmark = pytest.mark.slow
+
 PAIRS = PACKAGE / "core/data/examples/pairs.csv"
 RUN = {"arithmetic": run_arithmetic, "typos": run_typos, "pairs": lambda **given: run_pairs(PAIRS, **given)}
 

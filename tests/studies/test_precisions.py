@@ -9,6 +9,8 @@ from lesion.core.runs.store import PACKAGE
 from lesion.core.studies.registry import default_stages
 from lesion.core.studies.settings import from_record
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16", "8bit", "4bit"])
 def test_whole_studies_run_and_follow_float32(finished, trained, words_file, precision):
