@@ -2,29 +2,35 @@
 
 import argparse
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.stats import spearmanr
 
 from lesion.core import load_model
 from lesion.core.model.spec import DEFAULT_MODEL
 
 from . import limit, workloads
 from .scores import Job
-from .worker import Worker, started
+from .worker import NARROW, Worker, started
 
 PEERS = ("TransformerLens", "nnsight")
+WAYS = ("fastest", "documented")
 #: In logits and nats; Δ is two orders smaller.
 TOLERANCES = dict.fromkeys(workloads.SIZES, 1e-3) | {"deltas": 1e-4}
 
 
-def entries(work: str, peers: Sequence[str]) -> list[tuple[str, str]]:
+def entries(
+    work: str, peers: Sequence[str], workers: Collection[str], ways: Collection[str]
+) -> list[tuple[str, str]]:
     """The estimate has no documented way: it stands in for the exact sweep, and is set against that."""
     documented = {"estimate": [], "sweep": list(dict.fromkeys([*peers, "transformers"]))}.get(work, peers)
-    return [("Lesion", "ours"), *((p, "fastest") for p in peers), *((p, "documented") for p in documented)]
+    theirs = [*((p, "fastest") for p in peers), *((p, "documented") for p in documented)]
+    narrow = [(NARROW, "ours")] if work == "sweep" and NARROW in workers else []
+    return [("Lesion", "ours"), *narrow, *(entry for entry in theirs if entry[1] in ways)]
 
 
 def difference(work: str, entry: str, values: Sequence[float], expected: Sequence[float]) -> float:
@@ -44,11 +50,16 @@ def top_ten_found(estimated: Sequence[float], exact: Sequence[float]) -> int:
 
 
 def one_round(
-    workers: Mapping[str, Worker], jobs: Mapping[str, Job], peers: Sequence[str], number: int, whole: bool
+    workers: Mapping[str, Worker],
+    jobs: Mapping[str, Job],
+    peers: Sequence[str],
+    number: int,
+    whole: bool,
+    ways: Collection[str] = WAYS,
 ) -> list[dict[str, Any]]:
     rows, ours = [], {}
     for work, job in jobs.items():
-        order = entries(work, peers)
+        order = entries(work, peers, workers, ways)
         turn = number % len(order)  # so that no entry always follows the same one
         results = {
             entry: workers[entry[0]](entry[1], work, job, whole) for entry in order[turn:] + order[:turn]
@@ -58,7 +69,10 @@ def one_round(
         for library, way in order:
             result = results[library, way]
             values = result.pop("values")
-            result["difference"] = difference(work, f"{library} ({way})", values, expected)
+            if library == NARROW:
+                result["ranks"] = spearmanr(values, expected).statistic
+            else:
+                result["difference"] = difference(work, f"{library} ({way})", values, expected)
             result["top ten"] = top_ten_found(values, expected) if work == "estimate" else None
             rows.append({"work": work, "library": library, "way": way, **result})
             print(
@@ -69,13 +83,18 @@ def one_round(
 
 def summary(rows: list[dict[str, Any]]) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Every entry's median, and the ratios."""
-    table = pd.DataFrame(rows).groupby(["work", "way", "library"], sort=False)
-    times = table["seconds"].agg(seconds="median", least="min", most="max")
-    times = times.join(table[["megabytes", "difference"]].max()).join(table["top ten"].min())
+    keys, worst = (
+        ["work", "way", "library"],
+        {"megabytes": "max", "difference": "max", "top ten": "min", "ranks": "min"},
+    )
+    table = pd.DataFrame(rows, columns=[*keys, "seconds", *worst]).groupby(keys, sort=False)
+    times = table["seconds"].agg(seconds="median", least="min", most="max").join(table.agg(worst))
 
     def best(work: str, way: str, column: str = "seconds") -> float:
-        own = times.xs((work, way))[column]
-        return float((own.drop("transformers", errors="ignore") if len(own) > 1 else own).min())
+        own = times.query("work == @work and way == @way and library != @NARROW")[column]
+        return float(
+            (own.drop("transformers", level="library", errors="ignore") if len(own) > 1 else own).min()
+        )
 
     ratios = [
         {
@@ -100,6 +119,7 @@ def main() -> None:
         "--only", nargs="+", choices=TOLERANCES, default=list(TOLERANCES), help="pieces of work"
     )
     parser.add_argument("--whole", action="store_true", help="run every turn of the documented loops")
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS, help="the peers' entries")
     options = parser.parse_args()
 
     model = load_model(options.model, precision="float32", device="cpu")
@@ -110,14 +130,16 @@ def main() -> None:
     del model
     rows, rates = [], []
     with ExitStack() as stack:
-        pythons = {"Lesion": sys.executable} | dict.fromkeys([*PEERS, "transformers"], options.python)
+        pythons = dict.fromkeys(["Lesion", NARROW], sys.executable) | dict.fromkeys(
+            [*PEERS, "transformers"], options.python
+        )
         workers = {
             name: stack.enter_context(started(python, name, options.model))
             for name, python in pythons.items()
         }
         for number in range(options.rounds):
             rates.append(limit.matmul_rate(shape))
-            rows += one_round(workers, jobs, PEERS, number, options.whole)
+            rows += one_round(workers, jobs, PEERS, number, options.whole, options.ways)
 
     times, ratios = summary(rows)
     print(times.to_string(float_format="{:.4g}".format, na_rep=""), end="\n\n")
@@ -126,11 +148,13 @@ def main() -> None:
         seconds, rate = times["seconds"].to_dict(), float(np.median(rates))
         ours = seconds["sweep", "ours", "Lesion"]
         reached = operations / ours
+        if plain := seconds.get(("sweep", "documented", "transformers")):
+            print(f"The sweep is {plain / ours:.1f}× a plain transformers loop.")
+        if fastest := [seconds[key] for key in seconds if key[:2] == ("sweep", "fastest")]:
+            ahead = min(fastest) / seconds["sweep", "ours", NARROW]
+            print(f"In bfloat16 it is {ahead:.2f}× the peers' fastest.")
         print(
-            f"The sweep is {seconds['sweep', 'documented', 'transformers'] / ours:.1f}× a plain transformers loop."
-        )
-        print(
-            f"It reaches {reached / 1e9:.0f} GFLOP/s, {reached / rate:.0%} of the best matmul's {rate / 1e9:.0f}."
+            f"float32 reaches {reached / 1e9:.0f} GFLOP/s, {reached / rate:.0%} of the best matmul's {rate / 1e9:.0f}."
         )
 
 

@@ -19,6 +19,7 @@ from .peers import PEERS
 from .scores import Job
 
 ROOT = Path(__file__).parents[1]
+NARROW = "Lesion, bfloat16"
 
 
 class Worker(Protocol):
@@ -54,8 +55,9 @@ def _lesions_kernels(hidden: int) -> AbstractContextManager[Any]:
 def serve(library: str, name: str) -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # the libraries may print
-    if library == "Lesion":
-        model = import_module("lesion.core").load_model(name, precision="float32", device="cpu")
+    if library in ("Lesion", NARROW):
+        precision = "bfloat16" if library == NARROW else "float32"
+        model = import_module("lesion.core").load_model(name, precision=precision, device="cpu")
     else:
         torch.set_grad_enabled(False)
         model = PEERS[library](name)

@@ -6,7 +6,6 @@ from unittest.mock import patch
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map
 
 #: The one device that needs no driver.
 DEVICE = torch.device("meta")
@@ -18,6 +17,25 @@ _INDEXING = (
     aten.index_put_.default,
     aten._index_put_impl_.default,
 )
+
+
+def tensors_in(*values):
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(*value)
+
+
+def mapped(function, value):
+    """torch's own tree_map would take half of these tests' time."""
+    if type(value) in (list, tuple):
+        return type(value)([mapped(function, part) for part in value])
+    return function(value) if isinstance(value, torch.Tensor) else value
+
+
+def held(tensor):
+    return tensor.held if isinstance(tensor, Remote) else tensor
 
 
 class Remote(torch.Tensor):
@@ -42,22 +60,17 @@ class Device(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
-        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        tensors = list(tensors_in(args, *kwargs.values()))
         remote, asked = any(isinstance(x, Remote) for x in tensors), kwargs.get("device")
         if not remote and asked != DEVICE:
             return func(*args, **kwargs)
         operands = [args[0], args[2:3]] if func in _INDEXING else tensors
-        strays = [
-            x
-            for x in tree_leaves(operands)
-            if isinstance(x, torch.Tensor) and x.dim() and not isinstance(x, Remote)
-        ]
+        strays = [x for x in tensors_in(operands) if not isinstance(x, Remote) and x.dim()]
         if remote and strays and func is not aten.copy_.default:
             raise RuntimeError(f"Expected all tensors to be on the same device, in {func}")
         if asked is not None:
             kwargs["device"] = torch.device("cpu")
-        plain_args, plain_kwargs = tree_map(lambda x: x.held if isinstance(x, Remote) else x, (args, kwargs))
-        result = func(*plain_args, **plain_kwargs)
+        result = func(*mapped(held, args), **{name: mapped(held, value) for name, value in kwargs.items()})
         leaves = asked not in (None, DEVICE) or (
             func is aten.copy_.default and not isinstance(args[0], Remote)
         )
@@ -65,7 +78,7 @@ class Device(TorchDispatchMode):
             self.waits += 1
         if leaves:
             return result
-        wrapped = tree_map(lambda x: Remote(x) if isinstance(x, torch.Tensor) else x, result)
+        wrapped = mapped(Remote, result)
         return return_and_correct_aliasing(func, args, kwargs, wrapped) if remote else wrapped
 
 

@@ -22,13 +22,19 @@ def test_every_entry_gives_lesions_result(trained):
     jobs = workloads.jobs(load_model(trained), dict.fromkeys(workloads.SIZES, 8))
     with (
         worker.started(sys.executable, "Lesion", trained) as ours,
+        worker.started(sys.executable, worker.NARROW, trained) as narrow,
         worker.started(sys.executable, "transformers", trained) as plain,
     ):
         rows = compare.one_round(
-            {"Lesion": ours, "transformers": plain}, jobs, ["transformers"], 1, whole=True
+            {"Lesion": ours, worker.NARROW: narrow, "transformers": plain},
+            jobs,
+            ["transformers"],
+            1,
+            whole=True,
         )
     times, ratios = compare.summary(rows)
-    assert len(times) == 17
+    assert len(times) == 18
+    assert times["ranks"].min() > 0.9
     assert times["difference"].max() < 1e-4
     assert list(ratios.index) == list(workloads.SIZES)
 
