@@ -25,6 +25,8 @@ from lesion.ui import navigation, resources
 from lesion.ui.models import Models
 from lesion.ui.studies import StudyJob
 
+pytestmark = pytest.mark.slow
+
 
 def opened(page, **query):
     app = AppTest.from_file(str(PACKAGE / "app.py"), default_timeout=120)
@@ -107,8 +109,6 @@ def test_the_first_page_shows_the_examples_without_importing_torch():
     script = f"""
 import sys
 from streamlit.testing.v1 import AppTest
-
-pytestmark = pytest.mark.slow
 app = AppTest.from_file({str(PACKAGE / "app.py")!r}, default_timeout=120).run()
 assert not app.exception and len(app.get("vega_lite_chart")) == 2
 assert sum("Stored example" in element.proto.body for element in app.get("html")) == 2
