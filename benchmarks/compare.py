@@ -150,7 +150,7 @@ def main() -> None:
         reached = operations / ours
         if plain := seconds.get(("sweep", "documented", "transformers")):
             print(f"The sweep is {plain / ours:.1f}× a plain transformers loop.")
-        if fastest := [seconds[key] for key in seconds if key[:2] == ("sweep", "fastest")]:
+        if fastest := [seconds[key] for peer in PEERS if (key := ("sweep", "fastest", peer)) in seconds]:
             ahead = min(fastest) / seconds["sweep", "ours", NARROW]
             print(f"In bfloat16 it is {ahead:.2f}× the peers' fastest.")
         print(

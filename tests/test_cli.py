@@ -13,6 +13,7 @@ from lesion.core.cli import main
 from lesion.core.model.units import Unit
 from lesion.core.runs.store import PACKAGE
 
+pytestmark = pytest.mark.slow
 EXAMPLES = PACKAGE / "core/data/examples"
 
 
@@ -221,8 +222,6 @@ def test_inputs_past_the_limits_are_refused_under_a_cap_on_memory_and_time(tmp_p
     script = f"""
 import resource
 from lesion.core import cli, commands
-
-pytestmark = pytest.mark.slow
 for limit, most in ((resource.RLIMIT_DATA, 1500 * 10**6), (resource.RLIMIT_CPU, 120)):
     resource.setrlimit(limit, (most, most))
 for name in {sorted(path.name for path in tmp_path.iterdir())}:

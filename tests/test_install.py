@@ -11,6 +11,7 @@ import pytest
 
 from lesion.core.runs.store import PACKAGE
 
+pytestmark = pytest.mark.slow
 SHIPPED = ("core", "ui", "pages", ".streamlit", "cache/examples")
 
 
@@ -46,8 +47,6 @@ def test_the_installed_package_runs_both_studies_and_the_app(wheel, tmp_path, tr
     script = f"""
 from lesion.core import cli
 from lesion.core.runs import store
-
-pytestmark = pytest.mark.slow
 assert str(store.PACKAGE) == {str((site / "lesion").resolve())!r}
 assert store.PACKAGE not in store.default_root().parents and len(store.Store().runs()) == 3
 assert cli.main(["arithmetic", "--model", {trained!r}, "--samples", "8", "--stages", "knockout"]) == 0
