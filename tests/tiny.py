@@ -8,6 +8,7 @@ from itertools import islice
 import sentencepiece
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -230,8 +231,22 @@ def save(net, folder, tokenizer=None, chat=False):
     return str(folder)
 
 
+_CASTS = (torch.Tensor.to, torch.Tensor.float)
+
+
+class _InFloat64(TorchFunctionMode):
+    """Undoes the casts to float32 in a Llama's norms and rotary embedding."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        return args[0].double() if func in _CASTS and result.dtype == torch.float32 else result
+
+
 def trained_net():
-    """A Llama taught the 24 words and a little arithmetic, so that whole studies have samples to work on."""
+    """A Llama taught the 24 words and a little arithmetic, so that whole studies have samples to work on.
+
+    It learns in float64. In float32 each processor's rounding grows into a different model.
+    """
     tokens, end = Tokens(byte_level()), byte_level().token_to_id('".')
     questions = [Question(tokens, DEFAULT_PROMPT, word) for word in WORDS]
     words = [(q.ids, (*q.answer, end)) for q in questions]
@@ -245,7 +260,7 @@ def trained_net():
     sizes = {"hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2}
     net = AutoModelForCausalLM.from_config(
         AutoConfig.for_model("llama", **sizes, intermediate_size=80, vocab_size=810)
-    )
+    ).double()
     optimiser = torch.optim.AdamW(net.parameters(), 3e-3)
     for step in range(160):
         batch = words[step % 2 :: 2] + [sums[n] for n in torch.randint(len(sums), (20,))]
@@ -253,8 +268,9 @@ def trained_net():
         rows, places = torch.tensor(
             [(n, len(p) - 1 + k) for n, (p, a) in enumerate(batch) for k in range(len(a))]
         ).T
-        logits = net.lm_head(net.model(ids, use_cache=False).last_hidden_state[rows, places])
+        with _InFloat64():
+            logits = net.lm_head(net.model(ids, use_cache=False).last_hidden_state[rows, places])
         torch.nn.functional.cross_entropy(logits, ids[rows, places + 1]).backward()
         optimiser.step()
         optimiser.zero_grad()
-    return net.eval()
+    return net.float().eval()

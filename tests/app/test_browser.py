@@ -24,6 +24,8 @@ def test_a_newcomer_clicks_a_head_and_sees_the_answer_fall_without_scrolling(app
     head = tab.go("Heads").mark("24.2")
     before = head.bounding_box()
     tab.click("24.2")
+    if tab.button("See the effect").count():  # on a fresh machine
+        tab.press("See the effect (downloads 0.7 GB)")
     for row in ("preview", "accuracy"):
         intact, ablated, control = tab.numbers(row)
         assert ablated < min(intact, control) - 10
@@ -64,7 +66,7 @@ def test_a_click_in_the_map_of_many_typos_opens_that_maps_value(app, stocked):
     for panel in (0, 1):
         tab.click("1.2", f"many_heads-{panel}")
         values.append(re.search(r"is (\S+)", tab.text(".st-key-details .finding"))[1].replace("−", "-"))
-    assert sorted(values) == sorted(f"{run[name]['delta'][6]:.3f}" for name in ("heads", "many_heads"))
+    assert sorted(values) == sorted(f"{run[name]['delta'][6]:z.3f}" for name in ("heads", "many_heads"))
     assert tab.click("1.2", "many_heads-0").page.locator("tr.accuracy").count() == 3
 
 

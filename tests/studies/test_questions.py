@@ -267,7 +267,9 @@ def test_typos_on_ones_own_prompts_and_misspellings(trained):
         run_typos(trained, words=data, stages=["deltas", "ablation"], draws=1),
         load_model(trained).tokens,
     )
-    assert len(run["samples"]) == 12
+    # The tiny vocabulary has no split for two of the drawn typos. Each given misspelling has one.
+    assert len(run["samples"]) == 10 and set(prompts[1::2]) < set(run["samples"]["definition"])
+    assert run["dropped"].to_numpy().tolist() == [["no typo could be matched by a split", 2]]
     for _, row in run["samples"].merge(data, left_on="definition", right_on="prompt").iterrows():
         clean, typo, split = (
             tokens.decode(ids_of(row[f"{name}_ids"])) for name in ("clean", "typo", "split")
