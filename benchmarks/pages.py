@@ -33,6 +33,7 @@ _IDLE = """() => document.querySelector('[data-test-script-state="notRunning"]')
     && !document.querySelector('[data-stale="true"], [data-testid="stSkeleton"], body[data-busy]')
     && [...document.querySelectorAll('.stVegaLiteChart')].every(chart => chart.querySelector('svg, canvas'))"""
 _CHANGED = "before => (document.querySelector('#live-preview')?.innerText ?? before) != before"
+_BEGUN = "() => document.querySelector('#live-accuracy, #live-difference b')"
 _MEASURED = "() => document.querySelector('#live-accuracy') && !document.body.innerText.includes('Measuring accuracy')"
 
 
@@ -98,15 +99,16 @@ def opening(page: Page, address: str) -> float:
 
 
 def clicking(page: Page, unit: str) -> dict[str, float]:
-    """Seconds from a click on a head to its probability, to its accuracy, and to a page that stays quiet."""
+    """Seconds from a click on a head to its probability, to accuracy on some and all samples, and to quiet."""
     mark = page.locator(
         f'[data-unit="{unit}"], [aria-roledescription="rect mark"][aria-label*="unit: {unit};"]'
     )
+    page.keyboard.press("Shift")  # the page holds the last clicked chart still until the user does something
     mark.first.evaluate("mark => mark.scrollIntoView({block: 'center'})")
     before = page.evaluate("document.querySelector('#live-preview')?.innerText ?? ''")
     mark.first.click(force=True)
     began, found = time.perf_counter(), {}
-    for name, condition in (("probability", _CHANGED), ("accuracy", _MEASURED)):
+    for name, condition in (("probability", _CHANGED), ("some accuracy", _BEGUN), ("accuracy", _MEASURED)):
         page.wait_for_function(condition, arg=before, polling=50)
         found[name] = time.perf_counter() - began
     while True:

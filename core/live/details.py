@@ -1,12 +1,17 @@
 """A close look at any one head or neuron of a stored run, computed when it is asked for."""
 
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
 import numpy as np
 import pandas as pd
 
 from lesion.core.data.typos import INPUTS
 from lesion.core.live.bench import ids_of
-from lesion.core.methods.behaviour import attention_maps, last_rows, neuron_activations
+from lesion.core.methods.behaviour import LastPositions, attention_maps, neuron_activations
+from lesion.core.methods.stats import Arrays
 from lesion.core.model.model import Model
+from lesion.core.model.tokens import Ids
 from lesion.core.model.units import Unit
 from lesion.core.runs.run import Run
 from lesion.core.studies.arithmetic.behaviour import head_tokens, sentence_ids
@@ -14,13 +19,22 @@ from lesion.core.studies.arithmetic.neurons import grid_table
 from lesion.core.studies.typos.deltas import attention_table
 
 _SEARCHED, _SHOWN = 100, 4
+_LATEST: WeakKeyDictionary[Model, LastPositions] = WeakKeyDictionary()
+
+
+def _last_rows(model: Model, rows: Sequence[Ids], head: Unit) -> Arrays:
+    """One pass serves every head that is clicked, until the rows change."""
+    kept = _LATEST.get(model)
+    if kept is None or kept.rows != rows:
+        kept = _LATEST[model] = LastPositions(model, rows)
+    return kept.arrays(model, [head])
 
 
 def head_behaviour(model: Model, run: Run, head: Unit) -> pd.DataFrame:
     """What `behaviour_tokens` holds for the key heads, for any head."""
     sentences = run["behaviour_sentences"]
     sentences = sentences[sentences["sentence"] < np.where(sentences["sentences"] == "addition", 40, 3)]
-    return head_tokens(sentences, last_rows(model, sentence_ids(sentences), [head]), [head], model.shape)
+    return head_tokens(sentences, _last_rows(model, sentence_ids(sentences), head), [head], model.shape)
 
 
 def neuron_grid(model: Model, run: Run, neuron: Unit) -> pd.DataFrame:
@@ -68,7 +82,7 @@ def on_samples(model: Model, run: Run, unit: Unit) -> pd.DataFrame:
     samples = run["samples"][:6]
     rows = [ids_of(cell) for cell in samples["prompt_ids"]]
     if unit.kind == "head":
-        values = last_rows(model, rows, [unit])["attention"][:, 0]
+        values = _last_rows(model, rows, unit)["attention"][:, 0]
     else:
         values = neuron_activations(model, rows, [unit])["activation"][:, 0]
     by_row = np.split(values, np.cumsum([len(row) for row in rows])[:-1])

@@ -24,32 +24,43 @@ def _written(model: Model, head: Unit, z: Tensor) -> Tensor:
     return (projection(alone) - projection(torch.zeros_like(z))).float()
 
 
+class LastPositions:
+    """What every head reads and gives at each row's last position. It does not hold the model."""
+
+    def __init__(self, model: Model, rows: Sequence[Ids]) -> None:
+        def work(batch: Sequence[Ids]) -> tuple[np.ndarray, list[Tensor]]:
+            tree = pack([Row(row) for row in batch])
+            last = tree.nodes([len(row) - 1 for row in batch])
+            kept: dict[Place, Tensor] = {}
+
+            def keep(place: Place) -> Tap:
+                return lambda values: kept.__setitem__(place, values[last.to(values.device)])
+
+            model.run(tree, {place: keep(place) for place in everywhere(model, "attention", "head")})
+            weights = torch.cat([kept[place].cpu() for place in everywhere(model, "attention")], dim=1)
+            return (
+                np.concatenate([weights[n, :, : len(row)].T for n, row in enumerate(batch)]),
+                [kept[place] for place in everywhere(model, "head")],
+            )
+
+        attention, z = zip(*in_batches(model, rows, tree_costs(rows), work), strict=True)
+        self.rows, self._attention = rows, np.concatenate(attention)
+        self._z = [torch.cat(layer) for layer in zip(*z, strict=True)]
+
+    def arrays(self, model: Model, heads: Sequence[Unit]) -> Arrays:
+        """The result of `last_rows`, without another pass."""
+        with model.turn():
+            written = torch.stack([_written(model, head, self._z[head.layer]).cpu() for head in heads], dim=2)
+            writes = [
+                model.unembedding(torch.tensor(row)).cpu() @ written[n] for n, row in enumerate(self.rows)
+            ]
+        return {"attention": self._attention, "writes": np.concatenate(writes)}
+
+
 def last_rows(model: Model, rows: Sequence[Ids], heads: Sequence[Unit]) -> Arrays:
     """For every token of the rows, one row after another: the `attention` that every head gives it from the
     last position, and the inner product of its unembedding with what each of `heads` `writes` there."""
-
-    def work(batch: Sequence[Ids]) -> Arrays:
-        tree = pack([Row(row) for row in batch])
-        last = tree.nodes([len(row) - 1 for row in batch])
-        kept: dict[Place, Tensor] = {}
-
-        def keep(place: Place) -> Tap:
-            return lambda values: kept.__setitem__(place, values[last.to(values.device)])
-
-        model.run(tree, {place: keep(place) for place in everywhere(model, "attention", "head")})
-        weights = torch.cat([kept[place].cpu() for place in everywhere(model, "attention")], dim=1)
-        written = torch.stack(
-            [_written(model, head, kept["head", head.layer]).cpu() for head in heads], dim=2
-        )
-        return {
-            "attention": np.concatenate([weights[n, :, : len(row)].T for n, row in enumerate(batch)]),
-            "writes": np.concatenate(
-                [model.unembedding(torch.tensor(row)).cpu() @ written[n] for n, row in enumerate(batch)]
-            ),
-        }
-
-    parts = list(in_batches(model, rows, tree_costs(rows), work))
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return LastPositions(model, rows).arrays(model, heads)
 
 
 def attention_maps(model: Model, rows: Sequence[Ids], heads: Sequence[Unit]) -> Arrays:

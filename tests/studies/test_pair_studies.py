@@ -132,6 +132,17 @@ def test_live_toggles_equal_the_stored_knockout_and_reuse_the_cache(run, trained
     assert sum(tokens) == 2 * 12
 
 
+def test_one_pass_serves_the_details_of_every_head(run, trained, monkeypatch):
+    model, heads = load_model(trained), [Unit("head", 0, 1), Unit("head", 1, 0)]
+    alone = details.head_behaviour(load_model(trained), run, heads[1])
+    details.on_samples(model, run, heads[0])  # other rows, which must not be taken for these
+    first = details.head_behaviour(model, run, heads[0])
+    monkeypatch.setattr(model, "run", None)
+    second = details.head_behaviour(model, run, heads[1])
+    assert second.equals(alone)
+    assert not np.allclose(first["writes"], second["writes"])
+
+
 def test_behaviour_of_any_head_and_neuron(run, trained, reference):
     model, head = load_model(trained), top_units(run, "head", 1)[0]
     shares = []
