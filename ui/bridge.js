@@ -51,22 +51,30 @@ function clicked(tab, event) {
 // One request at a time, unless its answer is overdue.
 function ask(tab, send) {
   if (!send || Date.now() < Math.max(tab.quietUntil, tab.leaving?.until ?? 0)) return
-  tab.quietUntil = Date.now() + PATIENCE
+  tab.askedAt = Date.now()
+  tab.quietUntil = tab.askedAt + PATIENCE
   send({ clicks: [...tab.clicks], asked: ++tab.asked })
 }
 
+// A poll takes processor time from the work that it waits for, so polls thin out as the user's wait grows.
+function due(tab) {
+  return Date.now() - tab.askedAt >= Math.min((tab.askedAt - tab.since) / 4, 1000)
+}
+
 function tick(tab) {
+  if (!tab.waiting) tab.since = Date.now()
   if (tab.clicks.length || tab.stale) ask(tab, tab.redraw)
-  else if (tab.waiting || Date.now() > tab.warmAt) ask(tab, tab.poll)
+  else if ((tab.waiting && due(tab)) || Date.now() > tab.warmAt) ask(tab, tab.poll)
   document.body.toggleAttribute("data-busy", Boolean(tab.clicks.length || tab.waiting || !tab.redraw))
 }
 
 function listen() {
-  const tab = { clicks: [], count: 0, asked: 0, active: [], quietUntil: 0, warmAt: Infinity }
+  const tab = { clicks: [], count: 0, asked: 0, active: [], quietUntil: 0, askedAt: 0, since: 0, warmAt: Infinity }
+  const acted = () => Object.assign(tab, { held: null, since: Date.now() })
   document.addEventListener("click", (event) => clicked(tab, event), true)
   window.addEventListener("popstate", () => leave(tab))
   for (const name of ["wheel", "keydown", "pointerdown", "touchmove"]) {
-    document.addEventListener(name, () => (tab.held = null), { capture: true, passive: true })
+    document.addEventListener(name, acted, { capture: true, passive: true })
   }
   new MutationObserver(() => {
     holdStill(tab)
