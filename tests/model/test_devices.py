@@ -43,6 +43,8 @@ def test_every_stage_agrees_with_the_cpu(models, number):
     settings = crosscheck.small_studies()[number]
     if settings.study == "typos":
         settings = settings.changed(rows=[(word.word, word.definition) for word in tiny.WORDS], typos=3)
+    else:  # more key heads than the first layer holds, so that `receivers` has one to work on
+        settings = settings.changed(top=here.shape.heads + 1)
     if settings.study == "arithmetic":
         settings = settings.changed(side_samples=6, estimate=True, metric="prob-diff", ablation="resample")
     found = list(crosscheck.compared(remote, here, settings))
