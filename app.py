@@ -2,7 +2,8 @@
 
 import streamlit as st
 
-from lesion.ui import frame, navigation, start
+from lesion.ui import frame, navigation
+from lesion.ui.panels import start
 
 with frame.page("app"):
     arithmetic, typos = st.columns(2, border=True)

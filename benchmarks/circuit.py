@@ -11,15 +11,15 @@ import pandas as pd
 
 from lesion.core import load_model, run_pairs
 from lesion.core.data.builtin import TASKS
+from lesion.core.engine.model import Model
 from lesion.core.methods.search import eap_ig
 from lesion.core.model.graph import graph_of
-from lesion.core.model.model import Model
 from lesion.core.runs.run import Run
 from lesion.core.runs.store import PACKAGE
-from lesion.core.studies.circuits.stored import edge_table
-from lesion.core.studies.circuits.trial import SHARD
-from lesion.core.studies.pairs.packed import pair_of
-from lesion.core.studies.study import chunks
+from lesion.core.stages.circuits.evaluator import SHARD
+from lesion.core.stages.circuits.stored import edge_table
+from lesion.core.stages.pairs.packed import pair_of
+from lesion.core.stages.study import chunks
 
 from .clock import Clock, megabytes
 
@@ -49,7 +49,7 @@ def against_autocircuit(model: Model, run: Run, python: str, rounds: int) -> Non
         clock = Clock()
         scores = sum(eap_ig(model, shard, "logit-diff")["scores"] for shard in chunks(pairs, SHARD))
         row = clock.read() | {"process": megabytes("VmHWM")}
-        best = edge_table(graph_of(model.card), np.argsort(-np.abs(scores))[:3])
+        best = edge_table(graph_of(model.info), np.argsort(-np.abs(scores))[:3])
         rows.append(row | {"library": "Lesion", "best": list(best["sender"] + "->" + best["receiver"])})
         said = subprocess.check_output(command, input=json.dumps(job), text=True, cwd=PACKAGE)
         rows.append(json.loads(said) | {"library": "AutoCircuit"})

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lesion.core.model import kernels
-from lesion.core.model.model import Model
+from lesion.core.engine import kernels
+from lesion.core.engine.model import Model
 from lesion.core.model.units import Shape
 
 from .scores import Job

@@ -3,16 +3,17 @@
 import numpy as np
 
 from lesion.core.data.typos import Span, TypoInputs
+from lesion.core.engine.model import Model
+from lesion.core.engine.scoring import Baseline, Means
 from lesion.core.methods import deltas as method
 from lesion.core.methods.ablation import ablate, answer
 from lesion.core.methods.patching import patch_to_logits
 from lesion.core.model.answers import LAST, Pair, Query
-from lesion.core.model.model import Model
-from lesion.core.model.scoring import Baseline, Means
-from lesion.core.model.units import Intervention, Unit
-from lesion.core.studies.pairs.study import EXACT_UNITS
-from lesion.core.studies.study import chunks
-from lesion.core.studies.typos.blocks import delta
+from lesion.core.model.changes import Change
+from lesion.core.model.units import Unit
+from lesion.core.stages.pairs.study import EXACT_UNITS
+from lesion.core.stages.study import chunks
+from lesion.core.tasks.typos.blocks import delta
 
 from .clock import Clock
 from .scores import Job
@@ -23,9 +24,9 @@ def _pairs(job: Job) -> list[Pair]:
     return [Pair(tuple(prompt), tuple(other), (token,)) for prompt, other, token in rows]
 
 
-def _knockouts(job: Job) -> tuple[list[Intervention], Means]:
+def _knockouts(job: Job) -> tuple[list[Change], Means]:
     sets = [frozenset(Unit("head", *head) for head in heads) for heads in job["conditions"]]
-    conditions = [Intervention(units, "mean", "last") for units in sets]
+    conditions = [Change(units, "mean", "last") for units in sets]
     return conditions, {"head": np.array(job["means"], np.float32)[:, None].repeat(LAST + 1, axis=1)}
 
 

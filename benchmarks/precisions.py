@@ -13,11 +13,11 @@ from scipy.stats import spearmanr
 from lesion.core import load_model
 from lesion.core.data import sources
 from lesion.core.data.pairs import tokenise_pairs
+from lesion.core.engine import hardware
 from lesion.core.methods.patching import patch_to_logits
-from lesion.core.methods.stats import largest, top_count
-from lesion.core.model import hardware
 from lesion.core.model.spec import DEFAULT_MODEL
 from lesion.core.runs.store import PACKAGE
+from lesion.core.stats.intervals import largest, top_count
 
 from . import fastest, ours, workloads
 from .clock import Clock, megabytes
@@ -38,7 +38,7 @@ ENTRIES = {
 def lesions(name: str, precision: str, differences: bool, words: Job | None) -> dict[str, Any]:
     hardware.faster_in_bfloat16 = lambda device: differences
     model, found = load_model(name, precision=precision, device="cpu"), sources.load(PAIRS)
-    pairs = [row.pair for row in tokenise_pairs(model.card, found.rows, found.lines, add_spaces=True)]
+    pairs = [row.pair for row in tokenise_pairs(model.info, found.rows, found.lines, add_spaces=True)]
     words = words or workloads.jobs(model, {"sweep": 8, "deltas": 16, "screening": 1})["deltas"]
     clock = Clock()
     heads = patch_to_logits(model, pairs)["change"].mean(axis=0)

@@ -20,14 +20,14 @@ def first_chart() -> dict[str, float]:
     """From the first import until a `quick` study has heads to draw."""
     began = time.perf_counter()
     from lesion.core.model.spec import ModelSpec
-    from lesion.core.studies.execute import run_study
-    from lesion.core.studies.settings import ArithmeticSettings, TypoSettings
-    from lesion.core.studies.watcher import Watcher
+    from lesion.core.requests.execute import run_study
+    from lesion.core.stages.progress import Progress
+    from lesion.core.stages.settings import ArithmeticSettings, TypoSettings
 
     class Drawn(Exception):
         pass
 
-    class First(Watcher):
+    class First(Progress):
         def partial(self, tables: Callable[[], Any]) -> None:
             if "heads" in tables():
                 raise Drawn
@@ -37,7 +37,7 @@ def first_chart() -> dict[str, float]:
     for settings, stage in ((ArithmeticSettings(), "patch"), (TypoSettings(), "deltas")):
         began = time.perf_counter()
         try:
-            run_study(settings, ModelSpec(), [stage], watcher=First())
+            run_study(settings, ModelSpec(), [stage], progress=First())
         except Drawn:
             found[settings.study] = imported + time.perf_counter() - began
     return found

@@ -5,15 +5,15 @@ from itertools import accumulate, islice
 from lesion.core.data import arithmetic
 from lesion.core.data.typos import INPUTS, Question
 from lesion.core.data.words import DEFAULT_PROMPT, starter_words
+from lesion.core.engine.model import Model
+from lesion.core.experiments.controls import random_order
 from lesion.core.methods.ablation import unit_means
 from lesion.core.methods.attribution import importance
-from lesion.core.methods.controls import random_order
 from lesion.core.methods.means import MeanPlan
 from lesion.core.methods.patching import patch_to_logits
 from lesion.core.model.answers import LAST, Pair
-from lesion.core.model.model import Model
 from lesion.core.seeds import digest
-from lesion.core.studies.pairs.study import EXACT_UNITS
+from lesion.core.stages.pairs.study import EXACT_UNITS
 
 from .scores import Job
 

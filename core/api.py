@@ -14,11 +14,11 @@ from lesion.core.errors import LesionError
 from lesion.core.export import archive, folder
 from lesion.core.methods.metrics import Metric, own_metric
 from lesion.core.model.spec import DEFAULT_MODEL, ModelSpec
-from lesion.core.notebook import BarWatcher, ShownRun
+from lesion.core.notebook import ProgressBar, ShownRun
+from lesion.core.requests import inputs
 from lesion.core.runs.run import Run
-from lesion.core.studies import inputs
-from lesion.core.studies.diff import diff
-from lesion.core.studies.settings import ArithmeticSettings, Settings
+from lesion.core.stages.diff import diff
+from lesion.core.stages.settings import ArithmeticSettings, Settings
 
 
 def _placement(options: dict[str, Any]) -> dict[str, Any]:
@@ -28,9 +28,9 @@ def _placement(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _run(settings: Settings, model: Any, stages: Sequence[str] | None, placement: dict[str, Any]) -> Run:
-    from lesion.core.model.model import Model
+    from lesion.core.engine.model import Model
     from lesion.core.probes import load_model
-    from lesion.core.studies.execute import run_study
+    from lesion.core.requests.execute import run_study
 
     if isinstance(model, str | Path):
         model = ModelSpec(str(model), placement["precision"], placement["device"], placement["revision"])
@@ -40,10 +40,10 @@ def _run(settings: Settings, model: Any, stages: Sequence[str] | None, placement
         raise LesionError("A loaded model has its revision already. Give the revision to load_model.")
     elif not isinstance(model, Model):
         model = load_model(model)
-    watcher = BarWatcher()
-    with watcher.bar:
+    progress = ProgressBar()
+    with progress.bar:
         cluster = {name: placement[name] for name in ("workers", "ray")}
-        return ShownRun(run_study(settings, model, stages, watcher=watcher, **cluster))
+        return ShownRun(run_study(settings, model, stages, progress=progress, **cluster))
 
 
 def _own_metric(settings: dict[str, Any]) -> Metric | None:

@@ -5,12 +5,12 @@ from html import escape
 from tqdm.auto import tqdm
 
 from lesion.core.runs.run import Run, asked_stages, folder_of
-from lesion.core.studies.registry import findings
-from lesion.core.studies.watcher import Watcher
+from lesion.core.stages.progress import Progress
+from lesion.core.tasks.registry import findings
 from lesion.core.terminal import summary
 
 
-class BarWatcher(Watcher):
+class ProgressBar(Progress):
     """One bar, in a notebook or on a terminal. Elsewhere, such as in a log, it prints nothing."""
 
     def __init__(self) -> None:
@@ -20,7 +20,7 @@ class BarWatcher(Watcher):
     def stage(self, name: str, number: int, total: int) -> None:
         self._stage = f"{number + 1}/{total} {name}: "
 
-    def progress(self, label: str, done: int, total: int) -> None:
+    def advance(self, label: str, done: int, total: int) -> None:
         if label != self._label or done < self.bar.n:
             self._label = label
             self.bar.set_description(self._stage + label, refresh=False)

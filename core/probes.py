@@ -15,21 +15,21 @@ from lesion.core.data import sources
 from lesion.core.data.layouts import PAIRS
 from lesion.core.data.pairs import tokenise_pairs
 from lesion.core.data.spacing import ending_space
+from lesion.core.engine.model import Model
 from lesion.core.errors import LesionError
 from lesion.core.export import archive
-from lesion.core.live.tested import tested_change
+from lesion.core.inspect.tested import tested_change
+from lesion.core.loading import loading, user_model
 from lesion.core.methods import prompting
 from lesion.core.methods.effects import Scaling, effect_table, unit_columns
 from lesion.core.methods.metrics import own_metric
 from lesion.core.methods.patching import patch_to_logits
-from lesion.core.methods.stats import Bootstrap
-from lesion.core.model import held, loading
-from lesion.core.model.model import Model
 from lesion.core.model.spec import DEFAULT_MODEL, ModelSpec
 from lesion.core.model.tokens import Ids
 from lesion.core.model.units import NEEDS_DENSE, Unit, parse_units
 from lesion.core.runs.run import Run
-from lesion.core.studies.study import chunks, stacked
+from lesion.core.stages.study import chunks, stacked
+from lesion.core.stats.intervals import Bootstrap
 
 #: What `activations` can give, and our name for it.
 _SITES = {"heads": "head", "neurons": "neuron", "mlps": "mlp", "residual": "resid", "attention": "attention"}
@@ -60,14 +60,14 @@ def load_model(
     The result is a handle to pass as `model` to the other functions. Its attributes are not public.
     """
     if isinstance(model, Model):
-        return held.current(model)
+        return user_model.current(model)
     if isinstance(model, str | Path):
         return loading.load(loading.describe(ModelSpec(str(model), precision, device, revision)))
     if tokenizer is None:
         raise LesionError(
             "A model that is already loaded needs its tokenizer: use load_model(model, tokenizer)."
         )
-    return held.adopt(model, tokenizer)
+    return user_model.adopt(model, tokenizer)
 
 
 def patch_heads(
@@ -79,7 +79,7 @@ def patch_heads(
     number a row. With a parameter `rows`, it also gets each row's cells as a dict.
     """
     loaded, found, measure = load_model(model), sources.load(pairs), own_metric(metric)
-    rows = tokenise_pairs(loaded.card, found.rows, found.lines, add_spaces=True, chats=found.chats)
+    rows = tokenise_pairs(loaded.info, found.rows, found.lines, add_spaces=True, chats=found.chats)
     made = [
         replace(row.pair, cells=(*zip(PAIRS.columns, cells, strict=True), *extras.items()))
         for row, cells, extras in zip(rows, found.rows, found.extras or [{}] * len(rows), strict=True)

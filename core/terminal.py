@@ -7,24 +7,24 @@ from typing import Any
 
 from lesion.core.data.cells import visible
 from lesion.core.errors import LesionError
+from lesion.core.requests.matching import outdated
 from lesion.core.runs.run import Run
-from lesion.core.studies.matching import outdated
-from lesion.core.studies.registry import findings
-from lesion.core.studies.watcher import Watcher
+from lesion.core.stages.progress import Progress
+from lesion.core.tasks.registry import findings
 
 
-class TerminalWatcher(Watcher):
+class TerminalProgress(Progress):
     """One line that rewrites itself on a terminal; elsewhere, a line for each step and every few seconds."""
 
     def __init__(self) -> None:
         self._stage, self._label, self._printed = "", "", 0.0
 
-    def model_read(self, card: Any, settings: Any) -> None:
+    def model_read(self, info: Any, settings: Any) -> None:
         if getattr(settings, "rows", ()) or getattr(settings, "prompts", ()):
-            from lesion.core.live.preview import cut_rows
+            from lesion.core.inspect.preview import cut_rows
 
             with suppress(LesionError):  # the typo study drops such a row, and counts it
-                for number, row in cut_rows(card, settings, 2)[1].iterrows():
+                for number, row in cut_rows(info, settings, 2)[1].iterrows():
                     print("How the first rows are cut into tokens:" if not number else "", file=sys.stderr)
                     for name, text in row.items():
                         print(
@@ -35,7 +35,7 @@ class TerminalWatcher(Watcher):
     def stage(self, name: str, number: int, total: int) -> None:
         self._stage = f"[{number + 1}/{total} {name}] "
 
-    def progress(self, label: str, done: int, total: int) -> None:
+    def advance(self, label: str, done: int, total: int) -> None:
         line = self._stage + label + (f": {done}/{total}" if total else "")
         if sys.stderr.isatty():
             print(f"\r\033[K{line}", end="\n" if done == total else "", file=sys.stderr, flush=True)

@@ -1,6 +1,7 @@
 """Runs side by side."""
 
-from lesion.ui import comparing, frame
+from lesion.ui import frame
+from lesion.ui.panels import comparing
 
 with frame.page("Compare"):
     runs = comparing.chosen_runs()

@@ -1,6 +1,7 @@
 """The few edges that alone do the task."""
 
-from lesion.ui import edges, frame
+from lesion.ui import frame
+from lesion.ui.panels import edges
 
 with frame.study("Edges", panel=edges.panel, whole=True, request=edges.with_graph) as results:
     stage = "graph" if results.request.settings.as_json()["graph"] else "edges"

@@ -1,6 +1,7 @@
 """Path patching from every head."""
 
-from lesion.ui import examples, frame
+from lesion.ui import frame
+from lesion.ui.panels import examples
 
 with frame.study("Heads", "head") as results:
     if results.finding("set"):

@@ -1,6 +1,7 @@
 """The same methods on the user's own pairs, template or words."""
 
-from lesion.ui import frame, own
+from lesion.ui import frame
+from lesion.ui.panels import own
 
 with frame.page("Own_data", form=own.form_of):
     if own.source():

@@ -1,6 +1,7 @@
 """Compensation and damage."""
 
-from lesion.ui import frame, live
+from lesion.ui import frame
+from lesion.ui.panels import live
 
 with frame.study("Roles", "head", "neuron") as results:
     if results.finding("roles"):

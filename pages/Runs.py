@@ -1,6 +1,7 @@
 """Stored runs and saved sets."""
 
-from lesion.ui import frame, library
+from lesion.ui import frame
+from lesion.ui.panels import library
 
 with frame.page("Runs"):
     library.runs()

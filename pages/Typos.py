@@ -1,6 +1,7 @@
 """Δ of neurons and heads."""
 
-from lesion.ui import examples, frame
+from lesion.ui import frame
+from lesion.ui.panels import examples
 
 with frame.study("Typos", "head", "neuron") as results:
     if results.finding("set"):

@@ -15,11 +15,11 @@ from reference import Reference
 from tab import served
 
 from lesion.core import load_model, run_arithmetic, run_pairs, run_typos
-from lesion.core.model import legacy
+from lesion.core.loading import qwen_chatglm
 from lesion.core.model.tokens import Tokens
 from lesion.core.notebook import ShownRun
 from lesion.core.runs.store import Store, is_example
-from lesion.core.studies.registry import STUDIES
+from lesion.core.tasks.registry import STUDIES
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None
@@ -87,7 +87,7 @@ def tokens(request, tmp_path_factory):
         return Tokens(tiny.llama_style(folder))
     if request.param == "tiktoken":
         (folder / "qwen.tiktoken").write_bytes(tiny.tiktoken_file())
-        return Tokens(legacy.FORMATS["qwen"].tokenizer(folder / "qwen.tiktoken"))
+        return Tokens(qwen_chatglm.FORMATS["qwen"].tokenizer(folder / "qwen.tiktoken"))
     return Tokens(
         tiny.byte_level() if request.param == "bytes" else tiny.byte_level(bos=True, split_digits=False)
     )

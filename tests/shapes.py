@@ -17,4 +17,4 @@ def _checked(function):
 
 # The hook would wrap every function, which nearly doubles the time of the tests.
 jaxtyping.jaxtyped = lambda typechecker: _checked
-jaxtyping.install_import_hook(["lesion.core.model", "lesion.core.methods"], None)
+jaxtyping.install_import_hook(["lesion.core.engine", "lesion.core.loading", "lesion.core.methods"], None)

@@ -13,14 +13,15 @@ from lesion.core import load_model, run_arithmetic, run_pairs, run_typos
 from lesion.core.cli import main
 from lesion.core.data.typos import INPUTS
 from lesion.core.data.words import starter_words
+from lesion.core.engine.batches import FINAL, record
 from lesion.core.methods.ablation import ablate
 from lesion.core.model.answers import Query
-from lesion.core.model.batches import FINAL, record
-from lesion.core.model.units import Intervention, Unit
+from lesion.core.model.changes import Change
+from lesion.core.model.units import Unit
+from lesion.core.requests.matching import outdated
 from lesion.core.runs.store import EXAMPLES, PACKAGE, Store, is_example
-from lesion.core.studies.matching import outdated
-from lesion.core.studies.registry import all_stages
-from lesion.core.studies.settings import from_record
+from lesion.core.stages.settings import from_record
+from lesion.core.tasks.registry import all_stages
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +88,7 @@ def test_gpt2_gives_a_short_prompt_the_same_logits_among_long_ones():
 @pytest.mark.real
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_gpt2_passes_the_self_check_in_16_bits(precision):
-    assert load_model("openai-community/gpt2", precision=precision).card.identity.precision == precision
+    assert load_model("openai-community/gpt2", precision=precision).info.identity.precision == precision
 
 
 def test_the_examples_are_small_whole_current_and_of_the_standard_size(examples):
@@ -127,7 +128,7 @@ def test_a_slice_of_the_typo_example_is_recomputed(examples, model):
     units = frozenset(Unit("neuron", *unit) for unit in zip(top["layer"], top["neuron"], strict=True))
     queries = [Query(tuple(row.typo_ids), tuple(row.answer_ids), True) for row in rows.itertuples()]
     expected = stored["ablation_samples"].query("units == 'neurons' and choice == 'top' and input == 'typo'")
-    found = ablate(model, queries, [Intervention(units, "zero", "all")])["logprob"][:, 0]
+    found = ablate(model, queries, [Change(units, "zero", "all")])["logprob"][:, 0]
     np.testing.assert_allclose(found, expected["logprob"][:3], atol=1e-3)
 
 

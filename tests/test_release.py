@@ -10,15 +10,16 @@ import sys
 import pytest
 
 import lesion.core
-from lesion.core import cli, diff_runs, open_run, run_pairs
+from lesion.core import diff_runs, open_run, run_pairs
+from lesion.core.cli import grammar
 from lesion.core.export import archive
 from lesion.core.methods.ablation import ablate
 from lesion.core.model.spec import Identity
+from lesion.core.requests.matching import outdated
 from lesion.core.runs.run import folder_of, stage_versions
 from lesion.core.runs.runner import shard_key
 from lesion.core.runs.store import PACKAGE, Store
-from lesion.core.studies.matching import outdated
-from lesion.core.studies.settings import from_record
+from lesion.core.stages.settings import from_record
 
 RUNS = ("arithmetic-19943784ce88", "pairs-11f578cae1fb", "typos-6b047550f5d6")
 
@@ -35,7 +36,7 @@ def released(fixtures, store):
 
 def test_every_released_flag_is_still_there(surface):
     for command, flags in surface["flags"].items():
-        parser = cli.parser()
+        parser = grammar.parser()
         for word in command.split():
             parser = next(a for a in parser._actions if isinstance(a, argparse._SubParsersAction)).choices[
                 word

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from lesion.core.runs.store import PACKAGE
-from lesion.core.studies.columns import BOUND
-from lesion.core.studies.registry import STUDIES
-from lesion.core.studies.settings import PRESETS, SETTINGS, Settings
-from lesion.core.studies.stage import Stage, Table
+from lesion.core.stages.columns import BOUND
+from lesion.core.stages.settings import PRESETS, SETTINGS, Settings
+from lesion.core.stages.stage import Stage, Table
+from lesion.core.tasks.registry import STUDIES
 
 _MADE = "<!-- Written by `make docs`. -->"
 

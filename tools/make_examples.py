@@ -8,13 +8,13 @@ import pandas as pd
 
 from lesion.core.data.builtin import TASKS
 from lesion.core.model.spec import ModelSpec
+from lesion.core.requests import inputs
+from lesion.core.requests.execute import run_study
 from lesion.core.runs.run import Run, folder_of
 from lesion.core.runs.store import EXAMPLES
-from lesion.core.studies import inputs
-from lesion.core.studies.execute import run_study
-from lesion.core.studies.registry import all_stages
-from lesion.core.studies.settings import ArithmeticSettings, Settings, TypoSettings
-from lesion.core.terminal import TerminalWatcher
+from lesion.core.stages.settings import ArithmeticSettings, Settings, TypoSettings
+from lesion.core.tasks.registry import all_stages
+from lesion.core.terminal import TerminalProgress
 
 _LARGE = 40_000  # rows: the tables with one for every neuron or edge
 _BITS = 12
@@ -67,7 +67,7 @@ def keep(run: Run) -> None:
 
 def main() -> None:
     runs = [
-        run_study(settings, spec, all_stages(settings), watcher=TerminalWatcher())
+        run_study(settings, spec, all_stages(settings), progress=TerminalProgress())
         for settings, spec in examples()
     ]
     shutil.rmtree(EXAMPLES, ignore_errors=True)

@@ -2,9 +2,10 @@
 
 import streamlit as st
 
-from lesion.ui import controls, resources, state
-from lesion.ui.studies import StudyJob
-from lesion.ui.text import plain, said
+from lesion.ui.jobs.studies import StudyJob
+from lesion.ui.state import resources, session
+from lesion.ui.widgets import controls
+from lesion.ui.widgets.text import plain, said
 
 
 def _active() -> list[StudyJob]:
@@ -14,7 +15,7 @@ def _active() -> list[StudyJob]:
 def watch_jobs() -> None:
     """The page is drawn again whenever a running study has more to show."""
     for job in _active():
-        state.session().watch(lambda job=job: (job.version, job.active))  # type: ignore[misc]
+        session.session().watch(lambda job=job: (job.version, job.active))  # type: ignore[misc]
 
 
 def _bar(job: StudyJob) -> None:
@@ -22,14 +23,14 @@ def _bar(job: StudyJob) -> None:
         doing = "Stopping" if job.cancelled.is_set() else job.label
         return " · ".join(filter(None, [str(job.request), job.step, doing]))
 
-    state.session().watch(lambda: (words(), job.active))
+    session.session().watch(lambda: (words(), job.active))
     with st.container(key=f"job-{job.number}", border=True, horizontal=True, vertical_alignment="center"):
         st.progress(job.fraction, plain(words()))
-        controls.button("Cancel", state.doing(job.cancelled.set), key=f"cancel-{job.number}")
+        controls.button("Cancel", session.doing(job.cancelled.set), key=f"cancel-{job.number}")
 
 
 def draw() -> None:
-    if message := state.session().message:
+    if message := session.session().message:
         tone, text = message
         with st.container(key="message", horizontal=True, vertical_alignment="center", gap=None):
             getattr(st, tone)(said(text))

@@ -14,12 +14,15 @@ from streamlit.runtime.scriptrunner import get_script_run_ctx
 
 from lesion.core.model.units import Kind
 from lesion.core.runs.store import Store
-from lesion.ui import ablations, bridge, choices, details, dock, live, navigation, sidebar, state, url
-from lesion.ui.fields import Form
-from lesion.ui.results import Results
-from lesion.ui.studies import Request
-from lesion.ui.text import explained
-from lesion.ui.view import View
+from lesion.ui import dock, navigation, sidebar
+from lesion.ui.jobs.studies import Request
+from lesion.ui.panels import ablations, details, live
+from lesion.ui.panels.results import Results
+from lesion.ui.state import choices, session, url
+from lesion.ui.state.fields import Form
+from lesion.ui.state.view import View
+from lesion.ui.widgets import bridge
+from lesion.ui.widgets.text import explained
 
 _STYLE = Path(__file__).with_name("style.css").read_text(encoding="utf-8")
 
@@ -35,7 +38,7 @@ class Frame:
     details: Callable[[], None] | None = None
     _places: dict[str, DeltaGenerator] = field(default_factory=dict)
     _drawn: View | None = None  # the view that the whole page showed, once it has been drawn
-    _probes: list[state.Probe] = field(default_factory=list)
+    _probes: list[session.Probe] = field(default_factory=list)
 
     def _basis(self, view: View) -> View:
         return view if self.whole else view.without_live()
@@ -44,7 +47,7 @@ class Frame:
         self._places[name] = place
 
     def _redraw(self) -> None:
-        tab = state.session()
+        tab = session.session()
         if self._drawn is None:
             self._drawn, self._probes = self._basis(tab.view), list(tab.probes)
         elif tab.redraw or tab.go_to or self._basis(tab.view) != self._drawn or _stale(self._probes):
@@ -70,11 +73,11 @@ class Frame:
         bridge.connect()
 
 
-def _stale(probes: list[state.Probe]) -> bool:
+def _stale(probes: list[session.Probe]) -> bool:
     return any(probe.stale for probe in probes)
 
 
-def _read_url(tab: state.Session) -> list[str]:
+def _read_url(tab: session.Session) -> list[str]:
     """The URL is read when the tab opens, and after Back or Forward. Returns sentences on what was ignored."""
     context = get_script_run_ctx()
     if tab.opened and not (context and context.is_history_navigation):
@@ -84,7 +87,7 @@ def _read_url(tab: state.Session) -> list[str]:
     return [f"The link's {', '.join(ignored[:12])} could not be used, and was ignored."] if ignored else []
 
 
-def _settle(tab: state.Session, page: navigation.Page) -> None:
+def _settle(tab: session.Session, page: navigation.Page) -> None:
     """Make the view one that this page and this store can show."""
     said = _read_url(tab)
     tab.view, lacking = choices.mended(tab.view)
@@ -97,7 +100,7 @@ def _settle(tab: state.Session, page: navigation.Page) -> None:
 def _begin(page: navigation.Page) -> None:
     st.set_page_config(page_title=f"{page.title} · Lesion", page_icon="🧠", layout="wide")
     st.html(f"<style>{_STYLE}</style>")
-    tab = state.session()
+    tab = session.session()
     if tab.go_to:
         going, tab.go_to = navigation.PAGES[tab.go_to], None
         if going != page:
@@ -159,7 +162,7 @@ def study(
     `request` can add to what the view asks for.
     """
     with page(name, True, whole) as frame:
-        if (asked := choices.request_of(view := state.view())) is not None:
+        if (asked := choices.request_of(view := session.view())) is not None:
             changed = request(asked)
             results = Results(changed, frame.page.stages, view.run if changed == asked else "")
             frame.panel = lambda: panel(results) if panel else live.panel(results, *sliders)

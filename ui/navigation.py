@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import streamlit as st
 
 from lesion.core.runs.store import PACKAGE
-from lesion.ui import choices, state, url
+from lesion.ui.state import choices, session, url
 
 _PAIRS = ("arithmetic", "pairs")
 
@@ -204,7 +204,7 @@ def _offered(study: str) -> list[Page]:
 def link(page: Page, label: str, icon: str | None = None, stretch: bool = False) -> None:
     """A link that carries the whole view, so that following it changes nothing in the query."""
     width = "stretch" if stretch else "content"
-    st.page_link(page.path, label=label, icon=icon, width=width, query_params=url.write(state.view()))  # type: ignore[arg-type]
+    st.page_link(page.path, label=label, icon=icon, width=width, query_params=url.write(session.view()))  # type: ignore[arg-type]
 
 
 def home() -> None:

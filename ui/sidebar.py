@@ -12,11 +12,14 @@ from lesion.core.errors import LesionError
 from lesion.core.model.memory import Room, room
 from lesion.core.model.sizes import LISTED, Size
 from lesion.core.model.spec import GB, PRECISION_HELP, PRECISIONS, ModelSpec
-from lesion.core.studies.settings import PRESETS
-from lesion.ui import choices, controls, navigation, resources, state, url, work
-from lesion.ui.fields import Form
-from lesion.ui.text import said
-from lesion.ui.view import TASKS, View
+from lesion.core.stages.settings import PRESETS
+from lesion.ui import navigation
+from lesion.ui.jobs import work
+from lesion.ui.state import choices, resources, session, url
+from lesion.ui.state.fields import Form
+from lesion.ui.state.view import TASKS, View
+from lesion.ui.widgets import controls
+from lesion.ui.widgets.text import said
 
 
 def _label(name: str) -> str:
@@ -66,7 +69,7 @@ def _model(view: View) -> None:
 
 
 def _task(view: View, page: navigation.Page) -> None:
-    tab = state.session()
+    tab = session.session()
 
     def pick(view: View, task: str) -> View:
         view = view.with_task(task)
@@ -112,7 +115,7 @@ def _chosen(field: str) -> controls.Then:
 
     def choose(view: View, text: str) -> View:
         try:
-            return view.choosing(**{field: url.value(field, text.strip())})
+            return view.replace(**{field: url.value(field, text.strip())})
         except ValueError as error:
             raise LesionError(f"{text!r} is not a {field}. Its help says what it can be.") from error
 
@@ -121,7 +124,7 @@ def _chosen(field: str) -> controls.Then:
 
 def _machine(view: View) -> None:
     def pick(field: str) -> controls.Then:
-        return choices.changing(lambda view, value: view.choosing(**{field: value}))
+        return choices.changing(lambda view, value: view.replace(**{field: value}))
 
     left, right = st.columns(2)
     with left:
@@ -148,7 +151,7 @@ def _cluster(view: View) -> None:
 
 
 def _reset(view: View) -> View:
-    return choices.spelt_out(view).choosing(settings={}, size="quick", precision="auto", revision="")
+    return choices.spelt_out(view).replace(settings={}, size="quick", precision="auto", revision="")
 
 
 def _settings(view: View, form: Form) -> None:
@@ -160,7 +163,7 @@ def _settings(view: View, form: Form) -> None:
     with popover, st.container(key="fields", gap="xsmall"):
         _machine(view)
         if form.data.get("task"):
-            then = choices.changing(lambda view, count: view.choosing(count=count))
+            then = choices.changing(lambda view, count: view.replace(count=count))
             controls.number("Pairs to draw", "task-count", view.count, 1, MAX_ROWS, then)
         names = sorted(form.options, key=lambda name: form.options[name].kind is bool)
         for first in range(0, len(names), 2):

@@ -7,19 +7,19 @@ from typing import Any
 import altair as alt
 
 from lesion.core.charts import circuit_figures, contrasts, pair_figures, plots, typo_figures
-from lesion.core.charts.figure import Figure, View, collector
+from lesion.core.charts.figure import Figure, FigureData, collector
 from lesion.core.charts.style import Chart
 from lesion.core.methods.effects import shown_metric
 from lesion.core.methods.replacing import ablation_words, where_of
 from lesion.core.runs.run import Run, Tables
-from lesion.core.studies.pairs.baseline import shows_nothing
-from lesion.core.studies.settings import from_record
+from lesion.core.stages.pairs.baseline import shows_nothing
+from lesion.core.stages.settings import from_record
 
 _COMMON: dict[str, Figure] = {}
 
 
 @collector(_COMMON)("set", ablates=True)
-def named_set(view: View) -> Chart | dict[str, Chart]:
+def named_set(view: FigureData) -> Chart | dict[str, Chart]:
     """A set of units that the user chose, beside random sets and sets with as many units in each layer, on all of
     the run's samples."""
     only = view.settings.get("keep_only")
@@ -57,7 +57,7 @@ def draw(
     """A figure's panels, or none if the run lacks its tables."""
     if not all(name in tables for name in figure.tables):
         return []
-    drawn = figure.draw(View(tables, settings, off))
+    drawn = figure.draw(FigureData(tables, settings, off))
     return list(drawn.values()) if isinstance(drawn, dict) else [drawn]
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 from lesion.core.charts import style
 from lesion.core.charts.style import Chart
 from lesion.core.runs.run import Tables
-from lesion.core.studies.sentences import largest_rows, unit_names
+from lesion.core.stages.sentences import largest_rows, unit_names
 
 _HEADS, _MLPS, _PATHS = 6, 4, 8
 #: Where each column of boxes starts and ends, as shares of the width.

@@ -4,9 +4,9 @@ import pandas as pd
 
 from lesion.core.charts import plots
 from lesion.core.charts.edge_graph import MOST_DRAWN, edge_graph
-from lesion.core.charts.figure import Figure, View, collector
+from lesion.core.charts.figure import Figure, FigureData, collector
 from lesion.core.charts.style import Chart
-from lesion.core.studies.circuits.stored import FOUND, IMPORTED, Stored
+from lesion.core.stages.circuits.stored import FOUND, IMPORTED, Stored
 
 FIGURES: dict[str, Figure] = {}
 figure = collector(FIGURES)
@@ -33,14 +33,14 @@ def _curves(table: pd.DataFrame) -> dict[str, Chart]:
 
 
 @figure(FOUND.edges, FOUND.setup)
-def edges(view: View) -> Chart:
+def edges(view: FigureData) -> Chart:
     """The best edges of the learned order, by layer from the input at the bottom to the logits. An edge's colour
     is the input that it feeds, and a wider edge has a better rank. Pale ones lie on no path from input to logits."""
     return _graph(Stored(view.tables, FOUND))
 
 
 @figure(FOUND.curves)
-def faithfulness(view: View) -> dict[str, Chart]:
+def faithfulness(view: FigureData) -> dict[str, Chart]:
     """The model with only an order's best edges, on held-out pairs; every other edge carries its value from the
     counterfactual. Faithfulness is 0 with no edges and 1 with all, as in MIB (Mueller et al. 2025). Above 1 a
     circuit overshoots, by leaving out edges that hold the answer back. EAP-IG is from Hanna et al. (2024)."""
@@ -48,7 +48,7 @@ def faithfulness(view: View) -> dict[str, Chart]:
 
 
 @figure(FOUND.cuts)
-def edge_cuts(view: View) -> Chart:
+def edge_cuts(view: FigureData) -> Chart:
     """The whole model with only the best edges cut, on held-out pairs, beside one set of random edges as large as
     the circuit. A pair counts if the likeliest next token begins a right answer."""
     table = plots.bounded(view[FOUND.cuts], "accuracy", "accuracy_")
@@ -59,14 +59,14 @@ def edge_cuts(view: View) -> Chart:
 
 
 @figure(IMPORTED.edges, IMPORTED.setup)
-def imported_edges(view: View) -> Chart:
+def imported_edges(view: FigureData) -> Chart:
     """The circuit in an imported graph.json, by layer from the input at the bottom to the logits. An edge's colour
     is the input that it feeds. Pale ones lie on no path from input to logits."""
     return _graph(Stored(view.tables, IMPORTED))
 
 
 @figure(IMPORTED.curves)
-def imported_faithfulness(view: View) -> dict[str, Chart]:
+def imported_faithfulness(view: FigureData) -> dict[str, Chart]:
     """The model with only the edges of an imported graph.json; every other edge carries its value from the
     counterfactual. Faithfulness is 0 with no edges and 1 with all, as in MIB (Mueller et al. 2025)."""
     return _curves(view[IMPORTED.curves])

@@ -10,9 +10,9 @@ from lesion.core.charts import plots, published, style
 from lesion.core.charts.style import WIDTH, Chart
 from lesion.core.charts.typo_figures import conditions
 from lesion.core.runs.run import Run, shape_of
-from lesion.core.studies.ranking import top_units
-from lesion.core.studies.sentences import largest_rows, unit_names
-from lesion.core.studies.tables import labelled
+from lesion.core.stages.sentences import largest_rows, unit_names
+from lesion.core.stages.tables import labelled
+from lesion.core.tasks.ranking import top_units
 
 Runs = Mapping[str, Run]
 #: A chart, and the table that it shows.

@@ -4,8 +4,8 @@ import pandas as pd
 
 from lesion.core.charts import plots
 from lesion.core.charts.style import Chart
-from lesion.core.methods.claims import CONTROL_NAMES, p_value
 from lesion.core.runs.run import Tables
+from lesion.core.stats.claims import CONTROL_NAMES, p_value
 
 _AXES = {
     "accuracy": ("accuracy", ".0%"),

@@ -11,11 +11,11 @@ from lesion.core.charts.style import Chart
 from lesion.core.methods.effects import shown_metric
 from lesion.core.methods.metrics import Metric
 from lesion.core.runs.run import Tables
-from lesion.core.studies.pairs.baseline import shows_nothing
+from lesion.core.stages.pairs.baseline import shows_nothing
 
 
 @dataclass(frozen=True)
-class View:
+class FigureData:
     """What a figure is drawn from. `off` names the units switched off, where a chart can be clicked."""
 
     tables: Tables
@@ -50,7 +50,7 @@ class Paper(NamedTuple):
     full: str
 
 
-Draw = Callable[[View], Chart | dict[str, Chart]]
+Draw = Callable[[FigureData], Chart | dict[str, Chart]]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import pandas as pd
 
 from lesion.core.charts import style
 from lesion.core.charts.style import WIDTH, Chart
-from lesion.core.studies.sentences import unit_names
+from lesion.core.stages.sentences import unit_names
 
 
 def _layers() -> alt.X:

@@ -4,10 +4,10 @@ import pandas as pd
 
 from lesion.core.charts import circuit as drawing
 from lesion.core.charts import contrasts, maps, plots, published, tokens
-from lesion.core.charts.figure import Figure, View, collector, of_first
+from lesion.core.charts.figure import Figure, FigureData, collector, of_first
 from lesion.core.charts.style import Chart
-from lesion.core.studies.sentences import largest_rows, unit_names
-from lesion.core.studies.tables import labelled
+from lesion.core.stages.sentences import largest_rows, unit_names
+from lesion.core.stages.tables import labelled
 
 FIGURES: dict[str, Figure] = {}
 figure = collector(FIGURES, published.ADDITION_PAPER)
@@ -25,7 +25,7 @@ def _named(table: pd.DataFrame) -> pd.DataFrame:
 
 
 @figure("heads", clickable=True, after="Figure 3")
-def heads(view: View) -> Chart:
+def heads(view: FigureData) -> Chart:
     """A head's effect is the change of the metric when that head alone takes its value from the other prompt
     of a pair, with the other heads frozen. Red heads lower the metric, and blue ones raise it."""
     target = view.settings.get("receiver") or "the logits"
@@ -41,7 +41,7 @@ def heads(view: View) -> Chart:
 
 
 @figure("heads", clickable=True)
-def strongest_heads(view: View) -> Chart:
+def strongest_heads(view: FigureData) -> Chart:
     """The heads with the largest path-patching effects, of either sign. They were picked on these samples,
     and their intervals do not allow for that."""
     rows = largest_rows(view["heads"], "effect", 12)
@@ -49,7 +49,7 @@ def strongest_heads(view: View) -> Chart:
 
 
 @figure("heads_by_template", "heads", clickable=True)
-def heads_by_template(view: View) -> Chart:
+def heads_by_template(view: FigureData) -> Chart:
     """The path-patching effects of the two strongest heads, within each template that has samples. Samples of
     one template are not independent, so an effect should hold in many."""
     table, top = view["heads_by_template"], largest_rows(view["heads"], "effect", 2)["unit"]
@@ -68,13 +68,13 @@ def heads_by_template(view: View) -> Chart:
 
 
 @figure("predictions", after="Figure 1")
-def predictions(view: View) -> Chart:
+def predictions(view: FigureData) -> Chart:
     """The intact model's five likeliest next tokens after a prompt, and after its counterfactual."""
     return tokens.top_tokens(view["predictions"], "Prompts and their counterfactuals")
 
 
 @figure("templates")
-def templates(view: View) -> Chart:
+def templates(view: FigureData) -> Chart:
     """How the intact model does on each template, over all the prompts that screening tried: whether the
     answer is its first choice, the answer's probability, and the probability of any digit from 1 to 9."""
     table = view["templates"]
@@ -94,7 +94,7 @@ def templates(view: View) -> Chart:
 
 
 @figure("knockout", ablates=True, after="Figure 6a")
-def knockout(view: View) -> Chart:
+def knockout(view: FigureData) -> Chart:
     """Accuracy with the k heads that help the answer most knocked out, with k random heads out, and with all
     but the top k out. The heads were ranked on other prompts than these."""
 
@@ -115,7 +115,7 @@ def knockout(view: View) -> Chart:
 
 
 @figure("knockout_controls", ablates=True)
-def knockout_controls(view: View) -> Chart | dict[str, Chart]:
+def knockout_controls(view: FigureData) -> Chart | dict[str, Chart]:
     """The key heads knocked out on held-out prompts, beside random sets of heads and sets with as many in
     each layer."""
     table = _named(view["knockout_controls"])
@@ -126,13 +126,13 @@ def knockout_controls(view: View) -> Chart | dict[str, Chart]:
 
 
 @figure("knockout_tokens", ablates=True, after="Figure 7")
-def knockout_tokens(view: View) -> Chart:
+def knockout_tokens(view: FigureData) -> Chart:
     """The five likeliest next tokens, before and after the key heads are knocked out."""
     return tokens.top_tokens(view["knockout_tokens"], "Before and after the knockout")
 
 
 @figure("unrelated", ablates=True)
-def unrelated(view: View) -> Chart:
+def unrelated(view: FigureData) -> Chart:
     """The key heads and their controls knocked out on prose that has nothing to do with the task, a token at a
     time. The prose is model-written, unless the user gave their own."""
     if "unrelated_tests" in view.tables:
@@ -144,7 +144,7 @@ def unrelated(view: View) -> Chart:
 
 
 @figure("circuit", ablates=True)
-def smallest_set(view: View) -> Chart:
+def smallest_set(view: FigureData) -> Chart:
     """Every head outside a set is knocked out. The set comes from pruning on other prompts, so held-out
     accuracy can fall short of the share that was asked for."""
     table, title = view["circuit"], "Keeping only a few heads"
@@ -160,7 +160,7 @@ def smallest_set(view: View) -> Chart:
 
 
 @figure("attention_share", clickable=True)
-def attention_share(view: View) -> dict[str, Chart]:
+def attention_share(view: FigureData) -> dict[str, Chart]:
     """The share of each head's attention, from the last position, that falls on numbers. Many heads rest
     their attention on the first token, whatever it is, so sentences that begin with a digit raise every
     share."""
@@ -177,7 +177,7 @@ def attention_share(view: View) -> dict[str, Chart]:
 
 
 @figure("behaviour", clickable=True)
-def key_head_attention(view: View) -> Chart:
+def key_head_attention(view: FigureData) -> Chart:
     """Each key head's mean attention from the last position to one number token and to one other token, on
     held-out sums."""
     table = view["behaviour"].query("sentences == 'addition'")
@@ -190,14 +190,14 @@ def key_head_attention(view: View) -> Chart:
 
 
 @figure("behaviour_tokens", after="Figures 5 and 9")
-def attention_rows(view: View) -> Chart:
+def attention_rows(view: FigureData) -> Chart:
     """The strongest head's attention from the last position to each token, in three kinds of sentence."""
     rows = of_first(view["behaviour_tokens"])
     return tokens.last_rows(rows, f"Where head {unit_names(rows).iloc[0]} looks from the last position")
 
 
 @figure("behaviour_tokens", after="Figure 4")
-def attention_scatter(view: View) -> Chart:
+def attention_scatter(view: FigureData) -> Chart:
     """The strongest head's attention to each token of the held-out sums, against what it writes in that
     token's direction. A head that copies what it looks at has points that rise to the right."""
     rows = of_first(view["behaviour_tokens"])
@@ -205,7 +205,7 @@ def attention_scatter(view: View) -> Chart:
 
 
 @figure("transfer", ablates=True, after="Figure 8")
-def transfer(view: View) -> Chart | dict[str, Chart]:
+def transfer(view: FigureData) -> Chart | dict[str, Chart]:
     """Addition's key heads, knocked out on sums in unseen templates and on subtraction, beside random sets of
     heads and sets with as many in each layer. Only prompts that the intact model answers count."""
     title = "Addition's heads on other tasks"
@@ -219,7 +219,7 @@ def transfer(view: View) -> Chart | dict[str, Chart]:
 
 
 @figure("transfer_templates", ablates=True, after="Figures 12 and 13")
-def transfer_templates(view: View) -> Chart:
+def transfer_templates(view: FigureData) -> Chart:
     """Addition's key heads and random heads, knocked out on each unseen template. One that the model never
     answers has no row."""
     table = view["transfer_templates"].query("choice in ('top', 'random')")
@@ -235,7 +235,7 @@ def transfer_templates(view: View) -> Chart:
 
 
 @figure("transfer_tokens", ablates=True, after="Figure 8")
-def transfer_tokens(view: View) -> Chart:
+def transfer_tokens(view: FigureData) -> Chart:
     """The five likeliest next tokens on unseen sums and on subtraction, before and after addition's key heads
     are knocked out."""
     table = view["transfer_tokens"]
@@ -246,7 +246,7 @@ def transfer_tokens(view: View) -> Chart:
 
 
 @figure("operation_heads", clickable=True, after="Figure 15")
-def operations(view: View) -> dict[str, Chart]:
+def operations(view: FigureData) -> dict[str, Chart]:
     """Each head's path-patching effect on each operation that the model can do, on one colour scale."""
     return maps.head_maps(
         view["operation_heads"], "operation", "effect", "Heads for {}", "effect", view.form, view.off
@@ -254,7 +254,7 @@ def operations(view: View) -> dict[str, Chart]:
 
 
 @figure("operation_overlap")
-def operation_overlap(view: View) -> Chart:
+def operation_overlap(view: FigureData) -> Chart:
     """The share of their key heads that each two operations have in common. It has no interval, and
     other samples may give another share."""
     table = view["operation_overlap"].drop(columns=["low", "high"])
@@ -269,7 +269,7 @@ def operation_overlap(view: View) -> Chart:
 
 
 @figure("receivers", clickable=True, after="Figure 10")
-def receivers(view: View) -> dict[str, Chart]:
+def receivers(view: FigureData) -> dict[str, Chart]:
     """What each earlier head does to the metric through one input of a key head: its queries (Q), keys (K) or
     values (V)."""
     table = view["receivers"]
@@ -280,7 +280,7 @@ def receivers(view: View) -> dict[str, Chart]:
 
 
 @figure("mlps")
-def mlps(view: View) -> Chart:
+def mlps(view: FigureData) -> Chart:
     """The change of the metric when a whole MLP's output at the last position is taken from the other prompt
     of a pair, with every head frozen."""
     return plots.curves(
@@ -289,7 +289,7 @@ def mlps(view: View) -> Chart:
 
 
 @figure("neurons", clickable=True)
-def strongest_neurons(view: View) -> Chart:
+def strongest_neurons(view: FigureData) -> Chart:
     """The neurons with the largest effects, among the 32 that a gradient estimate ranked first
     and that were then patched exactly. Their intervals do not allow for that choice."""
     rows = largest_rows(view["neurons"], "effect", 16)
@@ -300,7 +300,7 @@ def strongest_neurons(view: View) -> Chart:
 
 
 @figure("neuron_knockout", ablates=True)
-def neuron_knockout(view: View) -> Chart:
+def neuron_knockout(view: FigureData) -> Chart:
     """Held-out accuracy without the neurons that help the answer most, without as many random or layer-
     matched neurons, and without single MLPs."""
 
@@ -322,28 +322,28 @@ def neuron_knockout(view: View) -> Chart:
 
 
 @figure("neurons_tests", ablates=True)
-def neuron_tests(view: View) -> dict[str, Chart]:
+def neuron_tests(view: FigureData) -> dict[str, Chart]:
     """The neurons that help the answer most, knocked out on held-out prompts, beside random sets of neurons and
     sets with as many in each layer."""
     return contrasts.against_draws(view.tables, "neurons", "Knocking out neurons", "top {count} neurons")
 
 
 @figure("dose")
-def dose(view: View) -> dict[str, Chart]:
+def dose(view: FigureData) -> dict[str, Chart]:
     """The key heads' outputs multiplied by a factor, beside sets with as many heads in each layer. The prompts
     took no part in choosing the heads, and were not screened for being answered, so accuracy can rise."""
     return contrasts.dose(view.tables, "key heads")
 
 
 @figure("neuron_grid")
-def neuron_grid(view: View) -> Chart:
+def neuron_grid(view: FigureData) -> Chart:
     """The strongest neuron's activation at the last token. Diagonal stripes follow the sum; rows or columns
     follow one operand. Sums of ten or more are outside the study's samples."""
     return maps.neuron_grid(of_first(view["neuron_grid"], "neuron"))
 
 
 @figure("heads", "mlps", clickable=True)
-def circuit(view: View) -> Chart:
+def circuit(view: FigureData) -> Chart:
     """Each box is one measured path with its effect, and its line is as wide as that effect. On the left are
     paths from an earlier head into the queries (Q), keys (K) or values (V) of a key head; the others go from
     a head or an MLP (m) to the logits. Depth runs downward. These are the largest of many, not a complete
@@ -352,7 +352,7 @@ def circuit(view: View) -> Chart:
 
 
 @figure("counterfactual_heads", clickable=True)
-def counterfactuals(view: View) -> dict[str, Chart]:
+def counterfactuals(view: FigureData) -> dict[str, Chart]:
     """Each head's path-patching effect with two kinds of counterfactual. “Operands” keeps the sentence and
     changes the numbers; “words” keeps the numbers and swaps the words that ask for a sum."""
     return maps.head_maps(
@@ -367,7 +367,7 @@ def counterfactuals(view: View) -> dict[str, Chart]:
 
 
 @figure("counterfactual_leak")
-def leak(view: View) -> Chart:
+def leak(view: FigureData) -> Chart:
     """The leak is the share of counterfactuals on which the model still gives the original answer."""
     table = plots.bounded(view["counterfactual_leak"], "leak", "leak_")
     return plots.dots(
@@ -376,7 +376,7 @@ def leak(view: View) -> Chart:
 
 
 @figure("counterfactual_knockout", ablates=True)
-def counterfactual_knockout(view: View) -> Chart:
+def counterfactual_knockout(view: FigureData) -> Chart:
     """Held-out accuracy without the key heads, and with only those. Each kind of counterfactual has its own
     samples, and picks its own key heads."""
     return plots.dots(
@@ -390,7 +390,7 @@ def counterfactual_knockout(view: View) -> Chart:
 
 
 @figure("positions")
-def positions(view: View) -> dict[str, Chart]:
+def positions(view: FigureData) -> dict[str, Chart]:
     """Activation patching: a layer's input at one position takes its value from the other prompt of a pair,
     and everything after it is recomputed. Pairs are averaged only with pairs of their own length, and one of
     them gives the labels."""
@@ -405,14 +405,14 @@ def positions(view: View) -> dict[str, Chart]:
 
 
 @figure("position_spans")
-def position_spans(view: View) -> Chart:
+def position_spans(view: FigureData) -> Chart:
     """Activation patching: a layer's input at one named position takes its value from the other prompt of a
     pair, and everything after it is recomputed. A position is a template's slot or a stretch that differs, the
     stretch after one, or the last token."""
     return maps.position_map(view["position_spans"], "Patching by layer and named position", view.form)
 
 
-def _totals(view: View, kind: str) -> pd.DataFrame:
+def _totals(view: FigureData, kind: str) -> pd.DataFrame:
     """A kind's total effects, with all positions together first."""
     table = view["total"][view["total"]["kind"] == kind]
     return table.assign(unit=unit_names(table)).sort_values(
@@ -421,7 +421,7 @@ def _totals(view: View, kind: str) -> pd.DataFrame:
 
 
 @figure("total", clickable=True)
-def total_heads(view: View) -> dict[str, Chart]:
+def total_heads(view: FigureData) -> dict[str, Chart]:
     """A head's total effect is the change of the metric when its output takes its value from the other prompt of
     a pair, and everything after it is recomputed. In the map by position, each cell is its layer's head with
     the largest effect there, not their sum."""
@@ -443,7 +443,7 @@ def total_heads(view: View) -> dict[str, Chart]:
 
 
 @figure("total", clickable=True)
-def total_mlps(view: View) -> Chart:
+def total_mlps(view: FigureData) -> Chart:
     """An MLP's total effect is the change of the metric when its output takes its value from the other prompt of
     a pair, at one named position or at all, and everything after it is recomputed."""
     table = _totals(view, "mlp").dropna(subset="effect")
@@ -453,7 +453,7 @@ def total_mlps(view: View) -> Chart:
 
 
 @figure("total", clickable=True)
-def strongest_totals(view: View) -> Chart:
+def strongest_totals(view: FigureData) -> Chart:
     """The largest exact total effects of heads, each at one named position. They were picked on these samples,
     and their intervals do not allow for that."""
     table = _totals(view, "head")

@@ -3,11 +3,11 @@
 import pandas as pd
 
 from lesion.core.charts import contrasts, maps, plots, published, tokens
-from lesion.core.charts.figure import Figure, View, collector, of_first
+from lesion.core.charts.figure import Figure, FigureData, collector, of_first
 from lesion.core.charts.style import Chart
-from lesion.core.studies.sentences import largest_rows, unit_names
-from lesion.core.studies.tables import labelled
-from lesion.core.studies.typos.blocks import split_words
+from lesion.core.stages.sentences import largest_rows, unit_names
+from lesion.core.stages.tables import labelled
+from lesion.core.tasks.typos.blocks import split_words
 
 FIGURES: dict[str, Figure] = {}
 figure = collector(FIGURES, published.TYPO_PAPER)
@@ -33,28 +33,28 @@ def _with_split(units: pd.DataFrame) -> pd.DataFrame:
 
 
 @figure("neurons", after="Figure 3")
-def delta_distribution(view: View) -> Chart:
+def delta_distribution(view: FigureData) -> Chart:
     """A neuron's Δ is its mean activation on inputs with a typo, less the larger of its means on the clean
     and the split inputs. A split input is the clean text cut into as many tokens as the typo has."""
     return plots.histogram(view["neurons"], "Δ of every neuron")
 
 
 @figure("neuron_layers", after="Figure 3")
-def neuron_layers(view: View) -> Chart:
+def neuron_layers(view: FigureData) -> Chart:
     """Where the typo neurons are: those whose activation rises most with a typo, beyond clean and split
     inputs. Intervals leave out one block of samples at a time."""
     return plots.curves(view["neuron_layers"], "depth", "share", "Typo neurons by layer", _DEPTH)
 
 
 @figure("neuron_bands")
-def neuron_bands(view: View) -> Chart:
+def neuron_bands(view: FigureData) -> Chart:
     """Where the typo neurons are: those whose activation rises most with a typo. Early layers are the first
     fifth of the model, and late ones the last fifth."""
     return plots.dots(view["neuron_bands"], "share", "band", "Typo neurons by band", _DEPTH[1])
 
 
 @figure("neurons", clickable=True)
-def strongest_neurons(view: View) -> Chart:
+def strongest_neurons(view: FigureData) -> Chart:
     """The neurons with the largest Δ: the rise of their activation with a typo, beyond clean and split
     inputs. They were picked on these samples, and their intervals do not allow for that."""
     rows = _with_split(view["neurons"].nlargest(14, "delta"))
@@ -70,7 +70,7 @@ def strongest_neurons(view: View) -> Chart:
 
 
 @figure("heads", clickable=True, after="Figure 5")
-def heads(view: View) -> Chart:
+def heads(view: FigureData) -> Chart:
     """A head's score is how far its attention is from uniform, and its Δ is that score with a typo, less the
     larger of its scores on clean and split inputs. Blue heads look more narrowly with a typo than on both of
     those. Red heads look more widely than on at least one, so they may do the same with a split and no typo."""
@@ -78,7 +78,7 @@ def heads(view: View) -> Chart:
 
 
 @figure("heads", clickable=True)
-def strongest_heads(view: View) -> dict[str, Chart]:
+def strongest_heads(view: FigureData) -> dict[str, Chart]:
     """The heads with the largest |Δ|: the change, with a typo, of how far their attention is from uniform.
     They were picked on these samples, and their intervals do not allow for that. The second chart shows how far
     a typo moves each from its clean score, and how far a split with no typo does. Where the two dots are close,
@@ -96,7 +96,7 @@ def strongest_heads(view: View) -> dict[str, Chart]:
 
 
 @figure("attention", "samples", after="Figure 10")
-def attention(view: View) -> Chart:
+def attention(view: FigureData) -> Chart:
     """The strongest typo head's attention on one sample's text: clean, with a typo, and spelt rightly but
     split into as many tokens as the typo has."""
     rows = of_first(view["attention"])
@@ -105,7 +105,7 @@ def attention(view: View) -> Chart:
 
 
 @figure("stability")
-def stability(view: View) -> Chart:
+def stability(view: FigureData) -> Chart:
     """The share of the typo units chosen on one half of the samples that the other half chooses too."""
     table = view["stability"].drop(columns=["low", "high"])
     names = [f"{row.kind}s (chance: {row.chance:.1%})" for row in table.itertuples()]
@@ -113,7 +113,7 @@ def stability(view: View) -> Chart:
 
 
 @figure("ablation", ablates=True, after="Tables 1 and 3")
-def ablation(view: View) -> Chart:
+def ablation(view: FigureData) -> Chart:
     """Accuracy without the typo neurons or the typo heads, on samples that took no part in choosing them,
     beside random sets and sets of other units from the same layers. A split input is spelt rightly, and cut
     into as many tokens as the typo has."""
@@ -129,14 +129,14 @@ def ablation(view: View) -> Chart:
 
 
 @figure("ablation_tests", ablates=True)
-def ablation_tests(view: View) -> dict[str, Chart]:
+def ablation_tests(view: FigureData) -> dict[str, Chart]:
     """The typo neurons and the typo heads ablated on held-out samples with typos, beside random sets and sets with
     as many units in each layer."""
     return contrasts.against_draws(view.tables, "ablation", "Ablation with typos", "typo {units}")
 
 
 @figure("specificity", ablates=True)
-def specificity(view: View) -> dict[str, Chart]:
+def specificity(view: FigureData) -> dict[str, Chart]:
     """Specificity is what an ablation costs inputs with a typo, less what it costs clean ones, on held-out
     samples. Above zero, the units matter more when there is a typo."""
     table = conditions(view["specificity"])
@@ -156,7 +156,7 @@ def specificity(view: View) -> dict[str, Chart]:
 
 
 @figure("curve", after="Figure 2")
-def curve(view: View) -> Chart:
+def curve(view: FigureData) -> Chart:
     """Each typo goes into the text's next most important token, until it has no more, so
     a short text takes fewer than were asked for. The split input has the same token counts and no
     misspelling, so it shows what the cutting alone costs."""
@@ -174,21 +174,21 @@ def curve(view: View) -> Chart:
 
 
 @figure("many_layers", after="Figures 6 and 7")
-def many_layers(view: View) -> Chart:
+def many_layers(view: FigureData) -> Chart:
     """Where the typo neurons are with few typos and with many. t is the most typos that a text gets: a
     short one takes fewer."""
     return plots.curves(view["many_layers"], "depth", "share", "Few typos and many", _DEPTH, colour="view")
 
 
 @figure("many_neurons", after="Figure 6")
-def many_distribution(view: View) -> Chart:
+def many_distribution(view: FigureData) -> Chart:
     """Each neuron's Δ with many typos: the rise of its activation beyond clean and split inputs. t is the
     most typos that a text gets: a short one takes fewer."""
     return plots.histogram(view["many_neurons"], f"Δ of every neuron at t = {view.settings['many']}")
 
 
 @figure("many_heads", "heads", clickable=True, after="Figures 5 and 8")
-def many_heads(view: View) -> dict[str, Chart]:
+def many_heads(view: FigureData) -> dict[str, Chart]:
     """Each head's Δ, the change of how far its attention is from uniform, with few typos and with many, on
     one colour scale. t is the most typos that a text gets: a short one takes fewer."""
     both = labelled("t", {view.settings["typos"]: view["heads"], view.settings["many"]: view["many_heads"]})
@@ -196,7 +196,7 @@ def many_heads(view: View) -> dict[str, Chart]:
 
 
 @figure("many_summary", after="Tables 2 and 5")
-def many_summary(view: View) -> Chart:
+def many_summary(view: FigureData) -> Chart:
     """The mean and the standard deviation over all units of Δ, their response to typos. t is the most typos
     that a text gets: a short one takes fewer."""
     table = view["many_summary"]
@@ -208,7 +208,7 @@ def many_summary(view: View) -> Chart:
 
 
 @figure("kind_overlap")
-def kind_overlap(view: View) -> Chart:
+def kind_overlap(view: FigureData) -> Chart:
     """The share of typo neurons that two kinds of typo have in common. A second draw of one kind shows how
     far the typos' own randomness lowers it; that is a reference, not a ceiling."""
     table = view["kind_overlap"].drop(columns=["low", "high"]).sort_values("overlap", ascending=False)
@@ -223,14 +223,14 @@ def kind_overlap(view: View) -> Chart:
 
 
 @figure("kind_accuracy")
-def kind_accuracy(view: View) -> Chart:
+def kind_accuracy(view: FigureData) -> Chart:
     """Accuracy with each kind of typo, on samples that the model answers without one. A neighbour typo puts an
     adjacent key of a QWERTY keyboard in a letter's place."""
     return plots.dots(view["kind_accuracy"], "accuracy", "typo", "Accuracy by kind of typo", "accuracy")
 
 
 @figure("damage_layers", after="Figure 4")
-def damage(view: View) -> Chart:
+def damage(view: FigureData) -> Chart:
     """Typo neurons found separately on samples that the typo made wrong (damaged) and on those that it did
     not."""
     return plots.curves(
@@ -239,7 +239,7 @@ def damage(view: View) -> Chart:
 
 
 @figure("role_groups")
-def role_groups(view: View) -> Chart:
+def role_groups(view: FigureData) -> Chart:
     """Each group of units takes its clean values during a run with a typo, or with a split. A fall means that
     its response was compensation, and a rise that it was damage. The placebo carries one split into
     another."""
@@ -268,14 +268,14 @@ def role_groups(view: View) -> Chart:
 
 
 @figure("roles_tests")
-def role_tests(view: View) -> Chart:
+def role_tests(view: FigureData) -> Chart:
     """Each nominated group takes its clean values during a run with a typo, on held-out samples, beside sets with
     as many units in each layer. Compensation predicts a fall, and damage a rise."""
     return contrasts.against_draws(view.tables, "roles", "Groups and controls", "{role} {kind}s")["logprob"]
 
 
 @figure("dose")
-def dose(view: View) -> dict[str, Chart]:
+def dose(view: FigureData) -> dict[str, Chart]:
     """The neurons nominated for compensating a typo, multiplied by a factor at every position, beside sets with
     as many in each layer. The samples took no part in choosing them, and were not screened for being answered, so
     accuracy can rise."""
@@ -283,7 +283,7 @@ def dose(view: View) -> dict[str, Chart]:
 
 
 @figure("roles", clickable=True)
-def roles(view: View) -> Chart:
+def roles(view: FigureData) -> Chart:
     """A single unit takes its clean value during a run with a typo. A fall means that its response was
     compensation, and a rise that it was damage. It gets that role only if its effect on held-out samples
     survives Benjamini–Hochberg at 5%."""

@@ -12,7 +12,7 @@ from lesion.core.data.contrast import repeated_difference
 from lesion.core.data.spacing import following
 from lesion.core.errors import LesionError, listed
 from lesion.core.model.answers import Pair, cut, shared_length
-from lesion.core.model.card import Card
+from lesion.core.model.info import ModelInfo
 from lesion.core.model.tokens import Ids, Tokens
 
 #: A prompt, its counterfactual, the answer and a wrong answer.
@@ -196,18 +196,18 @@ def tokenise_pair(tokens: Tokens, context: int, row: Row, add_spaces: bool) -> t
     return done.pair, done.spaced
 
 
-def require_in_model(card: Card, *texts: Ids) -> None:
+def require_in_model(info: ModelInfo, *texts: Ids) -> None:
     """Refuse a token that was added to the tokenizer, and not to the model."""
-    size = card.config.get_text_config().vocab_size
+    size = info.config.get_text_config().vocab_size
     if (token := max((token for ids in texts for token in ids), default=0)) >= size:
         raise LesionError(
-            f"the token {card.tokens.text(token)!r} (id {token}) is in the tokenizer, but the model has embeddings "
+            f"the token {info.tokens.text(token)!r} (id {token}) is in the tokenizer, but the model has embeddings "
             f"only for the ids 0 to {size - 1}; leave it out, or use a model that was resized for it"
         )
 
 
 def tokenise_pairs(
-    card: Card,
+    info: ModelInfo,
     rows: Sequence[Row],
     lines: Sequence[int],
     add_spaces: bool,
@@ -215,7 +215,7 @@ def tokenise_pairs(
     chats: Chats = (),
 ) -> list[Tokenised]:
     """`tokens` is the model's own tokenizer, framed as the run asks."""
-    tokens = tokens or card.tokens
+    tokens = tokens or info.tokens
     if chats and not tokens.chat:
         raise LesionError(
             "These rows belong in a chat: they are messages, or have a prefill. Turn chat on (--chat), with a "
@@ -224,9 +224,9 @@ def tokenise_pairs(
     done, problems = [], []
     for line, row, chat in zip(lines, rows, chats or [(BARE, BARE)] * len(rows), strict=True):
         try:
-            done.append(_tokenised(tokens, card.shape.context, line, row, add_spaces, chat))
+            done.append(_tokenised(tokens, info.shape.context, line, row, add_spaces, chat))
             pair = done[-1].pair
-            require_in_model(card, pair.prompt, pair.counterfactual, *pair.target.right, *pair.target.wrong)
+            require_in_model(info, pair.prompt, pair.counterfactual, *pair.target.right, *pair.target.wrong)
         except LesionError as error:
             problems.append(f"row {line}: {error}")
     if problems:

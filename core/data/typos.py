@@ -7,7 +7,7 @@ from difflib import SequenceMatcher
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from lesion.core.data import edits
+from lesion.core.data import typo_kinds
 from lesion.core.data.spacing import following
 from lesion.core.data.splits import random_cut
 from lesion.core.data.words import SLOT, Word
@@ -114,7 +114,7 @@ class Question:
             start, characters = owned.get(position, (at, ""))
             owned[position] = start, characters + character
             at += len(character.encode())
-        return {position: entry for position, entry in owned.items() if edits.places(entry[1], kind)}
+        return {position: entry for position, entry in owned.items() if typo_kinds.places(entry[1], kind)}
 
     def with_typos(self, importance: Sequence[float], count: int, kind: str, seed: int) -> TypoInputs | None:
         """Put a typo in each of the `count` most important tokens. `None` if no draw can be split.
@@ -130,7 +130,7 @@ class Question:
             for position in chosen:
                 start, characters = candidates[position]
                 generator = rng(seed, self.word.word, self.word.definition, kind, position, draws[position])
-                misspelt = edits.misspell(characters, kind, generator).encode()
+                misspelt = typo_kinds.misspell(characters, kind, generator).encode()
                 end = start + len(characters.encode())
                 # A last character can run on into the next token, which is not edited if its bytes stay.
                 overhang = text[bounds[position + 1] : end]

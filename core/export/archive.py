@@ -12,7 +12,6 @@ import pyarrow.parquet as pq
 
 from lesion.core.charts.catalogue import figures
 from lesion.core.errors import LesionError, first_line
-from lesion.core.runs.damage import damaged_files, require_whole
 from lesion.core.runs.files import (
     atomic,
     draft_in,
@@ -22,6 +21,7 @@ from lesion.core.runs.files import (
     write_json,
     writing,
 )
+from lesion.core.runs.integrity import damaged_files, require_whole
 from lesion.core.runs.run import (
     MEND,
     Run,
@@ -33,8 +33,8 @@ from lesion.core.runs.run import (
     stage_versions,
 )
 from lesion.core.runs.store import Store
-from lesion.core.studies.registry import findings
-from lesion.core.studies.settings import from_record
+from lesion.core.stages.settings import from_record
+from lesion.core.tasks.registry import findings
 
 MAX_BYTES = 2_000_000_000  # packed or unpacked
 MAX_FILES = 1000

@@ -15,7 +15,7 @@ from lesion.core.data.cells import guarded, visible
 from lesion.core.errors import NotDrawn
 from lesion.core.export import renderer
 from lesion.core.runs.run import Run
-from lesion.core.studies.registry import STUDIES
+from lesion.core.tasks.registry import STUDIES
 
 IMAGES = {"svg": "image/svg+xml", "pdf": "application/pdf", "png": "image/png"}
 NOT_DRAWN = (

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from lesion.core.requests.matching import outdated
 from lesion.core.runs.run import Run
-from lesion.core.studies.matching import outdated
-from lesion.core.studies.registry import methods_sentences
-from lesion.core.studies.stage import NARROW_INTERVALS
+from lesion.core.stages.stage import NARROW_INTERVALS
+from lesion.core.tasks.registry import methods_sentences
 
 _INTERVALS = (
     "Unless said otherwise, intervals are at 95%: Wilson's for accuracies, and for means and effects a t interval "

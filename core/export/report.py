@@ -8,10 +8,10 @@ from lesion.core.charts.catalogue import captions, catalogue, figures
 from lesion.core.data.cells import visible
 from lesion.core.export.formats import svg_or_notice
 from lesion.core.export.methods import methods_paragraph
-from lesion.core.runs.damage import require_whole
+from lesion.core.requests.matching import outdated
+from lesion.core.runs.integrity import require_whole
 from lesion.core.runs.run import Run, stage_tables
-from lesion.core.studies.matching import outdated
-from lesion.core.studies.registry import findings
+from lesion.core.tasks.registry import findings
 
 _STYLE = """
 body { font: 16px/1.55 system-ui, sans-serif; max-width: 54rem; margin: 2rem auto; padding: 0 1rem;

@@ -1,1 +1,1 @@
-"""The measurements, and the statistics that summarise them."""
+"""The measurements. A routine is a function of a model and plain arguments that returns arrays."""

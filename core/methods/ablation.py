@@ -1,19 +1,20 @@
-"""Scoring samples under interventions, and the means that a knockout puts in."""
+"""Scoring samples under changes, and the means that a knockout puts in."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
+from lesion.core.engine.batches import everywhere, record
+from lesion.core.engine.edits import Means
+from lesion.core.engine.model import Model
+from lesion.core.engine.scoring import score, score_under
 from lesion.core.methods.means import MeanPlan, from_sums
-from lesion.core.methods.stats import Arrays
 from lesion.core.model.answers import BETWEEN, LAST, Query
-from lesion.core.model.batches import everywhere, record
-from lesion.core.model.edits import Means
-from lesion.core.model.model import Model
-from lesion.core.model.scoring import score, score_under
+from lesion.core.model.changes import Change, Where
 from lesion.core.model.tokens import Ids
-from lesion.core.model.units import KINDS, Intervention, Where
+from lesion.core.model.units import KINDS
+from lesion.core.stats.intervals import Arrays
 
 
 def answer(model: Model, queries: Sequence[Query]) -> Arrays:
@@ -22,10 +23,10 @@ def answer(model: Model, queries: Sequence[Query]) -> Arrays:
 
 
 def ablate(
-    model: Model, queries: Sequence[Query], interventions: Sequence[Intervention], means: Means | None = None
+    model: Model, queries: Sequence[Query], changes: Sequence[Change], means: Means | None = None
 ) -> Arrays:
-    """Scores as queries × interventions."""
-    scores = score_under(model, queries, interventions, means)
+    """Scores as queries × changes."""
+    scores = score_under(model, queries, changes, means)
     return {name: values.swapaxes(0, 1) for name, values in vars(scores).items()}
 
 

@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lesion.core.methods.stats import Arrays
+from lesion.core.engine.attention import Place
+from lesion.core.engine.batches import everywhere, in_batches, record
+from lesion.core.engine.gradients import BACKWARD, first_order, taped
+from lesion.core.engine.model import Model
+from lesion.core.engine.packing import Pack, Row, pack
+from lesion.core.engine.scoring import answer_logprobs
 from lesion.core.model.answers import Query
-from lesion.core.model.attention import Place
-from lesion.core.model.batches import everywhere, in_batches, record
-from lesion.core.model.gradients import BACKWARD, first_order, taped
-from lesion.core.model.model import Model
-from lesion.core.model.packing import Pack, Row, pack
-from lesion.core.model.scoring import answer_logprobs
 from lesion.core.model.units import Kind
+from lesion.core.stats.intervals import Arrays
 
 _EMBEDDINGS: Place = ("embeddings", 0)
 

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lesion.core.methods.stats import Arrays
-from lesion.core.model.attention import Place, Tap
-from lesion.core.model.batches import everywhere, in_batches, tree_costs
-from lesion.core.model.model import Model, remember
-from lesion.core.model.packing import Row, pack
+from lesion.core.engine.attention import Place, Tap
+from lesion.core.engine.batches import everywhere, in_batches, tree_costs
+from lesion.core.engine.model import Model, remember
+from lesion.core.engine.packing import Row, pack
 from lesion.core.model.tokens import Ids
 from lesion.core.model.units import Unit
+from lesion.core.stats.intervals import Arrays
 
 
 def _written(model: Model, head: Unit, z: Tensor) -> Tensor:
@@ -49,7 +49,7 @@ class LastPositions:
 
     def arrays(self, model: Model, heads: Sequence[Unit]) -> Arrays:
         """The result of `last_rows`, without another pass."""
-        with model.turn():
+        with model.locked():
             written = torch.stack([_written(model, head, self._z[head.layer]).cpu() for head in heads], dim=2)
             writes = [
                 model.unembedding(torch.tensor(row)).cpu() @ written[n] for n, row in enumerate(self.rows)

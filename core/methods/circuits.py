@@ -9,17 +9,17 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from lesion.core.engine.attention import Place
+from lesion.core.engine.batches import FINAL, in_batches, record
+from lesion.core.engine.edge_pass import Flow, Masked, as_mask, sender_places
+from lesion.core.engine.model import Model
+from lesion.core.engine.packing import Row, pack
 from lesion.core.errors import LesionError
 from lesion.core.methods.measuring import Measure, Readout
 from lesion.core.methods.metrics import METRICS, Metric
-from lesion.core.methods.stats import Arrays
 from lesion.core.model.answers import Pair, shared_length
-from lesion.core.model.attention import Place
-from lesion.core.model.batches import FINAL, in_batches, record
-from lesion.core.model.flows import Flow, Masked, as_mask, sender_places
 from lesion.core.model.graph import graph_of
-from lesion.core.model.model import Model
-from lesion.core.model.packing import Row, pack
+from lesion.core.stats.intervals import Arrays
 
 Result = TypeVar("Result")
 
@@ -38,7 +38,7 @@ class Recorded:
     """
 
     def __init__(self, model: Model, pairs: Sequence[Pair], metric: str | Metric) -> None:
-        self.model, self.pairs, self.metric, self.graph = model, pairs, metric, graph_of(model.card)
+        self.model, self.pairs, self.metric, self.graph = model, pairs, metric, graph_of(model.info)
         measure = Measure(model, pairs, metric)
         self.rows = measure.prompts + measure.counterfactuals
         #: Each pair's prompts among `rows`. Their counterfactuals follow by `half`.
@@ -189,7 +189,7 @@ def check_edges(model: Model, pairs: Sequence[Pair]) -> Arrays:
         difference = model.logits(torch.stack([batch.masked(mask) for mask in masks])) - theirs
         return (difference.std(-1) / theirs.std(-1)).amax(1).tolist()
 
-    name, precision = model.card.identity.name, model.card.identity.precision
+    name, precision = model.info.identity.name, model.info.identity.precision
     try:
         found = np.max(recorded.each(errors), axis=0)
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:

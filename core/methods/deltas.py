@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from lesion.core.data.typos import INPUTS, TypoInputs
-from lesion.core.methods.stats import Arrays
-from lesion.core.model.attention import Place, Tap
-from lesion.core.model.batches import in_batches, tree_costs
-from lesion.core.model.model import Model
-from lesion.core.model.packing import Row, pack
+from lesion.core.engine.attention import Place, Tap
+from lesion.core.engine.batches import in_batches, tree_costs
+from lesion.core.engine.model import Model
+from lesion.core.engine.packing import Row, pack
 from lesion.core.model.units import Kind
+from lesion.core.stats.intervals import Arrays
 
 _KINDS: tuple[Kind, ...] = ("neuron", "head")
 

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from lesion.core.methods.metrics import Metric, Scale, metric_of
-from lesion.core.methods.stats import Arrays, Bootstrap, mean_interval
 from lesion.core.model.units import Kind, Shape
+from lesion.core.stats.intervals import Arrays, Bootstrap, mean_interval
 
 _ROUNDING = 1e-4
 _WITH_EFFECTS = (

@@ -6,7 +6,7 @@ Scores are those of `circuits.measure_circuits`: pairs × (all edges, no edges, 
 import numpy as np
 import pandas as pd
 
-from lesion.core.methods.stats import Arrays, Bootstrap
+from lesion.core.stats.intervals import Arrays, Bootstrap
 
 #: The shares of the edges at which MIB measures a circuit.
 SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)

@@ -12,7 +12,6 @@ from typing import Self
 
 import numpy as np
 
-from lesion.core.methods.stats import Arrays
 from lesion.core.model.answers import (
     BETWEEN,
     FIRST,
@@ -23,8 +22,10 @@ from lesion.core.model.answers import (
     plain_mean_rows,
     shared_length,
 )
+from lesion.core.model.changes import Where
 from lesion.core.model.tokens import Ids
-from lesion.core.model.units import KINDS, Where
+from lesion.core.model.units import KINDS
+from lesion.core.stats.intervals import Arrays
 
 #: Means before the last position come from at most so many pairs, and so many named tokens have one of their own.
 MOST_PAIRS, MOST_NAMED = 32, 48

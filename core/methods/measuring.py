@@ -9,11 +9,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from lesion.core.engine.model import Model
+from lesion.core.engine.scoring import logprob_of
 from lesion.core.errors import LesionError
 from lesion.core.methods.metrics import Metric, metric_of
 from lesion.core.model.answers import Pair
-from lesion.core.model.model import Model
-from lesion.core.model.scoring import logprob_of
 from lesion.core.model.tokens import Ids
 
 

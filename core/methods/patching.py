@@ -6,15 +6,15 @@ from functools import reduce
 import numpy as np
 import torch
 
+from lesion.core.engine.batches import FINAL, everywhere, in_batches, record
+from lesion.core.engine.gradients import first_order, taped
+from lesion.core.engine.model import Model
+from lesion.core.engine.replay import Replay, Values
 from lesion.core.methods.measuring import Measure
 from lesion.core.methods.metrics import Metric
-from lesion.core.methods.stats import Arrays, largest
 from lesion.core.model.answers import Pair
-from lesion.core.model.batches import FINAL, everywhere, in_batches, record
-from lesion.core.model.gradients import first_order, taped
-from lesion.core.model.model import Model
-from lesion.core.model.replay import Replay, Values
 from lesion.core.model.units import Kind, Unit
+from lesion.core.stats.intervals import Arrays, largest
 
 #: The most pairs whose passes are kept at one time.
 _AT_ONCE = 64
@@ -47,7 +47,7 @@ class _Patcher:
 
         values = np.concatenate(list(in_batches(model, rows, costs, work)))
         place = {unit: n for n, unit in enumerate(rows)}
-        with model.turn():
+        with model.locked():
             other = self.measure(self.donor[FINAL]).cpu().numpy()
         return {
             "reference": values[0],
@@ -75,7 +75,7 @@ def both_sides(model: Model, pairs: Sequence[Pair], metrics: Sequence[str]) -> A
     """Metrics of first tokens on the plain runs, each as pairs × (the prompt, the counterfactual)."""
     rows = [pair.prompt for pair in pairs] + [pair.counterfactual for pair in pairs]
     final = record(model, rows, [len(row) - 1 for row in rows], [])[FINAL].unflatten(0, (2, -1))
-    with model.turn():
+    with model.locked():
         return {name: Measure(model, pairs, name)(final).T.cpu().numpy() for name in metrics}
 
 

@@ -10,16 +10,17 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lesion.core.data.pairs import require_in_model
+from lesion.core.engine import edits
+from lesion.core.engine.attention import Place, Tap
+from lesion.core.engine.batches import everywhere
+from lesion.core.engine.edits import Means
+from lesion.core.engine.model import Model, remember
+from lesion.core.engine.packing import Row, pack
 from lesion.core.errors import LesionError
-from lesion.core.model import edits
 from lesion.core.model.answers import LAST, UNCHANGED, plain_mean_rows
-from lesion.core.model.attention import Place, Tap
-from lesion.core.model.batches import everywhere
-from lesion.core.model.edits import Means
-from lesion.core.model.model import Model, remember
-from lesion.core.model.packing import Row, pack
+from lesion.core.model.changes import Where
 from lesion.core.model.tokens import Ids
-from lesion.core.model.units import Unit, Where
+from lesion.core.model.units import Unit
 
 
 class Ablation(NamedTuple):
@@ -56,7 +57,7 @@ def _last_state(
     if not ids:
         raise LesionError("The prompt is empty. Type some text for the model to continue.")
     model.shape.require(units)
-    require_in_model(model.card, ids)
+    require_in_model(model.info, ids)
     past = len(cache["k", 0]) if cache else 0
     changes = edits.taps(_edits(model, len(ids), past, units, factor, how))
     return model.run(pack([Row(ids, tuple(range(past)))], past), taps | changes, cache=cache)[-1]
@@ -66,7 +67,7 @@ def next_probabilities(
     model: Model, ids: Ids, units: Collection[Unit] = (), factor: float = 0.0, how: Ablation = _PLAIN
 ) -> Tensor:
     """The next token's distribution when `units` are multiplied by `factor`, or given their means."""
-    with model.turn():
+    with model.locked():
         return model.logits(_last_state(model, ids, units, factor, {}, how=how)).softmax(-1).cpu()
 
 
@@ -92,7 +93,7 @@ def continuation(
     done, places = 0, everywhere(model, "k", "v")
     for _ in range(min(length, model.shape.context - len(ids) + 1)):
         new: dict[Place, Tensor] = {}
-        with model.turn():
+        with model.locked():
             taps: dict[Place, Tap] = {place: partial(remember, new, place) for place in places}
             token = int(model.logits(_last_state(model, ids, units, factor, taps, cache, how)).argmax())
             cache = {place: torch.cat([cache[place], new[place]]) if done else new[place] for place in places}
@@ -105,7 +106,7 @@ def continuation(
 def activations(model: Model, ids: Ids, site: str) -> Float[Tensor, "layers tokens ..."]:
     """One site's values in the intact model. An attention map is tokens × heads × tokens."""
     kept: dict[Place, Tensor] = {}
-    with model.turn():
+    with model.locked():
         _last_state(
             model, ids, (), 0, {place: partial(remember, kept, place) for place in everywhere(model, site)}
         )
@@ -117,7 +118,7 @@ def logit_lens(
 ) -> pd.DataFrame:
     """What the last position would predict if each layer were the last."""
     states: list[Tensor] = []
-    with model.turn():
+    with model.locked():
         taps: dict[Place, Tap] = dict.fromkeys(
             everywhere(model, "resid")[1:], lambda resid: states.append(resid[-1])
         )

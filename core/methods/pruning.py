@@ -6,15 +6,15 @@ from functools import partial
 import numpy as np
 import torch
 
-from lesion.core.methods.stats import Arrays, largest
+from lesion.core.engine.batches import FINAL, in_batches, record
+from lesion.core.engine.edits import Edit, taps
+from lesion.core.engine.gradients import BACKWARD, taped
+from lesion.core.engine.model import Model
+from lesion.core.engine.packing import Row, pack
+from lesion.core.engine.scoring import Branches, answer_logprobs, judge
 from lesion.core.model.answers import Query
-from lesion.core.model.batches import FINAL, in_batches, record
-from lesion.core.model.edits import Edit, taps
-from lesion.core.model.gradients import BACKWARD, taped
-from lesion.core.model.model import Model
-from lesion.core.model.packing import Row, pack
-from lesion.core.model.scoring import Branches, answer_logprobs, judge
-from lesion.core.model.units import Where
+from lesion.core.model.changes import Where
+from lesion.core.stats.intervals import Arrays, largest
 
 _KEPT_A_STEP = 0.88
 _PATIENCE = 3  # steps below the target before the search ends

@@ -7,17 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lesion.core.engine.attention import Place, Tap, spread
+from lesion.core.engine.batches import everywhere, in_batches
+from lesion.core.engine.edits import EVERY, Edit, edited
+from lesion.core.engine.gradients import first_order, taped
+from lesion.core.engine.model import Model, remember
+from lesion.core.engine.replay import Replay
 from lesion.core.methods.metrics import Metric
-from lesion.core.methods.stats import Arrays
-from lesion.core.methods.twins import Twins
+from lesion.core.methods.paired_runs import PairedRuns
 from lesion.core.model.answers import Pair
-from lesion.core.model.attention import Place, Tap, spread
-from lesion.core.model.batches import everywhere, in_batches
-from lesion.core.model.edits import EVERY, Edit, edited
-from lesion.core.model.gradients import first_order, taped
-from lesion.core.model.model import Model, remember
-from lesion.core.model.replay import Replay
 from lesion.core.model.units import Receiver, Unit
+from lesion.core.stats.intervals import Arrays
 
 
 class _Paths:
@@ -26,7 +26,7 @@ class _Paths:
     A replay with every head frozen gives what each receiver would read, and an ordinary pass then gets that.
     """
 
-    def __init__(self, twins: Twins, groups: Sequence[Sequence[Receiver]]) -> None:
+    def __init__(self, twins: PairedRuns, groups: Sequence[Sequence[Receiver]]) -> None:
         self.model, self.twins, self.groups = twins.model, twins, groups
         self.receivers = sorted({receiver for group in groups for receiver in group})
         self.end = max(receiver.depth for receiver in self.receivers)
@@ -109,7 +109,7 @@ def _paths(
     model: Model, pair: Pair, groups: Sequence[Sequence[Receiver]], metric: str | Metric, reverse: bool
 ) -> _Paths:
     sites = {"head"} | {site for group in groups for _, site in group if site == "mlp"}
-    return _Paths(Twins(model, pair, metric, reverse, sorted(sites)), groups)
+    return _Paths(PairedRuns(model, pair, metric, reverse, sorted(sites)), groups)
 
 
 def estimate_to_receiver(

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from lesion.core.model.answers import Donor, Query, shared_length
+from lesion.core.model.changes import Where
 from lesion.core.model.tokens import Ids
-from lesion.core.model.units import Where
 
 Ablation = Literal["mean", "resample", "zero"]
 

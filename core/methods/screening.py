@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lesion.core.methods.stats import Arrays
+from lesion.core.engine.batches import FINAL, record
+from lesion.core.engine.model import Model
+from lesion.core.engine.scoring import judge, score
 from lesion.core.model.answers import Query
-from lesion.core.model.batches import FINAL, record
-from lesion.core.model.model import Model
-from lesion.core.model.scoring import judge, score
 from lesion.core.model.tokens import Ids
+from lesion.core.stats.intervals import Arrays
 
 
 def screen(model: Model, queries: Sequence[Query], counterfactuals: Sequence[Sequence[Ids]]) -> Arrays:
@@ -21,7 +21,7 @@ def screen(model: Model, queries: Sequence[Query], counterfactuals: Sequence[Seq
     scores = judge(model, queries, final)
     spellings = [f"{space}{digit}".encode() for digit in range(1, 10) for space in ("", " ")]
     digits = [model.tokens.by_piece[piece] for piece in spellings if piece in model.tokens.by_piece]
-    with model.turn():
+    with model.locked():
         on_digits = model.logits(final).softmax(-1)[:, digits].sum(-1).cpu().numpy()
 
     choice, leak = np.full(len(queries), -1), np.zeros(len(queries), dtype=bool)

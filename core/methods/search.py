@@ -7,14 +7,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from lesion.core.engine.edge_pass import EMBEDDING, Watched, as_mask, is_edge
+from lesion.core.engine.gradients import BACKWARD, taped
+from lesion.core.engine.model import Model
+from lesion.core.engine.wiring import Parts
 from lesion.core.methods.circuits import COST, Batch, Recorded
 from lesion.core.methods.metrics import Metric
-from lesion.core.methods.stats import Arrays
 from lesion.core.model.answers import Pair
-from lesion.core.model.flows import EMBEDDING, Watched, as_mask, is_edge
-from lesion.core.model.gradients import BACKWARD, taped
-from lesion.core.model.model import Model
-from lesion.core.model.wiring import Parts
+from lesion.core.stats.intervals import Arrays
 
 _INTEGRATION_STEPS = 5
 _TEMPERATURE = 0.25

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lesion.core.engine.attention import Place
+from lesion.core.engine.batches import everywhere, in_batches
+from lesion.core.engine.edits import EVERY, Edit, edited, taps
+from lesion.core.engine.gradients import first_order, taped
+from lesion.core.engine.model import Model
 from lesion.core.methods.metrics import Metric
-from lesion.core.methods.stats import Arrays
-from lesion.core.methods.twins import Twins
+from lesion.core.methods.paired_runs import PairedRuns
 from lesion.core.model.answers import Pair, Position
-from lesion.core.model.attention import Place
-from lesion.core.model.batches import everywhere, in_batches
-from lesion.core.model.edits import EVERY, Edit, edited, taps
-from lesion.core.model.gradients import first_order, taped
-from lesion.core.model.model import Model
 from lesion.core.model.units import Kind, Unit
+from lesion.core.stats.intervals import Arrays
 
 #: The units whose total effects are measured, in the order of their columns.
 TOTAL_KINDS: tuple[Kind, ...] = ("head", "mlp")
@@ -29,7 +29,7 @@ class _Patch(NamedTuple):
     position: Position
 
 
-def _changes(twins: Twins, patches: Sequence[_Patch]) -> np.ndarray:
+def _changes(twins: PairedRuns, patches: Sequence[_Patch]) -> np.ndarray:
     """Each patch's change of the metric. Its pass starts at its own layer and at its first token."""
     model, trace = twins.model, twins.trace
     links = {patch.position: twins.links(patch.position) for patch in patches}
@@ -66,7 +66,7 @@ def _arrays(found: Sequence[tuple[np.ndarray, np.ndarray]]) -> Arrays:
 
 
 def _by_layer(
-    twins: Twins, positions: Sequence[Position], only: Sequence[int] | None = None
+    twins: PairedRuns, positions: Sequence[Position], only: Sequence[int] | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     patches = [_Patch(place, EVERY, at) for place in everywhere(twins.model, "resid") for at in positions]
     return twins.ends, _changes(twins, patches if only is None else [patches[n] for n in only])
@@ -85,10 +85,10 @@ def patch_positions(
     All must have one length.
     """
     tokens = [Position("", (n,), (n,)) for n in range(len(pairs[0].prompt))]
-    return _arrays([_by_layer(Twins(model, pair, metric, reverse, []), tokens, only) for pair in pairs])
+    return _arrays([_by_layer(PairedRuns(model, pair, metric, reverse, []), tokens, only) for pair in pairs])
 
 
-def _gradients(twins: Twins, places: Sequence[Place]) -> dict[Place, Tensor]:
+def _gradients(twins: PairedRuns, places: Sequence[Place]) -> dict[Place, Tensor]:
     """The metric's gradient at these places, at every node."""
     tree, read = twins.copies([0])
     with taped(twins.model) as tape:
@@ -101,7 +101,7 @@ def estimate_positions(model: Model, pairs: Sequence[Pair], metric: str | Metric
     length, places = len(pairs[0].prompt), everywhere(model, "resid")
     estimates = np.zeros((len(pairs), len(places), length))
     for row, pair in zip(estimates, pairs, strict=True):
-        twins = Twins(model, pair, metric, reverse, [])
+        twins = PairedRuns(model, pair, metric, reverse, [])
         gradients = _gradients(twins, places)
         by_node = torch.stack(
             [(gradients[at] * (twins.donor(at) - twins.reference[at])).sum(-1).cpu() for at in places]
@@ -114,16 +114,18 @@ def estimate_positions(model: Model, pairs: Sequence[Pair], metric: str | Metric
 
 def patch_named_positions(model: Model, pairs: Sequence[Pair], metric: str | Metric, reverse: bool) -> Arrays:
     """Patch each layer's input at each named position: pairs × (layers × positions). All must have as many."""
-    return _arrays([_by_layer(Twins(model, pair, metric, reverse, []), pair.positions) for pair in pairs])
+    return _arrays(
+        [_by_layer(PairedRuns(model, pair, metric, reverse, []), pair.positions) for pair in pairs]
+    )
 
 
-def _named(twins: Twins, names: Sequence[str]) -> list[Position]:
+def _named(twins: PairedRuns, names: Sequence[str]) -> list[Position]:
     """The pair's position of each name. One that it lacks has no tokens."""
     known = {position.name: position for position in (twins.everywhere, *twins.pair.positions)}
     return [known.get(name, Position(name, (), ())) for name in names]
 
 
-def _estimates(twins: Twins, names: Sequence[str], kinds: Sequence[Kind]) -> np.ndarray:
+def _estimates(twins: PairedRuns, names: Sequence[str], kinds: Sequence[Kind]) -> np.ndarray:
     model, trace = twins.model, twins.trace
     gradients = _gradients(twins, everywhere(model, *kinds))
     rows = []
@@ -149,7 +151,7 @@ def estimate_totals(
 ) -> Arrays:
     """First-order total effects, as named positions × the units of each kind in turn, summed over the pairs."""
     estimates = np.array(
-        [_estimates(Twins(model, pair, metric, reverse, kinds), names, kinds) for pair in pairs]
+        [_estimates(PairedRuns(model, pair, metric, reverse, kinds), names, kinds) for pair in pairs]
     )
     return {"estimate": estimates.sum(0), "magnitude": np.abs(estimates).sum(0)}
 
@@ -164,7 +166,7 @@ def patch_totals(
     """The exact total effect of each chosen unit at its named position: pairs × chosen."""
     found, kinds = [], sorted({unit.kind for unit, _ in chosen})
     for pair in pairs:
-        twins = Twins(model, pair, metric, reverse, kinds)
+        twins = PairedRuns(model, pair, metric, reverse, kinds)
         patches = []
         for (unit, _), position in zip(chosen, _named(twins, [name for _, name in chosen]), strict=True):
             columns = model.shape.columns(unit)

@@ -1,1 +1,1 @@
-"""Loading a model, its tokens, interventions, and batched passes through it."""
+"""What is known of a model without its weights: its name, files, size, tokens and units."""

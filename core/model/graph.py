@@ -16,7 +16,7 @@ from lesion.core.model.families import Wiring
 from lesion.core.model.units import Unit
 
 if TYPE_CHECKING:
-    from lesion.core.model.card import Card
+    from lesion.core.model.info import ModelInfo
 
 INPUT: Literal["input"] = "input"
 LOGITS: Literal["logits"] = "logits"
@@ -196,19 +196,19 @@ class Graph:
         return reached(0, senders, targets)[senders] & reached(self.senders, targets, senders)[targets]
 
 
-def wiring_of(card: "Card") -> Wiring:
-    if card.family.wiring is None:
+def wiring_of(info: "ModelInfo") -> Wiring:
+    if info.family.wiring is None:
         raise LesionError(
-            f"{card.identity.name} has no circuit of edges: it normalises queries and keys across all heads "
+            f"{info.identity.name} has no circuit of edges: it normalises queries and keys across all heads "
             "together, so a head has no input of its own. The stages patch and total work on it."
         )
-    return card.family.wiring
+    return info.family.wiring
 
 
-def graph_of(card: "Card") -> Graph:
+def graph_of(info: "ModelInfo") -> Graph:
     """A model's graph, known before its weights are loaded. A family that cannot have one is refused."""
-    wiring = wiring_of(card)
+    wiring = wiring_of(info)
     parallel = wiring.mlp_norm == wiring.attention_norm or getattr(
-        card.config, "use_parallel_residual", False
+        info.config, "use_parallel_residual", False
     )
-    return Graph(card.shape.layers, card.shape.heads, bool(parallel))
+    return Graph(info.shape.layers, info.shape.heads, bool(parallel))

@@ -156,7 +156,7 @@ class Source:
         return any((self.folder / name).is_file() for name in _VOCABULARIES)
 
     @property
-    def whole(self) -> bool:
+    def is_downloaded(self) -> bool:
         """Whether all of the weights are here. An index of shards does not mean that they are."""
         return bool(self._weights()) and not self._lacking()
 
@@ -186,15 +186,15 @@ class Source:
         return self.folder / filename
 
     def fetch_tokenizer(self) -> None:
-        if self.whole and (self.has_tokenizer or self.is_adapter):
+        if self.is_downloaded and (self.has_tokenizer or self.is_adapter):
             return
-        with explained(self.name, "lacks its tokenizer here" if self.whole else "is not downloaded"):
+        with explained(self.name, "lacks its tokenizer here" if self.is_downloaded else "is not downloaded"):
             for name in _TOKENIZER:
                 self._obtain(name)
 
     def generation_endings(self) -> Any:
         """The `eos_token_id` at which transformers' `generate` stops, if the model has a file that gives one."""
-        if not self.whole:
+        if not self.is_downloaded:
             self._obtain(_GENERATION_CONFIG)
         if not (path := self.folder / _GENERATION_CONFIG).is_file():
             return None

@@ -49,14 +49,14 @@ def on_disk(name: str, revision: str | None = None) -> Path | None:
     try:
         sources = hub.locate(name, revision, download=False)
         with hub.explained(name):
-            return sources[0].folder if sources and all(source.whole for source in sources) else None
+            return sources[0].folder if sources and all(source.is_downloaded for source in sources) else None
     except LesionError:
         return local_folder(name)  # nothing to download; loading says what is wrong with it
 
 
 def _tensors(source: hub.Source) -> dict[str, tuple[int, int]]:
     """Each tensor's parameters and bytes to download, from the headers here or on the hub."""
-    if source.whole or local_folder(source.name):
+    if source.is_downloaded or local_folder(source.name):
         counts: dict[str, tuple[int, int]] = {}
         for path in source.folder.glob("*.safetensors"):
             with safe_open(path, "np") as file:

@@ -1,4 +1,4 @@
-"""Heads, neurons and MLPs, and interventions on them, as immutable values."""
+"""Heads, neurons and MLPs, as immutable values."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -9,8 +9,6 @@ from lesion.core.errors import LesionError
 
 Kind = Literal["head", "neuron", "mlp"]
 KINDS: tuple[Kind, ...] = ("head", "neuron", "mlp")
-Mode = Literal["zero", "mean", "resample", "scale"]
-Where = Literal["last", "all"]
 NEEDS_DENSE = (
     "Methods on neurons need a dense MLP, and this model is a mixture of experts. Use heads or whole MLPs."
 )
@@ -135,22 +133,3 @@ class Shape:
                 f"This model has no {format_units(missing)}. Its layers are 0 to {self.layers - 1}, each "
                 f"with heads 0 to {self.heads - 1} and neurons 0 to {self.neurons - 1}."
             )
-
-
-@dataclass(frozen=True)
-class Intervention:
-    """What to do to which units.
-
-    `zero` and `scale` need nothing more; `mean` takes each position's value from a table of means, and `resample`
-    from each query's donor. `last` acts wherever an answer token is predicted: on the prompt's last token
-    and on the answer's own, as it would in every step of generation.
-    """
-
-    units: frozenset[Unit] = frozenset()
-    mode: Mode = "zero"
-    where: Where = "all"
-    factor: float = 0.0
-
-    @property
-    def first_layer(self) -> int:
-        return min((unit.layer for unit in self.units), default=0)

@@ -2,36 +2,36 @@
 
 from contextlib import suppress
 from importlib.metadata import version
-from pathlib import Path
 
 import torch
 
-from lesion.core.model import loading
-from lesion.core.model.card import Card
-from lesion.core.model.model import Model
-from lesion.core.runs.store import Store
+from lesion.core.engine.model import Model
+from lesion.core.loading import loading
+from lesion.core.model.info import ModelInfo
+from lesion.core.runs.store import PACKAGE, Store
 from lesion.core.seeds import digest
 
 #: Read once: a lookup walks `sys.path`, which another thread may be changing while a study runs.
 _LIBRARIES = [version(name) for name in ("torch", "transformers", "bitsandbytes", "peft")]
 
 
-def _key(card: Card) -> str:
+def _key(info: ModelInfo) -> str:
     """All that the outcome depends on. Lesion's version number does not change with its code, so that is read."""
-    code = [path.read_bytes() for path in sorted(Path(loading.__file__).parent.glob("*.py"))]
+    folders = [PACKAGE / "core" / name for name in ("model", "engine", "loading")]
+    code = [path.read_bytes() for folder in folders for path in sorted(folder.glob("*.py"))]
     gpus = (
         [torch.cuda.get_device_name(n) for n in range(torch.cuda.device_count())]
-        if "cuda" in card.device
+        if "cuda" in info.device
         else []
     )
-    return digest(card.identity, card.device, gpus, torch.backends.cpu.get_cpu_capability(), _LIBRARIES, code)
+    return digest(info.identity, info.device, gpus, torch.backends.cpu.get_cpu_capability(), _LIBRARIES, code)
 
 
-def load_checked(card: Card, store: Store) -> Model:
-    passed = store.root / "checks" / _key(card)
+def load_checked(info: ModelInfo, store: Store) -> Model:
+    passed = store.root / "checks" / _key(info)
     if passed.exists():
-        return loading.load_weights(card)
-    model = loading.load(card)
+        return loading.load_weights(info)
+    model = loading.load(info)
     with suppress(OSError):  # a store that cannot be written costs only the check next time
         passed.parent.mkdir(parents=True, exist_ok=True)
         passed.touch()

@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
+from lesion.core.engine import hardware
+from lesion.core.engine.model import Model
 from lesion.core.errors import LesionError, first_line
-from lesion.core.methods.stats import Arrays
-from lesion.core.model import hardware
-from lesion.core.model.card import Card
-from lesion.core.model.loading import describe, load
-from lesion.core.model.model import Model
+from lesion.core.loading.loading import describe, load
+from lesion.core.model.info import ModelInfo
 from lesion.core.model.spec import GB, ModelSpec
 from lesion.core.runs.runner import Pending, Routine, compute
+from lesion.core.stats.intervals import Arrays
 
 _RETRIES = 3
 
@@ -42,29 +42,29 @@ class Worker:
         return self._model
 
 
-def _gpu_bytes(ray: Any, card: Card) -> int:
+def _gpu_bytes(ray: Any, info: ModelInfo) -> int:
     """The memory of one of the cluster's GPUs, asked of a node that has one; 0 if none is to be used."""
-    if card.device == "cpu" or not ray.cluster_resources().get("GPU"):
+    if info.device == "cpu" or not ray.cluster_resources().get("GPU"):
         return 0
     return int(ray.get(ray.remote(hardware.capacity).options(num_cpus=0, num_gpus=0.001).remote("cuda:0")))
 
 
 def placement(
-    card: Card, nodes: list[dict[str, Any]], workers: int | None, gpu_bytes: int
+    info: ModelInfo, nodes: list[dict[str, Any]], workers: int | None, gpu_bytes: int
 ) -> tuple[int, float]:
     """How many actors to start, and how many GPUs each takes. One actor's GPUs are all on one node."""
     alive = [node["Resources"] for node in nodes if node["Alive"]]
-    needs = f"{card.identity.name} needs about {card.memory / GB:.0f} GB in {card.identity.precision}"
-    remedy = f"Choose {hardware.smaller(card.identity.precision)}"
+    needs = f"{info.identity.name} needs about {info.memory / GB:.0f} GB in {info.identity.precision}"
+    remedy = f"Choose {hardware.smaller(info.identity.precision)}"
     if not gpu_bytes:
         return workers or len(alive), 0
-    gpus, each = [int(node.get("GPU", 0)) for node in alive], math.ceil(card.memory / gpu_bytes)
+    gpus, each = [int(node.get("GPU", 0)) for node in alive], math.ceil(info.memory / gpu_bytes)
     whole = sum(count // each for count in gpus)
     if not whole:
         raise LesionError(
             f"{needs}, which is {each} of this cluster's GPUs, and no node has more than {max(gpus)}. {remedy}."
         )
-    most = whole * max(1, int(gpu_bytes // card.memory))
+    most = whole * max(1, int(gpu_bytes // info.memory))
     if (count := workers or whole) > most:
         raise LesionError(
             f"{needs}, so this cluster's GPUs hold at most {most} workers. Ask for fewer. {remedy}."
@@ -74,12 +74,12 @@ def placement(
 
 class RayPool:
     def __init__(
-        self, ray: Any, card: Card, workers: int | None, local: bool, wait: Callable[[], None]
+        self, ray: Any, info: ModelInfo, workers: int | None, local: bool, wait: Callable[[], None]
     ) -> None:
         self._ray, self._wait = ray, wait
-        count, share = placement(card, ray.nodes(), workers, _gpu_bytes(ray, card))
-        need = count * card.memory
-        if local and need > (room := hardware.capacity(card.device)):
+        count, share = placement(info, ray.nodes(), workers, _gpu_bytes(ray, info))
+        need = count * info.memory
+        if local and need > (room := hardware.capacity(info.device)):
             raise LesionError(
                 f"{count} workers each hold the model, and need about {need / GB:.0f} GB of this machine's "
                 f"{room / GB:.0f}. Use fewer workers, or a lower precision."
@@ -93,7 +93,7 @@ class RayPool:
             max_task_retries=_RETRIES,
             scheduling_strategy="SPREAD",
         )
-        spec = card.spec
+        spec = info.spec
         if spec.device.startswith("cuda"):  # Ray shows each actor only its own GPUs
             spec = ModelSpec(spec.name, spec.precision, "cuda", spec.revision)
         self._actors = [actor.remote(spec, threads) for _ in range(count)]

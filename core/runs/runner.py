@@ -14,15 +14,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from lesion.core.engine import hardware
+from lesion.core.engine.model import Model
 from lesion.core.errors import LesionError
-from lesion.core.methods.stats import Arrays
-from lesion.core.model import hardware
-from lesion.core.model.card import Card
-from lesion.core.model.model import Model
+from lesion.core.model.info import ModelInfo
 from lesion.core.model.spec import Identity
 from lesion.core.runs import versions
 from lesion.core.runs.store import Store
 from lesion.core.seeds import digest
+from lesion.core.stats.intervals import Arrays
 
 Routine = Callable[..., Arrays]
 #: Waits for a shard's arrays and the id of the process that computed them.
@@ -49,7 +49,7 @@ def compute(model: Model, routine: Routine, arguments: dict[str, Any]) -> tuple[
     except (MemoryError, RuntimeError) as error:  # what a shard keeps between its batches cannot be halved
         if not hardware.out_of_memory(error):
             raise
-        raise LesionError(hardware.no_room(model.card.identity.precision)) from None
+        raise LesionError(hardware.no_room(model.info.identity.precision)) from None
     if not all(np.isfinite(values).all() for values in arrays.values()):
         raise LesionError("A result overflowed. Check the model's weights, and any metric of your own.")
     return arrays, os.getpid()
@@ -109,8 +109,8 @@ class LocalPool:
 
 
 class Runner:
-    def __init__(self, card: Card, pool: Pool, store: Store, workers: set[int]) -> None:
-        self.card, self._pool, self._store, self._workers = card, pool, store, workers
+    def __init__(self, info: ModelInfo, pool: Pool, store: Store, workers: set[int]) -> None:
+        self.info, self._pool, self._store, self._workers = info, pool, store, workers
 
     def map(self, name: str, shards: Iterable[dict[str, Any]]) -> Iterator[Arrays]:
         """Each shard's result, in order, whoever computes it. `shards` is read only as far as needed.
@@ -127,7 +127,7 @@ class Runner:
             yield self._finish(waiting.popleft())
 
     def _start(self, routine: Routine, arguments: dict[str, Any]) -> Pending:
-        key = shard_key(self.card.identity, routine, arguments)
+        key = shard_key(self.info.identity, routine, arguments)
         if stored := self._store.read_shard(key):
             return lambda: stored
         pending = self._pool.submit(routine, arguments)

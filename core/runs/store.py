@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lesion.core.errors import LesionError, NewerFormat
-from lesion.core.runs.damage import damaged_files
 from lesion.core.runs.files import FORMAT, atomic, read_versioned, remove, write_json
+from lesion.core.runs.integrity import damaged_files
 from lesion.core.runs.run import Run, folder_of, stage_versions
 from lesion.core.seeds import digest
 

@@ -6,7 +6,7 @@ A stage's version is in its own record.
 from typing import NamedTuple
 
 
-class Change(NamedTuple):
+class MethodVersion(NamedTuple):
     """Some routines' arrays changed for the same arguments. `None` stands for all routines, or all precisions."""
 
     routines: tuple[str, ...] | None
@@ -16,8 +16,8 @@ class Change(NamedTuple):
 
 
 #: Add to the end, and never remove one.
-CHANGES: tuple[Change, ...] = (
-    Change(
+CHANGES: tuple[MethodVersion, ...] = (
+    MethodVersion(
         None,
         ("bfloat16", "float16", "8bit"),
         "This run was made the old way, which rounded activations as well as weights. That finds the strongest "
@@ -26,7 +26,7 @@ CHANGES: tuple[Change, ...] = (
 )
 
 
-def changes_in(precision: str) -> list[Change]:
+def changes_in(precision: str) -> list[MethodVersion]:
     return [change for change in CHANGES if change.precisions is None or precision in change.precisions]
 
 

@@ -13,17 +13,19 @@ import pytest
 import tiny
 from streamlit.testing.v1 import AppTest
 
-from lesion.core import cli, run_arithmetic
+from lesion.core import run_arithmetic
 from lesion.core.charts.catalogue import catalogue
-from lesion.core.live import recipes
+from lesion.core.cli import grammar
 from lesion.core.model.spec import ModelSpec
+from lesion.core.requests import recipes
 from lesion.core.runs import runner, sets
 from lesion.core.runs.run import model_of
 from lesion.core.runs.store import PACKAGE, Store
-from lesion.core.studies.registry import STUDIES
-from lesion.ui import navigation, resources
-from lesion.ui.models import Models
-from lesion.ui.studies import StudyJob
+from lesion.core.tasks.registry import STUDIES
+from lesion.ui import navigation
+from lesion.ui.jobs.models import Models
+from lesion.ui.jobs.studies import StudyJob
+from lesion.ui.state import resources
 
 pytestmark = pytest.mark.slow
 
@@ -122,7 +124,7 @@ def test_a_job_can_be_cancelled_and_resumed_and_hides_no_example(
 ):
     compute, reached, go_on = runner.compute, threading.Event(), threading.Event()
     shutil.move(store / "runs", tmp_path / "examples")
-    for module in ("lesion.core.runs.store", "lesion.ui.resources"):
+    for module in ("lesion.core.runs.store", "lesion.ui.state.resources"):
         monkeypatch.setattr(f"{module}.EXAMPLES", tmp_path / "examples")
 
     def held_up(model, routine, arguments):
@@ -146,7 +148,7 @@ def test_a_job_can_be_cancelled_and_resumed_and_hides_no_example(
 def test_a_first_look_is_drawn_before_anything_is_stored(trained, monkeypatch, page):
     partial, reached, go_on = StudyJob.partial, threading.Event(), threading.Event()
     monkeypatch.setattr(StudyJob, "partial", lambda *given: partial(*given) or reached.set() or go_on.wait())
-    monkeypatch.setattr("lesion.core.studies.typos.study.starter_words", lambda: tiny.WORDS)
+    monkeypatch.setattr("lesion.core.tasks.typos.build.starter_words", lambda: tiny.WORDS)
     app = press(opened(page, model=trained, samples=12, off="1.2", unit="1.2"), "Run this page")
     try:
         assert reached.wait(120)
@@ -252,7 +254,7 @@ def test_the_copied_command_and_python_make_the_same_run(stocked, study, tmp_pat
     names, first = {}, run.record["stages"][1]
     exec(recipes.python(settings, spec, [first]), names)
     assert names["run"]["heads"].equals(run["heads"])
-    assert cli.main(shlex.split(recipes.command(settings, spec, [first]))[1:]) == 0
+    assert grammar.main(shlex.split(recipes.command(settings, spec, [first]))[1:]) == 0
     assert names["run"].id in capsys.readouterr().out
 
 

@@ -47,8 +47,8 @@ def chat():
 
 def tokenised(tokens, *rows, chats=(), size=None):
     config = LlamaConfig(vocab_size=size or tokens.size)
-    card = SimpleNamespace(tokens=tokens, config=config, shape=SimpleNamespace(context=999))
-    return tokenise_pairs(card, rows, range(2, len(rows) + 2), True, chats=chats)
+    info = SimpleNamespace(tokens=tokens, config=config, shape=SimpleNamespace(context=999))
+    return tokenise_pairs(info, rows, range(2, len(rows) + 2), True, chats=chats)
 
 
 def texts(tokens, pair):

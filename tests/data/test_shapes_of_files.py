@@ -16,7 +16,7 @@ from lesion.core.data.decoding import MAX_CELLS
 from lesion.core.model.graph import Edge
 from lesion.core.model.units import parse_receivers, parse_units
 from lesion.core.runs.store import PACKAGE
-from lesion.ui import url
+from lesion.ui.state import url
 
 HEADER = ["prompt", "counterfactual", "answer"]
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lesion.core import LesionError
-from lesion.core.data import edits, wordnet
+from lesion.core.data import typo_kinds, wordnet
 from lesion.core.data.holdout import choose_part
 from lesion.core.data.splits import random_cut
 from lesion.core.data.typos import Question
@@ -37,7 +37,7 @@ def spelt(tokens, ids):
     return b"".join(map(tokens.piece, ids))
 
 
-@given(DEFINITIONS, st.sampled_from(edits.TYPO_KINDS), st.integers(1, 16), st.integers(0, 99))
+@given(DEFINITIONS, st.sampled_from(typo_kinds.TYPO_KINDS), st.integers(1, 16), st.integers(0, 99))
 def test_the_three_inputs_align_and_only_the_spans_are_marked(tokens, definition, kind, count, seed):
     question = Question(tokens, DEFAULT_PROMPT, Word("dog", definition))
     weights = [random.Random(seed + n).random() for n in range(len(question.ids))]
@@ -83,8 +83,8 @@ def test_a_tokenizer_that_alters_text_leaves_no_candidate():
 
 def test_each_kind_of_typo_does_what_it_says():
     made = {
-        kind: {edits.misspell(" sea", kind, random.Random(n)) for n in range(3000)}
-        for kind in edits.TYPO_KINDS
+        kind: {typo_kinds.misspell(" sea", kind, random.Random(n)) for n in range(3000)}
+        for kind in typo_kinds.TYPO_KINDS
     }
     assert made["delete"] == {" ea", " sa", " se"}
     assert made["swap"] == {" esa", " sae"}

@@ -148,7 +148,7 @@ def test_a_report_is_offline_and_keeps_text_as_text(marked_up):
 
 
 def test_an_archive_opens_in_a_store_that_lacks_the_model(finished, tmp_path, monkeypatch):
-    monkeypatch.delattr("lesion.core.model.loading.describe")
+    monkeypatch.delattr("lesion.core.loading.loading.describe")
     run = finished["typos"]
     (tmp_path / "run.zip").write_bytes(archive.pack(run))
     for _ in range(2):

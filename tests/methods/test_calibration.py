@@ -10,13 +10,13 @@ import pytest
 
 from lesion.core import load_model
 from lesion.core.data import arithmetic
-from lesion.core.methods import contrasts, stats
+from lesion.core.experiments.controls import CONTROLS, rivals
 from lesion.core.methods.ablation import ablate
-from lesion.core.methods.controls import CONTROLS, rivals
 from lesion.core.methods.effects import Scaling, effect_columns
 from lesion.core.methods.patching import patch_to_logits
 from lesion.core.model.answers import Pair
-from lesion.core.model.units import Intervention
+from lesion.core.model.changes import Change
+from lesion.core.stats import contrasts, intervals
 
 TRIALS = 400
 #: 400 trials put a true 95% within 0.022 of that, 19 times in 20.
@@ -46,7 +46,7 @@ def patched(model, queries):
 def knocked(model, queries):
     """Every set of three of the twelve heads, and its scores as samples × sets."""
     sets = [frozenset(units) for units in combinations(model.shape.units("head"), 3)]
-    return sets, ablate(model, queries, [Intervention(units, "zero", "last") for units in sets])
+    return sets, ablate(model, queries, [Change(units, "zero", "last") for units in sets])
 
 
 def coverage(trial):
@@ -63,7 +63,9 @@ def test_an_effect(patched, n, copies):
     def trial(generator):
         rows = np.repeat(generator.integers(120, size=n), copies)
         part = {name: patched[name][rows] for name in ("change", "reference", "other")}
-        found = effect_columns(part, Scaling("mean"), stats.Bootstrap(list(np.repeat(range(n), copies)), 0))
+        found = effect_columns(
+            part, Scaling("mean"), intervals.Bootstrap(list(np.repeat(range(n), copies)), 0)
+        )
         return found["low"], truth, found["high"]
 
     assert ENOUGH < coverage(trial) < 0.985
@@ -71,11 +73,11 @@ def test_an_effect(patched, n, copies):
 
 @pytest.mark.parametrize("n", [4, 24])
 def test_any_statistic_of_resampled_means(patched, n, monkeypatch):
-    monkeypatch.setattr(stats, "RESAMPLES", 200)
+    monkeypatch.setattr(intervals, "RESAMPLES", 200)
     change, gap = patched["change"], np.abs(patched["reference"])
 
     def trial(generator):
-        rows, bootstrap = generator.integers(120, size=n), stats.Bootstrap(n, 0)
+        rows, bootstrap = generator.integers(120, size=n), intervals.Bootstrap(n, 0)
         resampled = bootstrap.means(change[rows]) / bootstrap.means(gap[rows])[:, None]
         low, high = bootstrap.interval(change[rows].mean(axis=0) / gap[rows].mean(), resampled)
         return low, change.mean(axis=0) / gap.mean(), high
@@ -89,7 +91,7 @@ def test_an_accuracy_even_with_repeated_prompts(knocked, n, copies):
 
     def trial(generator):
         rows = np.repeat(generator.integers(120, size=n), copies)
-        found = stats.Bootstrap(list(np.repeat(range(n), copies)), 0).accuracy(correct[rows])
+        found = intervals.Bootstrap(list(np.repeat(range(n), copies)), 0).accuracy(correct[rows])
         return found["low"], correct.mean(axis=0), found["high"]
 
     assert ENOUGH < coverage(trial) < 0.985

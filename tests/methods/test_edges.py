@@ -13,10 +13,10 @@ from reference import Reference
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from lesion.core import LesionError, load_model
+from lesion.core.engine.edge_pass import as_mask
 from lesion.core.methods.circuits import Recorded, check_edges, measure_circuits
 from lesion.core.methods.search import eap_ig, learn_order, soft_top
 from lesion.core.model.answers import Pair
-from lesion.core.model.flows import as_mask
 from lesion.core.model.graph import Edge, Graph, graph_of
 
 NO_EDGES = ("olmo2", "olmo3", "olmoe")
@@ -74,7 +74,7 @@ def test_what_is_no_edge_is_refused(text):
 @pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family not in NO_EDGES])
 def test_the_pass_equals_the_reference_under_a_random_mask(loaded, family):
     model, reference = loaded(family)
-    graph, generator = graph_of(model.card), torch.Generator().manual_seed(0)
+    graph, generator = graph_of(model.info), torch.Generator().manual_seed(0)
     weights = (3 * torch.rand(len(graph), generator=generator) - 1).clamp(
         0, 1
     )  # a third each of 0, 1 and between
@@ -89,7 +89,7 @@ def test_the_pass_equals_the_reference_under_a_random_mask(loaded, family):
 @pytest.mark.parametrize("family", NO_EDGES)
 def test_a_family_whose_heads_share_a_norm_is_refused_with_the_reason(folder_of, family):
     with pytest.raises(LesionError, match="across all heads"):
-        graph_of(load_model(folder_of(family)).card)
+        graph_of(load_model(folder_of(family)).info)
 
 
 def test_the_self_check_refuses_a_layer_that_adds_something_else(folder_of):
@@ -127,14 +127,14 @@ def test_a_toy_worked_out_on_paper(tmp_path, circuit, second):
         net.model.embed_tokens.weight[1:4] = torch.tensor([[1.0, 1], [1, -1], [-1, 1]])
         net.lm_head.weight[4] = torch.tensor([0.0, 1])
     model = load_model(tiny.save(net, tmp_path))
-    edges = graph_of(model.card).numbers(map(Edge.parse, circuit.split()))
+    edges = graph_of(model.info).numbers(map(Edge.parse, circuit.split()))
     metric = measure_circuits(model, [Pair((1, 3), (2, 3), (4,))], "logit", [edges], [])["metric"][0]
     assert metric == pytest.approx([y / math.sqrt((1 + y**2) / 2) for y in (3.6, 2, second)], abs=1e-5)
 
 
 def test_small_circuits_their_complements_and_whole_answers_equal_the_reference(loaded):
     model, reference = loaded("gpt2")
-    graph, pair = graph_of(model.card), PAIRS[0]
+    graph, pair = graph_of(model.info), PAIRS[0]
     names = {"input->0.1:v", "0.1->m1", "m1->2.0:k", "m1->logits", "2.0->logits", "1.3->m2", "input->m0"}
     edges = graph.numbers(map(Edge.parse, sorted(names)))
     assert {str(edge) for edge in graph.edges(edges[~graph.connected(edges)])} == {"1.3->m2", "input->m0"}
@@ -153,14 +153,14 @@ def test_small_circuits_their_complements_and_whole_answers_equal_the_reference(
 
 def test_pairs_give_the_same_together_and_alone(loaded):
     model, _ = loaded("llama")
-    weights = torch.rand(len(graph_of(model.card)), generator=torch.Generator().manual_seed(1))
+    weights = torch.rand(len(graph_of(model.info)), generator=torch.Generator().manual_seed(1))
     alone = torch.cat([logits_under(model, [pair], weights) for pair in PAIRS])
     torch.testing.assert_close(logits_under(model, PAIRS, weights), alone, atol=1e-4, rtol=0)
 
 
 def test_eap_ig_is_the_mean_slope_of_each_edge_between_the_two_embeddings(loaded):
     model, reference = loaded("gpt2")
-    graph, pair = graph_of(model.card), PAIRS[0]
+    graph, pair = graph_of(model.info), PAIRS[0]
     own, other = reference.run(pair.prompt)[1], reference.run(pair.counterfactual)[1]
     scores = by_name(graph, eap_ig(model, [pair], "logit")["scores"])
     moved = {"input->0.1:k", "0.2->1.3:q", "m0->2.0:v", "1.1->m1", "2.2->logits"}
@@ -208,7 +208,7 @@ def test_the_soft_mask_keeps_its_sum_whichever_score_moves():
 
 def test_a_search_in_two_shards_equals_one(loaded):
     model, _ = loaded("gpt2")
-    start = {"scores": -np.log(np.arange(1, len(graph_of(model.card)) + 1))}
+    start = {"scores": -np.log(np.arange(1, len(graph_of(model.info)) + 1))}
     steps = [
         ((0, 1), 20.0, 0.1, False),
         ((2,), 60.0, 0.1, False),

@@ -9,10 +9,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from lesion.core import LesionError, load_model
+from lesion.core.engine import adapters, kernels
+from lesion.core.engine.batches import FINAL, record
+from lesion.core.loading import loading, user_model
 from lesion.core.methods.patching import patch_to_logits
-from lesion.core.model import adapters, held, hub, kernels, loading, sizes
+from lesion.core.model import hub, sizes
 from lesion.core.model.answers import Pair
-from lesion.core.model.batches import FINAL, record
 from lesion.core.model.spec import ModelSpec
 
 PAIRS = [Pair((n, 20, 30, 40), (n + 9, 21, 30, 40), (7,)) for n in range(1, 4)]
@@ -35,7 +37,7 @@ def test_an_adapters_folder_equals_the_merged_model(folder_of, llama, tmp_path, 
         return torch.tensor(found - expected).norm() / torch.tensor(expected).norm()
 
     assert distance(effects(model)) < error < distance(effects(llama))
-    assert model.card.identity.name == str(tmp_path)
+    assert model.info.identity.name == str(tmp_path)
     assert sizes.size_of(str(tmp_path)) == sizes.size_of(folder_of("llama"))
 
 
@@ -50,10 +52,10 @@ def test_a_peft_model_in_memory_equals_the_merged_model_and_is_left_unmerged(fol
     adapted = tiny.with_lora(folder_of("llama"))
     model = load_model(adapted, tiny.chat_tokenizer())
     found, matrix = effects(model), kernels.matrix(model.projection(1))
-    assert model.card.identity.storable
+    assert model.info.identity.storable
     with adapted.disable_adapter():
-        without = held.current(model)
-        assert without.card.identity != model.card.identity
+        without = user_model.current(model)
+        assert without.info.identity != model.info.identity
         assert effects(without) == pytest.approx(effects(llama), abs=1e-5)
     merged = load_model(adapted.merge_and_unload(), tiny.chat_tokenizer())
     assert found == pytest.approx(effects(merged), abs=1e-5)
@@ -64,12 +66,12 @@ def test_a_run_is_tied_to_the_adapter_and_to_its_base(tmp_path):
     base = tiny.save(tiny.random_net("llama"), tmp_path / "base")
     tiny.with_lora(base).save_pretrained(tmp_path / "adapter")
     spec = ModelSpec(str(tmp_path / "adapter"))
-    card = loading.describe(spec)
-    assert loading.describe(card.spec).identity == card.identity
+    info = loading.describe(spec)
+    assert loading.describe(info.spec).identity == info.identity
     tiny.save(tiny.random_net("llama", rms_norm_eps=0.1), base)
-    assert loading.describe(spec).identity != card.identity
+    assert loading.describe(spec).identity != info.identity
     with pytest.raises(LesionError, match=r"is an adapter on .* have changed"):
-        loading.describe(card.spec)
+        loading.describe(info.spec)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +139,7 @@ def test_an_adapter_on_tied_embeddings_gives_pefts_own_logits(tied, tmp_path, en
     model = (
         load_model(adapted, tiny.chat_tokenizer()) if how == "held" else load_model(tmp_path, precision=how)
     )
-    with model.turn():
+    with model.locked():
         final = record(model, [ids], [3], [])[FINAL]
         every, some = model.logits(final)[0], model.logit(final.expand(3, -1), [7, 8, 9])
     error = 0.02 if (end, how) == ("a trained copy of the head", "bfloat16") else 1e-4  # the copy is rounded
@@ -168,7 +170,7 @@ def test_what_was_stored_of_a_merge_into_both_ends_is_not_served(tied, folder_of
         trained_on(base, tmp_path, **ENDS[end])
         name, wrong = str(tmp_path), base == tied and "copy" not in end
         stored = "+".join(source.revision for source in hub.locate(name, None))
-        card = loading.describe(ModelSpec(name, revision=stored))
-        assert (card.identity.revision != stored) == wrong == hub.was_merged_into_both(name, stored)
-        assert loading.describe(card.spec).identity == card.identity
-        assert not hub.was_merged_into_both(name, card.identity.revision)
+        info = loading.describe(ModelSpec(name, revision=stored))
+        assert (info.identity.revision != stored) == wrong == hub.was_merged_into_both(name, stored)
+        assert loading.describe(info.spec).identity == info.identity
+        assert not hub.was_merged_into_both(name, info.identity.revision)

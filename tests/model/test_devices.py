@@ -10,15 +10,15 @@ import tiny
 import torch
 
 from lesion.core import LesionError, activations, generate, load_model
+from lesion.core.engine.model import Model
+from lesion.core.loading.self_check import require_sound
 from lesion.core.methods.ablation import ablate, unit_means
 from lesion.core.methods.means import MeanPlan
 from lesion.core.model.answers import Query
-from lesion.core.model.check import require_sound
-from lesion.core.model.model import Model
+from lesion.core.model.changes import Change
 from lesion.core.model.spec import GB, Identity
-from lesion.core.model.units import Intervention
+from lesion.core.requests import crosscheck
 from lesion.core.runs.cluster import placement
-from lesion.core.studies import crosscheck
 
 pytestmark = pytest.mark.slow
 
@@ -28,7 +28,7 @@ def models(trained):
     """The pretend device, the model on it, and the model on the CPU."""
     here, there = load_model(trained), load_model(trained)
     with pretend.second_device() as device:
-        yield device, Model(replace(there.card, device="meta"), pretend.moved(there.net)), here
+        yield device, Model(replace(there.info, device="meta"), pretend.moved(there.net)), here
 
 
 def test_the_pretend_device_fails_as_a_real_one_does(models):
@@ -110,9 +110,7 @@ def test_a_knockout_shard_waits_for_the_device_under_fifty_times(models):
     queries = [Query((1, 2, 3 + n, 4, 5), (6,)) for n in range(32)]
     means = unit_means(remote, MeanPlan([query.prompt for query in queries], "last"))
     heads = remote.shape.units("head")
-    interventions = [
-        Intervention(frozenset(heads[a:b]), "mean", "last") for a in range(5) for b in range(5, 13)
-    ]
+    interventions = [Change(frozenset(heads[a:b]), "mean", "last") for a in range(5) for b in range(5, 13)]
     device.waits = 0
     ablate(remote, queries, interventions, means)
     assert 0 < device.waits < 50
@@ -129,10 +127,10 @@ def test_a_knockout_shard_waits_for_the_device_under_fifty_times(models):
     ],
 )
 def test_actors_are_placed_by_the_gpus_that_the_model_needs(gigabytes, gpus, workers, expected):
-    card = SimpleNamespace(identity=Identity("big", "", "bfloat16", 0), memory=gigabytes * GB)
+    info = SimpleNamespace(identity=Identity("big", "", "bfloat16", 0), memory=gigabytes * GB)
     nodes = [{"Alive": True, "Resources": {"GPU": count}} for count in gpus]
     if isinstance(expected, str):
         with pytest.raises(LesionError, match=expected):
-            placement(card, nodes, workers, 24 * GB)
+            placement(info, nodes, workers, 24 * GB)
     else:
-        assert placement(card, nodes, workers, 24 * GB) == expected
+        assert placement(info, nodes, workers, 24 * GB) == expected

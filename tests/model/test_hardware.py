@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from lesion.core import LesionError, load_model
-from lesion.core.model import hardware, memory
+from lesion.core.engine import hardware
+from lesion.core.engine.batches import in_batches
+from lesion.core.engine.scoring import score
+from lesion.core.model import memory
 from lesion.core.model.answers import Query
-from lesion.core.model.batches import in_batches
-from lesion.core.model.scoring import score
 from lesion.core.model.spec import Identity
 from lesion.core.model.units import Shape
 
@@ -45,7 +46,7 @@ def test_batches_follow_the_gpus_that_hold_the_model_its_precision_and_gradients
 
     def tokens(gpus, precision="bfloat16", grad=False):
         qwen_32b = replace(
-            llama.card,
+            llama.info,
             identity=Identity("qwen", "", precision, int(32.8e9)),
             shape=Shape(64, 40, 128, 27648, 5120, 32768),
             config=SimpleNamespace(vocab_size=152064),

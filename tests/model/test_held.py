@@ -5,8 +5,8 @@ import tiny
 import torch
 
 from lesion.core import LesionError, ask, load_model
+from lesion.core.loading import user_model
 from lesion.core.methods.patching import patch_to_logits
-from lesion.core.model import held
 from lesion.core.model.answers import Pair
 
 PAIRS = [Pair((1, 2, 3), (4, 5, 3), (6,))]
@@ -48,33 +48,33 @@ UNKNOWABLE = {
 def test_a_changed_model_has_another_identity(net, model, change):
     before = patch_to_logits(model, PAIRS)["change"]
     (KNOWABLE | UNKNOWABLE)[change](net)
-    now = held.current(model)
-    assert now.card.identity != model.card.identity
+    now = user_model.current(model)
+    assert now.info.identity != model.info.identity
     assert abs(patch_to_logits(now, PAIRS)["change"] - before).max() > 1e-4
-    assert now.card.identity.storable == (change in KNOWABLE)
-    assert (held.current(now).card.identity == now.card.identity) == (change in KNOWABLE)
+    assert now.info.identity.storable == (change in KNOWABLE)
+    assert (user_model.current(now).info.identity == now.info.identity) == (change in KNOWABLE)
 
 
 def test_a_hook_on_every_module_and_a_patched_class_are_seen(net, model, monkeypatch):
     with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
-        assert not held.current(model).card.identity.storable
-    assert held.current(model) is model
+        assert not user_model.current(model).info.identity.storable
+    assert user_model.current(model) is model
     monkeypatch.setattr(type(net.model.layers[0].mlp), "forward", lambda self, values: values)
-    assert not held.current(model).card.identity.storable
+    assert not user_model.current(model).info.identity.storable
 
 
 def test_using_a_model_does_not_change_its_identity(net, model):
     patch_to_logits(model, PAIRS, exact=2)
     net(torch.tensor([[1, 2]]), output_hidden_states=True)
     net.generate(torch.tensor([[1, 2]]), max_new_tokens=1)
-    assert held.current(model) is model
-    assert load_model(tiny.random_net("llama"), tiny.chat_tokenizer()).card.identity == model.card.identity
-    assert load_model(net, tiny.chat_tokenizer(bos=False)).card.identity != model.card.identity
+    assert user_model.current(model) is model
+    assert load_model(tiny.random_net("llama"), tiny.chat_tokenizer()).info.identity == model.info.identity
+    assert load_model(net, tiny.chat_tokenizer(bos=False)).info.identity != model.info.identity
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_no_family_is_taken_for_the_users_own_code(family):
-    assert not held._runs_own_code(tiny.random_net(family))
+    assert not user_model._runs_own_code(tiny.random_net(family))
 
 
 def test_a_hook_that_our_passes_would_misapply_is_refused(net, model):
@@ -83,10 +83,10 @@ def test_a_hook_that_our_passes_would_misapply_is_refused(net, model):
 
     steered = net.model.layers[1].mlp.register_forward_hook(steer_last_token)
     with steered, pytest.raises(LesionError, match="treat every token alike"):
-        held.current(model)
+        user_model.current(model)
     doubled = net.model.layers[0].register_forward_pre_hook(lambda _, args: (2 * args[0],))
     with doubled, pytest.raises(LesionError, match="hook an MLP or a projection"):
-        held.current(model)
+        user_model.current(model)
 
 
 def test_training_mode_is_refused_even_in_one_module():
@@ -94,7 +94,7 @@ def test_training_mode_is_refused_even_in_one_module():
     model = load_model(net, tiny.chat_tokenizer())
     expected = ask("Snow is", model)
     net.transformer.h[1].mlp.train()
-    for attempt in (lambda: ask("Snow is", model), lambda: held.current(model)):
+    for attempt in (lambda: ask("Snow is", model), lambda: user_model.current(model)):
         with pytest.raises(LesionError, match=r"training mode.*model\.eval\(\)"):
             attempt()
     net.eval()
@@ -118,6 +118,6 @@ def test_a_change_of_the_special_tokens_is_seen(net):
     tokenizer = tiny.chat_tokenizer()
     model = load_model(net, tokenizer)
     net.generation_config.eos_token_id = [0, 77]
-    assert 77 in (model := held.current(model)).tokens.endings
+    assert 77 in (model := user_model.current(model)).tokens.endings
     tokenizer.bos_token = "<|end|>"
-    assert held.current(model).tokens.framed(chat=True).prompt("Hello").startswith("<|end|>")
+    assert user_model.current(model).tokens.framed(chat=True).prompt("Hello").startswith("<|end|>")

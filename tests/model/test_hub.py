@@ -17,7 +17,8 @@ from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
 from lesion.core import LesionError, ask
-from lesion.core.model import loading, sizes
+from lesion.core.loading import loading
+from lesion.core.model import sizes
 from lesion.core.model.spec import ModelSpec
 
 pytestmark = pytest.mark.slow
@@ -91,7 +92,7 @@ def test_each_revision_loads_its_own_weights_and_is_named_by_its_commit(hub, fol
     for revision, commit, family in ((None, FIRST, "llama"), ("step1", SECOND, "qwen2")):
         assert not sizes.on_disk("lab/model", revision)
         model = load(revision=revision)
-        assert model.card.identity.revision == commit
+        assert model.info.identity.revision == commit
         assert ask("Snow is", model).equals(ask("Snow is", folder_of(family)))
     with pytest.raises(LesionError, match="no such revision"):
         load(revision="step2")
@@ -114,7 +115,7 @@ def test_a_downloaded_model_makes_no_request_when_the_hub_hangs_up(hub, tmp_path
         assert sizes.on_disk("lab/model", revision)
         assert ask("Snow is", load(revision=revision)).equals(expected)
     sizes.size_of("lab/model")
-    assert "download" not in loading.announcement(load().card)
+    assert "download" not in loading.announcement(load().info)
     assert hub.requests == []
 
 
@@ -123,7 +124,7 @@ def test_a_new_process_makes_no_request_for_a_downloaded_adapter_in_8_bits(hub, 
     config = tmp_path / "adapter/adapter_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": "lab/model"}))
     hub.models["lab/adapter"] = {"main": (THIRD, tmp_path / "adapter")}
-    assert load("lab/adapter").card.identity.revision == f"{THIRD}+{FIRST}"
+    assert load("lab/adapter").info.identity.revision == f"{THIRD}+{FIRST}"
     hub.hangs_up, hub.requests = "", []
     environment = {"HF_ENDPOINT": hub.address, "HF_HUB_CACHE": constants.HF_HUB_CACHE, "HF_HUB_OFFLINE": "0"}
     script = "import lesion.core; lesion.core.load_model('lab/adapter', precision='8bit')"
@@ -132,10 +133,10 @@ def test_a_new_process_makes_no_request_for_a_downloaded_adapter_in_8_bits(hub, 
 
 
 def test_a_new_commit_does_not_replace_the_downloaded_one(hub, folder_of):
-    spec = load().card.spec
+    spec = load().info.spec
     hub.models["lab/model"]["main"] = (THIRD, folder_of("qwen2"))
-    assert load().card.spec == spec
-    assert load(revision=THIRD).card.config.model_type == "qwen2"
+    assert load().info.spec == spec
+    assert load(revision=THIRD).info.config.model_type == "qwen2"
 
 
 def test_a_partial_download_is_named_and_then_resumed(hub, tmp_path):

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from lesion.core.engine import kernels
+from lesion.core.engine.batches import FINAL, record
 from lesion.core.methods.patching import patch_to_logits
-from lesion.core.model import kernels
 from lesion.core.model.answers import Pair
-from lesion.core.model.batches import FINAL, record
 
 pytestmark = pytest.mark.skipif(not kernels.PRESENT, reason="This build of PyTorch has no oneDNN.")
 
@@ -38,7 +38,7 @@ def test_a_product_equals_float64s(shape, biased, strided):
 def test_every_family_keeps_its_logits(both, calls):
     model, reference = both
     for row in [model.tokens.encode("Snow is"), tuple(range(5, 125))]:
-        with model.turn():
+        with model.locked():
             ours = model.logits(record(model, [row], [0], [])[FINAL])
         torch.testing.assert_close(ours, reference.run(row)[0], atol=1e-4, rtol=0)
         assert len(row) in calls

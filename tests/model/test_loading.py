@@ -15,8 +15,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from lesion.core import LesionError, generate, load_model
-from lesion.core.model import architectures, hardware, legacy, loading, sizes
-from lesion.core.model.batches import FINAL, record
+from lesion.core.engine import hardware
+from lesion.core.engine.batches import FINAL, record
+from lesion.core.loading import architectures, loading, qwen_chatglm
+from lesion.core.model import sizes
 from lesion.core.model.families import FAMILIES
 from lesion.core.model.spec import PRECISIONS, ModelSpec
 from lesion.core.model.tokens import Tokens
@@ -63,8 +65,8 @@ def test_the_papers_largest_models_fit_24_gigabytes_in_4_bits(name):
 def test_experts_are_counted_as_never_quantised(folder_of):
     model = load_model(folder_of("mixtral"), precision="8bit")
     wide = sum(p.numel() for p in model.net.parameters() if p.dtype != torch.int8)
-    assert model.card.unquantised == sizes.size_of(folder_of("mixtral")).unquantised
-    assert model.card.unquantised == pytest.approx(wide, rel=0.01)  # norms and routers are the rest
+    assert model.info.unquantised == sizes.size_of(folder_of("mixtral")).unquantised
+    assert model.info.unquantised == pytest.approx(wide, rel=0.01)  # norms and routers are the rest
 
 
 def test_an_unlisted_architecture_is_accepted_if_it_passes_the_self_check(tmp_path):
@@ -112,7 +114,7 @@ def test_a_multimodal_gemma_3_gives_its_text_models_logits(tmp_path, way):
         tiny.save(net, tmp_path)
         net.save_pretrained(tmp_path, save_original_format=way == "saved")
         model = load_model(tmp_path)
-        assert sizes.size_of(str(tmp_path)).parameters == model.card.identity.parameters
+        assert sizes.size_of(str(tmp_path)).parameters == model.info.identity.parameters
     with torch.no_grad():
         ours = model.logits(record(model, [ids], [0], [])[FINAL])
         torch.testing.assert_close(ours, net(torch.tensor([ids])).logits[0], atol=1e-4, rtol=0)
@@ -148,15 +150,17 @@ TEXTS = ["The sum of 34 and 4 is ", "people say sop, eop", "Größe 雪山 🦉"
 
 def test_the_qwen_tokenizer_equals_tiktoken(tmp_path):
     (tmp_path / "file").write_bytes(tiny.tiktoken_file())
-    ours, ranks = Tokens(legacy.FORMATS["qwen"].tokenizer(tmp_path / "file")), tiny.tiktoken_ranks()
-    theirs = tiktoken.Encoding("q", pat_str=legacy._QWEN_PATTERN, mergeable_ranks=ranks, special_tokens={})
+    ours, ranks = Tokens(qwen_chatglm.FORMATS["qwen"].tokenizer(tmp_path / "file")), tiny.tiktoken_ranks()
+    theirs = tiktoken.Encoding(
+        "q", pat_str=qwen_chatglm._QWEN_PATTERN, mergeable_ranks=ranks, special_tokens={}
+    )
     assert [list(ours.encode(text)) for text in TEXTS] == [theirs.encode(text) for text in TEXTS]
     assert ours.encode("<|endoftext|>") == (len(ranks),)
 
 
 def test_the_chatglm2_tokenizer_equals_sentencepiece_after_its_opening(tmp_path):
     (tmp_path / "file").write_bytes(tiny.sentencepiece_file())
-    ours = Tokens(legacy.FORMATS["chatglm"].tokenizer(tmp_path / "file"))
+    ours = Tokens(qwen_chatglm.FORMATS["chatglm"].tokenizer(tmp_path / "file"))
     theirs = sentencepiece.SentencePieceProcessor(model_proto=tiny.sentencepiece_file())
     opening = [theirs.vocab_size() + 1, theirs.vocab_size() + 3]
     assert [list(ours.encode(text)) for text in TEXTS] == [opening + theirs.encode(text) for text in TEXTS]
@@ -208,7 +212,7 @@ def test_broken_folders_get_a_sentence(folder_of, tmp_path):
 def test_a_folders_size_is_read_without_loading_it(folder_of):
     assert (
         sizes.size_of(folder_of("llama")).parameters
-        == load_model(folder_of("llama")).card.identity.parameters
+        == load_model(folder_of("llama")).info.identity.parameters
     )
 
 
@@ -235,9 +239,9 @@ def test_weights_that_an_index_keeps_in_another_folder_are_part_of_the_identity(
     (folder / "model.safetensors").rename(folder / "parts/all.safetensors")
     index = {"metadata": {}, "weight_map": dict.fromkeys(weights, "parts/all.safetensors")}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    before = load_model(folder).card.identity
+    before = load_model(folder).info.identity
     save_file({name: 2 * weight for name, weight in weights.items()}, folder / "parts/all.safetensors")
-    assert load_model(folder).card.identity != before
+    assert load_model(folder).info.identity != before
 
 
 @pytest.mark.parametrize("chat", [False, True])

@@ -7,13 +7,14 @@ import pytest
 import tiny
 import torch
 
+from lesion.core.engine.batches import FINAL, record
+from lesion.core.engine.scoring import Baseline, score, score_under
 from lesion.core.methods import prompting
 from lesion.core.methods.ablation import unit_means
 from lesion.core.methods.means import MeanPlan
 from lesion.core.model.answers import Donor, Query
-from lesion.core.model.batches import FINAL, record
-from lesion.core.model.scoring import Baseline, score, score_under
-from lesion.core.model.units import Intervention, Unit
+from lesion.core.model.changes import Change
+from lesion.core.model.units import Unit
 
 TEXTS = [
     "Snow is",
@@ -62,7 +63,7 @@ def test_zero_scale_and_mean_equal_plain_hooks(both, where, budget, monkeypatch)
         "mean": mean,
     }
     sets = [tiny.present(model, UNITS), frozenset(), frozenset([Unit("head", 0, 1)])]
-    interventions = [Intervention(units, mode, where, 2.5) for mode in values for units in sets]
+    interventions = [Change(units, mode, where, 2.5) for mode in values for units in sets]
     expected = [
         [
             reference.logprob(
@@ -70,7 +71,7 @@ def test_zero_scale_and_mean_equal_plain_hooks(both, where, budget, monkeypatch)
                 q.answer,
                 reference.setting(
                     i.units,
-                    partial(values[i.mode], len(q.prompt)),
+                    partial(values[i.action], len(q.prompt)),
                     slice(len(q.prompt) - 1 if first else 0, None),
                 ),
             )
@@ -93,7 +94,7 @@ def test_resampling_takes_each_positions_own_donor(both):
         edit = reference.setting(UNITS, lambda site, layer, x: donor[site, layer][[*positions, 0]], [2, 4, 5])
         return reference.logprob(prompt, (7, 8), edit)
 
-    ours = score_under(model, queries, [Intervention(tiny.present(model, UNITS), "resample")]).logprob[0]
+    ours = score_under(model, queries, [Change(tiny.present(model, UNITS), "resample")]).logprob[0]
     np.testing.assert_allclose(ours, [expected(query) for query in queries], atol=1e-4)
 
 
@@ -134,7 +135,7 @@ def test_the_logit_lens_reads_each_layers_output(both):
     def skip_later_layers(module, args):
         return (seen["resid", 1][None],)
 
-    with reference.net.base_model.get_submodule(model.card.family.final_norm).register_forward_pre_hook(
+    with reference.net.base_model.get_submodule(model.info.family.final_norm).register_forward_pre_hook(
         skip_later_layers
     ):
         early = reference.run(ids)[0]
@@ -144,7 +145,7 @@ def test_the_logit_lens_reads_each_layers_output(both):
 
 def test_a_last_position_knockout_runs_one_token_a_query_from_its_own_layer(llama):
     queries = [Query(llama.tokens.encode(f"{text} is a pet animal"), (5,)) for text in ("dog", "cat", "cow")]
-    knockout = Intervention(frozenset([Unit("head", 2, 0)]), "zero", "last")
+    knockout = Change(frozenset([Unit("head", 2, 0)]), "zero", "last")
     baseline, seen = Baseline(llama, queries, [knockout]), []
     for number, layer in enumerate(llama.layers):
         layer.mlp.register_forward_hook(

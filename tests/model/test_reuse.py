@@ -5,15 +5,16 @@ import pandas as pd
 import pytest
 
 from lesion.core import load_model, run_arithmetic, run_pairs
-from lesion.core.model import batches, loading
+from lesion.core.engine import batches
+from lesion.core.engine.scoring import score
+from lesion.core.loading import loading
 from lesion.core.model.answers import Query
-from lesion.core.model.scoring import score
 from lesion.core.model.spec import ModelSpec
+from lesion.core.requests import execute
 from lesion.core.runs import runner
 from lesion.core.runs.checks import load_checked
 from lesion.core.runs.store import Store
-from lesion.core.studies import execute
-from lesion.core.studies.registry import STUDIES
+from lesion.core.tasks.registry import STUDIES
 
 pytestmark = pytest.mark.slow
 

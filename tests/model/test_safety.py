@@ -7,12 +7,13 @@ import tiny
 import torch
 
 from lesion.core import LesionError, ask, load_model
+from lesion.core.engine.lock import TurnLock, interruptible
+from lesion.core.engine.packing import Row, pack
+from lesion.core.engine.scoring import score, score_under
 from lesion.core.errors import Cancelled
 from lesion.core.model.answers import Query
-from lesion.core.model.lock import TurnLock, interruptible
-from lesion.core.model.packing import Row, pack
-from lesion.core.model.scoring import score, score_under
-from lesion.core.model.units import Intervention, Unit
+from lesion.core.model.changes import Change
+from lesion.core.model.units import Unit
 
 QUERIES = [Query(tuple(range(n, n + 12)), (3,)) for n in range(1, 9)]
 
@@ -40,7 +41,7 @@ def test_another_threads_ablation_never_reaches_a_baseline(llama):
 
     def ablate():
         while not stop.is_set():
-            score_under(llama, QUERIES, [Intervention(frozenset(llama.shape.units("head")))])
+            score_under(llama, QUERIES, [Change(frozenset(llama.shape.units("head")))])
 
     thread = threading.Thread(target=ablate)
     thread.start()
@@ -55,10 +56,10 @@ def test_an_urgent_turn_comes_first_and_the_others_keep_their_order():
     lock, order, threads = TurnLock(), [], []
 
     def take(name):
-        with lock.turn(urgent=name == "toggle"):
+        with lock.locked(urgent=name == "toggle"):
             order.append(name)
 
-    with lock.turn():
+    with lock.locked():
         for name in ("first", "second", "toggle"):
             threads.append(threading.Thread(target=take, args=(name,)))
             threads[-1].start()
@@ -84,9 +85,7 @@ def test_a_job_can_be_stopped_between_batches(llama):
 def test_float16_has_float32s_range_and_past_that_a_sentence(folder_of):
     def scaled(precision, factor):
         model = load_model(folder_of("llama"), precision=precision)
-        return score_under(
-            model, QUERIES, [Intervention(frozenset([Unit("mlp", 1)]), "scale", factor=factor)]
-        )
+        return score_under(model, QUERIES, [Change(frozenset([Unit("mlp", 1)]), "scale", factor=factor)])
 
     assert scaled("float16", 60000).logprob == pytest.approx(scaled("float32", 60000).logprob, abs=0.01)
     with pytest.raises(LesionError, match=r"overflowed. Lower any scaling"):
@@ -101,7 +100,7 @@ def test_float16_has_float32s_range_and_past_that_a_sentence(folder_of):
     ],
 )
 def test_batches_halve_when_memory_runs_out_and_nothing_is_lost(llama, error):
-    interventions = [Intervention(), Intervention(frozenset([Unit("head", 0, 1)]))]
+    interventions = [Change(), Change(frozenset([Unit("head", 0, 1)]))]
     expected, room = score_under(llama, QUERIES, interventions).logprob, [30]
 
     def allocate(module, args):

@@ -7,11 +7,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from lesion.core import load_model
+from lesion.core.engine import hardware, kernels, upcast
+from lesion.core.engine.packing import Row, pack
 from lesion.core.methods.attribution import importance
 from lesion.core.methods.patching import patch_to_logits
-from lesion.core.model import hardware, kernels, widening
 from lesion.core.model.answers import Pair, Query
-from lesion.core.model.packing import Row, pack
 
 PAIRS = [Pair((n, 20, 30, 40), (n + 9, 21, 30, 40), (7,)) for n in range(1, 5)]
 
@@ -32,7 +32,7 @@ def in_float32(model, folder):
     net = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     for name, parameter in net.named_parameters():
         owner = model.net.get_submodule(name.rpartition(".")[0])
-        if isinstance(owner, widening.Quantised) and name.endswith("weight"):
+        if isinstance(owner, upcast.Quantised) and name.endswith("weight"):
             matrix = kernels.matrix(owner)
             parameter.data = matrix.T if net.config.model_type == "gpt2" else matrix
         else:
@@ -52,7 +52,7 @@ def in_float32(model, folder):
     ],
 )
 def test_only_the_weights_are_rounded(folder_of, monkeypatch, family, precision):
-    monkeypatch.setattr(widening, "_CPU_BLOCK", 1000)  # several blocks a weight
+    monkeypatch.setattr(upcast, "_CPU_BLOCK", 1000)  # several blocks a weight
     model = load_model(folder_of(family), precision=precision)
     ours, expected = measured(model), measured(in_float32(model, folder_of(family)))
     for name in ("reference", "other", "estimate", "importance"):

@@ -15,11 +15,11 @@ import pytest
 
 from lesion.core import LesionError, run_typos
 from lesion.core.model.spec import ModelSpec
+from lesion.core.requests.execute import run_study
 from lesion.core.runs import cluster
 from lesion.core.runs.store import Store
-from lesion.core.studies.execute import run_study
-from lesion.core.studies.settings import ArithmeticSettings, from_record
-from lesion.core.studies.watcher import Watcher
+from lesion.core.stages.progress import Progress
+from lesion.core.stages.settings import ArithmeticSettings, from_record
 
 pytestmark = pytest.mark.slow
 
@@ -52,8 +52,8 @@ def test_two_workers_give_a_local_runs_tables(trained, words_file, tmp_path):
 def test_a_worker_killed_part_way_changes_nothing(trained, tmp_path, store):
     killed = []
 
-    class Killer(Watcher):
-        def progress(self, label, done, total):
+    class Killer(Progress):
+        def advance(self, label, done, total):
             if label == "Patching heads" and done and not killed:
                 shard = next(store.glob("shards/*/*.parquet")).stem
                 killed.append(Store().read_shard(shard)[1])
@@ -65,7 +65,7 @@ def test_a_worker_killed_part_way_changes_nothing(trained, tmp_path, store):
         ModelSpec(trained),
         ["patch", "knockout"],
         workers=2,
-        watcher=Killer(),
+        progress=Killer(),
     )
     assert killed[0] in run.record["workers"]
     assert_equals_local(run, trained, tmp_path)

@@ -14,12 +14,12 @@ from lesion.core import LesionError, export_run, open_run
 from lesion.core.cli import main
 from lesion.core.export import archive
 from lesion.core.model.units import parse_units
+from lesion.core.requests.execute import run_study
 from lesion.core.runs import drafts, sets, space
 from lesion.core.runs.run import folder_of
 from lesion.core.runs.store import Store
-from lesion.core.studies.execute import run_study
-from lesion.core.studies.settings import PairSettings
-from lesion.core.studies.watcher import Watcher
+from lesion.core.stages.progress import Progress
+from lesion.core.stages.settings import PairSettings
 
 pytestmark = pytest.mark.slow
 
@@ -97,13 +97,13 @@ def test_an_import_replaces_nothing_that_a_newer_lesion_wrote(good):
 
 
 def test_a_run_deleted_while_it_runs_gets_one_sentence_and_stays_deleted(llama, store):
-    class Deleting(Watcher):
-        def progress(self, label, done, total):
+    class Deleting(Progress):
+        def advance(self, label, done, total):
             for folder in store.glob("runs/*"):
                 Store().delete(folder.name)
 
     with pytest.raises(LesionError, match="was deleted while it ran"):
-        run_study(SETTINGS, llama, ["patch"], watcher=Deleting())
+        run_study(SETTINGS, llama, ["patch"], progress=Deleting())
     assert not list(store.glob("runs/*"))
 
 

@@ -11,12 +11,12 @@ from faults import contents, failing, hidden, killed_states
 
 from lesion.core import LesionError
 from lesion.core.export import archive, folder, formats
+from lesion.core.requests.execute import run_study
 from lesion.core.runs import space
-from lesion.core.runs.recording import Recording
 from lesion.core.runs.run import Run
 from lesion.core.runs.store import Store
-from lesion.core.studies.execute import run_study
-from lesion.core.studies.settings import PairSettings
+from lesion.core.runs.writer import RunWriter
+from lesion.core.stages.settings import PairSettings
 
 pytestmark = pytest.mark.slow
 
@@ -59,7 +59,7 @@ def small(fixtures, tmp_path, monkeypatch):
     )
 
     def make(name):
-        recording = Recording(Store(tmp_path / f"store-{name}"), record)
+        recording = RunWriter(Store(tmp_path / f"store-{name}"), record)
         for order, table in enumerate(["samples", name]):
             tables = {table: pd.DataFrame({name: [1]})}
             recording.add(table, tables, order=order, seconds=0, workers=[], notes=[])

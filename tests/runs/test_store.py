@@ -16,12 +16,12 @@ from lesion.core import LesionError, figures, open_run, run_arithmetic, run_typo
 from lesion.core.errors import Cancelled
 from lesion.core.export.report import report
 from lesion.core.model.spec import ModelSpec
+from lesion.core.requests.execute import run_study
+from lesion.core.requests.matching import matches
 from lesion.core.runs import runner, sets
 from lesion.core.runs.store import Store
-from lesion.core.studies.execute import run_study
-from lesion.core.studies.matching import matches
-from lesion.core.studies.settings import ArithmeticSettings, from_record
-from lesion.core.studies.watcher import Watcher
+from lesion.core.stages.progress import Progress
+from lesion.core.stages.settings import ArithmeticSettings, from_record
 
 pytestmark = pytest.mark.slow
 
@@ -89,13 +89,13 @@ def test_arrays_come_back_as_they_went():
 
 
 def test_a_cancelled_run_shows_partial_tables_and_resumes(trained, expected, computed):
-    class Stop(Watcher):
+    class Stop(Progress):
         def partial(self, tables):
             if tables()["heads"]["n"][0] == 16:
                 raise Cancelled
 
     with pytest.raises(Cancelled):
-        run_study(ArithmeticSettings(samples=40), ModelSpec(trained), STAGES, watcher=Stop())
+        run_study(ArithmeticSettings(samples=40), ModelSpec(trained), STAGES, progress=Stop())
     computed.clear()
     assert_same(study(trained), expected)
     assert (computed.count("screen"), computed.count("patch_to_logits")) == (0, 1)
@@ -109,14 +109,14 @@ def test_a_first_look_comes_before_screening_ends_and_repeats_and_changes_nothin
 ):
     settings, seen = from_record(finished[name].record), []
 
-    class Looking(Watcher):
+    class Looking(Progress):
         def partial(self, tables):
             seen.append((tables()["heads"], len(computed)))
 
     plain = run_study(settings, ModelSpec(trained), [], store=Store(tmp_path / "plain"))
     needed = list(computed)
     computed.clear()
-    assert_same(run_study(settings, ModelSpec(trained), [], watcher=Looking()), plain)
+    assert_same(run_study(settings, ModelSpec(trained), [], progress=Looking()), plain)
     ((heads, before),) = seen
     assert list(heads["n"]) == [4] * 12
     assert before < len(computed) and sorted(computed) == sorted(needed + extra)

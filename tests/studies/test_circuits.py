@@ -9,16 +9,16 @@ import pytest
 from lesion.core import LesionError, load_model, run_arithmetic, run_pairs
 from lesion.core.data import graphs
 from lesion.core.export.formats import tables_of
-from lesion.core.live.circuit import CircuitBench
+from lesion.core.inspect.circuit import LiveCircuit
 from lesion.core.methods.circuits import measure_circuits
 from lesion.core.model.graph import Graph
+from lesion.core.requests.matching import outdated
 from lesion.core.runs.run import Run, folder_of
 from lesion.core.runs.store import Store
 from lesion.core.seeds import digest
-from lesion.core.studies.circuits import edges, orders
-from lesion.core.studies.circuits.stored import edges_of, stored_in
-from lesion.core.studies.matching import outdated
-from lesion.core.studies.settings import from_record
+from lesion.core.stages.circuits import edges, orders
+from lesion.core.stages.circuits.stored import edges_of, stored_in
+from lesion.core.stages.settings import from_record
 
 ROWS = [
     {"prompt": f"{a} plus {b} is", "counterfactual": f"{a} plus {b + 3} is", "answer": str(a + b)}
@@ -67,7 +67,7 @@ def test_the_learned_order_is_nearer_the_model_than_a_random_one(run):
 
 def test_live_cuts_equal_the_stored_measurements(run, trained):
     circuit = stored_in(run)
-    bench, size = CircuitBench(load_model(trained), run, circuit), 16
+    bench, size = LiveCircuit(load_model(trained), run, circuit), 16
     everything = {f"{row.sender}->{row.receiver}" for row in circuit.at(size).itertuples()}
     *_, table = bench.measured(size, everything)
     found = table.set_index("condition")["faithfulness"]

@@ -11,19 +11,19 @@ import torch
 from reference import Reference
 
 from lesion.core import LesionError, load_model, run_arithmetic, run_pairs, run_typos
-from lesion.core.live.bench import Bench, ids_of
-from lesion.core.live.trials import Trial
-from lesion.core.methods import claims
-from lesion.core.methods.contrasts import contrast
-from lesion.core.methods.controls import rivals
+from lesion.core.experiments.controls import rivals
+from lesion.core.inspect.live_runner import Bench, ids_of
+from lesion.core.inspect.trials import Trial
 from lesion.core.model.units import Unit, parse_units
 from lesion.core.runs.run import shape_of
 from lesion.core.runs.store import PACKAGE
-from lesion.core.studies.pairs.packed import pair_of
-from lesion.core.studies.ranking import top_units
-from lesion.core.studies.registry import finding
-from lesion.core.studies.sentences import largest_rows, ties
-from lesion.core.studies.settings import from_record
+from lesion.core.stages.pairs.packed import pair_of
+from lesion.core.stages.sentences import largest_rows, ties
+from lesion.core.stages.settings import from_record
+from lesion.core.stats import claims
+from lesion.core.stats.contrasts import contrast
+from lesion.core.tasks.ranking import top_units
+from lesion.core.tasks.registry import finding
 
 LAST = slice(-1, None)
 

@@ -10,8 +10,8 @@ from lesion.core import LesionError, figures, load_model, run_arithmetic, run_pa
 from lesion.core.export.methods import methods_paragraph
 from lesion.core.runs.run import stage_tables
 from lesion.core.runs.store import PACKAGE
-from lesion.core.studies.registry import STUDIES
-from lesion.core.studies.settings import SETTINGS
+from lesion.core.stages.settings import SETTINGS
+from lesion.core.tasks.registry import STUDIES
 
 pytestmark = pytest.mark.slow
 

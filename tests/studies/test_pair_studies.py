@@ -7,15 +7,15 @@ import torch
 from reference import Reference
 
 from lesion.core import LesionError, load_model, patch_heads, run_arithmetic, run_pairs
-from lesion.core.live import details
-from lesion.core.live.bench import Bench, ids_of
-from lesion.core.live.trials import Trial
+from lesion.core.inspect import details
+from lesion.core.inspect.live_runner import Bench, ids_of
+from lesion.core.inspect.trials import Trial
 from lesion.core.methods.pruning import Gated
 from lesion.core.model.answers import Query
 from lesion.core.model.units import Unit
 from lesion.core.runs.run import shape_of
-from lesion.core.studies.pairs import study as pair_study
-from lesion.core.studies.ranking import top_units
+from lesion.core.stages.pairs import study as pair_study
+from lesion.core.tasks.ranking import top_units
 
 
 @pytest.fixture(scope="module")

@@ -10,11 +10,11 @@ from planted import COLOURS, COPIER, FETCHER
 from verdicts import named, names_no_unit
 
 from lesion.core import ask, figures, generate, load_model, run_pairs
-from lesion.core.live.bench import Bench
-from lesion.core.live.trials import Trial
-from lesion.core.methods.stats import Bootstrap
+from lesion.core.inspect.live_runner import Bench
+from lesion.core.inspect.trials import Trial
 from lesion.core.model.units import parse_units
-from lesion.core.studies.pairs.baseline import judged
+from lesion.core.stages.pairs.baseline import judged
+from lesion.core.stats.intervals import Bootstrap
 
 #: This tokenizer spells other prose letter by letter, which is slow. The tests of defaults use it all the same.
 PROSE = "the box is old"

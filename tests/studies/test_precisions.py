@@ -5,8 +5,8 @@ import pytest
 
 from lesion.core import load_model, run_arithmetic, run_pairs, run_typos
 from lesion.core.runs.run import stage_tables
-from lesion.core.studies.registry import default_stages
-from lesion.core.studies.settings import from_record
+from lesion.core.stages.settings import from_record
+from lesion.core.tasks.registry import default_stages
 
 pytestmark = pytest.mark.slow
 

@@ -21,13 +21,13 @@ from lesion.core import (
 from lesion.core.data import builtin
 from lesion.core.data.pairs import tokenise_pair
 from lesion.core.data.positions import named_positions
-from lesion.core.live.bench import Bench, ids_of
-from lesion.core.live.playground import Playground
-from lesion.core.live.trials import Trial
+from lesion.core.inspect.live_runner import Bench, ids_of
+from lesion.core.inspect.playground import Playground
+from lesion.core.inspect.trials import Trial
 from lesion.core.model.tokens import Tokens
 from lesion.core.model.units import Unit
 from lesion.core.runs.store import Store
-from lesion.core.studies.diff import diff_finding
+from lesion.core.stages.diff import diff_finding
 
 SUMS = [
     {
@@ -257,7 +257,7 @@ def test_the_total_stage_averages_only_the_rows_that_have_a_position(trained):
 
 
 def test_estimated_positions_are_exact_where_they_say_so(trained, monkeypatch):
-    monkeypatch.setattr("lesion.core.studies.pairs.positions.EXACT_UNITS", 5)
+    monkeypatch.setattr("lesion.core.stages.pairs.positions.EXACT_UNITS", 5)
     exact, quick = (
         run_pairs(SUMS, trained, stages=["positions"], estimate=e)["positions"] for e in (False, True)
     )

@@ -11,10 +11,10 @@ from lesion.core.charts.catalogue import captions
 from lesion.core.cli import main
 from lesion.core.export.methods import methods_paragraph
 from lesion.core.model.spec import ModelSpec
+from lesion.core.requests.matching import matches, outdated
 from lesion.core.runs.store import Store
-from lesion.core.studies.diff import diff_finding
-from lesion.core.studies.matching import matches, outdated
-from lesion.core.studies.settings import from_record
+from lesion.core.stages.diff import diff_finding
+from lesion.core.stages.settings import from_record
 
 ROWS = [
     {

@@ -15,14 +15,14 @@ from lesion.core.charts.catalogue import captions
 from lesion.core.data.typos import INPUTS
 from lesion.core.data.words import DEFAULT_PROMPT, SLOT
 from lesion.core.export.methods import methods_paragraph
-from lesion.core.live import details
-from lesion.core.live.bench import Bench, ids_of
-from lesion.core.live.trials import Trial
+from lesion.core.inspect import details
+from lesion.core.inspect.live_runner import Bench, ids_of
+from lesion.core.inspect.trials import Trial
 from lesion.core.model.units import Unit
 from lesion.core.runs.run import shape_of
 from lesion.core.runs.store import Store, is_example
-from lesion.core.studies.registry import STUDIES, findings
-from lesion.core.studies.typos import blocks
+from lesion.core.tasks.registry import STUDIES, findings
+from lesion.core.tasks.typos import blocks
 
 
 @pytest.fixture(scope="module")
@@ -181,7 +181,7 @@ def test_a_steady_effect_gets_its_role_and_noise_gets_none(trained, words_file, 
         effects[:, :2] += [-1, 1]
         return effects
 
-    monkeypatch.setattr("lesion.core.studies.typos.roles._carry", planted)
+    monkeypatch.setattr("lesion.core.tasks.typos.roles._carry", planted)
     roles = run_typos(trained, words=words_file, samples=12, stages=["roles"], draws=1)["roles"]["role"]
     assert list(roles) == ["compensation", "damage", *["undecided"] * (len(roles) - 2)]
 
@@ -321,7 +321,7 @@ OF_WORD_LISTS = re.compile(r"\b(words?|definitions?)\b", re.IGNORECASE)
 def test_a_run_on_prompts_never_speaks_of_words_and_definitions(trained, monkeypatch):
     said = []
     monkeypatch.setattr(
-        "lesion.core.notebook.BarWatcher.progress", lambda _, label, *rest: said.append(label)
+        "lesion.core.notebook.ProgressBar.advance", lambda _, label, *rest: said.append(label)
     )
     stages = [name for name, stage in STUDIES["typos"].stages.items() if not stage.given]
     run = run_typos(trained, words=prompts(tiny.WORDS[:12]), stages=stages, draws=1, curve=[0, 2], many=2)

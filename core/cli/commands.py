@@ -1,0 +1,248 @@
+"""What each command does, in a function of its name. Torch is imported only by those that need a model."""
+
+import json
+import sys
+import warnings
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from lesion.core.data import sources
+from lesion.core.data.cells import visible
+from lesion.core.data.rows import Rows
+from lesion.core.errors import LesionError
+from lesion.core.model.spec import DEFAULT_MODEL, ModelSpec
+from lesion.core.model.units import format_units, parse_units
+from lesion.core.requests import inputs
+from lesion.core.runs import sets
+from lesion.core.runs.files import read_versioned, writing
+from lesion.core.runs.run import Run, model_of
+from lesion.core.runs.store import PACKAGE, Store
+from lesion.core.stages.diff import diff_finding
+from lesion.core.stages.sentences import SUGGEST_CHAT, counted, interval, largest_rows
+from lesion.core.stages.settings import ArithmeticSettings, PairSettings, Settings, TypoSettings, from_record
+from lesion.core.tasks.registry import chosen_stages
+from lesion.core.terminal import TerminalProgress, summary
+
+
+def _spec(arguments: Namespace) -> ModelSpec:
+    return ModelSpec(
+        DEFAULT_MODEL if arguments.model is None else arguments.model,
+        arguments.precision,
+        arguments.device,
+        arguments.revision,
+    )
+
+
+def _execute(
+    arguments: Namespace,
+    settings: Settings,
+    spec: ModelSpec,
+    stages: Sequence[str] | None,
+    keep: Sequence[Path] = (),
+) -> Run:
+    chosen_stages(settings, stages)
+    from lesion.core.export import folder
+
+    if arguments.out:
+        folder.prepare(arguments.out.expanduser())
+    from lesion.core.requests.execute import run_study
+
+    run = run_study(
+        settings, spec, stages, progress=TerminalProgress(), workers=arguments.workers, ray=arguments.ray
+    )
+    print(summary(run))
+    if arguments.out:
+        folder.export_run(
+            run, arguments.out, keep=keep, tell=lambda sentence: print(sentence, file=sys.stderr)
+        )
+        print(f"Exported to {arguments.out}")
+    return run
+
+
+def _given(arguments: Namespace, kind: type[Settings]) -> dict[str, Any]:
+    """The settings whose flags were given, and the choices for reading a file."""
+    flags = vars(arguments)
+    given = {name: flags[name] for name in ("task", "samples", "graph", *inputs.READING) if name in flags}
+    inputs.read_graph(given)
+    for name, option in kind.options().items():
+        if name in flags:
+            text = ",".join(flags[name]) if isinstance(flags[name], list) else flags[name]
+            given[name] = option.parse(text.replace("\\n", "\n") if name in ("prompt", "system") else text)
+    inputs.read_side_texts(given)
+    if flags.get("column"):
+        given["columns"] = sources.named_columns(arguments.column)
+    if flags.get("set"):
+        if "units" in given:
+            raise LesionError("--set and --units both say which units to test. Give one of them.")
+        given["units"] = sets.find(Store(), arguments.set, _spec(arguments).name).units
+    return given
+
+
+def _tell_reading(found: Rows | None) -> None:
+    for sentence in (*found.notes, *found.hints) if found else ():
+        print(sentence, file=sys.stderr)
+
+
+def patch(arguments: Namespace) -> None:
+    given = _given(arguments, PairSettings)
+    found = inputs.read_pairs(arguments.pairs, given, arguments.stages)
+    settings = inputs.pair_settings(found, arguments.preset, arguments.stages, **given)
+    _tell_reading(found)
+    _execute(
+        arguments, settings, _spec(arguments), arguments.stages, [arguments.pairs] if arguments.pairs else []
+    )
+
+
+def arithmetic(arguments: Namespace) -> None:
+    settings = ArithmeticSettings.preset(arguments.preset, **_given(arguments, ArithmeticSettings))
+    _execute(arguments, settings, _spec(arguments), arguments.stages)
+
+
+def typos(arguments: Namespace) -> None:
+    given = _given(arguments, TypoSettings)
+    found = inputs.read_words(arguments.source, given)
+    if found:
+        given["words"] = "starter"
+    settings = inputs.typo_settings(found, arguments.preset, **given)
+    _tell_reading(found)
+    _execute(
+        arguments,
+        settings,
+        _spec(arguments),
+        arguments.stages,
+        [Path(arguments.source)] if found and arguments.source else [],
+    )
+
+
+def rerun(arguments: Namespace) -> None:
+    record = read_versioned(arguments.record)
+    settings = from_record(record)
+    try:
+        model, stages = record["model"], list(record["stages"])
+        spec = ModelSpec(model["name"], model["precision"], arguments.device, model["revision"])
+    except (KeyError, TypeError) as error:
+        raise LesionError(
+            f"{arguments.record} names no model or stages. Give the run.json that --out wrote."
+        ) from error
+    again = _execute(arguments, settings, spec, stages).record
+    for part, name in (
+        ("data_hash", "data"),
+        ("methods", "versions of Lesion's methods"),
+        ("versions", "libraries"),
+    ):
+        if record.get(part, again[part]) != again[part]:
+            print(
+                f"Note: the {name} differ from the original run's, so the numbers may too.", file=sys.stderr
+            )
+
+
+def _probe(arguments: Namespace, function: str, **options: Any) -> Any:
+    """Call one of `probes` on the prompt, with the units and the framing that the flags give."""
+    neurons = [
+        "n" + name.strip().removeprefix("n") for name in arguments.zero_neurons.split(",") if name.strip()
+    ]
+    units = parse_units(",".join([arguments.zero_heads, *neurons]))
+    from lesion.core import probes
+    from lesion.core.export import archive
+    from lesion.core.loading import loading
+
+    spec, framing = _spec(arguments), _given(arguments, Settings)
+    if arguments.run:
+        options["run"] = archive.opened(arguments.run)
+        spec = model_of(options["run"], arguments.device) if arguments.model is None else spec
+    info = loading.describe(spec)
+    info.shape.require(units)
+    info.tokens.framed(**framing)
+    if info.tokens.has_template and "chat" not in framing:
+        print(SUGGEST_CHAT, file=sys.stderr)
+    print(loading.announcement(info), file=sys.stderr)
+    model = loading.load(info)
+    with warnings.catch_warnings(record=True) as notes:
+        table = getattr(probes, function)(
+            arguments.prompt, model, zero=format_units(units), **options, **framing
+        )
+    for note in notes:
+        print(note.message, file=sys.stderr)
+    return table
+
+
+def generate(arguments: Namespace) -> None:
+    table = _probe(arguments, "generate", tokens=arguments.tokens, scale=arguments.scale)
+    if arguments.json:
+        print(json.dumps(table.to_dict("records")))
+        return
+    for row in table.itertuples():
+        cut = "" if row.finished else f", cut off after {counted(row.tokens, 'token')}"
+        print(f"[{row.condition}{cut}]\n{visible(row.text)}\n")
+
+
+def ask(arguments: Namespace) -> None:
+    table = _probe(arguments, "ask", top=arguments.top)
+    if arguments.json:
+        print(json.dumps(table.to_dict("records")))
+    else:
+        print("\n".join(f"{row.probability:7.2%}  {row.token!r}" for row in table.itertuples()))
+
+
+def check(arguments: Namespace) -> None:
+    from lesion.core.loading import loading
+    from lesion.core.loading.self_check import require_sound, run_check
+
+    info = loading.describe(_spec(arguments))
+    print(loading.announcement(info), file=sys.stderr)
+    model = loading.load_weights(info)
+    comparisons, shape = run_check(model), info.shape
+    print(
+        f"{info.identity.name} in {info.identity.precision}: {shape.layers} layers of {shape.heads} "
+        f"heads and {shape.neurons} neurons"
+    )
+    for found in comparisons:
+        print(
+            f"{'ok    ' if found.passed else 'FAILED'} {found.name} (error {found.error:.1e}, limit "
+            f"{found.tolerance:g})"
+        )
+    require_sound(model, comparisons)
+    if arguments.stages:
+        from lesion.core.requests.crosscheck import against_cpu
+
+        results = list(map(_tell_agreement, against_cpu(model)))
+        if not all(results):
+            raise LesionError(
+                f"Some stages on {info.device} disagree with the CPU. Use the CPU, and report this."
+            )
+
+
+def _tell_agreement(found: Any) -> bool:
+    print(found, flush=True)
+    return bool(found.passed)
+
+
+def diff(arguments: Namespace) -> None:
+    from lesion.core.api import diff_runs
+    from lesion.core.export.formats import as_csv
+
+    table = diff_runs(*arguments.runs)
+    print(diff_finding(table))
+    for _, row in largest_rows(table, "difference", 10).iterrows():
+        print(
+            f"{row['unit']:>10}  {row['first']:+.4f} to {row['second']:+.4f}: {interval(row, 'difference', '+.4f')}"
+        )
+    if arguments.out:
+        if (path := arguments.out.expanduser()).exists():
+            raise LesionError(f"{path} exists, and is not replaced. Give another name.")
+        with writing(path):
+            path.write_bytes(as_csv(table))
+
+
+def app(arguments: Namespace) -> None:
+    options = {"port": arguments.port, "address": arguments.address}
+    flags = [f"--server.{name}={value}" for name, value in options.items() if value is not None]
+    if arguments.address not in (None, "127.0.0.1", "localhost"):  # it must also answer to that name
+        flags.append(
+            f"--server.allowedHosts={'*' if arguments.address in ('0.0.0.0', '::') else arguments.address}"
+        )
+    from streamlit.web import cli
+
+    cli.main(["run", str(PACKAGE / "app.py"), *flags], prog_name="streamlit")

@@ -1,0 +1,144 @@
+"""The commands `runs` and `sets`. Each imports what it needs when it is run, so that `--help` is quick."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lesion.core.errors import LesionError
+from lesion.core.model.spec import DEFAULT_MODEL, ModelSpec
+from lesion.core.model.units import parse_units
+
+if TYPE_CHECKING:
+    from lesion.core.runs.store import Store
+
+
+def _store() -> "Store":
+    from lesion.core.runs.store import Store
+
+    return Store()
+
+
+def list_runs(arguments: Namespace) -> None:
+    from lesion.core.runs import space
+    from lesion.core.runs.run import folder_of
+    from lesion.core.runs.store import is_example
+
+    store = _store()
+    for run in store.runs():
+        size = "example" if is_example(run) else space.readable(space.bytes_in([folder_of(run)]))
+        print(
+            f"{run.id}  {run.record['created'][:10]}  {run.title}  ({', '.join(run.record['stages'])})  {size}"
+        )
+    # Only runs go to stdout, a line each, for the scripts that read it.
+    for run_id, files in store.damaged().items():
+        print(
+            f"{run_id} is damaged in {', '.join(files)}. Run it again, import a good copy, or delete it.",
+            file=sys.stderr,
+        )
+    usage = space.usage(store)
+    offer = f" `lesion runs clean` frees {space.readable(usage.freeable)}." if usage.freeable else ""
+    sys.stdout.flush()
+    print(f"{usage} It is at {store.root}.{offer}", file=sys.stderr)
+
+
+def export(arguments: Namespace) -> None:
+    from lesion.core.export import archive, folder
+
+    run, path = _store().find(arguments.id), Path(arguments.path).expanduser()
+    if path.suffix.lower() == ".zip":
+        archive.save(run, path)
+    else:
+        folder.export_run(run, path, tell=lambda sentence: print(f"lesion: {sentence}", file=sys.stderr))
+
+
+def import_run(arguments: Namespace) -> None:
+    from lesion.core.export import archive
+
+    print(archive.unpack(Path(arguments.path), _store()).id)
+
+
+def clean(arguments: Namespace) -> None:
+    from lesion.core.runs import space
+
+    store = _store()
+    print(f"Freed {space.readable(space.free(store, arguments.older_than))}. {space.usage(store)}")
+
+
+def list_sets(arguments: Namespace) -> None:
+    from lesion.core.runs import sets
+
+    for named in sets.saved(_store()):
+        print(f"{named.name}  {named.model}  {named.units}")
+
+
+def delete_set(arguments: Namespace) -> None:
+    from lesion.core.runs import sets
+
+    sets.delete(_store(), arguments.name)
+
+
+def save_set(arguments: Namespace) -> None:
+    from lesion.core.runs import sets
+    from lesion.core.runs.run import shape_of
+    from lesion.core.tasks.ranking import top_units
+
+    store, units, model = _store(), parse_units(arguments.units), ModelSpec(arguments.model).name
+    counts = arguments.heads, arguments.neurons
+    if min(counts) < 0 or (any(counts) and not arguments.run):
+        raise LesionError(
+            "--heads and --neurons count a run's strongest units. Give a positive number, and --run."
+        )
+    if arguments.run:
+        run = store.find(arguments.run)
+        shape_of(run).require(units)
+        units |= {*top_units(run, "head", arguments.heads), *top_units(run, "neuron", arguments.neurons)}
+        model = run.record["model"]["name"]
+    sets.save(store, arguments.name, model, units)
+    print(f"Saved {len(units)} units of {model} as {arguments.name!r}.")
+
+
+def _action(
+    actions: Any, name: str, help: str, act: Callable[[Namespace], None], *operands: str
+) -> ArgumentParser:
+    parser: ArgumentParser = actions.add_parser(name, help=help, description=help)
+    parser.set_defaults(act=act)
+    for operand in operands:
+        parser.add_argument(operand)
+    return parser
+
+
+def add_commands(add: Callable[[str, str], ArgumentParser]) -> None:
+    """`add(name, help)` makes a command's parser. What a command does is left in its arguments as `act`."""
+    command = add("runs", "list and manage stored runs")
+    command.set_defaults(act=list_runs)
+    runs = command.add_subparsers(dest="action")
+    _action(runs, "list", "list them, with the store's size (the default)", list_runs)
+    _action(runs, "export", "write one to a folder, or to a .zip", export, "id", "path")
+    _action(runs, "import", "add a run.zip to the store, or mend a damaged run with it", import_run, "path")
+    _action(
+        runs,
+        "rename",
+        "give one a title",
+        lambda given: _store().rename(given.id, given.title),
+        "id",
+        "title",
+    )
+    _action(runs, "delete", "delete one", lambda given: _store().delete(given.id), "id")
+    help = "free space by deleting shards: no run is lost, but a stopped stage starts from its beginning"
+    _action(runs, "clean", help, clean).add_argument(
+        "--older-than", type=float, default=0, metavar="DAYS", help="keep the shards that are newer"
+    )
+
+    command = add("sets", "list and manage named sets of heads and neurons")
+    command.set_defaults(act=list_sets)
+    sets = command.add_subparsers(dest="action")
+    _action(sets, "list", "list them (the default)", list_sets)
+    _action(sets, "delete", "delete one", delete_set, "name")
+    save = _action(sets, "save", "save a run's strongest units, or those you list", save_set, "name")
+    save.add_argument("--run", metavar="ID")
+    save.add_argument("--heads", type=int, default=0, metavar="K", help="the run's top K heads")
+    save.add_argument("--neurons", type=int, default=0, metavar="K", help="the run's top K neurons")
+    save.add_argument("--units", default="", metavar="24.2,n30.17")
+    save.add_argument("--model", default=DEFAULT_MODEL, help="whose units they are, without --run")

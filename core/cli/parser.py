@@ -1,0 +1,229 @@
+"""The command line: its grammar, and how it ends. What each command does is in `commands`."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from lesion.core.cli import commands, library_commands
+from lesion.core.data.builtin import TASKS
+from lesion.core.errors import LesionError
+from lesion.core.model.spec import DEFAULT_MODEL, PRECISION_HELP, PRECISIONS
+from lesion.core.stages.options import Option
+from lesion.core.stages.settings import PRESETS, Settings
+from lesion.core.tasks.registry import STUDIES
+
+Parser = argparse.ArgumentParser
+#: A flag that is not given is left out of the arguments, so that the preset's value stands.
+_ABSENT = argparse.SUPPRESS
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _option(parser: Parser, option: Option) -> None:
+    """A setting's flag. Its text is read by `commands`, so that a bad value gets Lesion's own message."""
+    common: dict[str, Any] = {"dest": option.name, "default": _ABSENT}
+    help = option.help.replace("%", "%%")
+    if option.kind is bool:
+        for flag, value in option.switches().items():
+            said = help if value else f"Do not {help[0].lower()}{help[1:]}"
+            parser.add_argument(flag, action="store_const", const=option.text(value), help=said, **common)
+        return
+    if option.default not in (None, "") and "\n" not in option.text(option.default):
+        help += f" (default: {option.text(option.default)})"
+    metavar = "|".join(option.choices) or {int: "N", float: "X", tuple: "N,N", str: "TEXT"}[option.kind]
+    action = "append" if option.name == "receiver" else "store"
+    parser.add_argument(option.flag, action=action, metavar=metavar, help=help, **common)
+
+
+def _framing(parser: Parser) -> None:
+    for name in ("chat", "system", "bos"):
+        _option(parser, Settings.options()[name])
+
+
+def _prefill(parser: Parser) -> None:
+    help = (
+        "the start of the reply in a chat, after which the answer is scored; {slots} take each side's values"
+    )
+    parser.add_argument("--prefill", metavar="TEXT", default=_ABSENT, help=help)
+
+
+def _model(parser: Parser) -> None:
+    parser.add_argument(
+        "--model", default=DEFAULT_MODEL, help=f"a hub id or a folder (default: {DEFAULT_MODEL})"
+    )
+    parser.add_argument("--precision", choices=PRECISIONS, default="auto", help=PRECISION_HELP)
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps")
+    parser.add_argument("--revision", metavar="REV", help="a branch, tag or commit of the model")
+
+
+def _prompted(parser: Parser) -> Parser:
+    parser.add_argument("prompt", metavar="PROMPT")
+    _model(parser)
+    _framing(parser)
+    _prefill(parser)
+    parser.add_argument(
+        "--run",
+        metavar="RUN",
+        help="ablate as this run (an id or a run.zip) did: the units named here, or else those that it tested",
+    )
+    parser.set_defaults(model=None)
+    parser.add_argument("--zero-heads", default="", metavar="24.2,24.9")
+    parser.add_argument("--zero-neurons", default="", metavar="30.17,31.4")
+    return parser
+
+
+def _placement(parser: Parser) -> None:
+    parser.add_argument("--workers", type=int, metavar="N", help="compute on N Ray actors")
+    parser.add_argument("--ray", metavar="ADDRESS", help="use this Ray cluster")
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="export run.json, the tables, figures and a report"
+    )
+
+
+def _study(add: Any, study: str, help: str) -> Parser:
+    kind = STUDIES[study]
+    parser: Parser = add(kind.command, help)
+    _model(parser)
+    _placement(parser)
+    parser.add_argument("--preset", choices=PRESETS, default="quick")
+    names = [name for name, stage in kind.stages.items() if name != "samples" and not stage.given]
+    parser.add_argument("--stages", type=_names, metavar="A,B", help="any of " + ", ".join(names))
+    parser.add_argument("--set", metavar="NAME", help="test this saved set of units against its controls")
+    for option in kind.settings.options().values():
+        if option.name != "words":  # its flag takes a file too
+            _option(parser, option)
+    return parser
+
+
+def _reading(parser: Parser) -> None:
+    parser.add_argument(
+        "--column",
+        action="append",
+        metavar="answer=NAME",
+        help="which column of the file is which; may be repeated",
+    )
+    parser.add_argument(
+        "--encoding", metavar="NAME", default=_ABSENT, help="the file's, in the place of a guess"
+    )
+
+
+def _studies(add: Any) -> None:
+    patch = _study(add, "pairs", "path-patch your own pairs, or a built-in task")
+    patch.add_argument(
+        "pairs", nargs="?", type=Path, metavar="PAIRS", help="a pairs file, or a .toml template"
+    )
+    patch.add_argument(
+        "--task", choices=TASKS, default=_ABSENT, help="a built-in task, in the place of a file"
+    )
+    patch.add_argument(
+        "--samples",
+        type=int,
+        metavar="N",
+        default=_ABSENT,
+        help="pairs to draw from a template (default: 64)",
+    )
+    _reading(patch)
+    _prefill(patch)
+    for flag, help in (
+        ("--lists-as-text", "keep an answer such as ['a', 'b'] as that text, and not as a set"),
+        ("--pair-rows", "give a row with no counterfactual the prompt of one with another answer"),
+    ):
+        patch.add_argument(flag, action="store_true", default=_ABSENT, help=help)
+
+    for study in (patch, _study(add, "arithmetic", "run the arithmetic study")):
+        study.add_argument(
+            "--graph",
+            type=Path,
+            metavar="graph.json",
+            default=_ABSENT,
+            help="measure this circuit, in MIB's format",
+        )
+
+    typos = _study(add, "typos", "run the typo study")
+    typos.add_argument(
+        "--words",
+        dest="source",
+        metavar="FILE|wordnet|starter",
+        help="words, or your own prompts and answers (default: starter)",
+    )
+    typos.add_argument("--task", choices=TASKS, default=_ABSENT, help="put typos into a built-in task")
+    _reading(typos)
+
+
+def parser() -> Parser:
+    top = Parser(prog="lesion", description="Find the heads and neurons that do a job, and switch them off.")
+    subparsers = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(name: str, help: str) -> Parser:
+        # No abbreviations: a later flag would make one ambiguous, and break the script that used it.
+        made = subparsers.add_parser(name, help=help, description=help, allow_abbrev=False)
+        made.set_defaults(act=getattr(commands, name, None))
+        return made
+
+    app = add("app", "start the app")
+    app.add_argument("--port", type=int)
+    app.add_argument("--address", help="where to listen (default: this machine only)")
+    _studies(add)
+
+    ask = _prompted(add("ask", "show the likeliest next tokens"))
+    ask.add_argument("--top", type=int, default=10, metavar="K")
+    ask.add_argument("--json", action="store_true", help="print a list of {id, token, probability}")
+    generate = _prompted(add("generate", "show the greedy reply, with and without some units"))
+    generate.add_argument(
+        "--tokens", type=int, default=64, metavar="N", help="at most (default: %(default)s)"
+    )
+    generate.add_argument(
+        "--scale", type=float, default=0.0, metavar="X", help="multiply the units by this, not by 0"
+    )
+    generate.add_argument(
+        "--json", action="store_true", help="print a list of {condition, text, tokens, finished}"
+    )
+
+    check = add("check", "run the self-check on a model")
+    _model(check)
+    check.add_argument(
+        "--stages", action="store_true", help="also compare every stage on the device with the CPU"
+    )
+
+    diff = add("diff", "show the paired difference of two runs on the same samples")
+    diff.add_argument(
+        "runs", nargs=2, metavar="RUN", help="an id or a run.zip; the difference is the second less the first"
+    )
+    diff.add_argument(
+        "--out", type=Path, metavar="FILE.csv", help="write a row for every unit to this new file"
+    )
+
+    rerun = add("rerun", "make an exported run again")
+    rerun.add_argument("record", type=Path, metavar="run.json")
+    rerun.add_argument("--device", default="auto")
+    _placement(rerun)
+    library_commands.add_commands(add)
+    return top
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # not every console has Δ
+    arguments = parser().parse_args(argv)
+    try:
+        arguments.act(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's own last flush fails too
+    except LesionError as error:
+        print(f"lesion: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print(
+            "\nlesion: stopped. Finished work is kept, and the same command goes on from there.",
+            file=sys.stderr,
+        )
+        return 130
+    return 0

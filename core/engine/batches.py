@@ -1,0 +1,176 @@
+"""Cutting work into batches that fit the model's budget, and recording what passes compute."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from lesion.core.engine import hardware
+from lesion.core.engine.attention import Place
+from lesion.core.engine.gradients import BACKWARD
+from lesion.core.engine.model import Model, remember
+from lesion.core.engine.packing import Row, pack
+from lesion.core.errors import LesionError
+from lesion.core.model.answers import shared_length
+from lesion.core.model.tokens import Ids
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+#: The normalised final state, as a place in a trace.
+FINAL: Place = ("final", 0)
+#: A shorter prefix is not worth a pass of its own.
+_LONG = 48
+
+
+def in_batches(
+    model: Model,
+    items: Sequence[Item],
+    costs: Sequence[float],
+    work: Callable[[Sequence[Item]], Result],
+    grad: bool = False,
+) -> Iterator[Result]:
+    """Apply `work` to runs of items whose costs, in tokens, fit the budget, one turn of the lock each.
+
+    `grad` says that `work` keeps a pass for its gradient, so that fewer tokens fit. When memory runs out the
+    batch halves and the same items are tried again, so `work` must not keep anything of a batch that it did
+    not finish.
+    """
+    budget = min(model.budget, BACKWARD * model.gradient_budget) if grad else model.budget
+    start, squeeze = 0, model.squeezes[grad]
+    while start < len(items):
+        end, spent = start + 1, costs[start]
+        while end < len(items) and spent + costs[end] <= min(budget, squeeze.tokens):
+            end, spent = end + 1, spent + costs[end]
+        try:
+            with model.locked():
+                result = work(items[start:end])
+        except (MemoryError, RuntimeError) as error:
+            if not hardware.out_of_memory(error):
+                raise
+            if end == start + 1:
+                raise LesionError(hardware.no_room(model.info.identity.precision)) from None
+            squeeze.ran_out(spent)
+        else:
+            squeeze.fitted()
+            yield result
+            start = end
+
+
+def tree_costs(rows: Sequence[Ids], past: int = 0) -> list[float]:
+    """The tokens that each row adds to its predecessor; at least a little, for its share of attention."""
+    previous = [rows[0][:past] if rows else (), *rows]
+    return [max(len(row) - shared_length(row, previous[n]), len(row) / 16) for n, row in enumerate(rows)]
+
+
+def everywhere(model: Model, *sites: str) -> list[Place]:
+    return [(site, layer) for site in sites for layer in range(model.shape.layers)]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What plain passes computed for each row from its start on (its tail), one tail after another.
+
+    `cache` has keys and values for every node, and `paths` each row's nodes in it.
+    """
+
+    values: dict[Place, Tensor]
+    cache: dict[Place, Tensor]
+    paths: list[Ids]
+    starts: Sequence[int]
+    offsets: list[int]
+
+    def __getitem__(self, place: Place) -> Tensor:
+        return self.values[place]
+
+    @property
+    def cached(self) -> int:
+        return len(next(iter(self.cache.values()))) if self.cache else 0
+
+    def slot(self, row: int, position: int) -> int:
+        """Where a position of a row's tail is in `values`."""
+        return self.offsets[row] + position - self.starts[row]
+
+    def take(self, slots: slice) -> dict[Place, Tensor]:
+        return {place: values[slots] for place, values in self.values.items()}
+
+
+def _prefix(model: Model, rows: Sequence[Ids], starts: Sequence[int]) -> tuple[int, dict[Place, Tensor]]:
+    """How many tokens all rows begin with that need not run, and their keys and values.
+
+    The model keeps the last long prefix, so that few-shot examples run once for a whole study.
+    """
+    common = rows[0][: min(*starts, shared_length(min(rows), max(rows)))]
+    with model.locked():
+        ids, cache = model.prefix
+        known = shared_length(ids, common)
+        cache = {place: values[:known] for place, values in cache.items()} if known else {}
+        if len(common) - known < _LONG:
+            return (known, cache) if known >= _LONG else (0, {})
+
+        def extend(tokens: Sequence[int]) -> dict[Place, Tensor]:
+            new: dict[Place, Tensor] = {}
+            done = len(cache["k", 0]) if cache else 0
+            taps = {place: partial(remember, new, place) for place in everywhere(model, "k", "v")}
+            model.run(pack([Row(tuple(tokens), tuple(range(done)))], done), taps, cache=cache)
+            return {place: torch.cat([cache[place], new[place]]) if cache else new[place] for place in new}
+
+        for extended in in_batches(model, common[known:], [1] * (len(common) - known), extend):
+            cache = extended
+        model.prefix = common, cache
+    return len(common), cache
+
+
+def record(
+    model: Model, rows: Sequence[Ids], starts: Sequence[int], places: Iterable[Place], cache: bool = False
+) -> Trace:
+    """Run rows, sorted so that they share all they can, and keep their tails' values at `places`."""
+    places = [place for place in places if place != FINAL]
+    cached = everywhere(model, "k", "v") if cache else []
+    skipped, prefix = _prefix(model, rows, starts)
+    past = tuple(range(skipped))
+
+    def work(batch: Sequence[int]) -> tuple[list[list[int]], int, dict[Place, Tensor]]:
+        tree = pack([Row(rows[n][skipped:], past) for n in batch], skipped)
+        tails = tree.nodes([starts[n] - skipped for n in batch])
+        kept: dict[Place, Tensor] = {}
+
+        def keep(place: Place) -> Callable[[Tensor], None]:
+            return lambda x: kept.__setitem__(place, x.clone() if place in cached else x[tails.to(x.device)])
+
+        keep(FINAL)(model.run(tree, {place: keep(place) for place in places + cached}, cache=prefix))
+        return tree.paths, len(tree.tokens), kept
+
+    order = sorted(range(len(rows)), key=rows.__getitem__)
+    paths: list[Ids] = []
+    parts, nodes, costs = [], skipped, tree_costs([rows[n] for n in order], past=skipped)
+    for batch_paths, size, kept in in_batches(model, order, costs, work):
+        paths += [past + tuple(nodes + node for node in path) for path in batch_paths]
+        parts.append(kept)
+        nodes += size
+
+    lengths = [len(row) - start for row, start in zip(rows, starts, strict=True)]
+    rank = sorted(range(len(rows)), key=order.__getitem__)
+    sorted_offsets = [0, *accumulate(lengths[n] for n in order)]
+    unsort = torch.tensor([slot for r in rank for slot in range(sorted_offsets[r], sorted_offsets[r + 1])])
+
+    def joined(place: Place) -> Tensor:
+        whole = torch.cat(
+            [
+                *([prefix[place]] if place in prefix and place in cached else []),
+                *(part.pop(place) for part in parts),
+            ]
+        )
+        return whole if place in cached else whole[unsort.to(whole.device)]
+
+    return Trace(
+        {place: joined(place) for place in [*places, FINAL]},
+        {place: joined(place) for place in cached},
+        [paths[r] for r in rank],
+        starts,
+        [0, *accumulate(lengths)],
+    )

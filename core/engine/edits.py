@@ -1,0 +1,84 @@
+"""The one way to edit a pass: which values, at which tokens, and what they become."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from lesion.core.engine.attention import Place, Tap
+from lesion.core.model.units import Shape, Unit
+
+EVERY = slice(None)
+#: Some nodes or columns: a range of them, or their numbers.
+Index = slice | Tensor
+#: For each kind of unit, its site's mean values: layers × rows × columns. `Query.means_taken` picks a token's row.
+Means = Mapping[str, np.ndarray]
+
+
+class Edit(NamedTuple):
+    """At one place, the values x at these nodes and columns become `keep` × x + `new`.
+
+    So zeroing is the default, scaling sets `keep`, a mean or a patch sets `new`, and a gate sets both.
+    Either may be a tensor that broadcasts to nodes × columns, and gradients flow to it.
+    """
+
+    place: Place
+    nodes: Index = EVERY
+    columns: Index = EVERY
+    keep: float | Tensor = 0.0
+    new: float | Tensor = 0.0
+
+
+def edited(edits: Sequence[Edit], values: Float[Tensor, "nodes ..."]) -> Float[Tensor, "nodes ..."]:
+    """A copy of one place's values with the edits made. Where two overlap, the later stands."""
+    before = values.flatten(1)
+    after = before.clone()
+    for _, nodes, columns, keep, new in edits:
+        if isinstance(nodes, Tensor) and isinstance(columns, Tensor):
+            nodes = nodes[:, None]
+        if isinstance(new, Tensor):
+            new = new.to(before)
+        if isinstance(keep, Tensor):
+            new = new + keep.to(before) * before[nodes, columns]
+        elif keep:
+            new = new + keep * before[nodes, columns]
+        after[nodes, columns] = new
+    return after.reshape(values.shape)
+
+
+def taps(edits: Iterable[Edit]) -> dict[Place, Tap]:
+    """What `Model.run` and `Model.hooked` take to make these edits."""
+    by_place = defaultdict(list)
+    for edit in edits:
+        by_place[edit.place].append(edit)
+    return {place: partial(edited, some) for place, some in by_place.items()}
+
+
+def of_units(
+    shape: Shape,
+    units: Iterable[Unit],
+    nodes: Index = EVERY,
+    keep: float = 0.0,
+    source: Callable[[Place, Tensor], Tensor] | None = None,
+) -> list[Edit]:
+    """The edits that change some units. `source` gives a place's new values in some of its columns."""
+    edits = []
+    for place, numbers in shape.by_place(units).items():
+        columns = torch.tensor(numbers)
+        edits.append(Edit(place, nodes, columns, keep, source(place, columns) if source else 0.0))
+    return edits
+
+
+def of_means(shape: Shape, units: Iterable[Unit], nodes: Index, means: Means, rows: Tensor) -> list[Edit]:
+    """The edits that give some units their means. `rows` says which mean each node takes."""
+    return of_units(
+        shape,
+        units,
+        nodes,
+        source=lambda place, columns: torch.tensor(means[place[0]][place[1]][:, columns.numpy()])[rows],
+    )

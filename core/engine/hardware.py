@@ -1,0 +1,153 @@
+"""Which device to use, what fits on it, and how large a batch may be."""
+
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+
+from lesion.core.errors import LesionError
+from lesion.core.model import memory
+from lesion.core.model.info import ModelInfo
+from lesion.core.model.spec import GB, PRECISIONS, memory_needed
+
+#: Operations in one batch on a CPU: under two seconds of two cores, so that a toggle never waits longer.
+_CPU_BATCH = 2.2e11
+_GPU_BATCH = 4e13
+#: With fewer rows than these a matmul waits on memory, so smaller turns would only make the job longer.
+_CPU_ROWS = 96
+_GPU_ROWS = 1024
+
+
+def choose_device(wanted: str) -> str:
+    """`cuda` stands for all visible GPUs, `cuda:1` for one of them."""
+    counted, mps = torch.cuda.device_count(), torch.backends.mps.is_available()
+    gpus = counted if counted and torch.cuda.is_available() else 0  # an old driver's are counted too
+    present = ["cpu", *(f"cuda:{n}" for n in range(gpus))]
+    if mps:
+        present.append("mps")
+    if gpus:
+        present.append("cuda")
+    if wanted == "auto":
+        return "cuda" if gpus else "mps" if mps else "cpu"
+    if wanted.startswith("cuda") and not gpus and (counted or memory.installed_gpus()):
+        raise LesionError(
+            f"PyTorch {torch.__version__} cannot use this machine's GPU. Install a CUDA build of it that "
+            "suits the NVIDIA driver, or choose the device cpu."
+        )
+    if wanted not in present:
+        raise LesionError(f"This machine has no device {wanted!r}. Choose auto, {', '.join(present)}.")
+    return wanted
+
+
+def capacity(device: str) -> int:
+    """A device's whole memory. Free memory would let `auto` change precision from one run to the next."""
+    if device.startswith("cuda"):
+        gpus = range(torch.cuda.device_count()) if device == "cuda" else [int(device[5:])]
+        return sum(torch.cuda.get_device_properties(n).total_memory for n in gpus)
+    return int(torch.mps.recommended_max_memory()) if device == "mps" else memory.ram()
+
+
+def choose_precision(
+    name: str, wanted: str, parameters: float, unquantised: float, room: float | None
+) -> str:
+    """Resolve `auto`, and refuse what does not fit in `room` bytes. `None` is room enough."""
+    needs = {p: memory_needed(parameters, unquantised, p) for p in PRECISIONS if p != "auto"}
+    fitting = [precision for precision, need in needs.items() if room is None or need <= room]
+    precision = wanted if wanted != "auto" else "float32" if "float32" in fitting else "bfloat16"
+    if room is not None and precision not in fitting:
+        remedy = (
+            f"It would fit in {fitting[0]} ({needs[fitting[0]] / GB:.1f} GB): choose that precision."
+            if fitting
+            else f"Even 4bit needs {needs['4bit'] / GB:.1f} GB: choose a smaller model or a larger machine."
+        )
+        raise LesionError(
+            f"{name} needs about {needs[precision] / GB:.1f} GB in {precision}, and this device has "
+            f"{room / GB:.1f} GB. {remedy}"
+        )
+    return precision
+
+
+def faster_in_bfloat16(device: str) -> bool:
+    """Whether the device has instructions for it."""
+    if device.startswith("cuda"):
+        return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    return device == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def smaller(precision: str) -> str:
+    """What would take less memory than a model in this precision, to follow "Choose"."""
+    lower = {"float32": "bfloat16, 8bit", "8bit": "4bit", "4bit": ""}.get(precision, "8bit, 4bit")
+    return f"{lower} or a smaller model" if lower else "a smaller model"
+
+
+def no_room(precision: str) -> str:
+    return (
+        f"Memory ran out on the smallest possible batch, in {precision}. Choose {smaller(precision)}, "
+        "shorten the prompts or close other programs, and run again: finished work is kept."
+    )
+
+
+def out_of_memory(error: BaseException) -> bool:
+    typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return typed or bool(re.search("out of memory|can't allocate memory|not enough memory", str(error)))
+
+
+def _free(device: torch.device) -> int:
+    if device.type != "cuda":
+        return int(psutil.virtual_memory().available)
+    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + idle
+
+
+def batch_tokens(info: ModelInfo, devices: Collection[torch.device], grad: bool = False) -> int:
+    """Tokens a batch: as many as a third of the free memory holds, and no more than a short turn.
+
+    `devices` are those that hold the model. No other GPU is asked: that would start a context on it.
+    """
+    shape, gpus = info.shape, [device for device in devices if device.type == "cuda"]
+    neurons = shape.neurons or 8 * shape.hidden  # about what a token's experts have together
+    a_layer = 8 * shape.hidden + 3 * neurons
+    # A backward pass keeps all of every layer. Without one, a layer leaves its input, keys and values.
+    kept = a_layer if grad else 3 * shape.hidden
+    values = a_layer + kept * shape.layers / max(1, len(gpus)) + 2 * info.config.vocab_size
+    widened = 0 if info.identity.precision == "float32" else 2 * shape.hidden * neurons
+    free = min(map(_free, gpus or devices)) - 4 * widened
+    operations, fewest = (_GPU_BATCH, _GPU_ROWS) if gpus else (_CPU_BATCH, _CPU_ROWS)
+    brief = min(max(int(operations / (2 * info.identity.parameters)), fewest), 8192)
+    return max(1, min(brief, int(free / 3 / (4 * values))))
+
+
+@dataclass
+class BatchLimit:
+    """A limit on batches since memory ran out. It doubles again after enough batches have fitted."""
+
+    tokens: float = float("inf")
+    _fitted: int = 0
+    _patience: int = 2
+
+    def ran_out(self, spent: float) -> None:
+        # Each failure makes the next attempt rarer, so that a lasting shortage wastes little.
+        self.tokens, self._fitted, self._patience = max(1.0, spent / 2), 0, min(2 * self._patience, 64)
+
+    def fitted(self) -> None:
+        self._fitted += 1
+        if self._fitted >= self._patience:
+            self.tokens, self._fitted = 2 * self.tokens, 0
+
+
+@contextmanager
+def true_float32(device: torch.device) -> Iterator[None]:
+    """Suspend the caller's TF32 and autocast, which would round float32 products to three digits or fewer."""
+    backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    matmul = backend.matmul
+    before = matmul.fp32_precision
+    matmul.fp32_precision = "ieee"
+    try:
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        matmul.fp32_precision = before

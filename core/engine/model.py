@@ -1,0 +1,237 @@
+"""A loaded model, and one hooked pass through it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from lesion.core.engine import adapters, attention, hardware, kernels
+from lesion.core.engine.attention import Place, Tap
+from lesion.core.engine.lock import TurnLock
+from lesion.core.engine.packing import Pack
+from lesion.core.engine.upcast import Widened
+from lesion.core.errors import LesionError
+from lesion.core.model.info import ModelInfo
+
+#: The model whose arithmetic this thread has set up.
+_COMPUTING: ContextVar["Model | None"] = ContextVar("computing", default=None)
+_LOCKS: WeakKeyDictionary[nn.Module, TurnLock] = WeakKeyDictionary()
+
+
+def lock_of(net: Any) -> TurnLock:
+    """One lock for a model's modules, however many handles there are to them."""
+    return _LOCKS.setdefault(net.base_model, TurnLock())
+
+
+class StubModule(nn.Module):
+    """Takes a module's place for one pass, and returns what `result` gives."""
+
+    def __init__(self, result: Callable[[], Any]) -> None:
+        super().__init__()
+        self.result = result
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.result()
+
+
+@contextmanager
+def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def remember(values: dict[Place, Tensor], place: Place, value: Tensor) -> Tensor:
+    """A tap that keeps what it sees. Handing it back puts the kept tensor on the gradient's path."""
+    values[place] = value
+    return value
+
+
+class _Finished(Exception):
+    """Ends a pass whose later layers are not needed."""
+
+
+def _stop(_: Tensor) -> None:
+    raise _Finished
+
+
+def _tapped(tap: Tap, value: Tensor) -> Tensor:
+    changed = tap(value[0])
+    return value if changed is None else changed[None]
+
+
+class Model:
+    """The user's own transformers model. It carries our hooks only inside a pass, under `lock`."""
+
+    def __init__(self, info: ModelInfo, net: Any) -> None:
+        self.info, self.shape, self.tokens = info, info.shape, info.tokens
+        self.net = net
+        #: What the self-check compares with: the model as the user gave it, which may be a wrapper of `net`.
+        self.outermost = net
+        #: If an adapter was merged into `net`, the logits of the self-check's first prompt before that.
+        self.unmerged_logits: Tensor | None = None
+        self.layers = net.base_model.get_submodule(info.family.layers)
+        self.device = net.get_input_embeddings().weight.device
+        self.lock = lock_of(net)
+        devices = {parameter.device for parameter in net.parameters()}
+        #: How many tokens one batch may hold, and how many with gradients.
+        self.budget = hardware.batch_tokens(info, devices)
+        self.gradient_budget = hardware.batch_tokens(info, devices, grad=True)
+        #: The last long prefix that ran, with its keys and values.
+        self.prefix: tuple[tuple[int, ...], dict[Place, Tensor]] = (), {}
+        #: Lower limits while memory is short, by whether gradients are kept.
+        self.squeezes = {False: hardware.BatchLimit(), True: hardware.BatchLimit()}
+
+    def require_ready(self) -> None:
+        """Called before any work. Only a model that the user holds can have been made unfit for it."""
+
+    def projection(self, layer: int) -> nn.Module:
+        family = self.info.family
+        return self.layers[layer].get_submodule(f"{family.attention}.{family.projection}")
+
+    def _hook(self, place: Place, tap: Tap) -> Any:
+        site, layer = place
+        if site in ("resid", "head"):
+            module = self.layers[layer] if site == "resid" else self.projection(layer)
+            return module.register_forward_pre_hook(lambda _, args: (_tapped(tap, args[0]), *args[1:]))
+        mlp = self.layers[layer].mlp
+        if site == "neuron" and self.info.family.experts:
+            # A tap sees no columns here, so that a method on heads and neurons still measures the heads.
+            return mlp.register_forward_hook(
+                lambda _, args, output: output + _tapped(tap, output[..., :0]).sum()
+            )
+        module = mlp if site == "mlp" else mlp.get_submodule(self.info.family.activation)
+        return module.register_forward_hook(lambda _, args, output: _tapped(tap, output))
+
+    @contextmanager
+    def _arithmetic(self) -> Iterator[None]:
+        """Within this the model's modules take and give float32, however their weights are stored."""
+        if _COMPUTING.get() is self:
+            yield
+            return
+        self.require_ready()
+        with ExitStack() as stack:
+            stack.callback(_COMPUTING.reset, _COMPUTING.set(self))
+            stack.enter_context(hardware.true_float32(self.device))
+            stack.enter_context(kernels.fastest(self.device, self.shape.hidden))
+            if self.info.identity.precision != "float32":
+                stack.enter_context(Widened())
+            yield
+
+    @contextmanager
+    def locked(self, urgent: bool = False) -> Iterator[None]:
+        """Hold the lock, with gradients off: a model that the user loaded may still ask for them."""
+        with self.lock.locked(urgent), torch.no_grad(), self._arithmetic():
+            yield
+
+    @contextmanager
+    def hooked(self, taps: Mapping[Place, Tap], grad: bool = False) -> Iterator[ExitStack]:
+        """Hold the lock with these taps attached. Whatever enters the stack is undone with them."""
+        if grad and self.net.get_input_embeddings().weight.is_inference():
+            raise LesionError(
+                "This needs gradients, and the model was made inside torch.inference_mode(), so it has none. "
+                "Load it outside that mode."
+            )
+        with self.lock.locked(), torch.set_grad_enabled(grad), self._arithmetic(), ExitStack() as stack:
+            if self.info.family.experts and self.info.identity.precision != "float32":
+                # The fused kernels for experts would round the activations to their weights' type.
+                stack.enter_context(swapped(self.net.config, "_experts_implementation", "eager"))
+            for place, tap in taps.items():
+                if place[0] in ("resid", "head", "neuron", "mlp"):
+                    stack.enter_context(self._hook(place, tap))
+            yield stack
+
+    def run(
+        self,
+        pack: Pack,
+        taps: Mapping[Place, Tap] | None = None,
+        *,
+        cache: Mapping[Place, Tensor] | None = None,
+        resume: tuple[int, Tensor] | None = None,
+        through: int | None = None,
+        embeddings: Tensor | None = None,
+        grad: bool = False,
+    ) -> Tensor:
+        """One pass over a pack. Returns the normalised final state, N × hidden.
+
+        `cache` holds the keys and values of the rows' pasts. `resume` skips to a layer, whose input it
+        gives. `through` stops once that layer's heads are computed, and the result is then empty.
+        """
+        taps = dict(taps or {})
+        self.info.require_length(int(pack.positions.max()) + 1)
+        tree = attention.Tree(pack, taps, cache or {})
+        with self.hooked(taps, grad) as stack:
+            stack.enter_context(swapped(self.net.config, "_attn_implementation", attention.NAME))
+            stack.callback(attention.CURRENT.reset, attention.CURRENT.set(tree))
+            if resume is not None:
+                first, state = resume
+                skip = StubModule(lambda: state[None])
+                stack.enter_context(self._hook(("resid", first), lambda _: state))
+                for layer in range(first):
+                    stack.enter_context(swapped(self.layers, str(layer), skip))
+            if through is not None:
+                stack.enter_context(self._hook(("head", through), _stop))
+            if embeddings is None:
+                embeddings = self.embed(pack)
+            try:
+                output = self.net.base_model(
+                    inputs_embeds=embeddings[None],
+                    position_ids=pack.positions[None].to(self.device),
+                    use_cache=False,
+                )
+            except _Finished:
+                return torch.empty(0)
+            return self.finite(output.last_hidden_state[0])
+
+    def embed(self, pack: Pack) -> Tensor:
+        table = self.net.get_input_embeddings()
+        if (token := int(pack.tokens.max())) >= len(table.weight):
+            raise LesionError(
+                f"The model has no embedding for the token {self.tokens.text(token)!r}. Leave that text out, or "
+                "give the model the tokenizer that it was trained with."
+            )
+        with self._arithmetic():
+            return table(pack.tokens.to(self.device))
+
+    def normalise(self, resid: Tensor) -> Tensor:
+        with self._arithmetic():
+            return self.finite(self.net.base_model.get_submodule(self.info.family.final_norm)(resid))
+
+    def logits(self, final: Tensor) -> Tensor:
+        """The whole vocabulary's logits, in float32."""
+        with self._arithmetic():
+            logits = self.net.get_output_embeddings()(final)
+        return self.finite(self._adjusted(logits.float()))
+
+    def unembedding(self, tokens: Tensor) -> Tensor:
+        """These tokens' rows of the unembedding, which is never quantised."""
+        return adapters.rows_of(self.net.get_output_embeddings(), tokens)
+
+    def logit(self, final: Tensor, tokens: Sequence[int]) -> Tensor:
+        """One token's logit for each of the n states in `final` (… × n × hidden), from its row alone."""
+        index = torch.tensor(tokens)
+        rows, bias = self.unembedding(index), self.net.get_output_embeddings().bias
+        logit = (final.to(rows.device).float() * rows).sum(-1)
+        return self._adjusted(logit if bias is None else logit + bias[index.to(bias.device)])
+
+    def _adjusted(self, logits: Tensor) -> Tensor:
+        """What families do to logits outside the unembedding: Cohere's and Granite's scales, and Gemma's cap."""
+        config = self.net.config
+        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        if scale != 1:
+            logits = logits * scale
+        cap = getattr(config, "final_logit_softcapping", None)
+        return cap * torch.tanh(logits / cap) if cap else logits
+
+    def finite(self, values: Tensor) -> Tensor:
+        if not bool(values.isfinite().all()):
+            remedy = "Lower any scaling that you applied, or check the model's weights."
+            raise LesionError(f"The model's activations overflowed. {remedy}")
+        return values

@@ -1,0 +1,101 @@
+"""Running the layers again with every head frozen. No token then needs any other, nor attention."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from lesion.core.engine import hardware
+from lesion.core.engine.attention import Place
+from lesion.core.engine.edits import Edit, edited, taps
+from lesion.core.engine.gradients import Tape
+from lesion.core.engine.model import Model, StubModule, swapped
+from lesion.core.engine.upcast import Differences
+from lesion.core.model.units import Kind, Unit
+
+#: Recorded values of n tokens at each place.
+Values = Mapping[Place, Tensor]
+
+
+def _frozen_layer(model: Model, layer: int, resid: Tensor, attention_output: Tensor) -> Tensor:
+    """The layer's own forward, so that each family keeps its norms and its order of additions."""
+    frozen = StubModule(lambda: (attention_output[None], None))
+    with swapped(model.layers[layer], model.info.family.attention, frozen):
+        return model.layers[layer](resid[None])[0]
+
+
+class Replay:
+    """Replays n tokens from their recorded `resid` and `head` values, up to the input of layer `end`."""
+
+    def __init__(self, model: Model, reference: Values, end: int | None = None) -> None:
+        self.model, self.reference = model, reference
+        self.end = model.shape.layers if end is None else end
+        with model.hooked({}):
+            self._outputs = [model.projection(n)(reference["head", n]) for n in range(self.end)]
+
+    @cached_property
+    def _products(self) -> AbstractContextManager[Any]:
+        """How layers multiply: in bfloat16, only their difference from the reference, which this first runs.
+
+        A device without bfloat16 instructions is several times slower at that than at widening the weights.
+        """
+        info = self.model.info
+        if info.identity.precision != "bfloat16" or not hardware.faster_in_bfloat16(info.device):
+            return nullcontext()
+        with self.model.hooked({}), Differences() as differences:
+            for layer, output in enumerate(self._outputs):
+                self.model.projection(layer)(self.reference["head", layer])
+                _frozen_layer(self.model, layer, self.reference["resid", layer], output)
+        return differences
+
+    def patched(self, senders: Sequence[Unit | None], donor: Values) -> Float[Tensor, "senders n hidden"]:
+        """The residual stream at the end, senders × n × hidden, when each sender takes the donor's value.
+
+        Senders come in order of layer, and each joins the batch at its own. `None` patches nothing, and
+        counts as layer 0.
+        """
+        model, layers = self.model, [sender.layer if sender else 0 for sender in senders]
+        state = self.reference["resid", layers[0]][None][:0]
+        products = self._products
+        for layer in range(layers[0], self.end):
+            joining = [sender for sender, own in zip(senders, layers, strict=True) if own == layer]
+            resid = self.reference["resid", layer]
+            earlier, state = len(state), state.to(resid.device)
+            if joining:
+                state = torch.cat([state, resid.expand(len(joining), -1, -1)])
+
+            count = len(resid)
+            in_mlp: list[Edit] = []
+            in_z: list[Edit] = []
+            for row, sender in enumerate(joining):
+                if sender:
+                    first = row if sender.kind == "head" else earlier + row
+                    columns = model.shape.columns(sender)
+                    part, place = slice(columns.start, columns.stop), (sender.kind, layer)
+                    edit = Edit(
+                        place, slice(first * count, (first + 1) * count), part, new=donor[place][:, part]
+                    )
+                    (in_z if sender.kind == "head" else in_mlp).append(edit)
+            with model.hooked(taps(in_mlp)), products:
+                outputs = self._outputs[layer].repeat(len(state), 1)
+                if in_z:
+                    z = edited(in_z, self.reference["head", layer].repeat(len(joining), 1))
+                    outputs[earlier * count :] = model.projection(layer)(z)
+                state = _frozen_layer(model, layer, state.flatten(0, 1), outputs).view_as(state)
+        return state
+
+    def watched(self, tape: Tape, kind: Kind) -> Float[Tensor, "n hidden"]:
+        """The unpatched residual stream at the end, with the values of one kind of unit on the tape."""
+        model, state = self.model, self.reference["resid", 0]
+        places = [(kind, layer) for layer in range(self.end) if kind != "head"]
+        with model.hooked(tape.taps(places), grad=True):
+            for layer in range(self.end):
+                output = self._outputs[layer]
+                if kind == "head":
+                    output = model.projection(layer)(tape.watch((kind, layer), self.reference[kind, layer]))
+                state = _frozen_layer(model, layer, state, output)
+        return state

@@ -1,0 +1,219 @@
+"""From a model's name to what is known of it, and from that to a checked model."""
+
+import gc
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import transformers
+from transformers import AutoTokenizer, BitsAndBytesConfig
+
+from lesion.core.engine import adapters, hardware, upcast
+from lesion.core.engine.model import Model
+from lesion.core.errors import LesionError
+from lesion.core.loading import architectures, qwen_chatglm
+from lesion.core.loading.self_check import given_logits, require_sound
+from lesion.core.model import hub, sizes
+from lesion.core.model.chat import ChatTemplate
+from lesion.core.model.families import FAMILIES
+from lesion.core.model.info import ModelInfo
+from lesion.core.model.spec import GB, Identity, ModelSpec
+from lesion.core.model.tokens import Tokens
+
+_QUANTISATION: dict[str, dict[str, Any]] = {
+    "8bit": {"load_in_8bit": True},
+    "4bit": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
+}
+#: The parameters of each net that was loaded and is still in memory.
+_LOADED: WeakKeyDictionary[Any, float] = WeakKeyDictionary()
+_WORTH_COLLECTING = 1e7
+
+
+def _endings(*sources: Any) -> set[int]:
+    """The EOS ids of a tokenizer and of configurations, each of which may have none, one or a list."""
+    found = [getattr(source, "eos_token_id", None) for source in sources]
+    return {
+        token for ids in found for token in (ids if isinstance(ids, list) else [ids]) if token is not None
+    }
+
+
+def tokens_of(name: str, tokenizer: Any, *configs: Any) -> Tokens:
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    # Given no files, transformers builds a tokenizer of special tokens alone.
+    if backend is None or backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):
+        raise LesionError(f"{name} has no tokenizer that Lesion can read. Put its tokenizer.json beside it.")
+    template = ChatTemplate(tokenizer) if tokenizer.chat_template else None
+    return Tokens(backend, template, _endings(tokenizer, *configs), bos=tokenizer.bos_token_id)
+
+
+def _read_tokens(sources: list[hub.Source], config: Any) -> Tokens:
+    """An adapter's own tokenizer if it has one, and else the model's."""
+    configs = config, SimpleNamespace(eos_token_id=sources[-1].generation_endings())
+    if old := qwen_chatglm.FORMATS.get(sources[-1].config["model_type"]):
+        return Tokens(old.tokenizer(sources[-1].fetch(old.tokenizer_file)), endings=_endings(*configs))
+    for source in sources:
+        source.fetch_tokenizer()
+        if source.has_tokenizer:
+            break
+    tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+    return tokens_of(source.name, tokenizer, *configs)
+
+
+def _require_sound_architecture(info: ModelInfo) -> None:
+    """Run the self-check on a tiny copy, so that an unlisted type is refused before its weights are fetched."""
+    if net := architectures.tiny_copy(info.config, info.architecture, info.shape):
+        identity = replace(info.identity, precision="float32")
+        shape = architectures.shape_of(net, info.family)
+        require_sound(Model(replace(info, identity=identity, shape=shape, config=net.config), net))
+
+
+def describe(spec: ModelSpec, here: bool = True) -> ModelInfo:
+    """Read a model's small files, and refuse it before any large download if it cannot work.
+
+    With `here` false the weights will be loaded on other machines, whose memory is theirs to check.
+    """
+    device = hardware.choose_device(spec.device) if here else spec.device
+    sources = hub.locate(spec.name, spec.revision)
+    with hub.explained(spec.name):
+        if sources[0].is_adapter:
+            adapters.require_lora(spec.name, sources[0].config)
+        config, architecture = architectures.read(sources[-1])
+        with torch.device("meta"):
+            skeleton = architecture(config)
+        family, (parameters, unquantised) = architectures.family_of(skeleton), architectures.counts(skeleton)
+        room = hardware.capacity(device) if here else None
+        precision = hardware.choose_precision(spec.name, spec.precision, parameters, unquantised, room)
+        identity = Identity(spec.name, hub.revision_of(sources), precision, parameters)
+        shape, tokens = architectures.shape_of(skeleton, family), _read_tokens(sources, config)
+    info = ModelInfo(
+        identity, device, shape, family, tokens, config, architecture, unquantised, tuple(sources)
+    )
+    if config.model_type not in FAMILIES:
+        _require_sound_architecture(info)
+    return info
+
+
+def announcement(info: ModelInfo) -> str:
+    """What loading will take, to say before it starts."""
+    base = info.sources[-1]
+    size = None if base.is_downloaded else sizes.size_of(base.name, base.revision)
+    download = f"{size.download / GB:.1f} GB to download and " if size else ""
+    quicker = info.identity.precision == "float32" and hardware.faster_in_bfloat16(info.device)
+    hint = " (bfloat16 patches heads faster on this device)" if quicker else ""
+    return (
+        f"Loading {info.identity.name} in {info.identity.precision} on {info.device}, with {download}about "
+        f"{info.memory / GB:.1f} GB of memory{hint}"
+    )
+
+
+def _device_map(info: ModelInfo) -> str:
+    """One GPU when the model fits on it, else all of them."""
+    if info.device != "cuda":
+        return info.device
+    return "cuda:0" if info.memory <= hardware.capacity("cuda:0") else "auto"
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    """A download deserves its bar; reading from the disk does not."""
+    shown = transformers.logging.is_progress_bar_enabled()
+    if shown:
+        transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            transformers.logging.enable_progress_bar()
+
+
+def _import_bitsandbytes() -> None:
+    """On some processors its import asks the hub for a kernel that we never use, and warns if there is none."""
+    log, kernels = logging.getLogger("bitsandbytes.backends.cpu.ops"), sys.modules.get("kernels")
+    log.setLevel(logging.ERROR)
+    sys.modules["kernels"] = None  # type: ignore[assignment]  # so that importing it fails
+    try:
+        import bitsandbytes  # noqa: F401
+    finally:
+        del sys.modules["kernels"]
+        if kernels:
+            sys.modules["kernels"] = kernels
+
+
+def _read_net(info: ModelInfo) -> Any:
+    name, precision = info.identity.name, info.identity.precision
+    options: dict[str, Any] = {"dtype": torch.bfloat16 if precision in _QUANTISATION else precision}
+    if precision in _QUANTISATION:
+        options["quantization_config"] = BitsAndBytesConfig(**_QUANTISATION[precision])
+    no_room = LesionError(
+        f"{name} does not fit in the free memory of {info.device}, in {precision}. Close other programs that "
+        f"use it, or choose {hardware.smaller(precision)}."
+    )
+    try:
+        net, report = info.architecture.from_pretrained(
+            info.sources[-1].folder,
+            config=info.config,
+            attn_implementation="eager",
+            device_map=_device_map(info),
+            output_loading_info=True,
+            trust_remote_code=False,
+            **options,
+        )
+    except (MemoryError, RuntimeError, ValueError) as error:
+        if hardware.out_of_memory(error) or "dispatched on the CPU or the disk" in str(error):
+            raise no_room from None
+        raise
+    if missing := sorted(report["missing_keys"]):
+        raise LesionError(
+            f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would be random. Choose a "
+            "checkpoint of the whole language model."
+        )
+    if any(parameter.is_meta for parameter in net.parameters()) or (
+        info.device == "cuda" and "cpu" in getattr(net, "hf_device_map", {}).values()
+    ):
+        raise no_room
+    return net
+
+
+def load_weights(info: ModelInfo) -> Model:
+    """Load a model without checking it. Any that nothing refers to any more is freed first."""
+    _release_memory()
+    for source in info.sources:
+        source.fetch_weights()
+    with hub.explained(info.identity.name), _no_progress_bars(), torch.inference_mode(False):
+        if info.identity.precision in _QUANTISATION or info.sources[0].is_adapter:  # PEFT imports it too
+            _import_bitsandbytes()
+        net, unmerged_logits = _read_net(info), None
+        if info.sources[0].is_adapter:
+            adapted = adapters.applied(net, info.sources[0])
+            if info.identity.precision == "float32":
+                unmerged_logits = given_logits(Model(info, net))
+                net = adapters.merged(adapted)
+        if info.identity.precision in _QUANTISATION:
+            upcast.multiply_in_float(net)
+    _LOADED[net] = info.identity.parameters
+    model = Model(info, net.eval().requires_grad_(False))
+    model.unmerged_logits = unmerged_logits
+    return model
+
+
+def load(info: ModelInfo) -> Model:
+    """Load a model, and refuse it if it fails the self-check."""
+    model = load_weights(info)
+    require_sound(model)
+    return model
+
+
+def _release_memory() -> None:
+    """Hand back what a dropped model held. A collection takes half a second, so it needs something to find."""
+    if sum(_LOADED.values()) > _WORTH_COLLECTING:
+        gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    if torch.backends.mps.is_available():
+        torch.mps.empty_cache()

@@ -1,0 +1,144 @@
+"""The self-check: our fast paths against the model's own forward, on the model that was loaded."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lesion.core.engine import hardware
+from lesion.core.engine.attention import Place, spread
+from lesion.core.engine.batches import FINAL, everywhere, record
+from lesion.core.engine.model import Model, remember, swapped
+from lesion.core.engine.packing import Row, pack
+from lesion.core.engine.replay import Replay
+from lesion.core.errors import LesionError, first_line
+from lesion.core.model.tokens import Ids
+from lesion.core.model.units import Unit
+
+_TEXTS = ("The sum of 3 and 4 is", "The sum of 6 and 1, plus 2, is", "Snow is")
+#: The largest root-mean-square error, as a share of the standard deviation. The arithmetic is float32 in
+#: every precision, but for the differences that the replay rounds in bfloat16.
+_TOLERANCE = 1e-4
+_ROUNDED_TOLERANCE = 0.02
+
+
+@dataclass(frozen=True)
+class Comparison:
+    name: str
+    error: float
+    tolerance: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+
+def _own_logits(model: Model, ids: Ids, frozen: dict[int, Tensor] | None = None) -> Tensor:
+    """The last logits by the model's own attention, with `z` at the last position set by plain hooks."""
+
+    def freeze(z: Tensor) -> Callable[[Tensor], Tensor]:
+        return lambda values: torch.cat([values[:-1], z[None]])
+
+    with model.hooked({("head", layer): freeze(z) for layer, z in (frozen or {}).items()}) as stack:
+        stack.enter_context(swapped(model.net.config, "_attn_implementation", "eager"))
+        inputs = torch.tensor([ids], device=model.device)
+        return model.finite(model.outermost(inputs, use_cache=False, logits_to_keep=1).logits[0, -1].float())
+
+
+def _without_one_head(model: Model, ids: Ids, layer: int) -> tuple[Tensor, Tensor]:
+    """A layer's `z` when its first head's values are zeroed, and what that is if heads are independent."""
+    tree, width, seen = pack([Row(ids)]), model.shape.head_width, dict[Place, Tensor]()
+
+    def silenced(values: Tensor) -> Tensor:
+        values = spread(values, model.shape.heads).clone()
+        values[:, 0] = 0
+        return values
+
+    keep = {place: partial(remember, seen, place) for place in (("resid", layer), ("head", layer))}
+    model.run(tree, keep, through=layer)
+    expected = seen["head", layer].clone()
+    expected[:, :width] = 0
+    model.run(tree, keep | {("v", layer): silenced}, resume=(layer, seen["resid", layer]), through=layer)
+    return seen["head", layer], expected
+
+
+def _prompts(model: Model) -> list[Ids]:
+    known = len(model.net.get_input_embeddings().weight)  # any ids will do, but they must exist
+    rows = [model.tokens.encode(text)[: model.shape.context] for text in _TEXTS]
+    return [tuple(token % known for token in row) for row in rows]
+
+
+def given_logits(model: Model) -> Tensor:
+    """The logits of the self-check's first prompt, by the model as the user gave it."""
+    return _own_logits(model, _prompts(model)[0]) if model.unmerged_logits is None else model.unmerged_logits
+
+
+def self_check(model: Model) -> list[Comparison]:
+    shape, middle, rows = model.shape, model.shape.layers // 2, _prompts(model)
+    known = len(model.net.get_input_embeddings().weight)
+    trace = record(model, rows, [len(row) - 1 for row in rows], everywhere(model, "resid", "head"))
+    together = model.logits(trace[FINAL])
+    alone = model.logits(torch.cat([record(model, [row], [len(row) - 1], [])[FINAL] for row in rows[1:]]))
+    some = range(0, known, max(1, known // 50))
+    singly = model.logit(trace[FINAL][:1].expand(len(some), -1), some)
+
+    reference, donor = trace.take(slice(0, 1)), trace.take(slice(2, 3))
+    senders = [Unit("head", layer, shape.heads - 1) for layer in range(shape.layers)]
+    replay = Replay(model, reference)
+    itself = model.logits(model.normalise(replay.patched(senders, reference)))[:, 0]
+    patched = model.logits(model.normalise(replay.patched([senders[middle]], donor)))[0, 0]
+    frozen = {layer: reference["head", layer][0].clone() for layer in range(shape.layers)}
+    frozen[middle][-shape.head_width :] = donor["head", middle][0, -shape.head_width :]
+
+    def compare(name: str, ours: Tensor, theirs: Tensor, limit: float = _TOLERANCE) -> Comparison:
+        theirs = theirs.to(ours)
+        error, scale = (ours - theirs).square().mean().sqrt(), theirs.std()
+        return Comparison(name, float(error / scale) if error else 0.0, limit)
+
+    rounded = _ROUNDED_TOLERANCE if model.info.identity.precision == "bfloat16" else _TOLERANCE
+    return [
+        compare("our pass equals the model's own logits", together[0], given_logits(model)),
+        compare("a batch equals its rows alone", together[1:], alone),
+        compare("patching a prompt onto itself changes nothing", itself, together[0]),
+        compare(
+            "the replay equals a full pass with hooks", patched, _own_logits(model, rows[0], frozen), rounded
+        ),
+        compare("a logit alone equals the same among all", singly, together[0, list(some)]),
+        compare("each head has its own columns of z", *_without_one_head(model, rows[0], middle)),
+    ]
+
+
+def run_check(model: Model) -> list[Comparison]:
+    """The self-check, with a sentence for an architecture that our passes cannot even run."""
+    try:
+        with model.locked():
+            return self_check(model)
+    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        if hardware.out_of_memory(error):
+            raise LesionError(hardware.no_room(model.info.identity.precision)) from None
+        raise LesionError(
+            f"{model.info.identity.name} cannot run the self-check ({first_line(error)}), so it is refused. "
+            "Choose a model of a listed family."
+        ) from error
+
+
+def require_sound(model: Model, comparisons: list[Comparison] | None = None) -> None:
+    if failed := [made for made in comparisons or run_check(model) if not made.passed]:
+        details = "; ".join(f"'{f.name}' is off by {f.error:.2g}, above {f.tolerance:g}" for f in failed)
+        remedy = "Choose a model of a listed family."
+        if model.info.sources and model.info.sources[0].is_adapter:
+            remedy = (
+                "Merge the adapter with PEFT, into a base model whose embeddings are not tied. Then save that "
+                "model, and give its folder."
+            )
+        if not model.info.identity.storable:
+            remedy = (
+                "It runs a hook or a module of yours. Lesion packs many prompts into one row, and replays "
+                "layers without attention: hook an MLP or a projection, and treat every token alike."
+            )
+        raise LesionError(
+            f"{model.info.identity.name} failed the self-check, so its results could not be trusted: "
+            f"{details}. {remedy}"
+        )

@@ -1,0 +1,73 @@
+"""A change: what is done to which units, and at which tokens."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from lesion.core.model.units import Shape, Unit
+
+#: The ways to switch a unit off: give it zero, its mean, or its value on another prompt.
+Ablation = Literal["mean", "resample", "zero"]
+Action = Ablation | Literal["scale"]
+#: The two choices of positions that every prompt has.
+Where = Literal["last", "all"]
+
+
+@dataclass(frozen=True)
+class Change:
+    """What to do to which units. With no units it is the intact model.
+
+    `zero` needs nothing more, and `scale` multiplies by `amount`. `mean` takes each token's value from a table of
+    means, and `resample` takes it from the prompt's donor.
+
+    `positions` is `all`, or the names of some positions with commas between them. `last` is every token at which
+    an answer token is predicted: the prompt's last and the answer's own, as in each step of generation.
+
+    With `keep_only`, the units are left alone and every other unit of their kinds is changed.
+    """
+
+    units: frozenset[Unit] = frozenset()
+    action: Action = "zero"
+    positions: str = "all"
+    amount: float = 0.0
+    keep_only: bool = False
+
+    def of(self, units: Collection[Unit]) -> "Change":
+        """Return the same change of other units."""
+        return replace(self, units=frozenset(units))
+
+    def changed_units(self, shape: Shape) -> frozenset[Unit]:
+        return shape.others(self.units) if self.keep_only else self.units
+
+    @property
+    def does_nothing(self) -> bool:
+        return not self.units or (self.action == "scale" and self.amount == 1)
+
+    @property
+    def first_layer(self) -> int:
+        """No layer before this one is changed."""
+        return 0 if self.keep_only else min((unit.layer for unit in self.units), default=0)
+
+    @property
+    def named_positions(self) -> list[str]:
+        """The positions that a prompt must name for this change to act on it."""
+        return [name for name in self.positions.split(",") if name not in ("all", "last")]
+
+    @property
+    def where(self) -> Where:
+        """Which tokens need a mean or a donor: the last alone, or any."""
+        return "last" if self.positions == "last" else "all"
+
+    @property
+    def expects_gain(self) -> bool:
+        """Whether a test asks if these units do more good than their controls, and not more harm."""
+        return self.keep_only != (self.action == "scale" and self.amount > 1)
+
+    def at(self) -> str:
+        """Return the positions in words, such as "at the last position"."""
+        if self.positions in ("all", "last"):
+            return "at every position" if self.positions == "all" else "at the last position"
+        return "at " + " and ".join(f"“{name}”" for name in self.positions.split(","))
+
+
+INTACT = Change()

@@ -1,0 +1,57 @@
+"""Recognising the stored run that a request would make, and what an old one lacks, without loading the model."""
+
+from typing import Any
+
+from lesion.core.errors import LesionError
+from lesion.core.model.spec import ModelSpec, folder_revision, local_folder
+from lesion.core.runs import upgrade, versions
+from lesion.core.runs.run import Run, stage_versions
+from lesion.core.stages.settings import Settings, from_record
+from lesion.core.tasks.registry import STUDIES
+
+
+def _merged_wrongly(model: dict[str, Any]) -> bool:
+    """Whether an earlier Lesion may have added this adapter to both ends of a tied embedding."""
+    if "+" not in model["revision"] or model["precision"] != "float32":
+        return False
+    from lesion.core.model import hub
+
+    return hub.was_merged_into_both(model["name"], model["revision"])
+
+
+def matches(run: Run, settings: Settings, spec: ModelSpec) -> bool:
+    """Whether a run is of these settings and this model, and free of faults that have since been mended."""
+    if run.study != settings.study or upgrade.faults_of(record := run.record):
+        return False
+    model, folder = record["model"], local_folder(spec.name)
+    precisions = {
+        model["precision"],
+        model["asked_precision"],
+        *(["auto"] * (model["precision"] == "float32")),
+    }
+    if model["name"] != spec.name or spec.precision not in precisions or _merged_wrongly(model):
+        return False
+    try:
+        same = from_record(record).key() == settings.key()
+    except LesionError:
+        return False
+    return (
+        same
+        and (spec.revision or (folder and folder_revision(folder)) or model["revision"]) == model["revision"]
+    )
+
+
+def outdated(run: Run) -> list[str]:
+    """What a run lacks because an earlier Lesion made it, a sentence each."""
+    record, stages = run.record, STUDIES[run.study].stages
+    missed = versions.changes_in(record["model"]["precision"])[record["methods"]["tasks"] - 1 :]
+    lacks = [change.before for change in missed] + upgrade.faults_of(record)
+    if _merged_wrongly(record["model"]):
+        lacks.append(
+            "An earlier Lesion added this adapter to both the embedding and the unembedding, if the model ties "
+            "them, so these numbers may be of another model. Run it again."
+        )
+    for name, version in stage_versions(run).items():
+        if name in stages and stages[name].made(run):
+            lacks += stages[name].changes[version - 1 :]
+    return list(dict.fromkeys(lacks))

@@ -1,0 +1,64 @@
+"""Reading a run that was made under earlier defaults. Its stored files are never changed."""
+
+from collections import ChainMap
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from lesion.core.methods.replacing import mode_of, where_of
+from lesion.core.runs.run import Tables
+
+#: The version of the rules that all stages share, such as what a mean is. It enters a run's id and its record.
+RULES = 2
+
+
+def _is_earlier(record: Mapping[str, Any]) -> bool:
+    return bool(record.get("methods", {}).get("rules", 1) < RULES)
+
+
+def settings_of(record: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """A record's settings, with those written out that had another default when it was made."""
+    settings = dict(record["settings"])
+    if not _is_earlier(record):
+        return settings
+    # Format 1 stored a switch as it was given, and went by its truth.
+    settings |= {
+        name: bool(settings[name]) for name in settings if name in options and options[name].kind is bool
+    }
+    settings["bos"] = None if settings.get("bos", True) else False  # True meant as the tokenizer does
+    if "mean_over" in options:
+        settings.setdefault("mean_over", "counterfactuals")
+    if settings.get("metric") in ("logit-diff", "prob-diff"):
+        settings.setdefault("effect_scale", "mean")
+    return settings
+
+
+def pooled_means(record: Mapping[str, Any]) -> bool:
+    """Whether a run's stored means are over all tokens together, and not of the last position."""
+    return _is_earlier(record) and where_of(record["settings"]) == "all"
+
+
+def faults_of(record: Mapping[str, Any]) -> list[str]:
+    """What is wrong with a run's numbers because of an earlier rule, a sentence each."""
+    settings, said = record["settings"], []
+    if not _is_earlier(record):
+        return []
+    if mode_of(record["study"], settings.get("ablation")) == "mean" and pooled_means(record):
+        said.append(
+            "This run's means pooled the first token, where values are huge, with all others. Its ablations can "
+            "show harm that is not there. Run it again."
+        )
+    if record["study"] == "pairs":
+        said.append(
+            "This run did not check that the pairs contrast, and its held-out half depended on the model's "
+            "tokenizer. Run it again for both."
+        )
+    return said
+
+
+def with_positions(tables: Tables, names: Collection[str], settings: Mapping[str, Any]) -> Tables:
+    """The tables, with the column `where` in those of the named tests tables that were stored without it."""
+    tests = {name: tables[name] for name in names if name.endswith("_tests") and name in tables}
+    filled = {
+        name: table.assign(where=where_of(settings)) for name, table in tests.items() if "where" not in table
+    }
+    return ChainMap(filled, tables) if filled else tables  # type: ignore[arg-type]

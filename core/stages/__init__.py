@@ -1,0 +1,1 @@
+"""What a stage is, and the stages that several tasks share."""

@@ -1,0 +1,266 @@
+"""The `edges` stage: the few edges that alone do the task, found on some pairs and measured on others."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from lesion.core.methods.faithfulness import NEAR, sizes_of
+from lesion.core.model.graph import Graph, graph_of
+from lesion.core.runs.run import Tables
+from lesion.core.stages.circuits import orders, stored, words
+from lesion.core.stages.circuits.evaluator import (
+    CircuitEvaluator,
+    chosen,
+    drawn_size,
+    equal_lengths,
+    random_order,
+)
+from lesion.core.stages.circuits.stored import FOUND, Stored
+from lesion.core.stages.pairs import packed
+from lesion.core.stages.sentences import counted, interval, row_of
+from lesion.core.stages.settings import PatchSettings
+from lesion.core.stages.stage import Sizes, Stage, Table
+from lesion.core.stages.tables import labelled
+from lesion.core.stats.intervals import Arrays
+
+if TYPE_CHECKING:
+    from lesion.core.stages.pairs.study import PairStudy
+
+#: `edges` lists this many edges, or this share of them if that is more.
+_LISTED, _LISTED_SHARE = 50_000, 0.05
+
+
+def _agreement(graph: Graph, first: np.ndarray, other: np.ndarray, sizes: list[int]) -> pd.DataFrame:
+    """How alike two orders' beginnings are, in their edges and in the heads and MLPs that those join."""
+    rows = []
+    for size in sizes:
+        ours, theirs = graph.units(first[:size]), graph.units(other[:size])
+        rows.append(
+            {
+                "edges": size,
+                "overlap": np.isin(first[:size], other[:size]).mean(),
+                "chance": size / len(graph),
+                "units": len(ours),
+                "units_shared": len(ours & theirs),
+            }
+        )
+    return pd.DataFrame(rows)
+
+
+def _listed(graph: Graph, scores: np.ndarray, numbers: np.ndarray) -> pd.DataFrame:
+    """The learned scores are logarithms. Other tools rank by magnitude, so these are positive."""
+    return stored.edge_table(graph, numbers).assign(
+        score=np.exp(scores[numbers]), rank=np.arange(1, len(numbers) + 1)
+    )
+
+
+def compute(study: "PairStudy[Any]") -> Tables:
+    settings, graph, equal = study.settings, graph_of(study.info), equal_lengths(study)
+    tested, found = chosen(study, study.evaluate, equal, "test"), chosen(study, study.identify, equal, "find")
+    test, find = CircuitEvaluator(study, tested), CircuitEvaluator(study, found)
+    find.self_check()
+    if find.alike:
+        study.notes.append(
+            "On the pairs that find the circuit, prompts and counterfactuals score alike, so the search follows "
+            "KL alone."
+        )
+    if settings.reverse:
+        study.notes.append(
+            "Patching in reverse does not apply to edges: a circuit always runs on the prompt."
+        )
+
+    sizes, seeds = sizes_of(len(graph)), [settings.seed + number for number in range(settings.edge_seeds)]
+    curves: dict[str, pd.DataFrame] = {}
+    summaries: list[dict[str, Any]] = []
+
+    def measure(label: str, name: str, order: np.ndarray, seed: int = settings.seed) -> pd.DataFrame:
+        def so_far(scores: Arrays) -> dict[str, pd.DataFrame]:
+            return {FOUND.curves: labelled("order", curves | {name: test.rows(scores, edges=sizes)})}
+
+        show = so_far if seed == settings.seed else None
+        scores = test.scores(f"Measuring {label}", [order[:size] for size in sizes], show=show)
+        summaries.append({"order": name, "seed": seed} | test.summary(scores, sizes))
+        return test.rows(scores, edges=sizes)
+
+    attributed = orders.attribute(find)
+    start = orders.ranked(np.abs(attributed))
+    curves["eap-ig"] = measure("EAP-IG's circuits", "eap-ig", start)
+    curves["random"] = measure("random circuits", "random", random_order(graph, settings.seed))
+    scores = dict(zip(seeds, orders.learn(find, start, seeds), strict=True))
+    others = {seed: orders.ranked(scores[seed]) for seed in seeds}
+    order = others.pop(settings.seed)
+    curves = {"learned": measure("the learned circuits", "learned", order)} | curves
+
+    listed = order[: max(_LISTED, int(_LISTED_SHARE * len(graph)) + 1)]
+    size = drawn_size(graph, [size for size in sizes if size <= len(listed)], summaries[-1]["near_from"])
+    small = [count for count in sizes if count <= max(size, len(graph) // 100, 16)]
+    if len(listed) < len(graph):
+        study.notes.append(f"The table of edges, and graph.json, list the best {len(listed):,} edges.")
+    tables = {
+        FOUND.edges: _listed(graph, scores[settings.seed], listed).assign(
+            in_graph=np.arange(len(listed)) < size,
+            eap_ig=attributed[listed].astype(np.float32),
+            eap_ig_rank=np.argsort(start)[listed] + 1,
+        ),
+        FOUND.curves: labelled("order", curves),
+        FOUND.cuts: test.cuts("learned", [order[:count] for count in small], size),
+        FOUND.setup: test.setup(size, len(found)).assign(hard_steps=orders.hard_steps(settings.edge_steps)),
+        FOUND.pairs: packed.pairs_table([*found, *tested]),
+    }
+    if others:
+        by_seed = {
+            "faithfulness_seeds": lambda seed: measure(
+                f"seed {seed}'s circuits", "learned", others[seed], seed
+            ),
+            "edges_seeds": lambda seed: _listed(graph, scores[seed], others[seed][: small[-1]]),
+            "edge_agreement": lambda seed: _agreement(graph, order, others[seed], sizes[:-1]),
+        }
+        tables |= {
+            name: labelled("seed", {seed: make(seed) for seed in others}) for name, make in by_seed.items()
+        }
+    return tables | {FOUND.summary: pd.DataFrame(summaries[2:] + summaries[:2])}
+
+
+def _kept(circuit: Stored, summary: pd.DataFrame, settings: PatchSettings) -> str:
+    """What the circuit alone does, beside EAP-IG's of its size."""
+    count = circuit.setup["circuit"]
+    own, baseline = (row_of(circuit.curves, order=name, edges=count) for name in ("learned", "eap-ig"))
+    if pd.isna(own["faithfulness"]):
+        return (
+            f"{words.no_faithfulness(circuit, settings.metric)} With the best {words.size(circuit)}, "
+            f"{words.kl(circuit, own)}."
+        )
+    near_from = row_of(summary, order="learned")["near_from"]
+    if near_from == count:
+        stays = f"That is the smallest size measured from which it stays within {NEAR} of 1."
+    elif near_from < circuit.setup["edges"]:
+        stays = f"It stays within {NEAR} of 1 only from {near_from:,.0f} edges on."
+    else:
+        stays = f"It stays within {NEAR} of 1 from no size measured but the whole graph."
+    return (
+        f"Alone, the best {words.size(circuit)} have a faithfulness of {interval(own, 'faithfulness', '.2f')} on "
+        f"{counted(circuit.setup['n'], 'held-out pair')}; as many of EAP-IG's have "
+        f"{interval(baseline, 'faithfulness', '.2f')}. {stays} Their {words.kl(circuit, own)}."
+    )
+
+
+def _hard_steps(circuit: Stored, settings: PatchSettings) -> int:
+    return int(circuit.setup.get("hard_steps", orders.hard_steps_by_shard(settings.edge_steps)))
+
+
+def finding(tables: Tables, settings: PatchSettings) -> str | None:
+    if FOUND.setup not in tables:  # the curves are still filling in
+        return None
+    circuit = Stored(tables, FOUND)
+    sentences = [_kept(circuit, tables[FOUND.summary], settings), words.cut_out(circuit, tables[FOUND.cuts])]
+    if "edge_agreement" in tables:
+        agreement = tables["edge_agreement"]
+        shares = agreement.loc[agreement["edges"] == circuit.setup["circuit"], "overlap"]
+        each = " and ".join(f"{share:.0%}" for share in shares)
+        who = (
+            "Another seed, on the same pairs, finds"
+            if len(shares) == 1
+            else "Other seeds, on the same pairs, find"
+        )
+        sentences += [f"{who} {each} of these edges."] if len(shares) else []
+    if (hard := _hard_steps(circuit, settings)) < orders.hard_steps(settings.edge_steps):
+        sentences.append(
+            f"An earlier Lesion made this search, with hard masks in {hard} of its {settings.edge_steps} steps and "
+            "not in half. To search with half, delete the run and run it again."
+        )
+    return " ".join(sentences)
+
+
+def methods(tables: Tables, settings: PatchSettings) -> str:
+    circuit = Stored(tables, FOUND)
+    setup, hard = circuit.setup, _hard_steps(circuit, settings)
+    masks = (
+        f"soft at first, and hard in the last {counted(hard, 'step')}, with a straight-through gradient"
+        if hard
+        else "soft in every step"
+    )
+    low, high = orders.trained_sizes(setup["edges"])
+    return (
+        f"{words.PASS} On {counted(setup['identify'], 'pair')} we ranked the {setup['edges']:,} edges by EAP-IG with "
+        "five steps (Hanna et al. 2024), and from that ranking learned an order by "
+        f"{counted(settings.edge_steps, 'step')} "
+        f"of Adam, each under a mask of the best k edges ({masks}), with k log-uniform from {low:,.0f} to "
+        f"{high:,.0f}. The loss "
+        "was the KL divergence from the whole model plus the metric's absolute error. "
+        f"{words.faithfulness(settings.metric, counted(setup['n'], 'held-out pair'))} The size of the reported "
+        "circuit was chosen on that held-out curve."
+    )
+
+
+def cost(settings: PatchSettings, sizes: Sizes) -> float:
+    """Only the tokens from a pair's first difference on run through circuits: about half."""
+    find, test = (min(count, settings.edge_samples) for count in (sizes.identify, sizes.evaluate))
+    recorded, edge_pass = 1.5 * sizes.length, 0.85 * sizes.length
+    step = 0.5 * sizes.length + 2 * edge_pass * (orders.PAIRS_A_STEP + 1.5)  # few tokens wait on memory
+    curves = settings.edge_seeds + 3
+    return (
+        find * (2 * recorded + 10 * edge_pass)
+        + settings.edge_seeds * settings.edge_steps * step
+        + test * curves * (recorded + 10 * edge_pass)
+    )
+
+
+_RANKED = stored.EDGE | {
+    "score": "The learned score: positive, and larger for a better edge",
+    "rank": "From 1",
+}
+_SEED = {"seed": "Of the search, which draws the pairs and the size of each step"}
+_SIZE = {"edges": "How many of the order's best edges are in"}
+_ORDER = {"order": "`learned`, `eap-ig` or `random`"}
+
+STAGE = Stage(
+    name="edges",
+    question="Which edges alone do the task?",
+    compute=compute,
+    check=lambda study: graph_of(study.info),
+    tables={
+        FOUND.edges: Table(
+            f"The edges in the learned order: the best {_LISTED:,}, or the best {_LISTED_SHARE:.0%} if that is more",
+            _RANKED
+            | {
+                "in_graph": "Whether it is in the reported circuit",
+                "eap_ig": "EAP-IG's estimate of the metric's change when this edge alone is cut",
+                "eap_ig_rank": "By the magnitude of that",
+            },
+        ),
+        FOUND.curves: Table("Each order's circuit at each size, held out", _ORDER | _SIZE | stored.MEASURED),
+        FOUND.summary: Table("Each curve in three numbers", _ORDER | _SEED | stored.AREAS),
+        FOUND.cuts: Table(
+            "The whole model without an order's best edges, held out",
+            {"order": "`learned` or `random`", "edges": "How many are cut out"} | stored.MEASURED,
+        ),
+        FOUND.setup: Table(
+            stored.SETUP.about,
+            {
+                **stored.SETUP.columns,
+                "hard_steps": "How many steps, at the end of the search, had a hard mask",
+            },
+        ),
+        FOUND.pairs: packed.PAIRS,
+        "faithfulness_seeds": Table("The learned curve of each other seed", _SEED | _SIZE | stored.MEASURED),
+        "edges_seeds": Table("The best edges of each other seed", _SEED | _RANKED),
+        "edge_agreement": Table(
+            "Each other seed's circuits against those of the run's seed",
+            _SEED
+            | _SIZE
+            | {
+                "overlap": "The share of those edges that both have",
+                "chance": "That share for random edges",
+                "units": "Heads and MLPs in the circuit of the run's seed",
+                "units_shared": "Those of them that the other has too",
+            },
+        ),
+    },
+    cost=cost,
+    finding=finding,
+    methods=methods,
+    holds_out=True,
+    default=False,
+    files={"graph.json": lambda run: Stored(run, FOUND).file()},
+)

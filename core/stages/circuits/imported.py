@@ -1,0 +1,190 @@
+"""The `graph` stage: another tool's circuit, measured on the user's pairs."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from lesion.core.data import graphs
+from lesion.core.methods.faithfulness import NEAR, sizes_of
+from lesion.core.model.graph import graph_of
+from lesion.core.runs.run import Tables
+from lesion.core.stages.circuits import stored, words
+from lesion.core.stages.circuits.evaluator import CircuitEvaluator, chosen, drawn_size, equal_lengths
+from lesion.core.stages.circuits.stored import IMPORTED, Stored
+from lesion.core.stages.pairs import packed
+from lesion.core.stages.sentences import counted, interval
+from lesion.core.stages.settings import PatchSettings
+from lesion.core.stages.stage import Sizes, Stage, Table
+from lesion.core.stats.intervals import Arrays
+
+if TYPE_CHECKING:
+    from lesion.core.stages.pairs.study import PairStudy
+
+
+#: The curve of a file's edges from its highest score to its lowest, if some are negative.
+SIGNED = "signed scores"
+
+
+def checked(study: "PairStudy[Any]") -> graphs.Imported:
+    file = graphs.unpack(study.settings.graph)
+    file.require(graph_of(study.info), study.shape.hidden, study.info.identity.name)
+    return file
+
+
+def compute(study: "PairStudy[Any]") -> Tables:
+    file = checked(study)
+    graph, order = file.graph, file.order
+    held_out = [sample for sample in study.samples if sample.role == "evaluate"]
+    trial = CircuitEvaluator(study, chosen(study, held_out or study.samples, equal_lengths(study), "test"))
+    trial.self_check()
+
+    sizes = [size for size in sizes_of(len(graph))[:-1] if size <= len(order)]
+    if 0 < len(order) < len(graph) // 2:
+        sizes = sorted({*sizes, len(order)})
+        study.notes.append(
+            f"The graph scores only {len(order):,} of the {len(graph):,} edges, so its curve ends there, and it has "
+            "no CPR or CMD."
+        )
+    circuits, names = [order[:size] for size in sizes], ["scores"] * len(sizes)
+    if len(order) >= len(graph) // 2:
+        sizes.append(len(graph))
+        circuits.append(np.arange(len(graph)))
+        names.append("scores")
+    signed = len(graph) in sizes and file.negative.any()
+    if signed:
+        by_score = file.signed_order
+        circuits += [by_score[:size] for size in sizes]
+        names += [SIGNED] * len(sizes)
+        if (~file.negative).sum() < sizes[-2] and len(order) < len(graph):
+            study.notes.append(
+                f"The graph has no score for {counted(len(graph) - len(order), 'edge')}. For CPR they count as 0, "
+                "as in MIB, and so rank above the negative ones. Among themselves they are in the model's order."
+            )
+    if len(file.circuit):
+        circuits.append(file.circuit)
+        names.append("marked")
+
+    def curves(scores: Arrays) -> dict[str, pd.DataFrame]:
+        return {IMPORTED.curves: trial.rows(scores, order=names, edges=[len(edges) for edges in circuits])}
+
+    scores = trial.scores("Measuring the graph", circuits, show=curves)
+    tables, circuit = curves(scores), file.circuit
+
+    def summary_of(name: str) -> dict[str, float]:
+        return trial.summary(
+            {"metric": scores["metric"][:, [True, True, *(n == name for n in names)]]}, sizes
+        )
+
+    if sizes:
+        summary = summary_of("scores")
+        if signed:
+            summary |= {name: area for name, area in summary_of(SIGNED).items() if name.startswith("cpr")}
+        tables[IMPORTED.summary] = pd.DataFrame([summary])
+        if not len(circuit):
+            circuit = order[: drawn_size(graph, sizes, summary["near_from"])]
+    listed = np.concatenate([order, np.setdiff1d(circuit, order)])
+    return tables | {
+        IMPORTED.edges: stored.edge_table(graph, listed).assign(
+            rank=np.arange(1, len(listed) + 1),
+            sign=np.pad(np.where(file.negative, -1, 1), (0, len(listed) - len(order))),
+            in_graph=np.isin(listed, circuit),
+        ),
+        IMPORTED.cuts: trial.cuts("marked" if len(file.circuit) else "scores", [circuit], len(circuit)),
+        IMPORTED.setup: trial.setup(len(circuit), 0),
+        IMPORTED.pairs: packed.pairs_table(trial.samples),
+    }
+
+
+def _is_signed(circuit: Stored) -> bool:
+    return bool((circuit.curves["order"] == SIGNED).any())
+
+
+def finding(tables: Tables, settings: PatchSettings) -> str | None:
+    if IMPORTED.setup not in tables:  # the curve is still filling in
+        return None
+    circuit = Stored(tables, IMPORTED)
+    row = circuit.measured()
+    assert row is not None
+    if circuit.has_marks:
+        sentences = [f"The file marks {words.size(circuit)}."]
+    else:
+        sentences = [f"The file marks no circuit, so this is of its best {words.size(circuit)}."]
+    if pd.isna(row["faithfulness"]):
+        sentences += [f"Their {words.kl(circuit, row)}.", words.cut_out(circuit, tables[IMPORTED.cuts])]
+        return " ".join([words.no_faithfulness(circuit, settings.metric), *sentences])
+    sentences += [
+        f"Alone they have a faithfulness of {interval(row, 'faithfulness', '.2f')} on "
+        f"{counted(circuit.setup['n'], 'pair')}, and their {words.kl(circuit, row)}.",
+        words.cut_out(circuit, tables[IMPORTED.cuts]),
+    ]
+    if IMPORTED.summary in tables and pd.notna((summary := tables[IMPORTED.summary].iloc[0])["cpr"]):
+        cpr, cmd = interval(summary, "cpr", ".2f", "cpr_"), interval(summary, "cmd", ".3f", "cmd_")
+        stays = f"stays within {NEAR} of 1 from {summary['near_from']:,.0f} edges on"
+        sentences.append(
+            f"Ranked by its signed scores, highest first, it has a CPR of {cpr} (higher is better). Ranked by their "
+            f"magnitude, it has a CMD of {cmd} (lower is better), and its faithfulness {stays}."
+            if _is_signed(circuit)
+            else f"Ranked by the magnitude of its scores, it has a CPR of {cpr} (higher is better) and a CMD of "
+            f"{cmd} (lower is better), and its faithfulness {stays}."
+        )
+    return " ".join(sentences)
+
+
+def methods(tables: Tables, settings: PatchSettings) -> str:
+    circuit = Stored(tables, IMPORTED)
+    faithfulness = words.faithfulness(settings.metric, counted(circuit.setup["n"], "pair"))
+    orders = ""
+    if _is_signed(circuit):
+        orders = " For CPR its edges were ranked by their signed scores, and for CMD by magnitude."
+    return f"{words.PASS} The circuit was read from a file.{orders} {faithfulness}"
+
+
+def cost(settings: PatchSettings, sizes: Sizes) -> float:
+    return min(sizes.evaluate or sizes.samples, settings.edge_samples) * 18 * sizes.length
+
+
+_ORDER = {
+    "order": "`marked` for the file's circuit, `scores` for its best edges by magnitude, `signed scores` for those "
+    "of highest score if any score is negative, or `random`"
+}
+
+STAGE = Stage(
+    name="graph",
+    question="How faithful is the imported circuit?",
+    compute=compute,
+    check=checked,
+    tables={
+        IMPORTED.edges: Table(
+            "The file's edges that have a score or are marked",
+            stored.EDGE
+            | {
+                "rank": "From 1, by the magnitude of the score. Edges with none come last",
+                "sign": "Of the score: 1 or −1, or 0 if there is none",
+                "in_graph": "Whether it is in the reported circuit",
+            },
+        ),
+        IMPORTED.curves: Table(
+            "The file's circuits", _ORDER | {"edges": "How many are in"} | stored.MEASURED
+        ),
+        IMPORTED.summary: Table(
+            "The file's order in three numbers: CPR by signed score, and the others by magnitude",
+            stored.AREAS,
+        ),
+        IMPORTED.cuts: Table(
+            "The whole model without the circuit",
+            _ORDER | {"edges": "How many are cut out"} | stored.MEASURED,
+        ),
+        IMPORTED.setup: stored.SETUP,
+        IMPORTED.pairs: packed.PAIRS,
+    },
+    cost=cost,
+    finding=finding,
+    methods=methods,
+    default=False,
+    given="graph",
+    changes=(
+        "If the imported graph has negative scores, its CPR here is not MIB's, because an earlier Lesion kept only "
+        "their magnitudes. Import the file again.",
+    ),
+)

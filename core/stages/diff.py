@@ -1,0 +1,238 @@
+"""The paired difference of two runs on the same samples, unit by unit."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lesion.core.errors import LesionError
+from lesion.core.methods.effects import shown_metric, unit_columns
+from lesion.core.methods.metrics import Scale, metric_of
+from lesion.core.model.units import Kind, Shape
+from lesion.core.runs.run import Run, shape_of
+from lesion.core.stages.sentences import counted, listed_in_words, unit_names
+from lesion.core.stages.settings import from_record
+from lesion.core.stages.stage import Table
+from lesion.core.stats.intervals import Arrays, jackknife, numbered
+
+#: However many samples there are, a run keeps this many sums for each unit.
+_BLOCKS = 64
+_SUMS = {"block": "Its number", "n": "Samples in it"}
+BLOCK_SUMS = Table(
+    "Sums over blocks of samples, from which two runs get a paired difference",
+    {"kind": "`head`, `mlp` or `neuron`"}
+    | _SUMS
+    | {
+        "reference": "The unpatched metric",
+        "other": "The metric in the other run",
+        "units": "Those patched, as layer × per layer + number",
+        "change": "Theirs",
+    },
+)
+DELTA_SUMS = Table(
+    BLOCK_SUMS.about,
+    _SUMS | {name: f"Each head's score on {name} inputs" for name in ("clean", "typo", "split")},
+)
+#: From a mask of the blocks to a value for every unit of a kind.
+_Statistic = Callable[[np.ndarray], np.ndarray]
+
+
+def block_sums(kind: Kind, patched: Arrays, group_of: np.ndarray) -> pd.DataFrame:
+    """Samples of one group go into one block."""
+    return pd.DataFrame(
+        {
+            "kind": kind,
+            "block": block,
+            "n": rows.sum(),
+            "reference": patched["reference"][rows].sum(dtype=float),
+            "other": patched["other"][rows].sum(dtype=float),
+        }
+        | {"units": patched["senders"], "change": patched["change"][rows].sum(axis=0)}
+        for block in np.unique(group_of % _BLOCKS)
+        for rows in [group_of % _BLOCKS == block]
+    )
+
+
+def _from_samples(run: Run) -> pd.DataFrame:
+    """Format 1 has only its strongest heads sample by sample."""
+    rows, shape = run["head_samples"], shape_of(run)
+    change = rows.assign(flat=rows["layer"] * shape.heads + rows["head"]).pivot(
+        index="sample", columns="flat", values="change"
+    )
+    patched = {"change": change.to_numpy(), "senders": change.columns.to_numpy()}
+    patched |= {side: rows.groupby("sample")[side].first().to_numpy() for side in ("reference", "other")}
+    return block_sums(
+        "head", patched, numbered(list(run["samples"].set_index("sample").loc[change.index, "prompt"]))
+    )
+
+
+def _statistic(run: Run, kind: Kind, scale: Scale) -> tuple[list[int], _Statistic] | None:
+    """The sizes of a run's blocks, and its values on some of them; `None` if it keeps no sums."""
+    if run.study == "typos":
+        if kind != "head" or "delta_blocks" not in run:
+            return None
+        table = run["delta_blocks"]
+        sums = np.array([list(table[name]) for name in ("clean", "typo", "split")], float)
+
+        def delta(mask: np.ndarray) -> np.ndarray:
+            clean, typo, split = sums[:, mask].sum(axis=1) / table["n"][mask].sum()
+            return typo - np.maximum(clean, split)
+
+        return list(table["n"]), delta
+    name = "head_blocks" if kind == "head" else "neuron_blocks"
+    if name not in run and not (kind == "head" and "head_samples" in run):
+        return None
+    table = run[name][run[name]["kind"] == kind] if name in run else _from_samples(run)
+    if table.empty:
+        return None
+    changes = np.array(list(table["change"]), float)
+    divisors = (
+        table["reference"] - table["other"]
+        if scale == "gap"
+        else table["reference" if scale == "mean" else "n"]
+    )
+
+    def effect(mask: np.ndarray) -> np.ndarray:
+        values = np.full(shape_of(run).count(kind), np.nan)
+        values[table["units"].iloc[0]] = changes[mask].sum(axis=0) / abs(divisors[mask].sum())
+        return values
+
+    return list(table["n"]), effect
+
+
+def _texts(run: Run) -> list[list[str]]:
+    columns = ["word", "definition"] if run.study == "typos" else ["prompt", "counterfactual", "answer"]
+    return run["samples"].query("role == 'identify'")[columns].to_numpy().tolist()
+
+
+def _require_paired(first: Run, second: Run) -> Shape:
+    for run in (first, second):
+        if "heads" not in run or run.record["settings"].get("receiver"):
+            raise LesionError(
+                f"The run {run.id} has no map of all heads. Run its patch or deltas stage, with no receiver."
+            )
+    shapes = [shape_of(run) for run in (first, second)]
+    if len({(shape.layers, shape.heads, shape.neurons) for shape in shapes}) > 1:
+        sizes = " and ".join(f"{shape.layers} layers of {shape.heads} heads" for shape in shapes)
+        raise LesionError(
+            f"The two models have different units: {sizes}. Compare them by depth, on the app's Compare page."
+        )
+    if (first.study == "typos") != (second.study == "typos") or _texts(first) != _texts(second):
+        raise LesionError(
+            "The two runs measured different samples, so they have no paired difference. Run both on one file, with "
+            "one seed and without dropping wrong answers; a run's samples.csv is such a file."
+        )
+    metrics = [metric_of(run.record["settings"].get("metric", "logit")).words for run in (first, second)]
+    if metrics[0] != metrics[1]:
+        raise LesionError(
+            f"One run measures {metrics[0]}, and the other {metrics[1]}. Run both with one metric."
+        )
+    return shapes[0]
+
+
+def _opposed(first: Run, second: Run) -> bool:
+    """Whether one run patches in reverse and the other does not, so that their effects have opposite signs."""
+    return bool(first.record["settings"].get("reverse")) != bool(second.record["settings"].get("reverse"))
+
+
+def _shared_scale(first: Run, second: Run) -> Scale:
+    """The scale of both runs' effects or, if they are divided by different things, the raw changes."""
+    if first.study == "typos":
+        return "raw"
+    scales = {shown_metric(run, run.record["settings"]).scale for run in (first, second)}
+    return "raw" if len(scales) > 1 or (scales == {"mean"} and _opposed(first, second)) else scales.pop()
+
+
+def what_differs(first: Run, second: Run) -> str:
+    """A sentence that names the model's and the settings' differences between two runs."""
+
+    def choices(run: Run) -> dict[str, Any]:
+        settings, model = from_record(run.record), run.record["model"]
+        return {
+            "model": model["name"],
+            "revision": model["revision"][:10],
+            "precision": model["precision"],
+        } | {name: getattr(settings, name) for name in settings.options()}
+
+    ours, theirs = choices(first), choices(second)
+    apart = [
+        f"{name} ({ours[name]!s:.60} and {theirs[name]!s:.60})"
+        for name in ours
+        if theirs.get(name, ours[name]) != ours[name]
+    ]
+    return (
+        f"The runs differ in {listed_in_words(apart)}."
+        if apart
+        else "The runs have the same model and settings."
+    )
+
+
+def diff(first: Run, second: Run) -> pd.DataFrame:
+    """`second` less `first`, for every unit that both have, with a jackknife interval where both keep its sums.
+
+    Both are put on one scale, and in the first's direction of patching.
+    """
+    shape, scale, tables = _require_paired(first, second), _shared_scale(first, second), []
+    sign = -1 if _opposed(first, second) else 1
+    value = "delta" if first.study == "typos" else "raw" if scale == "raw" else "effect"
+    kinds: tuple[Kind, ...] = ("head", "mlp", "neuron")
+    for kind in (kind for kind in kinds if f"{kind}s" in first and f"{kind}s" in second):
+        one, other = first[f"{kind}s"], second[f"{kind}s"]
+        if set(one.get("position", ())) != set(other.get("position", ())):
+            continue  # neurons that were ranked at different positions
+        table = (
+            unit_columns(shape, kind)
+            .rename(columns={kind: "index"})
+            .reindex(columns=["layer", "index"], fill_value=0)
+        )
+        table = table.assign(
+            first=one[value], second=sign * other[value], difference=sign * other[value] - one[value]
+        )
+        table = table.assign(
+            low=np.nan, high=np.nan, exact=one.get("exact", True) & other.get("exact", True), n=one["n"]
+        )
+        ours, theirs = _statistic(first, kind, scale), _statistic(second, kind, scale)
+        if ours and theirs and ours[0] == theirs[0]:
+            found = _paired(len(ours[0]), ours[1], theirs[1], sign)
+            table = table.assign(low=found["low"], high=found["high"])
+        table.insert(0, "kind", kind)
+        tables.append(table)
+    table = pd.concat(tables, ignore_index=True)
+    table = table.assign(unit=unit_names(table), scale=scale)
+    said = [what_differs(first, second)]
+    if sign < 0:
+        said.append("They patch in opposite directions, so the second's effects are given the opposite sign.")
+    if value == "raw" and any(
+        shown_metric(run, run.record["settings"]).scale != "raw" for run in (first, second)
+    ):
+        said.append("Their effects are shares of different things, so the raw changes are compared.")
+    table.attrs["differs"] = " ".join(said)
+    return table
+
+
+def _paired(blocks: int, first: _Statistic, second: _Statistic, sign: int) -> Arrays:
+    return jackknife(blocks, lambda mask: sign * second(mask) - first(mask))
+
+
+def diff_finding(table: pd.DataFrame) -> str:
+    """What differs between the runs of a table that `diff` made, and how many heads differ with it."""
+    return f"{table.attrs['differs']} {_heads_apart(table)}"
+
+
+def _heads_apart(table: pd.DataFrame) -> str:
+    heads = table[table["kind"] == "head"]
+    tested, on = heads.dropna(subset="low"), counted(heads["n"].iloc[0], "shared sample")
+    if tested.empty:
+        return (
+            f"On {on}, no head's difference has an interval: that takes three independent samples, and sums "
+            "that old runs lack."
+        )
+    clear = int(((tested["low"] > 1e-6) | (tested["high"] < -1e-6)).sum())
+    untested = (
+        f" The other {len(heads) - len(tested):,} have no interval." if len(tested) < len(heads) else ""
+    )
+    return (
+        f"On {on}, the 95% interval of the difference excludes 0 for {clear:,} of {counted(len(tested), 'head')}; "
+        f"chance alone gives about {len(tested) / 20:.0f}.{untested}"
+    )

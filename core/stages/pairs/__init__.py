@@ -1,0 +1,1 @@
+"""The stages for any task whose samples are pairs of a prompt and a counterfactual."""

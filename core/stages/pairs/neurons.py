@@ -1,0 +1,151 @@
+"""The `neurons` stage: MLP layers and single neurons as senders, and their knockout on held-out samples."""
+
+import pandas as pd
+
+from lesion.core.errors import LesionError
+from lesion.core.experiments.controls import with_controls
+from lesion.core.methods.replacing import where_words
+from lesion.core.model.changes import Change
+from lesion.core.model.units import NEEDS_DENSE, Unit
+from lesion.core.runs.run import Tables
+from lesion.core.stages import columns as c
+from lesion.core.stages.conditions import Conditions
+from lesion.core.stages.diff import BLOCK_SUMS, block_sums
+from lesion.core.stages.pairs.costs import condition_cost
+from lesion.core.stages.pairs.study import EXACT_UNITS, PairStudy
+from lesion.core.stages.pairs.total import position_names, total_effects, total_samples
+from lesion.core.stages.pairs.wording import Wording
+from lesion.core.stages.sentences import ablated, beside_draws, counted, outcome, with_tests
+from lesion.core.stages.set_tests import described_tests, planned_draws
+from lesion.core.stages.settings import PatchSettings
+from lesion.core.stages.stage import NARROW_INTERVALS, NO_TESTS, Sizes, Stage, Table
+
+
+def _at_position(study: PairStudy, name: str) -> pd.DataFrame:
+    """Each neuron's total effect at one named position."""
+    samples = total_samples(study)
+    known = ["all", *position_names([study.positioned(sample) for sample in samples])]
+    if name not in known:
+        raise LesionError(
+            f"These pairs have no position {name!r} to rank neurons at. They have: {', '.join(known)}."
+        )
+    table = total_effects(study, samples, [name], {"neuron": EXACT_UNITS})
+    return table.drop(columns="kind").rename(columns={"index": "neuron"})
+
+
+def neurons(study: PairStudy) -> Tables:
+    settings, samples = study.settings, study.identify
+    patched, groups = (
+        study.patched("Patching MLPs", samples, "mlp", estimate=False),
+        study.bootstrap(samples).group_of,
+    )
+    mlps, blocks = study.effects(samples, "mlp", patched), block_sums("mlp", patched, groups)
+    tables: dict[str, pd.DataFrame] = {"mlps": mlps, "neuron_blocks": blocks}
+    ranked: list[Unit] = []
+    if study.shape.neurons:
+        if settings.neurons_at:
+            tables["neurons"], study = _at_position(study, settings.neurons_at), study.for_named_units()
+        else:
+            patched = study.patched("Patching neurons", samples, "neuron", estimate=True)
+            tables["neurons"] = study.effects(samples, "neuron", patched)
+            tables["neuron_blocks"] = pd.concat(
+                [blocks, block_sums("neuron", patched, groups)], ignore_index=True
+            )
+        table = tables["neurons"]
+        exact = table.assign(effect=table["effect"].where(table["exact"], 0))
+        ranked = study.most_helpful("neuron", exact, int((study.support(exact["effect"]) > 0).sum()))
+    else:
+        study.notes.append(NEEDS_DENSE)
+    if len(samples) == len(study.samples):
+        study.notes.append(f"The strongest were not knocked out. {study.none_held_out}")
+        return tables
+
+    conditions = Conditions()
+    conditions.add(Change(), units="none", choice="none", k=0)
+    for k in sorted({min(2**power, len(ranked)) for power in range(6)} - {0}):
+        for choice, draw, units in with_controls(study.shape, ranked[:k], settings.seed, settings.draws):
+            if choice == "top" or k == len(ranked):
+                conditions.add(study.knock_out(units), draw, units="neurons", choice=choice, k=k)
+    for mlp in study.most_helpful("mlp", mlps, 5):
+        conditions.add(study.knock_out([mlp]), units=str(mlp), choice="top", k=1)
+    scores = study.under("Knocking neurons out", study.queries(study.evaluate), conditions.interventions)
+    bootstrap = study.bootstrap(study.evaluate)
+    return tables | {
+        "neuron_knockout": conditions.accuracy(scores, bootstrap),
+        "neuron_knockout_draws": conditions.draws(scores, bootstrap),
+        **study.held_out_test("neurons", ranked, {"count": len(ranked)}),
+    }
+
+
+def _finding(tables: Tables, settings: PatchSettings) -> str:
+    wording, mlps = Wording(tables, settings), tables["mlps"]
+    said = (
+        f"Over {counted(mlps['n'].iloc[0], 'pair')}, the MLP with the largest direct effect, at the last position, is "
+        f"{wording.largest(mlps).removeprefix('MLP ')}."
+    )
+    if len(notable := wording.notable(mlps)) > 1:
+        said += f" Directly, {wording.roles(notable, 5)}."
+    if "total" not in tables:
+        said += " An MLP that acts at an earlier token has no direct effect; the stage total finds those."
+    elif len(totals := tables["total"].query("kind == 'mlp' and position != 'all' and exact")):
+        said += f" Through every path, the strongest is {wording.largest(totals)}."
+    if "neurons" in tables and tables["neurons"]["exact"].any():
+        effect = "total" if settings.neurons_at else "direct"
+        largest = wording.largest(tables["neurons"])
+        said += f" Of {len(tables['neurons']):,} neurons, the largest {effect} effect is that of {largest}."
+    if "neurons_tests" in tables:
+        tests = tables["neurons_tests"]
+        said += (
+            f" Knocking out the {counted(tests['count'].iloc[0], 'neuron')} that help most, at "
+            f"{where_words(tests['where'].iloc[0])}, takes held-out accuracy {outcome(tests)}."
+            f"{with_tests(tables, 'neurons')}"
+        )
+    return said
+
+
+def _methods(tables: Tables, settings: PatchSettings) -> str:
+    effect = f"total effect at “{settings.neurons_at}”" if settings.neurons_at else "direct effect"
+    said = "Whole MLPs were path-patched to the logits too."
+    if "neurons" in tables:
+        said += (
+            f" Single neurons were ranked by a gradient estimate of their {effect}, and the strongest "
+            f"{tables['neurons']['exact'].sum()} patched."
+        )
+    if "neuron_knockout" in tables:
+        said += (
+            " Those that help most were knocked out on "
+            f"{counted(tables['neuron_knockout']['n'].iloc[0], 'held-out prompt')}"
+        )
+        said += f", {beside_draws(tables, 'neurons', settings)}." if "neurons_tests" in tables else "."
+        said += f" {ablated(settings, named=bool(settings.neurons_at))}"
+    return said
+
+
+def _cost(settings: PatchSettings, sizes: Sizes) -> float:
+    knockouts = sizes.evaluate * (
+        2 * sizes.length + (15 + 2 * planned_draws(settings)) * condition_cost(settings, sizes)
+    )
+    return sizes.identify * (4 * sizes.length + 30) + knockouts + 700
+
+
+_KNOCKED = {"units": "`none`, `neurons`, or one MLP by name"} | c.CHOICE | {"k": "How many go"}
+NEURONS = Stage(
+    name="neurons",
+    question="Which MLPs and neurons carry the answer?",
+    compute=neurons,
+    tables={
+        "mlps": Table("Each MLP's direct effect", c.LAYER | c.EFFECT | {"exact": "Always true"}),
+        "neurons": Table(
+            "Each neuron's direct effect or, with `neurons_at`, its total effect there",
+            c.NEURON | {"position": "That named position"} | c.ESTIMATED,
+        ),
+        "neuron_blocks": BLOCK_SUMS,
+        "neuron_knockout": Table("Held-out accuracy without the strongest of them", _KNOCKED | c.CONDITION),
+        "neuron_knockout_draws": Table("Each draw of that", _KNOCKED | c.ONE_DRAW),
+        **described_tests("neurons", "The neurons that help", {"count": "How many go"}),
+    },
+    changes=(NARROW_INTERVALS, NO_TESTS),
+    cost=_cost,
+    finding=_finding,
+    methods=_methods,
+)

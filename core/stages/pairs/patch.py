@@ -1,0 +1,166 @@
+"""The `patch` stage: every head's direct effect on the answer."""
+
+import numpy as np
+import pandas as pd
+
+from lesion.core.methods.effects import effect_columns, shown_metric, unit_columns
+from lesion.core.model.answers import LAST, Query
+from lesion.core.model.units import parse_receivers
+from lesion.core.runs.run import Tables
+from lesion.core.stages import columns as c
+from lesion.core.stages.diff import BLOCK_SUMS, block_sums
+from lesion.core.stages.pairs import baseline
+from lesion.core.stages.pairs.costs import sweep_cost
+from lesion.core.stages.pairs.predictions import top_tokens
+from lesion.core.stages.pairs.receivers import into
+from lesion.core.stages.pairs.study import EXACT_UNITS, PairStudy
+from lesion.core.stages.pairs.wording import Wording
+from lesion.core.stages.sentences import counted, largest_rows
+from lesion.core.stages.settings import PatchSettings
+from lesion.core.stages.stage import NARROW_INTERVALS, Stage, Table
+from lesion.core.stages.tables import labelled
+from lesion.core.stats.intervals import Bootstrap, largest
+
+
+def _predictions(study: PairStudy) -> pd.DataFrame:
+    """Figure 1: what the intact model says after a few prompts, and after their counterfactuals."""
+    samples = study.identify[:4]
+    queries = [Query(ids, s.pair.answer) for s in samples for ids in (s.pair.prompt, s.pair.counterfactual)]
+    (scores,) = study.gather("Reading predictions", "ablation.answer", len(queries), queries=queries)
+    paired = {name: values.reshape(len(samples), 2, -1) for name, values in scores.items()}
+    texts = {n: f"{s.facts['prompt']}\n{s.facts['counterfactual']}" for n, s in enumerate(samples)}
+    return top_tokens(study.tokens, paired, texts, ("prompt", "counterfactual"))
+
+
+def patch(study: PairStudy) -> Tables:
+    if named := getattr(study.settings, "receiver", None):
+        exact = EXACT_UNITS if study.settings.estimate else None
+        (heads,) = into(study, study.identify, parse_receivers(named), exact).values()
+        return {"heads": heads}
+    samples, patched = study.identify, study.patched_heads
+    leading = largest(np.abs(patched["change"].mean(axis=0)), EXACT_UNITS)
+    units = unit_columns(study.shape, "head").iloc[patched["senders"][leading]].reset_index(drop=True)
+    change = patched["change"][:, leading]
+    per_sample = pd.DataFrame({"sample": [sample.number for sample in samples]})
+    per_sample = per_sample.assign(reference=patched["reference"], other=patched["other"])
+    tables = {
+        "heads": study.heads,
+        "head_blocks": block_sums("head", patched, study.bootstrap(samples).group_of),
+        "predictions": _predictions(study),
+        "head_samples": per_sample.merge(units, how="cross").assign(change=change.ravel()),
+        # With these, a stored run's knockouts can be tried live.
+        "means": pd.DataFrame(
+            [
+                (kind, layer, rows[LAST])
+                for kind, means in study.means_at("last").items()
+                for layer, rows in enumerate(means)
+            ],
+            columns=["kind", "layer", "values"],
+        ),
+    }
+    if "template" in samples[0].facts:
+        templates = np.array([sample.facts["template"] for sample in samples])
+        by_template = {}
+        for name in dict.fromkeys(templates):
+            rows = np.flatnonzero(templates == name)
+            part = {
+                "change": change[rows],
+                "reference": patched["reference"][rows],
+                "other": patched["other"][rows],
+            }
+            columns = effect_columns(part, study.scaling, Bootstrap(len(rows), study.settings.seed))
+            by_template[name] = units.assign(**columns, n=len(rows), scale=study.scaling.scale)
+        tables["heads_by_template"] = labelled("template", by_template)
+    return tables
+
+
+def _sides(tables: Tables, settings: PatchSettings, wording: Wording) -> str:
+    """The finding's opening, with the metric on the two plain runs, which every effect is read against."""
+    over = f"Over {counted(tables['heads']['n'].iloc[0], 'pair')}, "
+    if "head_samples" not in tables or not wording.metric.signed:
+        return f"{over}the"
+    sides = tables["head_samples"].drop_duplicates("sample")[["reference", "other"]].mean()
+    prompt, other = (f"{value:z.2f}".replace("-", "−") for value in sides[:: -1 if settings.reverse else 1])
+    return f"{over}{wording.metric.words} averages {prompt} on the prompts and {other} on the counterfactuals. The"
+
+
+def _finding(tables: Tables, settings: PatchSettings) -> str:
+    heads, wording = tables["heads"], Wording(tables, settings)
+    if heads["raw"].abs().max() < 1e-5:
+        return "No head changes the answer. Check that the counterfactuals differ from their prompts."
+    among = "" if heads["exact"].all() else ", counting estimates"
+    among = f", among the {heads['exact'].sum()} that were patched" if heads["effect"].isna().any() else among
+    effect = (
+        f"effect through {receiver}" if (receiver := getattr(settings, "receiver", None)) else "direct effect"
+    )
+    opening = baseline.rarely_answers(tables) + _sides(tables, settings, wording)
+    said = f"{opening} largest {effect} is that of {wording.largest(heads)}."
+    effects = heads["effect"].fillna(0)
+    helping = np.sort(wording.support(effects).clip(lower=0) if wording.metric.signed else effects.abs())[
+        ::-1
+    ]
+    if not helping.any():
+        return f"{said} No head supports the answer."
+    count = int(np.searchsorted(np.cumsum(helping), helping.sum() / 2)) + 1
+    summed = "support" if wording.metric.signed else "effect"
+    verb = "carries" if count == 1 else "carry"
+    said += f" {count} of {len(heads):,} heads {verb} half of the summed {summed}{among}."
+    notable = wording.notable(heads)
+    if len(notable) > 1:
+        return f"{said} In all, {wording.roles(notable, 5)}."
+    leading = largest_rows(heads, "effect", 5)
+    others = leading[1:][leading["effect"].abs()[1:] >= leading["effect"].abs().max() / 10]
+    return (
+        f"{said} Next come {wording.named(others, 4)}, whose effects are small or uncertain."
+        if len(others)
+        else said
+    )
+
+
+def _methods(tables: Tables, settings: PatchSettings) -> str:
+    heads, metric = tables["heads"], shown_metric(tables, settings.as_json())
+    source, target = ("reference", "counterfactual") if settings.reverse else ("counterfactual", "reference")
+    receiver = getattr(settings, "receiver", None)
+    path = f"every position, into {receiver}" if receiver else "the last position"
+    sentences = [
+        f"On {counted(heads['n'].iloc[0], 'pair')}, each head's {source} output was path-patched into the {target} "
+        f"run at {path}, with all other heads frozen and MLPs recomputed.",
+        f"An effect is {metric.effect_words}.",
+    ]
+    if not heads["exact"].all():
+        sentences.append(
+            f"All heads were ranked by a gradient estimate, and only the strongest {heads['exact'].sum()} "
+            "computed exactly."
+        )
+    return " ".join(sentences)
+
+
+PATCH = Stage(
+    name="patch",
+    question="Which heads carry the answer?",
+    compute=patch,
+    tables={
+        "heads": Table("Each head's direct effect", c.HEAD | c.ESTIMATED),
+        "head_blocks": BLOCK_SUMS,
+        "predictions": Table("What the intact model says after the first four pairs", c.TOP_TOKENS),
+        "head_samples": Table(
+            f"Each pair's change for the {EXACT_UNITS} heads of largest effect",
+            c.SAMPLE
+            | {"reference": "The metric in the run that is patched", "other": "The metric in the other run"}
+            | c.HEAD
+            | {"change": "What the patch adds to `reference`"},
+        ),
+        "means": Table(
+            "Each layer's mean values at the last position, which a knockout there puts in",
+            {"kind": c.UNIT["kind"]} | c.LAYER | {"values": "The units' columns, one after another"},
+        ),
+        "heads_by_template": Table(
+            "Those heads' effects in each template of arithmetic",
+            {"template": "Its name"} | c.HEAD | c.EFFECT,
+        ),
+    },
+    cost=lambda settings, sizes: sizes.identify * sweep_cost(settings, sizes),
+    finding=_finding,
+    methods=_methods,
+    changes=(NARROW_INTERVALS,),
+)

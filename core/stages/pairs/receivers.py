@@ -1,0 +1,143 @@
+"""The `receivers` stage: which heads feed a key head's queries, keys and values (Figure 10)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lesion.core.errors import LesionError
+from lesion.core.methods.effects import shown_metric, unit_columns
+from lesion.core.model.units import Receiver
+from lesion.core.runs.run import Tables
+from lesion.core.stages import columns as c
+from lesion.core.stages.pairs.study import TRACED, PairStudy, Sample
+from lesion.core.stages.sentences import counted, interval, largest_rows, ties
+from lesion.core.stages.settings import PatchSettings
+from lesion.core.stages.stage import NARROW_INTERVALS, Sizes, Stage, Table
+from lesion.core.stages.study import Unavailable, stacked
+from lesion.core.stages.tables import labelled
+from lesion.core.stats.intervals import largest
+
+
+def into(
+    study: PairStudy,
+    samples: Sequence[Sample],
+    receivers: Sequence[Receiver],
+    exact: int | None,
+    inputs: str = "",
+) -> dict[str, pd.DataFrame]:
+    """The effect of every earlier head through all of the receivers: exact, or for the strongest by estimate.
+
+    With `inputs`, such as "qkv", each of those in turn takes the place of the last receiver's.
+    """
+    *together, (receiver, site) = sorted(receivers, key=lambda made: made.depth)
+    sites, depth = tuple(inputs) or (site,), max(made.depth for made in receivers)
+    if not depth:
+        raise LesionError(
+            f"No head comes before {receiver}, which is in the first layer. Choose a later receiver."
+        )
+    settings, senders = study.settings, study.shape.units("head")[: depth * study.shape.heads]
+    units = unit_columns(study.shape, "head", len(senders))
+    pairs = [
+        s.pair if len(s.pair.prompt) == len(s.pair.counterfactual) else study.positioned(s) for s in samples
+    ]
+    if unequal := sum(bool(pair.positions) for pair in pairs):
+        note = (
+            f"In {unequal:,} of {counted(len(pairs), 'pair')} the two prompts differ in length. They are aligned, and "
+            "where a stretch's two lengths differ only its last token is patched."
+        )
+        study.notes += [] if note in study.notes else [note]
+    common: dict[str, Any] = {
+        "pairs": pairs,
+        "receiver": receiver,
+        "inputs": sites,
+        "together": tuple(together),
+    }
+    common |= {"metric": settings.metric, "reverse": settings.reverse}
+    estimates = {}
+    if exact is not None and exact < len(senders):
+        parts = study.gather(
+            f"Estimating paths into {receiver}", "receivers.estimate_to_receiver", 4, None, **common
+        )
+        estimates = {name: np.sum([part[name] for part in parts], axis=0, dtype=float) for name in parts[0]}
+        senders = [senders[n] for n in largest(estimates["magnitude"].max(axis=0), exact)]
+    patched = stacked(
+        study.gather(
+            f"Patching paths into {receiver}",
+            "receivers.patch_to_receiver",
+            1,
+            None,
+            **common,
+            senders=senders,
+        )
+    )
+    flats = [study.shape.flat(sender) for sender in senders]
+    tables = {}
+    for n, name in enumerate(sites):
+        one = (
+            patched | {"change": patched["change"][:, n]} | {key: rows[n] for key, rows in estimates.items()}
+        )
+        tables[name] = study.effect_table(units, flats, one, samples)
+    return tables
+
+
+def receivers(study: PairStudy) -> Tables:
+    settings = study.settings
+    heads = [head for head in study.key_heads if head.layer][: settings.receivers]
+    if not heads:
+        raise Unavailable("The key heads are all in the first layer, so no head feeds them.")
+    samples = study.first(settings.receiver_samples, TRACED)
+    tables = {
+        str(head): labelled(
+            "input", into(study, samples, [Receiver(head, "q")], settings.receiver_exact, "qkv")
+        )
+        for head in heads
+    }
+    return {"receivers": labelled("receiver", tables)}
+
+
+def _finding(tables: Tables, settings: PatchSettings) -> str:
+    table = tables["receivers"]
+    rows = largest_rows(table, "effect", 1)
+    row = rows.iloc[0]
+    effect = interval(
+        row, "effect", ".2%" if shown_metric(tables, settings.as_json()).scale != "raw" else ".4f"
+    )
+    return (
+        f"Of {len(table):,} paths into key heads, the largest on {counted(row['n'], 'pair')} runs from "
+        f"{row['unit']} to "
+        f"{row['receiver']}'s {row['input'].upper()}, at {effect}{ties(table, rows)}. It was picked on those same "
+        "pairs, so others may well give less."
+    )
+
+
+def _methods(tables: Tables, settings: PatchSettings) -> str:
+    table = tables["receivers"]
+    return (
+        f"On {counted(table['n'].iloc[0], 'pair')}, earlier heads were path-patched into the queries, keys and "
+        f"values of {' and '.join(table['receiver'].unique())}; {table['exact'].sum():,} of the {len(table):,} paths "
+        "were computed exactly" + ("." if table["exact"].all() else ", and the rest estimated by a gradient.")
+    )
+
+
+def _cost(settings: PatchSettings, sizes: Sizes) -> float:
+    senders = settings.receiver_exact or 0.7 * sizes.heads
+    return settings.receivers * min(sizes.identify, settings.receiver_samples) * (300 + 13 * senders)
+
+
+RECEIVERS = Stage(
+    name="receivers",
+    question="Which heads feed the key heads?",
+    compute=receivers,
+    tables={
+        "receivers": Table(
+            "Each earlier head's effect through one input of a key head",
+            {"receiver": "The key head", "input": "`q`, `k` or `v`"} | c.HEAD | c.ESTIMATED,
+        ),
+    },
+    cost=_cost,
+    finding=_finding,
+    methods=_methods,
+    changes=(NARROW_INTERVALS,),
+)

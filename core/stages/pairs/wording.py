@@ -1,0 +1,79 @@
+"""Effects in sentences: which unit, by how much, and whether it works for the answer or against it."""
+
+from typing import Any
+
+import pandas as pd
+
+from lesion.core.methods.effects import shown_metric, support
+from lesion.core.runs.run import Tables
+from lesion.core.stages.sentences import counted, interval, largest_rows, listed_in_words, ties, unit_names
+from lesion.core.stages.settings import PatchSettings
+
+#: A unit is named only if its effect is at least this share of the gap between prompt and counterfactual.
+NOTABLE = 0.02
+
+
+def _noun(name: str) -> str:
+    return {"m": "MLP", "n": "neuron"}.get(name[0], "head")
+
+
+def with_kind(name: str) -> str:
+    """As "head 9.9" or "MLP m0"."""
+    return f"{_noun(name)} {name}"
+
+
+class Wording:
+    """How one run's effects are written."""
+
+    def __init__(self, tables: Tables, settings: PatchSettings) -> None:
+        self.metric, self._reverse = shown_metric(tables, settings.as_json()), settings.reverse
+
+    def support(self, effects: Any) -> Any:
+        return support(effects, self._reverse)
+
+    def _role(self, row: pd.Series) -> str:
+        if not self.metric.signed:
+            return ""
+        if row["low"] * row["high"] <= 0:
+            return ", whose sign is uncertain"
+        return f", which {'supports' if self.support(row['effect']) > 0 else 'works against'} the answer"
+
+    def largest(self, table: pd.DataFrame) -> str:
+        """The unit of largest exact effect, what patching it does, and how many others may be as strong."""
+        rows = largest_rows(table, "effect", 1)
+        row, metric = rows.iloc[0], self.metric
+        at = f" at “{row['position']}”" if "position" in row else ""
+        of = {"gap": " of the gap between the two sides", "mean": "", "raw": f" {metric.unit}"}
+        return (
+            f"{with_kind(row['unit'])}{at}{self._role(row)}: patching it changes "
+            f"{metric.words} by {interval(row, 'effect', '+' + metric.form())}{of[metric.scale].rstrip()}"
+            f"{ties(table, rows)}"
+        )
+
+    def notable(self, table: pd.DataFrame) -> pd.DataFrame:
+        """The exact rows, largest first, whose effect is not tiny and, if any has an interval, excludes 0."""
+        rows = largest_rows(table, "effect", len(table))
+        share = rows["gap_share"].abs().fillna(rows["effect"].abs() / rows["effect"].abs().max())
+        clear = rows["low"] * rows["high"] > 0 if rows["low"].notna().any() else True
+        return rows[(share >= NOTABLE) & clear]
+
+    def named(self, rows: pd.DataFrame, most: int) -> str:
+        names = pd.Series(
+            [f"{effect:+z{self.metric.form()}}".replace("-", "−") for effect in rows["effect"]], rows.index
+        )
+        names = (unit_names(rows) + " (" + names + ")")[:most]
+        parts = []
+        for noun, some in names.groupby(names.map(_noun), sort=False):
+            parts.append(f"{noun}{'s' * (len(some) > 1)} {listed_in_words(list(some))}")
+        more = [counted(len(rows) - most, "weaker unit")] if len(rows) > most else []
+        return ", and by ".join(parts + more)
+
+    def roles(self, rows: pd.DataFrame, most: int) -> str:
+        """Some notable rows as a clause: those for the answer, and those against it."""
+        if not self.metric.signed:
+            return f"the prediction is changed by {self.named(rows, most)}"
+        helping = self.support(rows["effect"]) > 0
+        sides = {"supported by": rows[helping], "opposed by": rows[~helping]}
+        return "the answer is " + ". It is ".join(
+            f"{verb} {self.named(some, most)}" for verb, some in sides.items() if len(some)
+        )

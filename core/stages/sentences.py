@@ -1,0 +1,126 @@
+"""What the stages' sentences share: reading a table, and writing a number with its interval."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from lesion.core.methods.replacing import ablation_words, where_of
+from lesion.core.stats.claims import CONTROL_NAMES, amount, tested
+
+SUGGEST_CHAT = (
+    "This model has a chat template, which was not used. To ask as a chat would, turn chat on (--chat)."
+)
+
+
+def interval(row: Any, value: str, form: str = ".0%", prefix: str = "") -> str:
+    """A value and its interval, as "62% [51%, 73%]"."""
+    low, high = row[f"{prefix}low"], row[f"{prefix}high"]
+    form = form.replace(".", "z.")  # no −0.00
+    text = f"{row[value]:{form}}" + ("" if pd.isna(low) else f" [{low:{form}}, {high:{form}}]")
+    return text.replace("-", "−")
+
+
+def counted(number: int, noun: str) -> str:
+    """As "1 pair" or "1,000 pairs"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def row_of(table: pd.DataFrame, **labels: Any) -> pd.Series:
+    """The first row with these labels."""
+    return table[(table[list(labels)] == pd.Series(labels)).all(axis=1)].iloc[0]
+
+
+def ties(table: pd.DataFrame, rows: pd.DataFrame) -> str:
+    """Words for the other rows whose magnitudes the intervals do not tell from the last of these."""
+    last, others = rows.iloc[-1], table.drop(rows.index)
+    if pd.isna(last["low"]):
+        return " (one sample gives no interval)"
+    least = max(last["low"], -last["high"], 0)
+    close = int((others[["low", "high"]].abs().max(axis=1) >= least).sum())
+    return (
+        f" (the interval of {counted(close, 'other')} reaches as far)"
+        if close == 1
+        else (f" (the intervals of {counted(close, 'other')} reach as far)" if close else "")
+    )
+
+
+def ablated(settings: Any, named: bool = False) -> str:
+    """The sentence that says what an ablation is, of the study's own units or of those that the user `named`."""
+    given = settings.as_json()
+    return f"An ablated unit was {ablation_words(settings.study, given, where_of(given, named))}."
+
+
+def writes_in(settings: Any) -> str:
+    """A space and a sentence, if the ablation puts the counterfactual in and does not only take the prompt out."""
+    if settings.study == "typos" or settings.ablation != "resample":
+        return ""
+    return " Resampling writes the counterfactual in, so it does more than remove what these units carry."
+
+
+def framing(settings: Any) -> str:
+    """A space and the sentence that says how a text became a prompt, in a chat."""
+    system = f", after the system message {settings.system!r}" if settings.system else ""
+    return f" Each text was the user's message in the model's chat template{system}." if settings.chat else ""
+
+
+def listed_in_words(items: Sequence[str]) -> str:
+    """As "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def tested_on(test: Any, settings: Any, noun: str) -> str:
+    """What a row of a tests table rests on. A prompt that is in several pairs is counted once."""
+    if settings.study == "pairs" and test["independent"] < test["n"]:
+        return f"{counted(test['independent'], noun)} (in {counted(test['n'], 'pair')})"
+    return counted(test["n"], noun)
+
+
+def outcome(tests: pd.DataFrame) -> str:
+    """What the change of a tests table does to accuracy and to log-probability, to follow "takes accuracy"."""
+    accuracy, logprob = (row_of(tests, measure=measure) for measure in ("accuracy", "logprob"))
+    change = amount(logprob["set_mean"], logprob["set_low"], logprob["set_high"], "logprob")
+    return (
+        f"from {accuracy['intact']:.0%} to {interval(accuracy, 'set_mean', prefix='set_')}, and changes the "
+        f"answer's log-probability by {change}"
+    )
+
+
+def with_tests(tables: Any, name: str, subject: str = "the set", **labels: Any) -> str:
+    """A space and the verdict of a set's test, or nothing for a run that has none."""
+    if f"{name}_tests" not in tables:
+        return ""
+    tests = tables[f"{name}_tests"]
+    for column, value in labels.items():
+        tests = tests[tests[column] == value]
+    return " " + tested(tests, subject) if len(tests) else ""
+
+
+def beside_draws(tables: Any, name: str, settings: Any) -> str:
+    """For the methods: the controls that a set was ablated beside."""
+    if f"{name}_tests" not in tables:
+        return f"beside {counted(settings.draws, 'draw')} each of uniform and of layer-matched controls"
+    draws = tables[f"{name}_tests"].groupby("control", sort=False)["draws"].agg(["min", "max"])
+    sets = " and ".join(
+        f"{fewest if fewest == most else f'{fewest} to {most}'} {CONTROL_NAMES[control]}"
+        for control, (fewest, most) in zip(draws.index, draws.to_numpy(), strict=True)
+    )
+    return f"and ranked among {sets} sets"
+
+
+def unit_names(table: pd.DataFrame) -> pd.Series:
+    """Each row's unit as users write it."""
+    layers = table["layer"].astype(str)
+    if "kind" in table:
+        names = table["kind"].map({"head": "", "neuron": "n", "mlp": "m"}) + layers
+        return names.where(table["kind"] == "mlp", names + "." + table["index"].astype(str))
+    if "neuron" in table:
+        return "n" + layers + "." + table["neuron"].astype(str)
+    return layers + "." + table["head"].astype(str) if "head" in table else "m" + layers
+
+
+def largest_rows(table: pd.DataFrame, value: str, count: int) -> pd.DataFrame:
+    """The rows of largest magnitude that are not mere estimates, with their units' names."""
+    exact = table[table["exact"]] if "exact" in table else table
+    rows = exact.loc[exact[value].abs().nlargest(count).index]
+    return rows.assign(unit=unit_names(rows))

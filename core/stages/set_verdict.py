@@ -1,0 +1,52 @@
+"""The verdict on a set that the user named, which the `set` stage and the live panel both give."""
+
+import pandas as pd
+
+from lesion.core.methods.replacing import Ablation
+from lesion.core.stages.sentences import outcome, row_of
+from lesion.core.stages.settings import Settings
+from lesion.core.stats.claims import tested
+from lesion.core.stats.contrasts import WORTH
+
+_LOSS = WORTH["logprob"]
+
+
+def tests_twice(settings: Settings) -> bool:
+    """Whether a named set is resampled as well as given its mean: it is for pairs, unless the user chose an ablation.
+
+    A mean leaves in what both sides have in common. A head that marks a name as repeated, for instance, does that
+    in a prompt and in its counterfactual alike.
+    """
+    return settings.study != "typos" and settings.ablation is None
+
+
+def _matters(tests: pd.DataFrame | None) -> bool:
+    return tests is not None and bool((tests["verdict"] == "more").any())
+
+
+def _harmless(tests: pd.DataFrame) -> bool:
+    """Whether a test excludes any loss worth having, at every position and whatever its controls do."""
+    own = row_of(tests, measure="logprob")
+    return bool(own["set_low"] > -_LOSS and own["where"] == "all" and not _matters(tests))
+
+
+def set_verdict(tests: pd.DataFrame, resampled: pd.DataFrame | None, mode: Ablation) -> str:
+    """What the tests of an ablated set show. It is cleared only if none of them finds that it matters."""
+    own = row_of(tests, measure="logprob")
+    if own["set_low"] > 0 and own["set_mean"] >= _LOSS and not _matters(resampled):
+        return "The answer is likelier without them, so these units work against it."
+    said = []
+    if resampled is not None:
+        said.append(
+            f"Giving them their values on the counterfactuals instead takes accuracy {outcome(resampled)}."
+        )
+        if not _matters(tests) and not _harmless(resampled) and (_harmless(tests) or _matters(resampled)):
+            return " ".join([*said, tested(resampled)])
+    if not _harmless(tests):
+        return " ".join([tested(tests), *said])
+    said.append(
+        f"The loss is under {_LOSS} nats, so this test finds no part for these units on these prompts."
+    )
+    if mode == "mean":
+        said.append("A mean leaves in what they do alike on all of them; ablating to zero removes that too.")
+    return " ".join(said)

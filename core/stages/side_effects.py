@@ -1,0 +1,172 @@
+"""What an ablation does away from its task: on prose, and on the user's related prompts."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lesion.core.data import side_texts
+from lesion.core.data.arithmetic import unrelated_sentences
+from lesion.core.data.cells import hidden_characters
+from lesion.core.data.pairs import tokenise_pairs
+from lesion.core.errors import LesionError
+from lesion.core.experiments.controls import CONTROLS, control_read
+from lesion.core.model.answers import BETWEEN, FIRST, Query
+from lesion.core.model.changes import Change
+from lesion.core.model.units import Unit
+from lesion.core.runs.run import Tables
+from lesion.core.stages import columns as c
+from lesion.core.stages.conditions import Conditions
+from lesion.core.stages.sentences import counted
+from lesion.core.stages.set_tests import SetTests, described_tests, tests_tables
+from lesion.core.stages.settings import Settings
+from lesion.core.stages.stage import Table
+from lesion.core.stages.study import Study
+from lesion.core.stats.claims import amount
+from lesion.core.stats.contrasts import WORTH, verdict
+from lesion.core.stats.intervals import Bootstrap
+
+#: So many of each text's last tokens are predicted.
+_TOKENS = 6
+_Change = Callable[[Collection[Unit]], Change]
+
+
+def _prose(study: Study[Any, Any]) -> tuple[list[Query], list[int]]:
+    """A query for each predicted token, and the number of its text."""
+    settings, tokens = study.settings, study.tokens.framed(bos=study.settings.bos)
+    texts = side_texts.lines(settings.side_text) or unrelated_sentences()[: 8 * settings.draws]
+    queries, numbers = [], []
+    for number, text in enumerate(texts):
+        ids = tokens.encode(text)
+        study.info.require_length(len(ids) if settings.side_text else 0)
+        ids = ids[: study.shape.context]
+        for end in range(max(1, len(ids) - _TOKENS), len(ids)):
+            rows = (FIRST, *[BETWEEN] * (end - 1)) if study.where == "all" else ()
+            queries.append(Query(ids[:end], (ids[end],), mean_rows=rows))
+            numbers.append(number)
+    if not queries:
+        raise LesionError("The text that should be spared has no line of two tokens. Give whole sentences.")
+    return queries, numbers
+
+
+def _related(study: Study[Any, Any]) -> tuple[list[tuple[str, str]], list[Query]]:
+    texts = side_texts.related(study.settings.related)
+    rows = [(prompt, prompt, answer, "") for prompt, answer in texts]
+    try:
+        made = tokenise_pairs(study.info, rows, range(1, len(rows) + 1), True, study.tokens)
+    except LesionError as error:
+        raise LesionError(f"Among the related prompts: {error}") from error
+    return texts, [row.pair.query for row in made]
+
+
+def check(study: Study[Any, Any]) -> None:
+    """Refuse texts that the model cannot read, before any work."""
+    _prose(study)
+    _related(study)
+
+
+def side_effects(
+    study: Study[Any, Any], prefix: str, conditions: Conditions, units: Collection[Unit], change: _Change
+) -> Tables:
+    """The tables of `described`. The first of `conditions` is the intact model."""
+    # At every position a draw is costly, so only the control that the sentence reads is drawn.
+    draws = dict.fromkeys(
+        CONTROLS if study.where == "last" else [control_read(study.shape, units)], study.test_draws
+    )
+    queries, groups = _prose(study)
+    scores = study.under("Reading unrelated text", queries, conditions.interventions, 96)
+    bootstrap, tests = Bootstrap(groups, study.settings.seed), SetTests(study, queries, groups)
+    columns = conditions.losses(scores["logprob"], bootstrap, "logprob", "", "loss")
+    changed = scores["top"][:, :, 0] != scores["top"][:, :1, 0]
+    columns |= conditions.levels(changed, bootstrap, "accuracy", "changed_")
+    tests.learn(conditions.interventions, scores)
+    tests.add(units, change=change, draws=draws, measures=["logprob"])
+    table = conditions.frame(**columns, n=len(queries), sentences=len(set(groups)))[1:]
+    tables = {f"{prefix}unrelated": table, **tests_tables(f"{prefix}unrelated", tests)}
+    texts, queries = _related(study)
+    if not texts:
+        return tables
+    study.notes += [
+        f"Among the related prompts: {note}" for note in hidden_characters(texts, answer_column=1)
+    ]
+    tests = SetTests(study, queries)
+    tests.add(units, change=change, draws=draws, measures=["logprob"])
+    before, after = np.exp(tests.scores([Change(), change(units)])["logprob"]).T
+    table = pd.DataFrame(texts, columns=["prompt", "answer"]).assign(before=before, after=after)
+    return {**tables, f"{prefix}related": table, **tests_tables(f"{prefix}related", tests)}
+
+
+def _cost_on(tests: pd.DataFrame, what: str, each: str) -> str:
+    """What the change costs on some text, and what follows from that."""
+    test = tests[tests["draws"] > 0].iloc[-1] if tests["draws"].any() else tests.iloc[-1]
+    change = amount(test["set_mean"], test["set_low"], test["set_high"], "logprob")
+    if test["set_low"] > -WORTH["logprob"]:
+        follows = f"so it costs less than {WORTH['logprob']} nats there"
+    elif not test["set_high"] < 0:
+        follows = "which leaves open whether it does harm there"
+    elif verdict(test) == "more":
+        follows = "more harm than random sets do, so the effect is not specific to the task"
+    else:
+        follows = "so it does harm there too"
+    return f"On {what}, it changes log-probability by {change} {each}, {follows}."
+
+
+def finding(tables: Tables, prefix: str, settings: Settings) -> str:
+    """A space and the sentences on side effects, or nothing for a run that has no test of them."""
+    if f"{prefix}unrelated_tests" not in tables:
+        return ""
+    said = _cost_on(tables[f"{prefix}unrelated_tests"], prose_words(settings), "a token")
+    if f"{prefix}related" not in tables:
+        return f" {said} No related prompts were given, so harm to similar tasks was not looked for."
+    table = tables[f"{prefix}related"]
+    said += " " + _cost_on(
+        tables[f"{prefix}related_tests"], f"your {counted(len(table), 'related prompt')}", "an answer"
+    )
+    worst = table.iloc[int((table["after"] / table["before"]).fillna(1).argmin())]
+    if worst["after"] < worst["before"]:
+        said += (
+            f" The largest fall is after “{worst['prompt']}”, where the probability of “{worst['answer']}” goes "
+            f"from {worst['before']:.2g} to {worst['after']:.2g}."
+        )
+    return f" {said}"
+
+
+def prose_words(settings: Settings) -> str:
+    return "your own text" if settings.side_text else "unrelated, model-written prose"
+
+
+def methods(tables: Tables, prefix: str, settings: Settings) -> str:
+    if f"{prefix}unrelated" not in tables:
+        return ""
+    row, name = tables[f"{prefix}unrelated"].iloc[0], f"{prefix}related"
+    prose = "the user's own text" if settings.side_text else "model-written, unrelated prose"
+    related = f", and on {counted(len(tables[name]), 'related prompt')}" if name in tables else ""
+    lines = counted(row["sentences"], "line")
+    return f" Side effects were measured on the last {_TOKENS} tokens of {lines} of {prose}{related}."
+
+
+def cost(settings: Settings, conditions: int, everywhere: bool) -> float:
+    """In tokens through the whole model."""
+    texts = len(side_texts.lines(settings.side_text)) or 8 * settings.draws
+    related = len(side_texts.lines(settings.related))
+    return (texts + related) * 16 * (2 + conditions * (0.3 if everywhere else _TOKENS / 16))
+
+
+def described(prefix: str, what: str) -> dict[str, Table]:
+    return {
+        f"{prefix}unrelated": Table(
+            "The same change on prose that has nothing to do with the task",
+            c.CHOICE
+            | c.bounded("loss", "The next token's log-probability lost, in nats", "")
+            | c.bounded("changed", "The share of tokens whose likeliest successor changes")
+            | {"n": "Tokens predicted", "sentences": "Sentences that they come from"},
+        ),
+        **described_tests(f"{prefix}unrelated", f"{what} on unrelated prose"),
+        f"{prefix}related": Table(
+            "The same change on each related prompt, if any were given",
+            {"prompt": "The text", "answer": "What should follow it"}
+            | {"before": "The answer's probability in the intact model", "after": "And with the change"},
+        ),
+        **described_tests(f"{prefix}related", f"{what} on the related prompts"),
+    }

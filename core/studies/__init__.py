@@ -1,1 +1,0 @@
-"""Studies: frozen settings in, named tables out."""

@@ -1,1 +1,0 @@
-"""What arithmetic and the user's own pairs share: patching, knockout, receivers and neurons."""

@@ -1,0 +1,102 @@
+"""Arithmetic's `samples` stage: the sums that were kept, and how the model did on all that were tried."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pandas as pd
+
+from lesion.core.data import arithmetic
+from lesion.core.model.spec import DEFAULT_MODEL
+from lesion.core.runs.run import Tables
+from lesion.core.stages import columns as c
+from lesion.core.stages.pairs import packed
+from lesion.core.stages.pairs.study import PAIR
+from lesion.core.stages.sentences import SUGGEST_CHAT, counted, framing, interval
+from lesion.core.stages.settings import ArithmeticSettings
+from lesion.core.stages.stage import Stage, Table
+from lesion.core.stages.tables import dropped_table
+from lesion.core.stats.intervals import Bootstrap
+from lesion.core.tasks.arithmetic.build import SUMMARY, ArithmeticStudy
+
+_TEMPLATES = 20
+
+
+def sample_tables(study: ArithmeticStudy) -> Tables:
+    study.progress.partial(study.first_look)
+    samples, tried = study.samples_table(), pd.DataFrame(study.addition.tried)
+    if len(samples) < study.settings.samples:
+        study.notes.append(
+            f"Screening gave {len(samples)} of the {study.settings.samples} samples asked for."
+        )
+    if tried["correct"].mean() < 0.25:
+        study.notes.append(
+            f"This model is near chance on addition: it answered {tried['correct'].sum()} of {len(tried)} sums, "
+            f"so the samples may be lucky guesses. Try a stronger model such as {DEFAULT_MODEL}."
+        )
+    texts = {template.name: template.text + "{C}" for template in arithmetic.templates("addition")}
+    kept = samples["template"].value_counts()
+    by_template: Iterable[dict[str, Any]] = (
+        {"template": name, "text": texts[str(name)], **study.summary(rows), "kept": kept.get(name, 0)}
+        for name, rows in tried.groupby("template", sort=False)
+    )
+    on_kept = Bootstrap(len(samples), study.settings.seed).mean(
+        samples["digits"].to_numpy(), "kept_digits_", share=True
+    )
+    if study.tokens.has_template and not study.settings.chat:
+        study.notes.append(SUGGEST_CHAT)
+    return {
+        "samples": samples,
+        "targets": study.targets_table(),
+        "screening": pd.DataFrame([study.summary(tried) | on_kept]),
+        "templates": pd.DataFrame(by_template),
+        "dropped": dropped_table(study.addition.dropped),
+    }
+
+
+def _finding(tables: Tables, settings: ArithmeticSettings) -> str:
+    tried, templates = tables["screening"].iloc[0], tables["templates"]
+    used = (templates["kept"] > 0).sum()
+    lost = f"; screening left none from the other {_TEMPLATES - used}" if used < _TEMPLATES else ""
+    return (
+        f"The model answers {interval(tried, 'accuracy')} of the {counted(int(tried['n']), 'sum')} tried. Those kept "
+        f"come from {used} of the {_TEMPLATES} templates{lost}."
+    )
+
+
+def _methods(tables: Tables, settings: ArithmeticSettings) -> str:
+    return (
+        f"We kept {len(tables['samples']):,} one-digit sums that the model answers greedily, from "
+        f"{(tables['templates']['kept'] > 0).sum()} of the {_TEMPLATES} templates of “Interpreting the Inner "
+        "Mechanisms of Large Language Models in Mathematical Addition”, each "
+        f"with a counterfactual of equal length that changes its {settings.counterfactual}; those that still gave "
+        f"the answer were {'kept' if settings.keep_leaks else 'dropped'}. Samples were held out and resampled by "
+        f"{settings.group}.{framing(settings)}"
+    )
+
+
+SAMPLES = Stage(
+    name="samples",
+    question="Which sums does the model answer?",
+    compute=sample_tables,
+    tables={
+        "samples": Table(
+            "The sums kept. It is a pairs file",
+            PAIR
+            | {"template": "Its name", "a": "The first operand", "b": "The second"}
+            | {"probability": "Of the answer", "digits": "The probability of any digit"}
+            | {"leak": "Whether the counterfactual gives the same answer"},
+        ),
+        "targets": packed.PAIRS,
+        "screening": Table(
+            "All sums tried", SUMMARY | c.bounded("kept_digits", "`digits`, on the samples kept")
+        ),
+        "templates": Table(
+            "Those, by template",
+            {"template": "Its name", "text": "Its text"} | SUMMARY | {"kept": "Samples kept"},
+        ),
+        "dropped": Table("Why sums were not kept", c.DROPPED),
+    },
+    cost=lambda settings, sizes: 3 * sizes.length * sizes.samples,
+    finding=_finding,
+    methods=_methods,
+)

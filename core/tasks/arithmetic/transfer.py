@@ -1,0 +1,126 @@
+"""The `transfer` stage: addition's key heads knocked out on unseen sums and on subtraction (Figure 8)."""
+
+from collections import Counter
+from itertools import islice
+
+import numpy as np
+import pandas as pd
+
+from lesion.core.data import arithmetic
+from lesion.core.runs.run import Tables
+from lesion.core.stages import columns as c
+from lesion.core.stages.pairs.costs import condition_cost
+from lesion.core.stages.pairs.knockout import against_controls
+from lesion.core.stages.pairs.predictions import top_tokens
+from lesion.core.stages.sentences import beside_draws, counted, interval, row_of, with_tests
+from lesion.core.stages.set_tests import SetTests, described_tests, planned_draws, tests_tables
+from lesion.core.stages.settings import ArithmeticSettings
+from lesion.core.stages.stage import NARROW_INTERVALS, NO_TESTS, Stage, Table
+from lesion.core.stages.study import Unavailable, stacked
+from lesion.core.stages.tables import labelled
+from lesion.core.stats.intervals import Bootstrap
+from lesion.core.tasks.arithmetic.build import ArithmeticStudy
+
+
+def transfer(study: ArithmeticStudy) -> Tables:
+    settings, conditions = study.settings, against_controls(study, study.key_heads)
+    overall, by_template, baselines, examples, draws = {}, [], [], {}, {}
+    made = []
+    for task in ("unseen", "subtraction"):
+        problems = [
+            (problem, query)
+            for template in arithmetic.templates(task)
+            for problem in islice(
+                arithmetic.problems(template, study.words, settings.seed), settings.side_samples
+            )
+            if (query := problem.query(study.tokens))
+        ]
+        asked = Counter(problem.template.name for problem, _ in problems)
+        if short := [t.name for t in arithmetic.templates(task) if not asked[t.name]]:
+            study.notes.append(
+                f"This tokenizer gives the answer no token of its own in these {task} templates, which are left "
+                f"out: {', '.join(short)}."
+            )
+        parts = study.gather(
+            f"Screening {task}", "ablation.answer", 32, queries=[query for _, query in problems]
+        )
+        correct = stacked(parts)["correct"] if parts else np.zeros(0, bool)
+        names = np.array([problem.template.name for problem, _ in problems])
+        for name in dict.fromkeys(names):
+            found = correct[names == name]
+            baselines.append({"task": task, "template": name, **Bootstrap(len(found), 0).accuracy(found)})
+        kept, names = [problems[n] for n in np.flatnonzero(correct)], names[correct]
+        if not kept:
+            study.notes.append(
+                f"The model answers none of the {len(problems)} {task} prompts that it can be asked."
+            )
+            continue
+        queries = [query for _, query in kept]
+        scores = study.under(f"Knocking heads out on {task}", queries, conditions.interventions)
+        made.append(SetTests(study, queries))
+        made[-1].learn(conditions.interventions, scores)
+        made[-1].add(study.key_heads, {"task": task})
+        overall[task] = conditions.accuracy(scores, Bootstrap(len(kept), settings.seed))
+        draws[task] = conditions.draws(scores)
+        firsts = {}
+        for name in dict.fromkeys(names):
+            rows = np.flatnonzero(names == name)
+            part = {key: values[rows] for key, values in scores.items()}
+            by_template.append(
+                conditions.accuracy(part, Bootstrap(len(rows), settings.seed), task=task, template=name)
+            )
+            firsts[int(rows[0])] = kept[rows[0]][0].prompt
+        examples[task] = top_tokens(study.tokens, scores, firsts)
+    if not overall:
+        raise Unavailable("There is nothing to test transfer on. Try a stronger model.")
+    return {
+        "transfer": labelled("task", overall),
+        "transfer_templates": pd.concat(by_template, ignore_index=True),
+        "transfer_screening": pd.DataFrame(baselines),
+        "transfer_draws": labelled("task", draws),
+        "transfer_tokens": labelled("task", examples),
+        **tests_tables("transfer", *made),
+    }
+
+
+def _finding(tables: Tables, settings: ArithmeticSettings) -> str:
+    table, names = tables["transfer"], {"unseen": "unseen addition", "subtraction": "subtraction"}
+    return " ".join(
+        f"On {counted(row['n'], names[task] + ' prompt')} that the model answers, knocking out addition's key heads "
+        f"leaves {interval(row, 'accuracy')}.{with_tests(tables, 'transfer', task=task)}"
+        for task in table["task"].unique()
+        for row in [row_of(table, task=task, choice="top")]
+    )
+
+
+def _methods(tables: Tables, settings: ArithmeticSettings) -> str:
+    counts = tables["transfer"].groupby("task", sort=False)["n"].first()
+    prompts = " and ".join(f"{n:,} {task}" for task, n in counts.items())
+    return (
+        f"The key heads were also knocked out on {prompts} prompts of other templates that the model answers, "
+        f"{beside_draws(tables, 'transfer', settings)}."
+    )
+
+
+_TASK, _TEMPLATE = {"task": "`unseen` sums, or `subtraction`"}, {"template": "Its name"}
+TRANSFER = Stage(
+    name="transfer",
+    question="Do other sums, and subtraction, need the same heads?",
+    compute=transfer,
+    tables={
+        "transfer": Table("Accuracy without addition's key heads", _TASK | c.CHOICE | c.CONDITION),
+        "transfer_templates": Table("That, by template", c.CHOICE | _TASK | _TEMPLATE | c.CONDITION),
+        "transfer_screening": Table("The intact model on all prompts tried", _TASK | _TEMPLATE | c.ACCURACY),
+        "transfer_draws": Table("Each draw", _TASK | c.CHOICE | c.ONE_DRAW),
+        "transfer_tokens": Table("What the model says with and without the heads", _TASK | c.TOP_TOKENS),
+        **described_tests("transfer", "The key heads on each task", _TASK),
+    },
+    changes=(NARROW_INTERVALS, NO_TESTS),
+    cost=lambda settings, sizes: (
+        14
+        * settings.side_samples
+        * (1.5 * sizes.length + planned_draws(settings) * condition_cost(settings, sizes))
+    ),
+    finding=_finding,
+    methods=_methods,
+)

@@ -1,0 +1,150 @@
+"""The `samples` stage of the user's own pairs: how they were read, and how the model does on them."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from lesion.core.data.builtin import TASKS
+from lesion.core.data.cells import hidden_characters, members
+from lesion.core.data.pairs import pair_notes
+from lesion.core.methods.metrics import METRICS, metric_of
+from lesion.core.runs.run import Tables
+from lesion.core.stages import columns as c
+from lesion.core.stages.pairs import baseline, packed
+from lesion.core.stages.pairs.study import PAIR
+from lesion.core.stages.sentences import SUGGEST_CHAT, counted, framing, listed_in_words
+from lesion.core.stages.settings import PairSettings
+from lesion.core.stages.stage import Stage, Table
+from lesion.core.stages.tables import dropped_table
+from lesion.core.tasks.pairs.build import OwnPairsStudy
+
+#: The methods paragraph quotes so many wordings.
+_WORDINGS = 4
+
+
+def _notes(study: OwnPairsStudy) -> Iterator[str]:
+    """Whatever was added, cut, assumed or left unused."""
+    settings, metric, pairs = (
+        study.settings,
+        metric_of(study.settings.metric),
+        [row.pair for row in study.rows],
+    )
+    of_all = f"of {len(pairs):,} rows"
+    yield from settings.reading
+    yield from hidden_characters(settings.rows, answer_column=2)
+    if spaced := sum(row.spaced for row in study.rows):
+        yield (
+            f"A space was put between prompt and answer in {spaced:,} {of_all}. To keep the text as it is, turn "
+            "that off (--no-space)."
+        )
+    yield from pair_notes(study.tokens, study.rows)
+    if ids := [m for row in settings.rows for m in members(row[2]) if isinstance(m, int)]:
+        decoded = ", ".join(
+            f"{token} is {study.tokens.text(token)!r}" for token in list(dict.fromkeys(ids))[:4]
+        )
+        yield f"For this model, the id {decoded}."
+    if bare := sum(not pair.answer for pair in pairs):
+        yield f"{bare:,} {of_all} have no answer, so accuracy there is that of the intact model's own next token."
+    long = sum(any(len(answer) > 1 for answer in pair.target.right) for pair in pairs)
+    if long and not metric.whole and metric.needs != "nothing":
+        yield (
+            f"In {long:,} {of_all} an answer has several tokens, and the metric reads only the first. The metric "
+            "answer-logprob reads them all."
+        )
+    if (
+        any(pair.wrong is not None for pair in pairs)
+        and metric.needs != "wrong answer"
+        and metric.name in METRICS
+    ):
+        yield f"The metric {metric.name} does not use the wrong answers. The metrics logit-diff and prob-diff do."
+    if (distinct := len({pair.prompt for pair in pairs})) < len(pairs):
+        yield (
+            f"The {len(pairs):,} rows have {counted(distinct, 'different prompt')}, and each counts once in "
+            "an interval."
+        )
+    if study.tokens.has_template and not settings.chat:
+        yield SUGGEST_CHAT
+
+
+def sample_tables(study: OwnPairsStudy) -> Tables:
+    study.notes += _notes(study)
+    bootstrap, (correct, scores) = study.bootstrap(study.all_samples), study.contrast
+    screening = bootstrap.accuracy(study.scores["correct"])
+    if study.settings.only_correct and (used := correct[:, 0]).any():
+        bootstrap = study.bootstrap([sample for sample in study.all_samples if sample.facts["correct"]])
+        correct, scores = correct[used], scores[used]
+    screening |= baseline.judged(correct, scores, bootstrap, study.settings, study.info.identity.name)
+    return {
+        "samples": study.samples_table(),
+        "targets": study.targets_table(),
+        "screening": pd.DataFrame([screening]),
+        "dropped": dropped_table(study.dropped),
+    }
+
+
+def _wordings(settings: PairSettings) -> list[str]:
+    """The different prompts, with each slot's name in the place of its value."""
+    found: dict[str, None] = {}
+    for (prompt, *_), spans in zip(settings.rows, settings.spans, strict=False):
+        spans = tuple(span for span in spans if span[1] < len(prompt))  # any others are in a chat's reply
+        for name, start, end, *_ in sorted(spans, key=lambda span: -span[1]):
+            prompt = f"{prompt[:start]}{{{name.partition(' #')[0]}}}{prompt[end:]}"
+        found[prompt] = None
+    return list(found)
+
+
+def _methods(tables: Tables, settings: PairSettings) -> str:
+    samples, screening = tables["samples"], tables["screening"].iloc[0]
+    source = "supplied by the user"
+    if settings.task:
+        credit = f", which follows {TASKS[settings.task].credit}" if settings.task in TASKS else ""
+        source = f"from Lesion's model-written template “{settings.task}”{credit}"
+    first = samples.iloc[0]
+    said = [
+        f"We used {counted(len(samples), 'pair')} of a prompt and a counterfactual, with "
+        f"{counted(samples['prompt_ids'].map(tuple).nunique(), 'different prompt')}, {source}."
+    ]
+    if wordings := _wordings(settings):
+        more = [counted(len(wordings) - _WORDINGS, "other")] if len(wordings) > _WORDINGS else []
+        said.append(
+            f"The prompts were worded as {listed_in_words([*map(repr, wordings[:_WORDINGS]), *more])}."
+        )
+    said.append(
+        f"The first prompt was {first['prompt']!r}, its counterfactual {first['counterfactual']!r}, and its answer "
+        f"{first['answer']!r:.80}.{framing(settings)} Greedy decoding gave the answer for "
+        f"{round(screening['accuracy'] * screening['n']):,} of {counted(screening['n'], 'row')}."
+    )
+    if settings.chats and (start := settings.chats[0][0][1]):
+        said.append(f"Each side's reply was begun for the model, the first with {start!r}.")
+    if held_out := (samples["role"] == "evaluate").sum():
+        said.append(
+            f"Units were chosen on {counted(len(samples) - held_out, 'pair')}, and tested on the other {held_out:,}."
+        )
+    else:
+        said.append("No pair was held out.")
+    dropped = [
+        f"{counted(count, 'row')} ({reason})"
+        for reason, count in tables["dropped"][["reason", "count"]].to_numpy()
+    ]
+    said.append(f"We left out {listed_in_words(dropped)}." if dropped else "No row was left out.")
+    return " ".join(said)
+
+
+SAMPLES = Stage(
+    name="samples",
+    question="Does the model answer these prompts?",
+    compute=sample_tables,
+    tables={
+        "samples": Table(
+            "The pairs used. It is a pairs file", PAIR | {"row": "Its row in the file"} | c.SCORE
+        ),
+        "targets": packed.PAIRS,
+        "screening": Table(
+            "Accuracy on all rows, and how far their counterfactuals undo it", c.ACCURACY | baseline.COLUMNS
+        ),
+        "dropped": Table("Why rows were not used", c.DROPPED),
+    },
+    cost=lambda settings, sizes: 3 * sizes.length * sizes.samples,
+    finding=baseline.finding,
+    methods=_methods,
+)

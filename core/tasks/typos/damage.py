@@ -1,0 +1,67 @@
+"""The `damage` stage: the typo neurons where a typo did damage, and where it did not."""
+
+import numpy as np
+
+from lesion.core.runs.run import Tables
+from lesion.core.stages.sentences import counted, interval, row_of
+from lesion.core.stages.settings import TypoSettings
+from lesion.core.stages.stage import Stage, Table
+from lesion.core.stages.study import Unavailable, stacked
+from lesion.core.stages.tables import labelled
+from lesion.core.tasks.typos.blocks import BAND, LAYER_SHARE, delta_blocks
+from lesion.core.tasks.typos.build import TypoStudy
+
+
+def damage(study: TypoStudy) -> Tables:
+    """Figure 4: typo neurons on equally many samples that the typo did and did not make wrong."""
+    study.require_neurons()
+    inputs = [sample.inputs for sample in study.samples]
+    queries = [made.query("typo") for made in inputs]
+    survived = stacked(study.gather("Scoring typo inputs", "ablation.answer", 32, queries=queries))["correct"]
+    size = int(min(100, survived.sum(), (~survived).sum()))
+    if size < 2:
+        raise Unavailable(
+            f"Typos made {(~survived).sum()} of {len(inputs)} samples wrong, and the comparison needs at least "
+            "two of each sort. Use more samples, or another number of typos."
+        )
+    views = {
+        group: delta_blocks(
+            study, f"Measuring Δ: {group}", [inputs[n] for n in np.flatnonzero(mask)[:size]]
+        ).by_depth()
+        for group, mask in (("undamaged", survived), ("damaged", ~survived))
+    }
+    return {
+        "damage_layers": labelled("view", {group: layers for group, (layers, _) in views.items()}),
+        "damage_bands": labelled("view", {group: bands for group, (_, bands) in views.items()}),
+    }
+
+
+def _finding(tables: Tables, settings: TypoSettings) -> str:
+    damaged, spared = (
+        interval(row_of(tables["damage_bands"], view=view, band="middle"), "share")
+        for view in ("damaged", "undamaged")
+    )
+    return (
+        f"The middle layers hold {damaged} of the typo neurons where the typo did damage, and "
+        f"{spared} where it did not."
+    )
+
+
+def _methods(tables: Tables, settings: TypoSettings) -> str:
+    samples = counted(tables["damage_bands"]["n"].iloc[0], "sample")
+    return f"Typo neurons were chosen apart on {samples} that the typo made wrong, and on as many that it did not."
+
+
+_VIEW = {"view": "`damaged` or `undamaged`"}
+DAMAGE = Stage(
+    name="damage",
+    question="Do other neurons respond when the typo does damage?",
+    compute=damage,
+    tables={
+        "damage_layers": Table("The typo neurons by layer", _VIEW | LAYER_SHARE),
+        "damage_bands": Table("The typo neurons by band of layers", _VIEW | BAND),
+    },
+    cost=lambda settings, sizes: 22 * sizes.samples + 60 * min(200, 0.7 * sizes.samples),
+    finding=_finding,
+    methods=_methods,
+)

@@ -1,0 +1,142 @@
+"""The `deltas` stage: how much each neuron and head responds to a typo."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from lesion.core.data.typos import INPUTS
+from lesion.core.model.units import NEEDS_DENSE, Kind, Unit
+from lesion.core.runs.run import Tables
+from lesion.core.stages import columns as c
+from lesion.core.stages.diff import DELTA_SUMS
+from lesion.core.stages.sentences import counted, interval, largest_rows, row_of
+from lesion.core.stages.settings import TypoSettings
+from lesion.core.stages.stage import NARROW_INTERVALS, Stage, Table
+from lesion.core.stats.intervals import Arrays
+from lesion.core.tasks.typos.blocks import (
+    BAND,
+    DELTA,
+    LAYER_SHARE,
+    MOMENT,
+    DeltaBlocks,
+    overlap,
+    overlap_row,
+    scored_kinds,
+    split_shares,
+    split_words,
+)
+from lesion.core.tasks.typos.build import TypoStudy
+
+
+def _stability(blocks: DeltaBlocks) -> pd.DataFrame:
+    """How far the units chosen on one half of the samples are those chosen on the other."""
+    odd = np.arange(blocks.count) % 2 == 1
+
+    def row(kind: Kind) -> dict[str, object]:
+        def statistic(mask: np.ndarray) -> float:
+            return overlap(blocks.top(kind, mask & odd), blocks.top(kind, mask & ~odd))
+
+        return {"kind": kind, **overlap_row(blocks, kind, statistic)}
+
+    return pd.DataFrame([row(kind) for kind in scored_kinds(blocks.shape)])
+
+
+def attention_table(maps: Arrays, heads: Sequence[Unit], names: Sequence[str] = INPUTS) -> pd.DataFrame:
+    """The causal part of some heads' maps on a sample's three inputs."""
+    frames = []
+    for number, name in enumerate(names):
+        query, key = np.tril_indices(maps[str(number)].shape[1])
+        for head, weights in zip(heads, maps[str(number)], strict=True):
+            place = {"layer": head.layer, "head": head.number, "input": name}
+            frames.append(
+                pd.DataFrame({**place, "query": query, "key": key, "attention": weights[query, key]})
+            )
+    return pd.concat(frames, ignore_index=True)
+
+
+def deltas(study: TypoStudy) -> Tables:
+    blocks, sample = study.deltas, study.identify[0]
+    if not study.shape.neurons:
+        study.notes.append(NEEDS_DENSE)
+    heads = blocks.top_units("head")[:3]
+    rows = [sample.inputs.ids(name) for name in INPUTS]
+    (maps,) = study.gather("Reading attention maps", "behaviour.attention_maps", 3, rows=rows, heads=heads)
+    tables = {**blocks.tables(), "attention": attention_table(maps, heads).assign(sample=sample.number)}
+    tables["delta_blocks"] = blocks.head_sums()
+    return tables | ({"stability": _stability(blocks)} if blocks.count >= 4 else {})
+
+
+def _without_typo(tables: Tables) -> str:
+    """How much of the typo units' response comes with the cutting into tokens, and needs no typo."""
+    strongest = largest_rows(tables["heads"], "delta", 1)
+    row = strongest.iloc[0]
+    said = [
+        f"Head {row['unit']} has the strongest Δ, {interval(row, 'delta', '.3f')}.",
+        *split_words(strongest),
+    ]
+    counts = [
+        f"{(shares > 0.5).sum():,} of the {len(shares):,} typo {kinds}"
+        for kinds in ("heads", "neurons")
+        if kinds in tables and len(shares := split_shares(tables[kinds].query("top"))) > 1
+    ]
+    if counts:
+        said.append(f"A split with no typo makes more than half of the change in {' and in '.join(counts)}.")
+    return " ".join(said)
+
+
+def _finding(tables: Tables, settings: TypoSettings) -> str:
+    heads = row_of(tables["delta_summary"], kind="head", statistic="mean")
+    said = f"Over {counted(heads['n'], 'sample')}, the heads' mean Δ is {interval(heads, 'value', '.4f')}."
+    said += f" {_without_typo(tables)}"
+    if "neuron_bands" not in tables:
+        return said
+    bands = tables["neuron_bands"]
+    shares = ", ".join(f"{interval(row, 'share')} {row['band']}" for _, row in bands.iterrows())
+    return f"By layer, the {bands['count'].sum():,} typo neurons are {shares}. {said}"
+
+
+def _methods(tables: Tables, settings: TypoSettings) -> str:
+    return (
+        f"Δ = typo − max(clean, split) was measured on {counted(tables['heads']['n'].iloc[0], 'sample')}: for a "
+        "neuron, on its mean activation over the changed tokens and the last; for a head, on the "
+        f"{settings.head_score} over rows of its normalised KL divergence from uniform attention. Typo neurons are "
+        f"the top {settings.neuron_share:.1%} by Δ, and typo heads the top {settings.head_share:.1%} by |Δ|. A "
+        "unit's Δ has a t interval, from eight samples on; statistics over all units have a jackknife "
+        "interval over blocks of samples. The share of a unit's change that needs no typo is "
+        "(split − clean) / (typo − clean)."
+    )
+
+
+DELTAS = Stage(
+    name="deltas",
+    question="Which neurons and heads respond to a typo?",
+    compute=deltas,
+    tables={
+        "neurons": Table("Each neuron's Δ", c.NEURON | DELTA),
+        "heads": Table("Each head's Δ", c.HEAD | DELTA),
+        "delta_summary": Table("Δ over all units", MOMENT),
+        "delta_blocks": DELTA_SUMS,
+        "neuron_layers": Table("The typo neurons by layer", LAYER_SHARE),
+        "neuron_bands": Table("The typo neurons by band of layers", BAND),
+        "attention": Table(
+            "The three strongest typo heads' maps on one sample",
+            c.HEAD
+            | c.INPUT
+            | {
+                "query": "The position that attends",
+                "key": "The position attended to",
+                "attention": "Its weight",
+            }
+            | c.SAMPLE,
+        ),
+        "stability": Table(
+            "How far two halves of the samples choose the same units",
+            {"kind": "`neuron` or `head`"} | c.OVERLAP,
+        ),
+    },
+    cost=lambda settings, sizes: 60 * sizes.identify,
+    finding=_finding,
+    methods=_methods,
+    changes=(NARROW_INTERVALS,),
+)

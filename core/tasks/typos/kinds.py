@@ -1,0 +1,89 @@
+"""The `kinds` stage: whether different kinds of typo have the same typo neurons."""
+
+from functools import cache
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+
+from lesion.core.data import typo_kinds
+from lesion.core.runs.run import Tables
+from lesion.core.stages import columns as c
+from lesion.core.stages.sentences import counted, row_of
+from lesion.core.stages.settings import TypoSettings
+from lesion.core.stages.stage import Stage, Table
+from lesion.core.stages.study import Unavailable, stacked
+from lesion.core.stats.intervals import wilson
+from lesion.core.tasks.typos.blocks import delta_blocks, overlap, overlap_row
+from lesion.core.tasks.typos.build import TypoStudy
+
+
+def kinds(study: TypoStudy) -> Tables:
+    """How far the typo neurons of different kinds of typo overlap. A second draw of one kind is a reference."""
+    study.require_neurons()
+    settings = study.settings
+    recipes = {kind: (kind, settings.seed) for kind in typo_kinds.TYPO_KINDS}
+    recipes[f"{settings.kind}, drawn again"] = (settings.kind, settings.seed + 1)
+    made = [
+        [study.variant(sample, settings.typos, *recipe) for recipe in recipes.values()]
+        for sample in study.identify
+    ]
+    complete = [found for variants in made if len(found := list(filter(None, variants))) == len(recipes)]
+    if not complete:
+        raise Unavailable("No sample can take every kind of typo. Use more samples, or longer texts.")
+    if lost := len(made) - len(complete):
+        study.notes.append(f"{lost} of {len(made)} samples cannot take every kind of typo and were left out.")
+    blocks, accuracy = {}, []
+    for name, inputs in zip(recipes, zip(*complete, strict=True), strict=True):
+        blocks[name] = delta_blocks(study, f"Measuring Δ: {name}", inputs)
+        queries = [made.query("typo") for made in inputs]
+        share = stacked(study.gather(f"Scoring: {name}", "ablation.answer", 32, queries=queries))[
+            "correct"
+        ].mean()
+        low, high = wilson(share, len(inputs))
+        accuracy.append({"typo": name, "accuracy": share, "low": low, "high": high, "n": len(inputs)})
+
+    @cache
+    def top(name: str, mask: tuple[bool, ...]) -> np.ndarray:
+        return blocks[name].top("neuron", np.array(mask))
+
+    def row(first: str, second: str) -> dict[str, object]:
+        def statistic(mask: np.ndarray) -> float:
+            return overlap(top(first, tuple(mask)), top(second, tuple(mask)))
+
+        return {"first": first, "second": second, **overlap_row(blocks[first], "neuron", statistic)}
+
+    return {
+        "kind_overlap": pd.DataFrame([row(*names) for names in combinations(recipes, 2)]),
+        "kind_accuracy": pd.DataFrame(accuracy),
+    }
+
+
+def _finding(tables: Tables, settings: TypoSettings) -> str:
+    table, again = tables["kind_overlap"], f"{settings.kind}, drawn again"
+    between = table.loc[table["second"] != again, "overlap"]
+    same = row_of(table, first=settings.kind, second=again)
+    return (
+        f"On {counted(same['n'], 'sample')}, different kinds of typo share {between.min():.0%} to "
+        f"{between.max():.0%} of their typo "
+        f"neurons; two draws of one kind share {same['overlap']:.0%}."
+    )
+
+
+def _methods(tables: Tables, settings: TypoSettings) -> str:
+    samples = counted(tables["kind_overlap"]["n"].iloc[0], "sample")
+    return f"Typo neurons were chosen again for each kind of typo ({', '.join(typo_kinds.TYPO_KINDS)}), on {samples}."
+
+
+KINDS_OF_TYPO = Stage(
+    name="kinds",
+    question="Do different kinds of typo use the same neurons?",
+    compute=kinds,
+    tables={
+        "kind_overlap": Table("How far two kinds' typo neurons agree", c.COMPARED | c.OVERLAP),
+        "kind_accuracy": Table("Accuracy with each kind", {"typo": "The kind"} | c.ACCURACY),
+    },
+    cost=lambda settings, sizes: 6 * 80 * sizes.identify,
+    finding=_finding,
+    methods=_methods,
+)

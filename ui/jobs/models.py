@@ -1,0 +1,116 @@
+"""The one model that the app holds. Torch is imported in the background, once a page has been drawn."""
+
+import importlib
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from lesion.core.model import sizes
+from lesion.core.model.spec import ModelSpec
+from lesion.core.runs.run import Run, model_of
+from lesion.core.runs.store import Store
+from lesion.ui.jobs.job import Job
+
+if TYPE_CHECKING:
+    from lesion.core.engine.model import Model
+    from lesion.core.inspect.circuit import LiveCircuit
+    from lesion.core.inspect.live_runner import Bench
+    from lesion.core.model.info import ModelInfo
+    from lesion.core.stages.circuits.stored import Stored
+
+
+#: What every use of a model needs. The second is most of what transformers imports when it loads one.
+_SLOW_IMPORTS = (
+    "lesion.core.loading.loading",
+    "transformers.modeling_utils",
+    "lesion.core.inspect.live_runner",
+)
+
+
+class _WarmUp(Job):
+    def work(self) -> None:
+        Models.import_torch()
+
+
+class Models:
+    _importing = threading.Lock()  # transformers' lazy imports fail when two threads meet in them
+
+    def __init__(self) -> None:
+        self.cold = True
+        self._loading = threading.RLock()
+        self._model: Model | None = None
+        self._asked: set[ModelSpec] = set()  # the specs that are known to mean the held model
+        self._bench: tuple[object, Any] | None = None
+
+    @classmethod
+    def import_torch(cls) -> None:
+        with cls._importing:
+            for name in _SLOW_IMPORTS:
+                importlib.import_module(name)
+
+    def warm_up(self) -> None:
+        """Import torch while the user reads, so that the first click waits only for the weights."""
+        if self.cold:
+            self.cold = False
+            _WarmUp().start()
+
+    def held(self, spec: ModelSpec) -> "Model | None":
+        """The model, if it is loaded now."""
+        model, asked = self._model, self._asked
+        return model if spec in asked else None
+
+    def load(self, info: "ModelInfo") -> "Model":
+        """The old model is let go before the new one is read."""
+        from lesion.core.runs.checks import load_checked
+
+        with self._loading:
+            if self._model is None or self._model.info.spec != info.spec:
+                self._model, self._asked, self._bench = None, set(), None
+                self._model = load_checked(info, Store())
+                name, revision, precision = (
+                    info.identity.name,
+                    info.identity.revision,
+                    info.identity.precision,
+                )
+                precisions = (precision, "auto") if precision == "float32" else (precision,)
+                # A name alone may mean another revision than the one that was asked for.
+                revisions = (
+                    (revision, None) if sizes.on_disk(name) == sizes.on_disk(name, revision) else (revision,)
+                )
+                self._asked = {
+                    ModelSpec(name, p, d, r)
+                    for p in precisions
+                    for d in (info.device, "auto")
+                    for r in revisions
+                }
+            return self._model
+
+    def get(self, spec: ModelSpec) -> "Model":
+        if model := self.held(spec):
+            return model
+        self.import_torch()
+        from lesion.core.loading import loading
+
+        with self._loading:
+            model = self.held(spec) or self.load(loading.describe(spec))
+            self._asked.add(spec)
+            return model
+
+    def circuit_bench(self, run: Run, circuit: "Stored", device: str) -> "LiveCircuit":
+        model = self.get(model_of(run, device))
+        from lesion.core.inspect.circuit import LiveCircuit
+
+        return self._kept((run.id, circuit.names), model, lambda: LiveCircuit(model, run, circuit))
+
+    def _kept(self, key: object, model: "Model", make: Callable[[], Any]) -> Any:
+        """One bench at a time, as each holds its samples' passes."""
+        kept = self._bench
+        if kept is None or kept[0] != key or kept[1].model is not model:
+            kept = self._bench = key, make()
+        return kept[1]
+
+    def bench(self, run: Run, device: str) -> "Bench":
+        model = self.get(model_of(run, device))
+        from lesion.core.inspect.live_runner import Bench
+
+        return self._kept((run.id, "means" in run), model, lambda: Bench(model, run))

@@ -1,0 +1,150 @@
+"""Work for the screen, done behind it: the script never waits for a model, and the page asks again."""
+
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import streamlit as st
+
+from lesion.core.model.sizes import on_disk
+from lesion.core.model.spec import GB, ModelSpec
+from lesion.ui.jobs.job import Job
+from lesion.ui.state import resources, session
+from lesion.ui.state.view import View
+from lesion.ui.widgets import controls
+from lesion.ui.widgets.text import said
+
+
+class Work(Job):
+    """`value` is the function's result or, if it yields, the latest thing that it gave."""
+
+    def __init__(self, key: object, function: Callable[[], Any], after: "Work | None") -> None:
+        super().__init__()
+        self.key, self._function, self._after = key, function, after
+        self.value: Any = None
+        self.version = 0  # rises with each value
+        self._valued = threading.Event()
+
+    def work(self) -> None:
+        while self._after and not self._after.begun(0.02):
+            self.checkpoint()
+        self._after = None
+        result = self._function()
+        for self.value in result if isinstance(result, Iterator) else [result]:
+            self.version += 1
+            self._valued.set()
+            self.checkpoint()
+
+    def _run(self) -> None:
+        super()._run()
+        self._valued.set()
+
+    def begun(self, patience: float = 0) -> bool:
+        """Whether it has something to show, or never will."""
+        return self._valued.wait(patience)
+
+
+def run_in_background(
+    purpose: str,
+    spec: ModelSpec,
+    key: object,
+    function: Callable[[], Any],
+    after: str = "",
+    patience: float = 0,
+) -> Work:
+    """This tab's work for a purpose. A new key cancels the old work.
+
+    It starts once the work for the purpose `after` has a value. New work gets `patience` seconds to give one.
+    """
+    tab, models = session.session(), resources.models()
+    job: Work | None = tab.work.get(purpose)
+    if job is None or job.key != (spec, key):
+        drop(purpose)
+        job = tab.work[purpose] = Work((spec, key), function, tab.work.get(after))
+        job.start()
+        job.begun(patience if models.held(spec) else 0)
+    _watch(job, spec)
+    return job
+
+
+def _watch(job: Work, spec: ModelSpec) -> None:
+    models = resources.models()
+    probe = session.Probe(lambda: (job.version, job.active, models.held(spec) is None))
+    if job.active:
+        session.session().probes.append(probe)
+
+
+def drop(*purposes: str) -> None:
+    for purpose in purposes:
+        if job := session.session().work.pop(purpose, None):
+            job.cancelled.set()
+
+
+def doing(spec: ModelSpec, otherwise: str) -> str:
+    """What unfinished work is waiting for, truthfully."""
+    if resources.models().held(spec):
+        return f"{otherwise}…"
+    return "Downloading the model…" if download(spec.name) else "Loading the model…"
+
+
+def result(purpose: str, spec: ModelSpec, key: object, function: Callable[[Any], Any]) -> Any:
+    """`function` of the model, or `None` and a line that says why not yet."""
+    models = resources.models()
+    job = run_in_background(purpose, spec, key, lambda: function(models.get(spec)), "accuracy", 0.1)
+    if job.error:
+        failed(job, purpose)
+        return None
+    if (value := job.value) is None:
+        st.caption(doing(spec, "Computing"))
+    return value
+
+
+def failed(job: Work, *purposes: str) -> None:
+    """The job's error, and a button that forgets the work for these purposes."""
+    st.error(said(job.error or ""))
+    controls.button("Try again", session.doing(lambda: drop(*purposes)), key=f"again-{purposes[0]}")
+
+
+def download(name: str) -> str:
+    """What must be downloaded first, such as "0.7 GB"; empty if nothing."""
+    size = resources.size(name)
+    if isinstance(size, str) or on_disk(name):
+        return ""
+    return f"{size.download / GB:.1f} GB" if size else "the model"
+
+
+def loading_cost(name: str) -> str:
+    """For a button that loads a model."""
+    return f"downloads {size}" if (size := download(name)) else "no download"
+
+
+def agreeing(name: str) -> session.Event:
+    """The event of a button that says that it loads this model."""
+    tab = session.session()
+
+    def agree(view: View) -> View:
+        tab.agreed.add(name)
+        tab.redraw = True
+        return view
+
+    return agree
+
+
+def allowed(spec: ModelSpec) -> bool:
+    """A link loads nothing. A click on a unit loads a model that is on disk; a download takes a button."""
+    tab = session.session()
+    if isinstance(resources.size(spec.name), str):
+        return False
+    held = resources.models().held(spec) is not None
+    return held or spec.name in tab.agreed or (tab.acted and not download(spec.name))
+
+
+def may_load(spec: ModelSpec, label: str = "Load the model", key: str = "load") -> bool:
+    """Whether the model may be used. If not, a button that asks, or the reason why it cannot be."""
+    if allowed(spec):
+        return True
+    if isinstance(problem := resources.size(spec.name), str):
+        st.error(said(problem))
+    else:
+        controls.button(f"{label} ({loading_cost(spec.name)})", agreeing(spec.name), type="primary", key=key)
+    return False

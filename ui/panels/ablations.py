@@ -1,0 +1,140 @@
+"""The controls of the active ablations, and the words for them."""
+
+from collections.abc import Collection
+from functools import partial
+from html import escape
+
+import streamlit as st
+
+from lesion.core.errors import LesionError
+from lesion.core.model.units import Kind, Unit, parse_units
+from lesion.core.runs import sets
+from lesion.core.runs.run import Run, shape_of
+from lesion.core.runs.store import Store
+from lesion.ui.state import choices, resources, session
+from lesion.ui.state.view import MAX_SCALE, View
+from lesion.ui.widgets import controls
+from lesion.ui.widgets.text import plain, units_counted, units_named
+
+
+def verb(view: View) -> str:
+    """What is done to the active units. A scaled unit is not off."""
+    return "off" if not view.scale else f"× {view.scale:g}"
+
+
+def headline(view: View, units: Collection[Unit]) -> str:
+    if not units:
+        return "Nothing is switched off"
+    return (
+        f"All but {units_counted(units)} {verb(view)}"
+        if view.only
+        else f"{units_counted(units)} {verb(view)}"
+    )
+
+
+def header(status: str) -> None:
+    """The headline, Clear, and two lines on which units and how. Its height never changes."""
+    view, units = session.view(), session.active()
+    with st.container(horizontal=True, vertical_alignment="center", wrap=False):
+        st.html(f'<p class="headline">{escape(headline(view, units))}</p>')
+        idle = not units and view.scale is None and not view.only
+        controls.button("Clear", View.cleared, type="tertiary", disabled=idle, key="clear")
+    if status:
+        st.html(f'<p class="status" title="{escape(status)}">{escape(status)}</p>')
+
+
+def reminder() -> None:
+    """For a page without the panel."""
+    if units := session.active():
+        with st.container(key="reminder", horizontal=True, vertical_alignment="center", wrap=False):
+            st.caption(f"{headline(session.view(), units)}: {units_named(units, 4)}")
+            controls.button("Clear", View.cleared, type="tertiary", key="clear")
+
+
+def _count_in_force(run: Run, kind: Kind) -> int | None:
+    """k, if this run's k strongest units of the kind are the ones that are off, and else `None`."""
+    units = {unit for unit in session.active() if unit.kind == kind}
+    return len(units) if units == set(resources.top(run.id, kind, len(units))) else None
+
+
+def top_slider(run: Run, kind: Kind) -> None:
+    """It stands at the number of units of its kind that are off, and says if those are not the strongest."""
+    total, count = shape_of(run).count(kind), sum(unit.kind == kind for unit in session.active())
+    usual = max(20, total // 20) if kind == "head" else max(20, total // 50) if run.study == "typos" else 32
+    exact = _count_in_force(run, kind) is not None
+    controls.slider(
+        f"Top {kind}s" if exact else f"{kind.capitalize()}s, by hand",
+        f"top-{kind}s",
+        count,
+        0,
+        max(min(usual, total), count),
+        lambda view, new: view.with_top(run.id, kind, new, resources.top),
+        help=f"Move it to choose this run's k strongest {kind}s, and no other {kind}.",
+    )
+
+
+def _typed(view: View, text: str) -> View:
+    units = parse_units(text)
+    if units:
+        shape = resources.shape(choices.spec_of(view))
+        if shape is None:
+            raise LesionError("This model's heads are not known yet. Load it, or run a study on it, first.")
+        shape.require(units)
+    for unit in sorted(units):
+        view = view.toggled(unit, resources.top)
+    return view
+
+
+def by_name_and_scale() -> None:
+    left, right = st.columns([5, 4], gap="xsmall")
+    with left:
+        help = "24.2 is head 2 of layer 24, n24.700 a neuron, and m24 an MLP. Everything counts from 0."
+        controls.text("Toggle by name", "typed-units", "", _typed, placeholder="24.2, n30.17", help=help)
+    with right:
+        help = "Empty: switch them off as the study does. 0 zeroes them, 1 leaves them alone, and 2 doubles them."
+        controls.number(
+            "Scale them by",
+            "scale",
+            session.view().scale,
+            0.0,
+            MAX_SCALE,
+            step=0.25,
+            placeholder="off",
+            help=help,
+        )
+
+
+def using(units: Collection[Unit], view: View) -> View:
+    """The event that chooses these units and no others."""
+    return view.with_only(units)
+
+
+def _save(model: str, view: View, name: str) -> View:
+    sets.save(Store(), name, model, view.active(resources.top))
+    session.session().tell(f"Saved the set “{name.strip()}”. The Runs page can test it on other samples.")
+    return view
+
+
+def more() -> None:
+    """Keeping only the active units, and saved sets."""
+    view, units = session.view(), session.active()
+    model = choices.spec_of(view).name
+    with st.popover("Sets", type="tertiary", icon=":material/bookmark:"), st.container(width=300):
+        help = "Ablate every other unit of their kind, to see whether these are enough."
+        controls.check("Keep only these units", "only", view.only, help=help)
+        then = partial(_save, model)
+        controls.text("Save these units as", "set-name", "", then, placeholder="a name", disabled=not units)
+        for number, named in enumerate(sets.saved(Store())):
+            if named.model == model:
+                event = partial(using, parse_units(named.units))
+                controls.button(f"Use “{plain(named.name)}”", event, key=f"use-{number}", width="stretch")
+
+
+def panel() -> None:
+    """The controls alone, where no run has samples to try them on."""
+    units = session.active()
+    header(
+        units_named(units) if units else "Once there is a run, its samples show here what an ablation does."
+    )
+    by_name_and_scale()
+    more()

@@ -1,0 +1,109 @@
+"""The parts of the Compare page."""
+
+import pandas as pd
+import streamlit as st
+
+from lesion.core.charts import compare, published
+from lesion.core.errors import LesionError
+from lesion.core.runs.run import Run
+from lesion.core.stages.diff import diff, diff_finding
+from lesion.ui.panels import labels
+from lesion.ui.state import resources, session
+from lesion.ui.widgets import controls, figures, text
+
+Runs = dict[str, Run]
+
+
+def chosen_runs() -> Runs:
+    """By a name that is short enough for a legend."""
+    stored = {run_id: run for run_id, run in resources.distinct_runs().items() if "heads" in run}
+    if not stored:
+        st.info("There are no runs to compare yet. Run a study first.")
+        return {}
+    names = {run_id: labels.run_name(run) for run_id, run in stored.items()}
+    compared = session.view().compared
+    chosen = controls.several(
+        "Runs", "compared", names, list(stored)[:4] if compared is None else compared, max_selections=6
+    )
+    return {f"{stored[run_id].title} ({run_id[-4:]})": stored[run_id] for run_id in chosen}
+
+
+def _show(name: str, drawn: compare.Drawn, help: str) -> None:
+    figures.show(name, [drawn[0]], help, {name: lambda: drawn[1]})
+
+
+def _tests(runs: Runs, stage: str) -> None:
+    if any(f"{stage}_tests" in run for run in runs.values()):
+        help = (
+            "The difference is paired by sample, and its interval allows for the draws. Old runs have none."
+        )
+        _show(f"{stage}_differences", compare.tests(runs, stage), help)
+
+
+@st.cache_data(show_spinner=False, max_entries=8)
+def _diff(_first: Run, _second: Run, key: object) -> pd.DataFrame | str:
+    try:
+        return diff(_first, _second)
+    except LesionError as error:
+        return str(error)
+
+
+def paired(runs: Runs) -> None:
+    """The first two of the chosen runs, unit by unit."""
+    if len(runs) < 2:
+        return
+    (first, one), (second, other), *_ = runs.items()
+    st.header("Which heads differ between the first two runs?")
+    table = _diff(one, other, (resources.version(one), resources.version(other)))
+    if isinstance(table, str):
+        st.caption(text.said(table))
+        return
+    text.finding(diff_finding(table))
+    _show(
+        "differences",
+        compare.differences(table),
+        text.plain(f"{second} less {first}. These were picked as the largest."),
+    )
+
+
+def patching(runs: Runs) -> None:
+    st.header("Path patching")
+    reference = session.view().published
+    controls.check(f"Show the addition paper's values for {published.ADDITION_MODEL}", "published", reference)
+    help = "Percentages of a raw logit do not compare across models; where the heads are does."
+    _show("head_depths", compare.head_depths(runs, reference), help)
+    if any("knockout" in run for run in runs.values()):
+        _show("knockouts", compare.knockouts(runs, reference), "Published values have no interval.")
+    _tests(runs, "knockout")
+
+
+def typos(runs: Runs) -> None:
+    st.header("Typos")
+    papers, models = session.view().papers, {name: name for name in published.TYPOS["model"]}
+    label = "Published values of Tsuji et al."
+    references = controls.several(label, "papers", models, ["Llama 3.2 1B"] if papers is None else papers)
+    _show("neuron_depths", compare.neuron_depths(runs), "A deeper model spreads its share over more layers.")
+    help = "Published values are for one typo, and have no interval."
+    _show("head_deltas", compare.head_deltas(runs, references), help)
+    if any("ablation" in run for run in runs.values()):
+        _show("typo_ablations", compare.typo_ablations(runs, references), help)
+    _tests(runs, "ablation")
+
+
+def shared_heads(typos: Runs, patching: Runs) -> None:
+    pairs = [
+        (first, second)
+        for first, one in typos.items()
+        for second, other in patching.items()
+        if one.record["model"]["revision"] == other.record["model"]["revision"]
+    ]
+    if not pairs:
+        return
+    view = session.view()
+    st.header("Are a model's typo heads the heads that patching finds?")
+    names = {number: " with ".join(pair) for number, pair in enumerate(pairs)}
+    first, second = pairs[controls.select("Runs of one model", "shared", names, view.shared)]
+    controls.slider("Top heads of each", "shared_top", view.shared_top, 1, 50)
+    sentence, drawn = compare.shared_heads(typos[first], patching[second], view.shared_top)
+    text.finding(sentence)
+    _show("shared_heads", drawn, "Heads that matter to both studies would lie towards the lower left.")

@@ -1,0 +1,195 @@
+"""The details of the unit that was clicked last, under the chart in which it was clicked."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import altair as alt
+import numpy as np
+import pandas as pd
+import streamlit as st
+
+from lesion.core.charts import maps, tokens
+from lesion.core.charts.style import Chart
+from lesion.core.charts.typo_figures import input_labels
+from lesion.core.methods.effects import shown_metric
+from lesion.core.model.units import Unit
+from lesion.core.runs.run import Run, model_of, shape_of
+from lesion.core.stages.sentences import interval
+from lesion.core.tasks.typos.blocks import split_words
+from lesion.ui.jobs import work
+from lesion.ui.panels.results import Results
+from lesion.ui.state import resources, session
+from lesion.ui.state.view import View
+from lesion.ui.widgets import controls, figures, text
+
+#: The columns that a chart of units may plot, and what each is called.
+_PLOTTED = {
+    "delta": "Δ",
+    "effect": "effect",
+    "typo_effect": "effect",
+    "numbers": "share of attention on numbers",
+}
+
+
+def _data_of(chart: Chart) -> list[pd.DataFrame]:
+    """The tables of a chart and of its layers."""
+    layers = chart.layer if isinstance(chart, alt.LayerChart) else ()
+    found = [table for layer in layers for table in _data_of(layer)]
+    return [chart.data, *found] if isinstance(chart.data, pd.DataFrame) else found
+
+
+def _as_charted(results: Results, chart: Chart, unit: Unit) -> str | None:
+    """The unit's value in this very chart, which may be one of several that differ in their inputs."""
+    for table in _data_of(chart):
+        value = next((name for name in _PLOTTED if name in table), None)
+        if value is None or not {"unit", "low", "high"} <= set(table):
+            continue
+        rows = table[table["unit"] == str(unit)]
+        if len(rows) != 1:
+            continue
+        row, form = rows.iloc[0], ".1%" if value == "numbers" else ".3f"
+        if value == "effect" and results.study != "typos":
+            form = shown_metric(results.tables, results.settings.as_json()).form(fine=abs(row[value]) < 0.01)
+        title = chart.title.text if isinstance(chart.title, alt.Title) else chart.title
+        title = " ".join(title) if isinstance(title, list) else title
+        estimated = " That is only an estimate." if "estimate" in str(row.get("basis", "")) else ""
+        return f"In “{title}”, its {_PLOTTED[value]} is {interval(row, value, form)}.{estimated}"
+    return None
+
+
+def _as_stored(results: Results, unit: Unit) -> str | None:
+    """The unit's row in the run's main table of its kind."""
+    if f"{unit.kind}s" not in results.tables:
+        return None
+    table = results.tables[f"{unit.kind}s"]
+    rows = table[(table["layer"] == unit.layer) & (unit.kind == "mlp" or table[unit.kind] == unit.number)]
+    if rows.empty:
+        return None
+    row = rows.iloc[0]
+    if results.study == "typos":
+        scores = ", ".join(f"{row[name]:.3f} on {name}" for name in ("clean", "typo", "split"))
+        delta = f"Δ = {interval(row, 'delta', '.3f')}, over {row['n']} samples."
+        return f"{delta} Its score is {scores} inputs. {split_words(rows).iloc[0]}"
+    estimated = "" if row["exact"] else " That is only an estimate."
+    form = shown_metric(results.tables, results.settings.as_json()).form(fine=abs(row["effect"]) < 0.01)
+    effect = f"total effect at “{row['position']}”" if "position" in row else "direct effect"
+    return f"Its {effect} is {interval(row, 'effect', form)}, over {row['n']} pairs.{estimated}"
+
+
+def _computed(run: Run, function: str, *arguments: Any) -> Any:
+    """A function of `core.live.details`, behind the live numbers; `None` until it is done."""
+
+    def compute(model: Any) -> pd.DataFrame:
+        from lesion.core.inspect import details
+
+        return getattr(details, function)(model, run, *arguments)
+
+    return work.result(
+        "details", model_of(run, session.view().device), (run.id, function, arguments), compute
+    )
+
+
+def _exciting(results: Results, run: Run, unit: Unit) -> None:
+    if (table := _computed(run, "exciting_samples", unit)) is None:
+        return
+    st.caption(
+        "The words whose typo input excites it most. Blue is a positive activation, and the outlined "
+        "tokens count towards its score."
+    )
+    limit = max(float(np.abs(values[1:]).max()) for values in table["activations"])
+    for _, rows in table.groupby("sample", sort=False):
+        records = rows.to_dict("records")
+        strips = [text.strip(r["input"], r["tokens"], r["marked"], r["activations"], limit) for r in records]
+        st.html(text.strip("", [f"{records[0]['word']}: {records[0]['score']:.2f}"]) + "".join(strips))
+
+
+def _attention(results: Results, run: Run, unit: Unit) -> None:
+    samples = results.tables["samples"][:500]
+    words = {n: f"{n + 1}. {word}" for n, word in zip(samples["sample"], samples["word"], strict=True)}
+    sample = controls.select("Word", "word", words, session.view().word, width=250)
+    if (table := _computed(run, "head_attention", unit, sample)) is None:
+        return
+    chart = tokens.attention_maps(table, input_labels(samples, sample), f"Attention of head {unit}")
+    typos = text.counted(results.settings.as_json()["typos"], "typo")
+    help = f"The same word's clean, typo and split inputs, with the run's {typos}."
+    figures.show("head_attention", [chart], help, {"attention": lambda: table}, (results.key, unit, sample))
+
+
+def _behaviour(results: Results, run: Run, unit: Unit) -> None:
+    if (table := _computed(run, "head_behaviour", unit)) is None:
+        return
+    panels = [
+        tokens.last_rows(table, f"Where head {unit} looks from the last position"),
+        tokens.attention_scatter(table, f"What head {unit} reads and writes"),
+    ]
+    help = "A head that copies what it looks at has points that rise to the right."
+    figures.show("head_behaviour", panels, help, {"tokens": lambda: table}, (results.key, unit))
+
+
+def _grid(results: Results, run: Run, unit: Unit) -> None:
+    if (table := _computed(run, "neuron_grid", unit)) is not None:
+        help = "Its activation at the last token."
+        figures.show("grid", [maps.neuron_grid(table)], help, {"grid": lambda: table}, (results.key, unit))
+
+
+def _on_samples(results: Results, run: Run, unit: Unit) -> None:
+    if (table := _computed(run, "on_samples", unit)) is None:
+        return
+    what = "Its attention from the last position" if unit.kind == "head" else "Its activation"
+    st.caption(f"{what}, on the first samples, in the intact model. Blue is positive; hover for a value.")
+    limit = 1 if unit.kind == "head" else max(float(np.abs(values).max()) for values in table["values"])
+    st.html(
+        "".join(text.strip("", row["tokens"], (), row["values"], limit) for row in table.to_dict("records"))
+    )
+
+
+def _closer_look(results: Results, unit: Unit) -> Callable[[Results, Run, Unit], None] | None:
+    if unit.kind == "mlp":
+        return None
+    if results.study == "typos":
+        return _attention if unit.kind == "head" else _exciting
+    if unit.kind == "head" and "behaviour_sentences" in results.tables:
+        return _behaviour
+    return _grid if unit.kind == "neuron" and "grid_prompts" in results.tables else _on_samples
+
+
+def _header(unit: Unit) -> None:
+    view = session.view()
+    event: session.Event = partial(View.toggled, unit=unit, ranking=resources.top, chart=view.chart)
+    with st.container(horizontal=True, vertical_alignment="center"):
+        st.subheader(f"{'MLP' if unit.kind == 'mlp' else unit.kind.capitalize()} {unit}")
+        if view.chart.startswith("edges"):
+            label, event = (
+                "Put it back" if str(unit) in view.cut else "Cut it",
+                lambda view: view.with_cut_toggled(str(unit)),
+            )
+        elif view.only or view.scale:
+            label = "Take it out of the set" if unit in session.active() else "Add it to the set"
+        else:
+            label = "Switch it on" if unit in session.active() else "Switch it off"
+        controls.button(label, event, key="details-toggle")
+        controls.button("Close", lambda view: view.replace(unit=None, chart=""), type="tertiary")
+
+
+def panel(results: Results) -> None:
+    run, view = results.run, session.view()
+    for slot in results.slots.values():
+        slot.place.empty()  # a fragment may only fill a container that it has always written to
+    if run is None or view.unit is None or not shape_of(run).has(view.unit) or not results.slots:
+        work.drop("details")
+        return
+    unit, clicked = view.unit, results.slots.get(view.chart)
+    slot = clicked or next(iter(results.slots.values()))
+    with slot.place, st.container(border=True, key="details"), text.explained():
+        _header(unit)
+        in_main_map = view.chart == "heads-0" or clicked is None
+        if sentence := (None if in_main_map else _as_charted(results, slot.chart, unit)) or _as_stored(
+            results, unit
+        ):
+            text.finding(sentence)
+        look, spec = _closer_look(results, unit), model_of(run, view.device)
+        if look and work.allowed(spec):
+            look(results, run, unit)
+        elif look:
+            work.may_load(spec, "See what it responds to", "load-details")

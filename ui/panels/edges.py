@@ -1,0 +1,178 @@
+"""A circuit of edges on a page: its graph, which can be cut, and the panel that answers."""
+
+from functools import partial
+from html import escape
+from typing import Any
+
+import pandas as pd
+import streamlit as st
+
+from lesion.core.charts.edge_graph import MOST_DRAWN, edge_graph
+from lesion.core.data import graphs
+from lesion.core.runs.run import model_of
+from lesion.core.stages.circuits.stored import CONDITIONS, Stored, is_cut, stored_in
+from lesion.ui.jobs import work
+from lesion.ui.jobs.studies import Request
+from lesion.ui.panels.results import Results, Slot
+from lesion.ui.state import resources, session
+from lesion.ui.state.view import Upload, View
+from lesion.ui.widgets import controls, figures, text
+
+_NAMES = (
+    "whole model",
+    "no edges",
+    "circuit",
+    "circuit, your cuts",
+    "circuit, random cuts",
+    "model, your cuts",
+)
+_HELP = (
+    "Information flows upward. An edge's colour is the input that it feeds, and a wider edge has a better rank. "
+    "Pale ones lie on no path from input to logits. Click an edge or a node to cut it or to put it back."
+)
+
+
+def with_graph(request: Request) -> Request:
+    upload = session.view().uploads.get("graph")
+    return Request(request.settings.changed(graph=upload.data.decode()), request.spec) if upload else request
+
+
+def _size(circuit: Stored) -> int | None:
+    """How many edges the user asked for, of those that are stored; `None` for the run's own circuit."""
+    asked = session.view().edges
+    return None if asked is None else max(1, min(asked, len(circuit.edges)))
+
+
+def graph(results: Results) -> None:
+    if (circuit := stored_in(results.tables)) is None:
+        return
+    size, cut = _size(circuit), session.view().cut
+    shown = circuit.at(size)
+    chart = edge_graph(shown, circuit.graph, cut, 520)
+    with st.container(key="figure-edges", gap="xsmall"):
+        figures.panel("edges-0", chart, (results.key, size, cut))
+        more = (
+            f" Only the best {MOST_DRAWN} of its {len(shown):,} edges are drawn."
+            if len(shown) > MOST_DRAWN
+            else ""
+        )
+        left = partial(edge_graph, shown[~is_cut(shown, cut)], circuit.graph)
+        figures.footer(
+            "edges",
+            _HELP + more,
+            left,
+            {"edges": lambda: circuit.edges},
+            {"graph.json": partial(circuit.file, size, cut)},
+        )
+        place = st.container(key="slot-edges-0")
+        results.slots["edges-0"] = Slot(chart, place)
+
+
+def _cell(row: Any, value: str, form: str, prefix: str) -> str:
+    if row is None or pd.isna(row[value]):
+        return '<span class="big blank">–</span><br><small>&nbsp;</small>'
+    bounds = (
+        "&nbsp;"
+        if pd.isna(row[f"{prefix}low"])
+        else f"{row[f'{prefix}low']:{form}} to {row[f'{prefix}high']:{form}}"
+    )
+    return f'<span class="big">{row[value]:{form}}</span><br><small>{bounds}</small>'.replace("-", "−")
+
+
+def _numbers(rows: dict[str, Any], done: bool) -> str:
+    """As tall without numbers as with them."""
+    body = "".join(
+        f"<tr><th>{name}</th><td>{_cell(row, 'faithfulness', '.2f', '')}</td><td>{_cell(row, 'kl', '.2f', 'kl_')}</td>"
+        f"<td>{_cell(row, 'accuracy', '.0%', 'accuracy_')}</td></tr>"
+        for name, row in zip(_NAMES, map(rows.get, CONDITIONS), strict=True)
+        if name != "no edges"
+    )
+    head = "<tr><th></th><th>faithfulness</th><th>KL</th><th>accuracy</th></tr>"
+    marked = ' id="live-circuit"' if done else ""
+    return f'<table class="live"{marked}><thead>{head}</thead><tbody>{body}</tbody></table>'
+
+
+def _slider(circuit: Stored, count: int) -> None:
+    measured = circuit.curves.loc[circuit.curves["order"] == circuit.order, "edges"]
+    steps = {*(round(2 ** (n / 2)) for n in range(2, 21)), *measured, count, int(circuit.setup["circuit"])}
+    sizes = sorted(size for size in steps if size <= min(len(circuit.edges), max(2000, count)))
+    if len(sizes) > 1:
+        controls.steps("Edges in the circuit", "edges", sizes, count)
+
+
+def panel(results: Results) -> None:
+    run, view, circuit = results.run, session.view(), stored_in(results.tables)
+    if run is None or circuit is None:
+        work.drop("accuracy")
+        st.caption("Once there is a circuit, this shows what it does, and what cutting its edges does.")
+        return
+    size, spec = _size(circuit), model_of(run, view.device)
+    shown = circuit.at(size)
+    gone = int(is_cut(shown, view.cut).sum())
+    with st.container(horizontal=True, vertical_alignment="center", wrap=False):
+        st.html(f'<p class="headline">{text.counted(len(shown), "edge")}, {gone or "none"} cut</p>')
+        idle = not view.cut and view.edges is None
+        controls.button(
+            "Reset",
+            lambda view: view.replace(cut=frozenset(), edges=None),
+            type="tertiary",
+            disabled=idle,
+            key="clear",
+        )
+    _slider(circuit, len(shown))
+
+    stored = circuit.measured(size)
+    rows, status, done = {"circuit": stored}, "From the stored run." if stored is not None else "", False
+    if (gone or stored is None) and work.may_load(spec, "Measure it"):
+        bench = partial(resources.models().circuit_bench, run, circuit, spec.device)
+        job = work.run_in_background(
+            "accuracy", spec, (run.id, size, view.cut), lambda: bench().measured(size, view.cut)
+        )
+        if job.error:
+            work.failed(job, "accuracy")
+        status, done = work.doing(spec, "Measuring") if job.active else "", not job.active
+        if (table := job.value) is not None:
+            rows = {row["condition"]: row for _, row in table.iterrows()}
+    elif not gone:
+        work.drop("accuracy")
+    if "whole model" not in rows:
+        whole = {
+            "faithfulness": 1.0 if stored is None or pd.notna(stored["faithfulness"]) else None,
+            "kl": 0.0,
+        }
+        rows["whole model"] = pd.Series(whole | {"accuracy": circuit.setup["accuracy_all"]}).reindex(
+            circuit.curves.columns
+        )
+    st.html(_numbers(rows, done))
+    pairs = (
+        "" if rows["circuit"] is None else f"{text.counted(rows['circuit']['n'], 'pair')}; 95% intervals. "
+    )
+    st.html(f'<p class="status">{escape(pairs + status)}</p>')
+    st.caption(
+        "A cut edge carries its value from the counterfactual. The random cuts are one draw of as many of the "
+        "circuit's edges. Accuracy is that of the first token."
+    )
+
+
+def _import(view: View, file: Any) -> View:
+    packed = graphs.read(file.getvalue())
+    return view.replace(
+        uploads=view.uploads | {"graph": Upload(file.name, packed.encode())}, cut=frozenset(), edges=None
+    )
+
+
+def _forget(view: View) -> View:
+    others = {name: kept for name, kept in view.uploads.items() if name != "graph"}
+    return view.replace(uploads=others, cut=frozenset(), edges=None)
+
+
+def importer() -> None:
+    st.header("How faithful is another tool's circuit?")
+    if upload := session.view().uploads.get("graph"):
+        with st.container(horizontal=True, vertical_alignment="center", border=True):
+            st.markdown(f":material/description: This page shows **{text.plain(upload.name)}**")
+            controls.button("Back to Lesion's circuit", _forget, type="tertiary")
+    else:
+        controls.upload(
+            "A graph.json in MIB's format, to be measured on these pairs", "graph", _import, type="json"
+        )

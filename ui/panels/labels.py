@@ -1,0 +1,142 @@
+"""What a result wears: whose it is, what made it, and how to make it again."""
+
+import json
+from html import escape
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import streamlit as st
+
+from lesion.core.model.spec import ModelSpec
+from lesion.core.model.units import parse_units
+from lesion.core.requests import recipes
+from lesion.core.requests.matching import outdated
+from lesion.core.runs import sets
+from lesion.core.runs.run import Run, model_of
+from lesion.core.runs.store import Store, is_example
+from lesion.core.stages.settings import Settings
+from lesion.ui.jobs.studies import task_title
+from lesion.ui.state import choices, fields, resources, session
+from lesion.ui.widgets import controls
+from lesion.ui.widgets.text import counted, said, units_named
+
+if TYPE_CHECKING:
+    from lesion.ui.panels.results import Results
+
+
+def set_name(settings: Settings, model: str) -> str:
+    """The set that a run tests: its name if it was saved, and its units."""
+    names = [
+        named.name for named in sets.saved(Store()) if (named.model, named.units) == (model, settings.units)
+    ]
+    units = units_named(parse_units(settings.units))
+    return f"the set “{names[0]}” ({units})" if names else f"the set {units}"
+
+
+def settings_words(settings: Settings, model: str) -> str:
+    """The preset, and each setting that differs from it."""
+    size, changed = settings.differences()
+    tested = [f"testing {set_name(settings, model)}"] if changed.pop("units", "") else []
+    return ", ".join([f"{size} preset", *fields.described(changed), *tested])
+
+
+def run_name(run: Run) -> str:
+    """Its title with all that tells it from a run like it, for a list."""
+    model = run.record["model"]
+    words = settings_words(resources.settings_of(run), model["name"])
+    return f"{run.title} ({model['precision']}, {words}; {run.id[-4:]})"
+
+
+def _badge(results: "Results") -> tuple[str, str]:
+    """Its words and its style."""
+    if results.partial or (results.running and results.run is results.own):
+        return "Running", "own"
+    if results.run is None:
+        return "Not run yet", "none"
+    if is_example(results.run):
+        return "Stored example", "example"
+    return ("Your run" if all(map(results.has, results.stages)) else "Your run, partial"), "own"
+
+
+def _asked_revision(results: "Results") -> str | None:
+    return (
+        results.request.spec.revision
+        if results.run is None
+        else results.record["model"].get("asked_revision")
+    )
+
+
+def label(results: "Results") -> None:
+    spec = results.request.spec if results.run is None else model_of(results.run)
+    name = Path(spec.name).name
+    if revision := _asked_revision(results):
+        name += f" at {revision}"
+    facts = [task_title(results.settings), name, spec.precision]
+    if "samples" in results.tables:
+        facts.append(counted(len(results.tables["samples"]), "sample"))
+    facts.append(settings_words(results.settings, spec.name))
+    words, style = _badge(results)
+    line = escape(" · ".join(facts))
+    if not results.asked_for:
+        yours = settings_words(results.request.settings, spec.name)
+        precision = results.request.spec.precision
+        yours += "" if precision == "auto" else f", {precision}"
+        line += f". <i>Yours ({escape(yours)}) {'is running' if results.running else 'has not been run'}.</i>"
+    st.html(f'<p class="label"><b class="{style}">{words}</b>{line}</p>')
+
+
+def code(command: str, python: str) -> None:
+    st.caption("As a command")
+    st.code(command, "bash", wrap_lines=True)
+    st.caption("As Python")
+    st.code(python, "python", wrap_lines=True)
+
+
+def copy(settings: Settings, spec: ModelSpec, stages: list[str], key: str, run: Run | None = None) -> None:
+    """A button that gives the command, and the Python, for this result."""
+    popover = st.popover("Copy as code", type="tertiary", icon=":material/code:", key=key, on_change="rerun")
+    if not popover.open:
+        return
+    with popover, st.container(width=520, gap="xsmall"):
+        code(recipes.command(settings, spec, stages), recipes.python(settings, spec, stages))
+        if file := recipes.data_file(settings):
+            st.download_button(f"Download {file.name}", file.data, file.name, on_click="ignore")
+        if run is not None:
+            st.download_button("run.json", json.dumps(run.record, indent=1), "run.json", on_click="ignore")
+
+
+def actions(results: "Results") -> None:
+    if results.run is not None:
+        model = results.record["model"]
+        spec = ModelSpec(model["name"], model["asked_precision"], revision=_asked_revision(results))
+        stages = [stage for stage in results.stages if results.has(stage)] or results.stages
+        copy(results.settings, spec, stages, "copy", results.run)
+    if session.view().run:
+        help = "Close this run, and go back to the model and settings that you had chosen."
+        controls.button("Close this run", lambda view: view.replace(run=""), type="tertiary", help=help)
+    elif results.run is None:
+        _other_example(results)
+
+
+def _other_example(results: "Results") -> None:
+    if examples := resources.examples(results.request, any_model=True):
+        run = examples[0]
+        name = Path(model_of(run).name).name
+        controls.button(
+            f"See the stored example on {name}", lambda view: choices.open_run(run, view), type="tertiary"
+        )
+
+
+def notes(results: "Results", stage: str) -> None:
+    """What was dropped, capped or guessed. The page's first stage also speaks for the samples and the run's age."""
+    found = list(results.record["notes"].get(stage, []))
+    if results.run is not None and stage == next(filter(results.has, results.stages), None):
+        found += [*results.record["notes"].get("samples", []), *outdated(results.run)]
+    found = list(dict.fromkeys(found))
+    if sum(map(len, found)) <= 200:
+        for note in found:
+            st.caption(said(note))
+        return
+    with st.expander(f"{counted(len(found), 'note')} on this result: {said(found[0][:60])}…", type="compact"):
+        for note in found:
+            st.caption(said(note))

@@ -1,0 +1,184 @@
+"""Listing, opening, renaming, deleting, exporting and importing runs, and testing saved sets."""
+
+import io
+import json
+from functools import partial
+from typing import Any
+
+import pandas as pd
+import streamlit as st
+
+from lesion.core.export import archive
+from lesion.core.export.report import report
+from lesion.core.model.spec import ModelSpec
+from lesion.core.model.units import parse_units
+from lesion.core.runs import sets, space
+from lesion.core.runs.run import MEND, Run, model_of
+from lesion.core.runs.store import Store, is_example
+from lesion.ui import navigation
+from lesion.ui.jobs.studies import Request
+from lesion.ui.panels import labels
+from lesion.ui.panels.results import Results
+from lesion.ui.state import choices, resources, session
+from lesion.ui.state.view import View
+from lesion.ui.widgets import controls
+from lesion.ui.widgets.text import explained, plain, units_named
+
+
+def _delete(run_id: str, title: str, view: View) -> View:
+    """Whatever leaned on the run is spelt out first, so that the user keeps it."""
+    if view.run == run_id:
+        view = choices.spelt_out(view)
+    if view.ranking == run_id:
+        view = view.spelt_out(resources.top)
+    Store().delete(run_id)
+    session.session().tell(f"Deleted “{title}” ({run_id}).")
+    return view.replace(selected="", data="" if view.data == run_id else view.data)
+
+
+def _rename(run_id: str, view: View, title: str) -> View:
+    Store().rename(run_id, title)
+    session.session().tell(f"Renamed to “{title.strip()}”.")
+    return view
+
+
+def _downloads(run: Run) -> None:
+    for label, file, make, help in (
+        (
+            "Report",
+            f"{run.id}.html",
+            lambda: report(run),
+            "Every figure and a methods paragraph, in one offline page.",
+        ),
+        (
+            "Archive",
+            f"{run.id}.zip",
+            lambda: archive.pack(run),
+            "To import on another machine, which needs no model.",
+        ),
+        (
+            "run.json",
+            "run.json",
+            lambda: json.dumps(run.record, indent=1),
+            "What `lesion rerun` makes it again from.",
+        ),
+    ):
+        st.download_button(label, make, file, help=help, on_click="ignore", icon=":material/download:")
+
+
+def _actions(run: Run) -> None:
+    """Each widget's key names the run, so that none can pass to another when this one is gone."""
+    own = next((other for other in resources.runs() if other.id == run.id and not is_example(other)), None)
+    with st.container(horizontal=True, key=f"actions-{run.id}"):
+        opening = session.going(navigation.first_page(run.study), partial(choices.open_run, run))
+        controls.button("Open", opening, type="primary", key=f"open-{run.id}")
+        _downloads(run)
+        with st.popover("Rename", disabled=own is None, key=f"rename-{run.id}"):
+            controls.text("Title", f"title-{run.id}", run.title, partial(_rename, run.id), width=360)
+        with st.popover("Delete", disabled=own is None, key=f"confirm-{run.id}"):
+            st.markdown(plain(f"Delete the tables of “{run.title}” ({run.id})?"))
+            controls.button("Delete this run", partial(_delete, run.id, run.title), key=f"delete-{run.id}")
+        model = run.record["model"]
+        spec = ModelSpec(model["name"], model["asked_precision"], revision=model.get("asked_revision"))
+        labels.copy(resources.settings_of(run), spec, run.record["stages"], f"copy-{run.id}")
+
+
+def _row(run: Run) -> dict[str, str]:
+    record = run.record
+    return {
+        "title": run.title,
+        "settings": labels.settings_words(resources.settings_of(run), record["model"]["name"]),
+        "precision": record["model"]["precision"],
+        "made (UTC)": "stored example" if is_example(run) else record["created"][:16].replace("T", " "),
+        "id": run.id,
+        "stages": ", ".join(record["stages"]),
+    }
+
+
+def _choose(label: str, field: str, stored: dict[str, Run], chosen: str) -> Run:
+    names = {run_id: labels.run_name(run) for run_id, run in stored.items()}
+    return stored[controls.select(label, field, names, chosen)]
+
+
+def runs() -> None:
+    stored, view = resources.distinct_runs(), session.view()
+    if not stored:
+        st.info("There are no runs yet. Open a study to make one, or import one below.")
+        return
+    st.dataframe(pd.DataFrame(map(_row, resources.runs())), hide_index=True)
+    _actions(_choose("Run", "selected", stored, view.selected or view.run))
+
+
+def _import(view: View, upload: Any) -> View:
+    run = archive.unpack(io.BytesIO(upload.getvalue()), Store())
+    session.session().tell(f"Imported “{run.title}” ({run.id}). It is selected above.")
+    return view.replace(selected=run.id)
+
+
+def importer() -> None:
+    st.header("Import a run")
+    controls.upload("A run.zip from an export, or from the Archive button", "archive", _import, type="zip")
+
+
+def _free(view: View) -> View:
+    session.session().tell(f"Freed {space.readable(space.free(Store()))}. Every run and set is kept.")
+    return view
+
+
+def _delete_damaged(run_id: str, view: View) -> View:
+    Store().delete(run_id)
+    session.session().tell(f"Deleted the damaged run {run_id}.")
+    return view
+
+
+def storage() -> None:
+    st.header("The store")
+    with st.container(horizontal=True, vertical_alignment="center"):
+        st.caption(plain(str(space.usage(Store()))))
+        with st.popover("Free space", key="confirm-free"):
+            st.markdown(
+                "Shards only spare computing again. Without them a stopped run starts its stage afresh."
+            )
+            controls.button("Delete the shards", _free, key="free")
+    for run_id, files in Store().damaged().items():
+        with st.container(horizontal=True, vertical_alignment="center"):
+            st.warning(plain(f"The run {run_id} has damaged files: {', '.join(files[:4])}. {MEND}"))
+            with st.popover("Delete it", key=f"confirm-damaged-{run_id}"):
+                controls.button(
+                    f"Delete {run_id}", partial(_delete_damaged, run_id), key=f"delete-damaged-{run_id}"
+                )
+
+
+def _delete_set(named: sets.NamedSet, view: View) -> View:
+    sets.delete(Store(), named.name)
+    session.session().tell(f"Deleted the set “{named.name}”: {units_named(parse_units(named.units), 40)}.")
+    return view.replace(named="")
+
+
+def saved_sets() -> None:
+    st.header("Test a saved set on other data")
+    saved, view = {named.name: named for named in sets.saved(Store())}, session.view()
+    if not saved:
+        st.caption("Switch some units off on a study's page, then name them under Sets in its panel.")
+        return
+    named = saved[controls.select("Set", "named", list(saved), view.named)]
+    with st.container(horizontal=True, vertical_alignment="center"):
+        st.caption(plain(f"{named.model}: {units_named(parse_units(named.units), 20)}"))
+        with st.popover("Delete the set", type="tertiary", key=f"confirm-set-{named.name}"):
+            label = plain(f"Delete “{named.name}”")
+            controls.button(label, partial(_delete_set, named), key=f"delete-set-{named.name}")
+    others = {
+        run_id: run
+        for run_id, run in resources.distinct_runs().items()
+        if model_of(run).name == named.model and not resources.settings_of(run).units
+    }
+    if not others:
+        st.caption("Run a study on that model, and its samples can be chosen here.")
+        return
+    run = _choose("On the samples of", "tested_on", others, view.tested_on)
+    with explained():
+        settings = resources.settings_of(run).changed(units=named.units)
+        results = Results(Request(settings, model_of(run, view.device)), ["set"], examples=False)
+        results.heading("Test the set")
+        if results.finding("set"):
+            results.figure("named_set")

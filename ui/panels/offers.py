@@ -1,0 +1,96 @@
+"""The buttons that start a study, each with its time and its download, and how the last one ended."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import streamlit as st
+
+from lesion.core.model.sizes import Size
+from lesion.core.requests import cost
+from lesion.core.tasks.registry import all_stages, chosen_stages, default_stages, finding_stages
+from lesion.ui.jobs import work
+from lesion.ui.jobs.studies import Request, StudyJob
+from lesion.ui.state import resources, session
+from lesion.ui.widgets import controls
+from lesion.ui.widgets.text import said
+
+if TYPE_CHECKING:
+    from lesion.ui.panels.results import Results
+
+_LOADING = 15  # seconds
+
+
+def starting(request: Request, stages: Sequence[str]) -> session.Event:
+    """The event that runs these stages, unless the request is running already."""
+    view, models, jobs = session.view(), resources.models(), resources.jobs()
+
+    def start() -> None:
+        earlier = jobs.get(request)
+        if earlier is None or not earlier.active:
+            job = StudyJob(request, list(stages), models, view.workers or None, view.ray.strip() or None)
+            jobs[request] = job
+            job.start()
+
+    return session.doing(start, work.agreeing(request.spec.name))
+
+
+def price(request: Request, stages: Sequence[str], done: Sequence[str] = ()) -> str:
+    """Such as "about 2 minutes, downloads 0.7 GB"."""
+    spec, size, parts = request.spec, resources.size(request.spec.name), []
+    if isinstance(size, Size):
+        todo = [stage for stage in chosen_stages(request.settings, stages) if stage not in done]
+        operations = cost.operations(request.settings, todo, size.parameters)
+        parts.append(f"about {cost.duration(_LOADING + operations / cost.machine_rate(spec.device))}")
+    if download := work.download(spec.name):
+        parts.append(f"downloads {download}")
+    return ", ".join(parts)
+
+
+def _done(results: "Results") -> list[str]:
+    return [] if results.own is None else results.own.record["stages"]
+
+
+def _button(results: "Results", label: str, stages: Sequence[str], kind: Any) -> None:
+    request = results.request
+    if cost_words := price(request, stages, _done(results)):
+        label += f" ({cost_words})"
+    unusable = isinstance(resources.size(request.spec.name), str)
+    controls.button(label, starting(request, stages), key=f"run-{kind}", type=kind, disabled=unusable)
+
+
+def _wanted(results: "Results") -> list[str]:
+    """The page's stages, after the map that live toggles need."""
+    settings = results.request.settings
+    first = finding_stages(settings)
+    own = [stage for stage in results.stages if stage in all_stages(settings)]
+    if own in (["set"], ["graph"], []):
+        return own
+    return list(dict.fromkeys([*(first if first[0] in own else first[:1]), *own]))
+
+
+def offer(results: "Results", label: str) -> None:
+    """A button for what the user's own run lacks of this page, and one for the rest of the study."""
+    if results.running:
+        return
+    settings, wanted, done = results.request.settings, _wanted(results), _done(results)
+    if not set(wanted) - set(done):
+        return
+    if all(map(results.has, wanted)):
+        _button(results, "Run it yourself", wanted, "secondary")
+        return
+    _button(results, label, wanted, "primary")
+    everything = list(dict.fromkeys([*default_stages(settings), *wanted]))
+    if not settings.units and set(everything) - {*wanted, *done}:
+        _button(results, "Run the whole study", everything, "tertiary")
+
+
+def trouble(results: "Results") -> None:
+    """Why the last job did not finish, or why none can start."""
+    job, done = results.job, _done(results)
+    if job and not job.active and set(job.stages) - set(done):
+        if job.error:
+            st.error(said(job.error))
+        elif job.cancelled.is_set():
+            st.caption("The run was cancelled. Finished work is kept, so running again goes on from there.")
+    if not _wanted(results):
+        st.info("A run whose paths end at receivers has no effects on the answer for this page to build on.")

@@ -1,0 +1,220 @@
+"""The playground's views of one prompt. Each is computed behind the page."""
+
+from functools import partial
+from html import escape
+from typing import Any
+
+import numpy as np
+import streamlit as st
+
+from lesion.core.charts import maps, tokens
+from lesion.core.data.cells import visible
+from lesion.core.model.units import NEEDS_DENSE, Kind, Shape, Unit
+from lesion.core.stages.sentences import SUGGEST_CHAT, unit_names
+from lesion.ui import sidebar
+from lesion.ui.jobs import work
+from lesion.ui.panels import ablations
+from lesion.ui.state import choices, resources, session
+from lesion.ui.state.view import View
+from lesion.ui.widgets import controls, figures, text
+
+
+def _computed(method: str, *arguments: Any, ablated: bool = False) -> Any:
+    """A method of `core.live.playground.Playground`; `None` until it has something to show."""
+    view, form = session.view(), choices.form_of(session.view())
+    framing: Any = tuple(form.value(choices.shown().settings, name) for name in ("chat", "system", "bos"))
+    units, factor, only = (
+        (session.active(), view.scale or 0.0, view.only) if ablated else (frozenset[Unit](), 0.0, False)
+    )
+
+    def compute(model: Any) -> Any:
+        from lesion.core.inspect.playground import Playground
+
+        made = Playground(model, framing, model.shape.others(units) if only else units, factor)
+        return getattr(made, method)(*arguments)
+
+    return work.result(
+        "playground", choices.spec_of(view), (method, arguments, framing, units, factor, only), compute
+    )
+
+
+def _conditions() -> list[str]:
+    view, units = session.view(), session.active()
+    return ["Intact", ablations.headline(view, units)] if units else ["Intact"]
+
+
+def _prompts(view: View) -> dict[str, str]:
+    return {"prompt": view.text} | ({"second prompt": view.other} if view.other else {})
+
+
+def _next_tokens(view: View, shape: Shape) -> None:
+    if (found := _computed("next_tokens", view.text, view.answer, ablated=True)) is None:
+        return
+    st.html(text.strip("prompt", found.prompt) + (text.strip("answer", found.answer) if found.answer else ""))
+    if found.note:
+        st.caption(found.note)
+    for number, (column, name) in enumerate(zip(st.columns(2), _conditions(), strict=False)):
+        with column:
+            chance = f": the answer has {found.probabilities[number]:.1%}" if found.probabilities else ""
+            text.finding(name + chance)
+            bar = st.column_config.ProgressColumn(format="percent", min_value=0, max_value=1)
+            st.dataframe(
+                found.tables[number], hide_index=True, column_config={"probability": bar}, row_height=26
+            )
+
+
+def _replies(view: View, shape: Shape) -> None:
+    controls.number("Longest reply, in tokens", "length", view.length, 1, 1000, width=200)
+    found = _computed("replies", view.text, view.length, ablated=True)
+    writing = session.session().work["playground"].active
+    for column, name, (reply, ended) in zip(
+        st.columns(2, border=True), _conditions(), found or (), strict=False
+    ):
+        with column:
+            text.finding(name)
+            st.html(f'<p class="reply">{escape(visible(reply))}{" ▍" if writing and not ended else ""}</p>')
+            if not writing and not ended:
+                st.caption("Cut off here. It had not ended.")
+
+
+def _lens(view: View, shape: Shape) -> None:
+    if (table := _computed("lens", view.text, ablated=True)) is not None:
+        help = "Each layer's output, read through the final norm and the unembedding, under the active ablations."
+        figures.show("logit_lens", [tokens.logit_lens(table)], help, {"logit_lens": lambda: table})
+
+
+def _pick(unit: Unit, part: str, view: View, value: int) -> View:
+    return view.replace(**{unit.kind: unit._replace(**{part: value})})  # type: ignore[arg-type]
+
+
+def _unit(view: View, shape: Shape, kind: Kind) -> Unit:
+    """The one that the user chose here; at first one that is ablated, or else one in the middle."""
+    likely = [getattr(view, kind), view.unit, *sorted(session.active())]
+    unit = next(
+        (u for u in likely if u and u.kind == kind and shape.has(u)), shape.unit(kind, shape.count(kind) // 2)
+    )
+    with st.container(horizontal=True):
+        for label, part, most in (
+            ("Layer", "layer", shape.layers),
+            (kind.capitalize(), "number", shape.per_layer(kind)),
+        ):
+            controls.number(
+                label,
+                f"{kind}-{part}",
+                getattr(unit, part),
+                0,
+                most - 1,
+                partial(_pick, unit, part),
+                width=160,
+            )
+    return unit
+
+
+def _attention(view: View, shape: Shape) -> None:
+    head = _unit(view, shape, "head")
+    if (found := _computed("attention", _prompts(view), head)) is not None:
+        chart = tokens.attention_maps(found[0], found[1], f"Attention of head {head}")
+        figures.show("attention", [chart], "In the intact model.", {"attention": lambda: found[0]})
+
+
+def _activations(view: View, shape: Shape) -> None:
+    if not shape.neurons:
+        st.info(NEEDS_DENSE)
+    elif (found := _computed("activations", _prompts(view), _unit(view, shape, "neuron"))) is not None:
+        limit = max(float(np.abs(values).max()) for _, values in found.values())
+        st.html(
+            "".join(text.strip(name, labels, (), values, limit) for name, (labels, values) in found.items())
+        )
+        st.caption(
+            f"In the intact model. Blue is positive and red negative, up to {limit:.2f}; hover for a value."
+        )
+
+
+def _patching(view: View, shape: Shape) -> None:
+    if not view.other or not view.answer:
+        st.info("Type a second prompt and an answer to see which heads carry the difference.")
+    elif (table := _computed("patching", view.text, view.other, view.answer)) is not None:
+        chart = maps.head_map(table, "effect", "Path patching on this one pair", "nats", ".2f", frozenset())
+        help = (
+            "The change of the answer's log-probability when one head takes its value from the second prompt."
+        )
+        figures.show("pair_heads", [chart], help, {"heads": lambda: table})
+
+
+def _changes(view: View, shape: Shape) -> None:
+    if not view.other:
+        st.info("Copy the prompt into the second box, with a typo in it, to see what moves.")
+    if not view.other or (found := _computed("changes", view.text, view.other)) is None:
+        return
+    predictions, heads, neurons = found
+    chart = tokens.top_tokens(predictions, "The next token")
+    figures.show("moved_tokens", [chart], "In the intact model.", {"tokens": lambda: predictions})
+    chart = maps.head_map(heads, "change", "How each head's focus changes", "change", ".3f", frozenset())
+    help = "The second prompt's score less the first's, as in the typo study but with no split input to compare with."
+    figures.show("moved_heads", [chart], help, {"heads": lambda: heads})
+    if len(neurons):
+        st.markdown("**The neurons that rise most**, over the changed tokens and the last")
+        st.dataframe(neurons.assign(neuron=unit_names(neurons)).drop(columns="layer"), hide_index=True)
+
+
+_VIEWS = {
+    "tokens": ("Next", _next_tokens),
+    "reply": ("Reply", _replies),
+    "lens": ("Lens", _lens),
+    "attention": ("Attention", _attention),
+    "neuron": ("Neuron", _activations),
+    "patching": ("Patching", _patching),
+    "changes": ("What moves", _changes),
+}
+
+
+def prompts() -> None:
+    view = session.view()
+    left, right = st.columns(2)
+    with left:
+        controls.area("Prompt", "text", view.text, height=68)
+    with right:
+        controls.area(
+            "Second prompt", "other", view.other, height=68, help="A counterfactual, or a misspelling."
+        )
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        controls.text("Answer", "answer", view.answer, width=200)
+        for name in ("chat", "bos"):
+            sidebar.setting(
+                choices.form_of(view), name, "playground", **({"width": 140} if name == "bos" else {})
+            )
+
+
+def views() -> None:
+    view, spec = session.view(), choices.spec_of(session.view())
+    shown = controls.segments(
+        "What to show", "show", {name: label for name, (label, _) in _VIEWS.items()}, view.show
+    )
+    if not view.text:
+        st.info("Type a prompt.")
+        return
+    if not work.may_load(spec):
+        return
+    # Loading is work of its own, since a view needs the model's shape before it can ask for anything.
+    if not (model := resources.models().held(spec)):
+        if work.result("playground", spec, "load", lambda model: True):  # it was loaded just now
+            st.rerun()
+        return
+    if model.tokens.has_template and not choices.shown().settings.get("chat"):
+        st.caption(text.said(SUGGEST_CHAT))
+    _VIEWS[shown][1](view, model.shape)
+
+
+def panel() -> None:
+    units = session.active()
+    doing = f"scaled by {session.view().scale:g}" if session.view().scale else "zeroed"
+    which = (
+        f"{text.units_named(units, 4)} kept; the rest"
+        if session.view().only
+        else f"{text.units_named(units, 4)}:"
+    )
+    ablations.header(
+        f"{which} {doing} at every position." if units else "Name a unit, or click a head under Patching."
+    )
+    ablations.by_name_and_scale()
+    ablations.more()

@@ -1,0 +1,54 @@
+"""The start page's cards: a study's answer, and the one click that tests it."""
+
+import streamlit as st
+
+from lesion.core.model.units import Kind
+from lesion.core.runs.run import Run, model_of, shape_of
+from lesion.core.stats.intervals import top_count
+from lesion.ui import navigation
+from lesion.ui.jobs import work
+from lesion.ui.panels import labels
+from lesion.ui.panels.results import Results
+from lesion.ui.state import choices, resources, session
+from lesion.ui.state.view import View
+from lesion.ui.widgets import controls, figures, text
+
+
+def _key_count(run: Run, kind: Kind) -> int:
+    """As many units as the study itself ablates."""
+    settings, total = run.record["settings"], shape_of(run).count(kind)
+    return (
+        min(total, settings["top"]) if run.study != "typos" else top_count(settings[f"{kind}_share"], total)
+    )
+
+
+def card(task: str, question: str, stage: str, kind: Kind) -> None:
+    def on_task(view: View) -> View:
+        return view if choices.spelt_out(view).task == task else choices.spelt_out(view).with_task(task)
+
+    st.subheader(question)
+    page, results = navigation.first_page(task), Results.of(on_task(session.view()), stage)
+    assert results is not None
+    run = results.run
+    if run is None or not results.has(stage):
+        st.caption("This model has no stored run of this study yet.")
+        controls.button("Open the study", session.going(page, on_task), key=f"open-{task}", type="primary")
+        return
+    count, model = _key_count(run, kind), model_of(run).name
+
+    def ablate(view: View) -> View:
+        return agree(on_task(view).cleared().with_top(run.id, kind, count, resources.top))
+
+    agree = work.agreeing(model)
+    labels.label(results)
+    with st.container(horizontal=True, vertical_alignment="center", gap="xsmall"):
+        label = f"Switch off the top {text.counted(count, kind)} ({work.loading_cost(model)})"
+        controls.button(label, session.going(page, ablate), key=f"ablate-{task}", type="primary")
+        controls.button("Only read", session.going(page, on_task), key=f"open-{task}", type="tertiary")
+    with text.explained():
+        for number, chart in enumerate(results.panels("heads")):
+            figures.panel(f"{task}-{number}", chart, results.key)
+    session.session().after_click[task] = session.going(
+        page, lambda view: on_task(view).replace(chart="heads-0")
+    )
+    results.finding(stage)

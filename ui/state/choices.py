@@ -1,0 +1,153 @@
+"""What a view asks to be computed, and the events that change that.
+
+A view with a `run` shows that stored run, whose model and settings then stand in the place of its own.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any
+
+from lesion.core.data import builtin
+from lesion.core.errors import LesionError
+from lesion.core.model.spec import ModelSpec
+from lesion.core.requests.inputs import pair_data
+from lesion.core.runs.run import Run, model_of
+from lesion.core.stages.settings import usual_metric
+from lesion.ui.jobs.studies import Request
+from lesion.ui.state import fields, resources, session
+from lesion.ui.state.fields import Form
+from lesion.ui.state.view import View
+
+_ENOUGH_TO_HOLD_OUT = 8
+
+
+def holds_out(rows: int, chosen: Mapping[str, Any]) -> bool:
+    """The app holds out half of enough pairs, unless told otherwise."""
+    return bool(chosen.get("hold_out", rows >= _ENOUGH_TO_HOLD_OUT))
+
+
+def suited_to(data: Mapping[str, Any]) -> dict[str, Any]:
+    """What the app does with pairs unless told otherwise."""
+    if not data:
+        return {}
+    task = builtin.TASKS.get(data.get("task", ""))
+    return {
+        "hold_out": holds_out(len(data["rows"]), {}),
+        "metric": task.metric if task else usual_metric(data["rows"]),
+    }
+
+
+def form_for(study: str, size: str, data: Mapping[str, Any]) -> Form:
+    return Form(study, size, data, suited_to(data) if study == "pairs" else {})
+
+
+@lru_cache(maxsize=8)
+def _task_data(task: str, count: int, seed: int, hold_out: bool) -> dict[str, Any]:
+    return pair_data(builtin.TASKS[task].rows(count, seed, hold_out)) | {"task": task}
+
+
+def adopting(view: View, run: Run) -> View:
+    """The view whose own choices would make this run."""
+    settings, model = resources.settings_of(run), run.record["model"]
+    data, size = fields.data_of(settings), settings.differences()[0]
+    view = view.replace(run="", model=model["name"], precision=model["asked_precision"], size=size)
+    view = view.replace(revision=model.get("asked_revision") or "")
+    if data.get("task") in builtin.TASKS:
+        view = view.replace(task=data["task"], count=len(data["rows"]), data="")
+    else:
+        view = view.replace(task=run.study, data=run.id if data else "")
+    usual = form_for(run.study, size, data).usual
+    chosen = {name: getattr(settings, name) for name in settings.options()}
+    return view.replace(settings={name: value for name, value in chosen.items() if value != usual(name)})
+
+
+def spelt_out(view: View) -> View:
+    """The same view, with no `run` in the place of its choices."""
+    run = resources.run_by_id(view.run)
+    return view if run is None else adopting(view, run)
+
+
+def shown() -> View:
+    """What the sidebar shows."""
+    return spelt_out(session.view())
+
+
+def study() -> str:
+    return shown().study
+
+
+def spec_of(view: View) -> ModelSpec:
+    view = spelt_out(view)
+    return ModelSpec(view.model, view.precision, view.device, view.revision or None)
+
+
+def form_of(view: View) -> Form:
+    """The view's study, on a built-in task's rows, a stored run's, or its own."""
+    view = spelt_out(view)
+    source, data = resources.run_by_id(view.data), {}
+    if view.task in builtin.TASKS:
+        data = _task_data(
+            view.task, view.count, view.settings.get("seed", 0), holds_out(view.count, view.settings)
+        )
+    elif source is not None and source.study == view.study:
+        data = fields.data_of(resources.settings_of(source))
+    return form_for(view.study, view.size, data)
+
+
+def request_of(view: View) -> Request | None:
+    """`None` if it needs the user's pairs, and has none."""
+    if (run := resources.run_by_id(view.run)) is not None:
+        return Request(resources.settings_of(run), model_of(run, view.device))
+    form = form_of(view)
+    if form.study == "pairs" and not form.data:
+        return None
+    return Request(form.settings(view.settings), spec_of(view))
+
+
+def changing(change: Callable[[View, Any], View]) -> Callable[[View, Any], View]:
+    """An event that changes one choice. Of an open run, all the other choices are kept."""
+    return lambda view, value: change(spelt_out(view), value)
+
+
+def set_setting(form: Form, name: str, view: View, value: Any) -> View:
+    """Refused, with the reason, if the study cannot have that value beside its other settings."""
+    view = spelt_out(view)
+    form.check(form.accepted(view.settings) | {name: value})
+    return view.with_setting(name, value, form.usual(name))
+
+
+def open_run(run: Run, view: View) -> View:
+    """Show a stored run. Ablations stay if it is of the same model."""
+    name = run.record["model"]["name"]
+    if spec_of(view).name != name:
+        view = view.without_units()
+    return view.replace(run=run.id, sample=0, example=0, word=0, cut=frozenset())
+
+
+def mended(view: View) -> tuple[View, list[str]]:
+    """The view without what this store or its model lacks, and a sentence on each thing left out."""
+    said = []
+    for key in ("run", "data", "ranking"):
+        if (run_id := getattr(view, key)) and not _usable(run_id):
+            said.append(f"This store has no run {run_id[:60]} that can be read, so {key}= was ignored.")
+            view = view.replace(**{key: ""})
+    if not view.ranking and (view.heads or view.neurons):
+        view = view.replace(heads=0, neurons=0)
+        said.append(
+            "heads= and neurons= were ignored: they count the strongest units of the run in ranking=."
+        )
+    if shape := resources.shape(spec_of(view)):
+        named = view.off | view.on | {unit for unit in (view.unit, view.head, view.neuron) if unit}
+        if lacking := {unit for unit in named if not shape.has(unit)}:
+            said.append(f"This model has no {', '.join(map(str, sorted(lacking)[:8]))}, which was ignored.")
+            opened = {key: None for key in ("unit", "head", "neuron") if getattr(view, key) in lacking}
+            view = view.replace(off=view.off - lacking, on=view.on - lacking, **opened)
+    return view, said
+
+
+def _usable(run_id: str) -> bool:
+    run = resources.run_by_id(run_id)
+    try:
+        return run is not None and resources.settings_of(run) is not None
+    except LesionError:
+        return False

@@ -1,0 +1,106 @@
+"""The settings that users choose, as the studies declare them: in the sidebar, the URL and the labels."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from lesion.core.errors import LesionError
+from lesion.core.stages.options import Option
+from lesion.core.stages.settings import SETTINGS, Settings
+
+#: Each setting of any study, by name.
+OPTIONS = {name: option for kind in SETTINGS.values() for name, option in kind.options().items()}
+#: What the app calls the flags that are not settings.
+_FLAGS = {
+    "--model": "“Model”",
+    "--precision": "“Precision”",
+    "--device": "“Device”",
+    "--revision": "“Revision”",
+    "--workers": "“Ray workers”",
+    "--ray": "“Ray address”",
+    "--preset": "“Size of run”",
+    "--encoding": "“Encoding”",
+    "--column": "“Columns”",
+    "--pair-rows": "“Pair the rows”",
+    "--lists-as-text": "“Keep lists as text”",
+    "--set": "“Set to test”",
+    "--out": "an export",
+}
+_ANY_PAIR = {"rows": (("a", "b", "c", "d"),)}
+
+
+@dataclass(frozen=True)
+class Form:
+    """A study's settings before the user's choices: a preset, the data, and what suits that data."""
+
+    study: str
+    size: str = "quick"
+    data: Mapping[str, Any] = field(default_factory=dict)
+    suited: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def options(self) -> Mapping[str, Option]:
+        return SETTINGS[self.study].options()
+
+    def usual(self, name: str) -> Any:
+        preset = SETTINGS[self.study].presets.get(self.size, {})
+        return {**preset, **self.suited}.get(name, self.options[name].default)
+
+    def check(self, chosen: Mapping[str, Any]) -> None:
+        """Raises a `LesionError` unless the study can have these settings together."""
+        SETTINGS[self.study].preset(self.size, **chosen, **(_ANY_PAIR if self.study == "pairs" else {}))
+
+    def accepted(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of the user's choices that this study has, and can have together."""
+        own = {name: chosen[name] for name in self.options if name in chosen}
+        with suppress(LesionError):
+            self.check(own)
+            return own
+        kept: dict[str, Any] = {}
+        for name, value in own.items():
+            with suppress(LesionError):
+                self.check(kept | {name: value})
+                kept[name] = value
+        return kept
+
+    def value(self, chosen: Mapping[str, Any], name: str) -> Any:
+        return self.accepted(chosen).get(name, self.usual(name))
+
+    def settings(self, chosen: Mapping[str, Any]) -> Settings:
+        return SETTINGS[self.study].preset(self.size, **{**self.suited, **self.accepted(chosen), **self.data})
+
+
+def usable(size: str, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """The choices that some study accepts."""
+    return {name: value for study in SETTINGS for name, value in Form(study, size).accepted(chosen).items()}
+
+
+def data_of(settings: Settings) -> dict[str, Any]:
+    """The fields that hold rows and what is known of them; empty if the study makes its own."""
+    if not any(getattr(settings, name, None) for name in ("rows", "prompts", "graph")):
+        return {}
+    return {name: value for name, value in settings.as_json().items() if name not in settings.options()}
+
+
+def described(chosen: Mapping[str, Any]) -> list[str]:
+    """Each setting in a few words, such as "seed 3"."""
+
+    def words(option: Option, value: Any) -> str:
+        label = option.label[0].lower() + option.label[1:]
+        if option.kind is bool:
+            return label if value else f"{label} off"
+        text = "automatic" if value is None else option.text(value)
+        return f"{label} {text if len(text) <= 40 else text[:39] + '…'}"
+
+    return [words(OPTIONS[name], value) for name, value in chosen.items()]
+
+
+def by_flag(flag: str) -> str:
+    """What the app calls a flag of the command line."""
+    for option in OPTIONS.values():
+        if option.kind is bool and flag in option.switches():
+            return f"“{option.label}”" if option.switches()[flag] else f"“{option.label}” off"
+        if option.flag == flag:
+            return f"“{option.label}”"
+    return _FLAGS.get(flag, flag)

@@ -1,0 +1,111 @@
+"""One browser tab's session: its view, and the one way to change it."""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import streamlit as st
+
+from lesion.core.errors import LesionError
+from lesion.core.model.units import Unit
+from lesion.ui.state import resources
+from lesion.ui.state.view import View
+
+Event = Callable[[View], View]
+Tone = Literal["success", "warning", "error"]
+
+
+class Probe:
+    """Something that was drawn while it could still change."""
+
+    def __init__(self, read: Callable[[], object]) -> None:
+        self._read, self._drawn = read, read()
+
+    @property
+    def stale(self) -> bool:
+        return self._read() != self._drawn
+
+
+@dataclass
+class Session:
+    """Besides the view, only what concerns the tab itself: nothing here decides what a result is."""
+
+    view: View = field(default_factory=View)
+    token: str = field(default_factory=lambda: secrets.token_hex(4))
+    opened: bool = False  # whether the URL has been read
+    message: tuple[Tone, str] | None = None  # of the last event
+    go_to: str | None = None  # a page
+    redraw: bool = False  # whether the last event changed something other than the view
+    probes: list[Probe] = field(default_factory=list)  # of the unfinished work that is on the screen
+    acted: bool = False  # whether the user has ablated something here, as against opening a link
+    agreed: set[str] = field(default_factory=set)  # the models that a button was pressed for
+    tested: object = None  # the trial whose full test was asked for
+    clicks: int = 0  # the number of the last click on a chart that was handled
+    answered: int = 0  # the number of the browser's last request
+    mounts: int = 0  # of the bridge, so that each one is news to the browser
+    pages: int = 0  # how often the whole page was drawn
+    after_click: dict[str, Event] = field(default_factory=dict)  # by figure, on this page
+    generations: dict[str, int] = field(default_factory=dict)  # by widget
+    sent: dict[str, tuple[str, Any]] = field(default_factory=dict)  # the last key and value, by widget
+    labels: dict[str, Any] = field(default_factory=dict)  # of the choices, by widget
+    work: dict[str, Any] = field(default_factory=dict)  # the latest job, by what it is for
+
+    def send(self, event: Event) -> None:
+        """An event that fails says why, and leaves the view as it was."""
+        before, self.message = self.view, None
+        try:
+            self.view = event(before)
+        except LesionError as error:
+            self.message = "error", str(error)
+        if self.view.active(resources.top) - before.active(resources.top) or self.view.scale != before.scale:
+            self.acted = True
+        self.acted |= bool(self.view.cut - before.cut) or self.view.edges not in (None, before.edges)
+
+    def tell(self, sentence: str) -> None:
+        """Say what an event did to the store."""
+        self.message, self.redraw = ("success", sentence), True
+
+    def watch(self, read: Callable[[], object]) -> None:
+        """Draw again when `read` gives something else. Call this before reading what is to be drawn."""
+        self.probes.append(Probe(read))
+
+
+def session() -> Session:
+    if "lesion" not in st.session_state:
+        st.session_state["lesion"] = Session()
+    found: Session = st.session_state["lesion"]
+    return found
+
+
+def view() -> View:
+    return session().view
+
+
+def active() -> frozenset[Unit]:
+    return view().active(resources.top)
+
+
+def going(page: str, event: Event = lambda view: view) -> Event:
+    """An event that also opens a page."""
+    tab = session()
+
+    def go(view: View) -> View:
+        view = event(view)
+        tab.go_to = page
+        return view
+
+    return go
+
+
+def doing(action: Callable[[], object], event: Event = lambda view: view) -> Event:
+    """An event that also acts on the store or the jobs."""
+    tab = session()
+
+    def do(view: View) -> View:
+        view = event(view)
+        action()
+        tab.redraw = True
+        return view
+
+    return do

@@ -1,0 +1,197 @@
+"""All that the user chose, as one immutable value, and the events that give the next one.
+
+Each field is a key of the URL, except those marked `exclude`, which last as long as the session.
+"""
+
+from collections.abc import Callable, Collection
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
+
+from lesion.core.data import builtin, slots
+from lesion.core.data.decoding import MAX_ROWS
+from lesion.core.model.spec import DEFAULT_MODEL, PRECISIONS
+from lesion.core.model.units import Kind, Unit, parse_units
+from lesion.core.stages.settings import PRESETS
+
+TASKS = {
+    "arithmetic": "Arithmetic",
+    "typos": "Typos",
+    **{name: task.title for name, task in builtin.TASKS.items()},
+    "pairs": "Your own pairs",
+}
+MAX_SCALE = 4.0
+
+
+def _among(options: Collection[str]) -> AfterValidator:
+    def check(value: str) -> str:
+        if value not in options:
+            raise ValueError(value)
+        return value
+
+    return AfterValidator(check)
+
+
+_Units = Annotated[frozenset[Unit], PlainValidator(parse_units)]
+_Unit = Annotated[Unit | None, PlainValidator(lambda text: min(parse_units(text), default=None))]
+_Names = BeforeValidator(lambda text: [name for name in text.split(",") if name])
+_Count = Annotated[int, Field(ge=0, le=10**7)]
+_Word = Annotated[str, Field(pattern=r"\S", max_length=1000)]
+#: A run's strongest units of a kind: from its id, the kind and how many.
+Ranking = Callable[[str, Kind, int], list[Unit]]
+
+
+class Upload(NamedTuple):
+    """A file, and how the user said that it is to be read."""
+
+    name: str
+    data: bytes
+    columns: tuple[tuple[str, str], ...] = ()
+    encoding: str | None = None
+    lists_as_text: bool = False
+    pair_rows: bool = False
+
+
+class View(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    # What to compute with.
+    model: _Word = DEFAULT_MODEL
+    revision: str = ""
+    precision: Annotated[str, _among(PRECISIONS)] = "auto"
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:[0-9]+)?)$")] = "auto"
+    workers: Annotated[int, Field(ge=0, le=1024)] = 0
+    ray: str = Field(default="", exclude=True)  # a link must not choose where this machine connects
+
+    # What to compute.
+    task: Annotated[str, _among(TASKS)] = "arithmetic"
+    size: Annotated[str, _among(PRESETS)] = "quick"
+    settings: dict[str, Any] = Field(
+        default={}, exclude=True
+    )  # what differs from the preset; each has its own key
+    count: Annotated[int, Field(ge=1, le=MAX_ROWS)] = slots.DEFAULT_COUNT  # of pairs drawn from a template
+    data: str = ""  # a stored run whose own rows are used
+    run: str = ""  # a stored run to show, in the place of all the above
+
+    # The ablations: the top units of the run `ranking`, with `off` added and `on` taken away.
+    ranking: str = ""
+    heads: _Count = 0
+    neurons: _Count = 0
+    off: _Units = frozenset()
+    on: _Units = frozenset()
+    scale: Annotated[float, Field(ge=0, le=MAX_SCALE)] | None = None
+    only: bool = False  # whether those units are the ones kept, and all others of their kind are ablated
+
+    # What is looked at.
+    unit: _Unit = None  # whose details are open
+    chart: str = ""  # the panel in which it was clicked
+    word: _Count = 0  # of a typo head's attention maps
+    example: _Count = 0
+    sample: _Count = 0  # of the live panel
+    input: Literal["typo", "clean", "split"] = "typo"
+
+    # Edges.
+    edges: _Count | None = None
+    cut: Annotated[frozenset[str], _Names] = frozenset()
+
+    # Playground.
+    text: str = "The sum of 3 and 4 is "
+    other: str = "The sum of 1 and 2 is "
+    answer: str = "7"
+    show: str = "tokens"
+    length: Annotated[int, Field(ge=1, le=1000)] = 40  # of a reply, in tokens
+    head: _Unit = None
+    neuron: _Unit = None
+
+    # Own data.
+    source: Literal["pairs", "template", "words"] = "pairs"
+    template: str | None = Field(default=None, exclude=True)
+    uploads: dict[str, Upload] = Field(default={}, exclude=True)  # by source
+
+    # Runs.
+    selected: str = ""
+    named: str = ""  # a saved set
+    tested_on: str = ""
+
+    # Compare.
+    compared: Annotated[tuple[str, ...], _Names] | None = None
+    papers: Annotated[tuple[str, ...], _Names] | None = None
+    published: bool = True
+    shared: _Count = 0
+    shared_top: Annotated[int, Field(ge=1, le=50)] = 10
+
+    @property
+    def study(self) -> str:
+        return "pairs" if self.task in builtin.TASKS else self.task
+
+    def top(self, kind: Kind) -> int:
+        return self.heads if kind == "head" else self.neurons
+
+    def without_live(self) -> Self:
+        """All but what only the live panel and the details show."""
+        return self.cleared().replace(word=0, sample=0, input="typo")
+
+    def _ranked(self, ranking: Ranking) -> frozenset[Unit]:
+        return frozenset(
+            [*ranking(self.ranking, "head", self.heads), *ranking(self.ranking, "neuron", self.neurons)]
+        )
+
+    def active(self, ranking: Ranking) -> frozenset[Unit]:
+        """The units that are switched off, scaled, or kept alone."""
+        return (self._ranked(ranking) | self.off) - self.on
+
+    def with_session_of(self, other: "View") -> Self:
+        """This view, with what no URL holds taken from another."""
+        return self.replace(ray=other.ray, template=other.template, uploads=other.uploads)
+
+    def replace(self, **fields: Any) -> Self:
+        """The event of a choice that bears on no other."""
+        return self.model_copy(update=fields)
+
+    def with_setting(self, name: str, value: Any, usual: Any) -> Self:
+        """A setting at its `usual` value goes back to following the preset."""
+        others = {key: given for key, given in self.settings.items() if key != name}
+        return self.replace(settings=others if value == usual else others | {name: value})
+
+    def with_model(self, name: str) -> Self:
+        """One model's units mean nothing in another, so they are cleared."""
+        if name == self.model:
+            return self
+        return self.without_units().replace(model=name, revision="")
+
+    def without_units(self) -> Self:
+        return self.cleared().replace(head=None, neuron=None, cut=frozenset())
+
+    def with_task(self, task: str) -> Self:
+        return self.replace(task=task, data="", sample=0, example=0, word=0, cut=frozenset(), edges=None)
+
+    def toggled(self, unit: Unit, ranking: Ranking, chart: str = "") -> Self:
+        off, on = self.off - {unit}, self.on - {unit}
+        if unit not in self.active(ranking):
+            off |= {unit}
+        elif unit in self._ranked(ranking):
+            on |= {unit}
+        return self.replace(off=off, on=on, unit=unit, chart=chart)
+
+    def with_top(self, run: str, kind: Kind, count: int, ranking: Ranking) -> Self:
+        """Of this kind, exactly the run's strongest units are off. Other kinds stay as they are."""
+        view = self if run == self.ranking else self.spelt_out(ranking)
+        view = view.replace(
+            off=frozenset(unit for unit in view.off if unit.kind != kind),
+            on=frozenset(unit for unit in view.on if unit.kind != kind),
+            **{f"{kind}s": count},
+        )
+        return view.replace(ranking=run if view.heads or view.neurons else "")
+
+    def with_only(self, units: Collection[Unit]) -> Self:
+        return self.replace(ranking="", heads=0, neurons=0, off=frozenset(units), on=frozenset())
+
+    def spelt_out(self, ranking: Ranking) -> Self:
+        """The same ablations, each by name, so that they depend on no run."""
+        return self.with_only(self.active(ranking))
+
+    def cleared(self) -> Self:
+        return self.with_only(()).replace(scale=None, only=False, unit=None, chart="")
+
+    def with_cut_toggled(self, part: str) -> Self:
+        return self.replace(cut=self.cut ^ {part})

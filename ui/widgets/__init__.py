@@ -1,0 +1,1 @@
+"""Controls, charts and text that show the view and send events."""

@@ -1,0 +1,69 @@
+"""The server's end of `bridge.js`: each click on a chart becomes one event."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import streamlit as st
+
+from lesion.core.model.units import Unit
+from lesion.ui.state import resources, session
+from lesion.ui.state.view import View
+from lesion.ui.widgets import controls
+
+_SCRIPT = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
+
+
+def _clicked(tab: session.Session, click: dict[str, Any], view: View) -> View:
+    unit = Unit.parse(click["unit"]) if click["unit"] else None
+    if click["part"]:
+        view = view.with_cut_toggled(click["part"])
+        return view.replace(unit=unit, chart=click["chart"]) if unit else view
+    assert unit is not None
+    view = view.toggled(unit, resources.top, click["chart"])
+    after = tab.after_click.get(click["chart"].rpartition("-")[0])
+    return after(view) if after else view
+
+
+def _received(tab: session.Session, got: dict[str, Any]) -> None:
+    resources.models().warm_up()  # the browser has drawn a page, so nothing waits for the processor
+    tab.answered = max(tab.answered, got["news"]["asked"])
+    for click in got["news"]["clicks"]:
+        if click["number"] > tab.clicks:
+            tab.clicks = click["number"]
+            tab.send(partial(_clicked, tab, click))
+
+
+def _mount(role: str, **data: Any) -> None:
+    tab = session.session()
+    key = f"{role}-{tab.token}"  # a new session must not inherit the old one's clicks
+    tab.mounts += 1
+    with st.container(key=f"bridge-{role}"):
+        st.components.v2.component("lesion_bridge", js=_SCRIPT)(
+            key=key,
+            data=data | {"role": role, "answered": tab.answered, "mount": tab.mounts},
+            on_news_change=controls.reading(key, partial(_received, tab)),
+        )
+
+
+@st.fragment
+def listen() -> None:
+    """Goes ahead of the charts, to hear a click on the first while the last is being drawn.
+
+    The browser polls by running this alone, which costs the work that it waits for almost nothing.
+    """
+    tab = session.session()
+    _mount("poll", stale=tab.redraw or any(probe.stale for probe in tab.probes))
+
+
+def connect() -> None:
+    """Goes last, when it is known whether the page waits for anything."""
+    tab = session.session()
+    _mount(
+        "redraw",
+        page=tab.pages,
+        handled=tab.clicks,
+        active=[str(unit) for unit in session.active()],
+        waiting=bool(tab.probes),
+        cold=resources.models().cold,
+    )
