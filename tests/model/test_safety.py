@@ -85,7 +85,7 @@ def test_a_job_can_be_stopped_between_batches(llama):
 def test_float16_has_float32s_range_and_past_that_a_sentence(folder_of):
     def scaled(precision, factor):
         model = load_model(folder_of("llama"), precision=precision)
-        return score_under(model, QUERIES, [Change(frozenset([Unit("mlp", 1)]), "scale", factor=factor)])
+        return score_under(model, QUERIES, [Change(frozenset([Unit("mlp", 1)]), "scale", amount=factor)])
 
     assert scaled("float16", 60000).logprob == pytest.approx(scaled("float32", 60000).logprob, abs=0.01)
     with pytest.raises(LesionError, match=r"overflowed. Lower any scaling"):
