@@ -26,13 +26,13 @@ from lesion.core.methods.metrics import own_metric
 from lesion.core.methods.patching import patch_to_logits
 from lesion.core.model.spec import DEFAULT_MODEL, ModelSpec
 from lesion.core.model.tokens import Ids
-from lesion.core.model.units import NEEDS_DENSE, Unit, parse_units
+from lesion.core.model.units import KINDS, Unit, parse_units
 from lesion.core.runs.run import Run
 from lesion.core.stages.study import chunks, stacked
 from lesion.core.stats.intervals import Bootstrap
 
 #: What `activations` can give, and our name for it.
-_SITES = {"heads": "head", "neurons": "neuron", "mlps": "mlp", "residual": "resid", "attention": "attention"}
+_SITES = {f"{kind}s": kind for kind in KINDS} | {"residual": "resid", "attention": "attention"}
 _EMPTY_REPLY = (
     "The reply is empty: this chat model took the text for a finished turn. To ask it as a chat would, turn chat on "
     "(--chat, or chat=True)."
@@ -198,10 +198,10 @@ def activations(
     if kind not in _SITES:
         raise LesionError(f"There are no activations of the kind {kind!r}. Choose {', '.join(_SITES)}.")
     loaded = load_model(model)
-    if kind == "neurons" and not loaded.shape.neurons:
-        raise LesionError(NEEDS_DENSE)
+    if (site := _SITES[kind]) in KINDS:
+        loaded.shape.require_kind(site)
     ids = _encoded(loaded, prompt, chat, system, bos, prefill)
-    values = prompting.activations(loaded, ids, _SITES[kind])
+    values = prompting.activations(loaded, ids, site)
     if kind == "heads":
         values = values.unflatten(-1, (loaded.shape.heads, -1))
     return Activations(

@@ -66,9 +66,13 @@ def of_units(
     keep: float = 0.0,
     source: Callable[[Place, Tensor], Tensor] | None = None,
 ) -> list[Edit]:
-    """The edits that change some units. `source` gives a place's new values in some of its columns."""
+    """Return the edits that change some units. `source` gives a place's new values in some of its columns."""
+    by_place: dict[Place, list[int]] = defaultdict(list)
+    for unit in units:
+        part = shape.columns(unit)
+        by_place[unit.kind, unit.layer].extend(range(part.start, part.stop))
     edits = []
-    for place, numbers in shape.by_place(units).items():
+    for place, numbers in by_place.items():
         columns = torch.tensor(numbers)
         edits.append(Edit(place, nodes, columns, keep, source(place, columns) if source else 0.0))
     return edits

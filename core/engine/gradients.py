@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lesion.core.engine.attention import Place, Tap
 from lesion.core.engine.model import Model
-from lesion.core.model.units import Kind, Shape, Unit
+from lesion.core.model.units import UNIT_KINDS, Kind, Shape
 
 #: A forward and a backward pass cost about two forward ones, as no weight needs a gradient.
 BACKWARD = 2
@@ -51,4 +51,4 @@ def first_order(
 ) -> Float[Tensor, "nodes units"]:
     """Attribution patching: the gradient times the change of value, summed within each unit of a layer."""
     product = gradient.float() * change.detach().to(gradient.device).float()
-    return product.unflatten(1, (shape.per_layer(kind), len(shape.columns(Unit(kind, 0))))).sum(-1).cpu()
+    return product.unflatten(1, (shape.per_layer(kind), UNIT_KINDS[kind].width(shape))).sum(-1).cpu()

@@ -16,6 +16,7 @@ from lesion.core.engine.packing import Pack
 from lesion.core.engine.upcast import Widened
 from lesion.core.errors import LesionError
 from lesion.core.model.info import ModelInfo
+from lesion.core.model.units import UNIT_KINDS
 
 #: The model whose arithmetic this thread has set up.
 _COMPUTING: ContextVar["Model | None"] = ContextVar("computing", default=None)
@@ -93,22 +94,23 @@ class Model:
         """Called before any work. Only a model that the user holds can have been made unfit for it."""
 
     def projection(self, layer: int) -> nn.Module:
-        family = self.info.family
-        return self.layers[layer].get_submodule(f"{family.attention}.{family.projection}")
+        """Return the layer's output projection, whose input is the heads' `z`."""
+        return self.layers[layer].get_submodule(UNIT_KINDS["head"].module(self.info.family))
 
     def _hook(self, place: Place, tap: Tap) -> Any:
-        site, layer = place
-        if site in ("resid", "head"):
-            module = self.layers[layer] if site == "resid" else self.projection(layer)
-            return module.register_forward_pre_hook(lambda _, args: (_tapped(tap, args[0]), *args[1:]))
-        mlp = self.layers[layer].mlp
-        if site == "neuron" and self.info.family.experts:
-            # A tap sees no columns here, so that a method on heads and neurons still measures the heads.
-            return mlp.register_forward_hook(
-                lambda _, args, output: output + _tapped(tap, output[..., :0]).sum()
-            )
-        module = mlp if site == "mlp" else mlp.get_submodule(self.info.family.activation)
-        return module.register_forward_hook(lambda _, args, output: _tapped(tap, output))
+        """Attach a tap to a layer's input or to a kind of unit, and return the handle that removes it."""
+        site, module = place[0], self.layers[place[1]]
+        if site in UNIT_KINDS:
+            kind = UNIT_KINDS[site]
+            if not kind.per_layer(self.shape):
+                # The tap sees no columns, so that a method on several kinds still measures the others.
+                return module.mlp.register_forward_hook(
+                    lambda _, args, output: output + _tapped(tap, output[..., :0]).sum()
+                )
+            module = module.get_submodule(kind.module(self.info.family))
+            if kind.side == "output":
+                return module.register_forward_hook(lambda _, args, output: _tapped(tap, output))
+        return module.register_forward_pre_hook(lambda _, args: (_tapped(tap, args[0]), *args[1:]))
 
     @contextmanager
     def _arithmetic(self) -> Iterator[None]:
@@ -144,7 +146,7 @@ class Model:
                 # The fused kernels for experts would round the activations to their weights' type.
                 stack.enter_context(swapped(self.net.config, "_experts_implementation", "eager"))
             for place, tap in taps.items():
-                if place[0] in ("resid", "head", "neuron", "mlp"):
+                if place[0] == "resid" or place[0] in UNIT_KINDS:  # `attention.attend` calls the others
                     stack.enter_context(self._hook(place, tap))
             yield stack
 

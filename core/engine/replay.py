@@ -68,23 +68,21 @@ class Replay:
             if joining:
                 state = torch.cat([state, resid.expand(len(joining), -1, -1)])
 
-            count = len(resid)
-            in_mlp: list[Edit] = []
+            # Heads are frozen, so their edits go into the recorded `z` of the senders that join here. Any other
+            # unit is computed again, and is edited by a hook that sees the earlier senders' rows too.
             in_z: list[Edit] = []
+            hooked: list[Edit] = []
             for row, sender in enumerate(joining):
                 if sender:
-                    first = row if sender.kind == "head" else earlier + row
-                    columns = model.shape.columns(sender)
-                    part, place = slice(columns.start, columns.stop), (sender.kind, layer)
-                    edit = Edit(
-                        place, slice(first * count, (first + 1) * count), part, new=donor[place][:, part]
-                    )
-                    (in_z if sender.kind == "head" else in_mlp).append(edit)
-            with model.hooked(taps(in_mlp)), products:
+                    edits, copy = (in_z, row) if sender.kind == "head" else (hooked, earlier + row)
+                    place, columns = (sender.kind, layer), model.shape.columns(sender)
+                    nodes = slice(copy * len(resid), (copy + 1) * len(resid))
+                    edits.append(Edit(place, nodes, columns, new=donor[place][:, columns]))
+            with model.hooked(taps(hooked)), products:
                 outputs = self._outputs[layer].repeat(len(state), 1)
                 if in_z:
                     z = edited(in_z, self.reference["head", layer].repeat(len(joining), 1))
-                    outputs[earlier * count :] = model.projection(layer)(z)
+                    outputs[earlier * len(resid) :] = model.projection(layer)(z)
                 state = _frozen_layer(model, layer, state.flatten(0, 1), outputs).view_as(state)
         return state
 

@@ -12,7 +12,7 @@ from lesion.core.loading import qwen_chatglm
 from lesion.core.model.families import FAMILIES, Family, find_family
 from lesion.core.model.hub import Source
 from lesion.core.model.spec import DEFAULT_MODEL
-from lesion.core.model.units import Shape
+from lesion.core.model.units import UNIT_KINDS, Shape
 
 SUPPORTED = f"Choose a model of the families {', '.join(FAMILIES)}, such as {DEFAULT_MODEL}."
 #: The multimodal type whose text model we study alone.
@@ -98,7 +98,7 @@ def shape_of(net: Any, family: Family) -> Shape:
     return Shape(
         layers=len(layers),
         heads=config.num_attention_heads,
-        head_width=width(f"{family.attention}.{family.projection}") // config.num_attention_heads,
+        head_width=width(UNIT_KINDS["head"].module(family)) // config.num_attention_heads,
         neurons=0 if family.experts else width(f"mlp.{family.down}"),
         hidden=config.hidden_size,
         context=min(limit for limit in limits if limit),

@@ -18,7 +18,7 @@ from lesion.core.stats.intervals import Arrays
 
 def _written(model: Model, head: Unit, z: Tensor) -> Tensor:
     """A head's own part of its layer's projected output, without the projection's bias."""
-    alone, columns = torch.zeros_like(z), list(model.shape.columns(head))
+    alone, columns = torch.zeros_like(z), model.shape.columns(head)
     alone[:, columns] = z[:, columns]
     projection = model.projection(head.layer)
     return (projection(alone) - projection(torch.zeros_like(z))).float()

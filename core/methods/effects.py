@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from lesion.core.methods.metrics import Metric, Scale, metric_of
-from lesion.core.model.units import Kind, Shape
+from lesion.core.model.units import UNIT_KINDS, Kind, Shape
 from lesion.core.stats.intervals import Arrays, Bootstrap, mean_interval
 
 _ROUNDING = 1e-4
@@ -26,7 +26,7 @@ _WITH_EFFECTS = (
 def unit_columns(shape: Shape, kind: Kind, count: int | None = None) -> pd.DataFrame:
     """The first columns of a table with a row for each unit of a kind, or for the first `count`."""
     layer, number = np.divmod(np.arange(shape.count(kind) if count is None else count), shape.per_layer(kind))
-    return pd.DataFrame({"layer": layer} if kind == "mlp" else {"layer": layer, kind: number})
+    return pd.DataFrame({"layer": layer, kind: number} if UNIT_KINDS[kind].numbered else {"layer": layer})
 
 
 def clearly_positive(values: np.ndarray, group_of: np.ndarray) -> bool:

@@ -169,7 +169,6 @@ def patch_totals(
         twins = PairedRuns(model, pair, metric, reverse, kinds)
         patches = []
         for (unit, _), position in zip(chosen, _named(twins, [name for _, name in chosen]), strict=True):
-            columns = model.shape.columns(unit)
-            patches.append(_Patch((unit.kind, unit.layer), slice(columns.start, columns.stop), position))
+            patches.append(_Patch((unit.kind, unit.layer), model.shape.columns(unit), position))
         found.append((twins.ends, _changes(twins, patches)))
     return _arrays(found)

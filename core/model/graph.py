@@ -13,7 +13,7 @@ import numpy as np
 
 from lesion.core.errors import LesionError
 from lesion.core.model.families import Wiring
-from lesion.core.model.units import Unit
+from lesion.core.model.units import UNIT_KINDS, Unit
 
 if TYPE_CHECKING:
     from lesion.core.model.info import ModelInfo
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 INPUT: Literal["input"] = "input"
 LOGITS: Literal["logits"] = "logits"
 #: A head's three inputs.
-PORTS = ("q", "k", "v")
+PORTS = UNIT_KINDS["head"].ports
 
 #: The embedding, a head, an MLP or the logits.
 Node = Unit | Literal["input", "logits"]
@@ -32,8 +32,10 @@ def parse_node(text: str) -> Node:
     if name in (INPUT, LOGITS):
         return INPUT if name == INPUT else LOGITS
     unit = Unit.parse(name)
-    if unit.kind == "neuron":
-        raise LesionError(f"{name} is a neuron, and edges join whole heads and MLPs. Write m{unit.layer}.")
+    if not (kind := UNIT_KINDS[unit.kind]).ports:
+        raise LesionError(
+            f"{name} is a {kind.noun}, and edges join whole heads and MLPs. Write m{unit.layer}."
+        )
     return unit
 
 
@@ -56,8 +58,8 @@ class Edge(NamedTuple):
         """The edge that a table's two columns name."""
         name, _, port = receiver.strip().partition(":")
         target = parse_node(name)
-        is_head = isinstance(target, Unit) and target.kind == "head"
-        if port not in (PORTS if is_head else ("",)) or target == INPUT:
+        ports = UNIT_KINDS[target.kind].ports if isinstance(target, Unit) else ("",)
+        if port not in ports or target == INPUT:
             raise LesionError(
                 f"{receiver!r} is no receiver. Write 8.6:q, 8.6:k or 8.6:v for a head, m8 for an MLP, or logits."
             )

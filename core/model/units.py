@@ -1,17 +1,75 @@
-"""Heads, neurons and MLPs, as immutable values."""
+"""Heads, neurons and MLPs, as immutable values. A new kind of unit is a name in `Kind` and a row in `UNIT_KINDS`."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from lesion.core.errors import LesionError
+from lesion.core.model.families import Family
 
 Kind = Literal["head", "neuron", "mlp"]
-KINDS: tuple[Kind, ...] = ("head", "neuron", "mlp")
 NEEDS_DENSE = (
     "Methods on neurons need a dense MLP, and this model is a mixture of experts. Use heads or whole MLPs."
 )
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnitKind:
+    """All that Lesion knows of one kind of unit. A layer's units of one kind are the columns of one tensor."""
+
+    #: What a sentence calls it.
+    noun: str
+    #: A unit is written as this prefix and its layer. If the kind is `numbered`, a dot and its number follow.
+    prefix: str
+    numbered: bool = True
+    #: How to write one, to follow "Write".
+    example: str
+    #: How many a layer has, and how many columns each takes.
+    per_layer: Callable[["Shape"], int]
+    width: Callable[["Shape"], int]
+    #: The path, within a layer, of the module at which the tensor is read and edited, and on which side of it.
+    module: Callable[[Family], str]
+    side: Literal["input", "output"] = "output"
+    #: The inputs at which a path or an edge can end. "" is an only input, which needs no name.
+    ports: tuple[str, ...] = ()
+    #: What to tell the user if a model has none.
+    if_absent: str = ""
+
+
+UNIT_KINDS: dict[Kind, UnitKind] = {
+    "head": UnitKind(
+        noun="head",
+        prefix="",
+        example="24.2 for head 2 of layer 24",
+        per_layer=lambda shape: shape.heads,
+        width=lambda shape: shape.head_width,
+        module=lambda family: f"{family.attention}.{family.projection}",
+        side="input",
+        ports=("q", "k", "v"),
+    ),
+    "neuron": UnitKind(
+        noun="neuron",
+        prefix="n",
+        example="n24.700 for a neuron",
+        per_layer=lambda shape: shape.neurons,
+        width=lambda shape: 1,
+        module=lambda family: f"mlp.{family.activation}",
+        if_absent=NEEDS_DENSE,
+    ),
+    "mlp": UnitKind(
+        noun="MLP",
+        prefix="m",
+        numbered=False,
+        example="m24 for an MLP",
+        per_layer=lambda shape: 1,
+        width=lambda shape: shape.hidden,
+        module=lambda family: "mlp",
+        ports=("",),
+    ),
+}
+KINDS = tuple(UNIT_KINDS)
+_KIND_WRITTEN = {(kind.prefix, kind.numbered): name for name, kind in UNIT_KINDS.items()}
 
 
 class Unit(NamedTuple):
@@ -22,19 +80,18 @@ class Unit(NamedTuple):
     number: int = 0
 
     def __str__(self) -> str:
-        if self.kind == "mlp":
-            return f"m{self.layer}"
-        return f"{'n' if self.kind == 'neuron' else ''}{self.layer}.{self.number}"
+        kind = UNIT_KINDS[self.kind]
+        return f"{kind.prefix}{self.layer}.{self.number}" if kind.numbered else f"{kind.prefix}{self.layer}"
 
     @classmethod
     def parse(cls, text: str) -> "Unit":
-        if found := re.fullmatch(r"(n?)([0-9]{1,9})\.([0-9]{1,9})", text.strip()):
-            return cls("neuron" if found[1] else "head", int(found[2]), int(found[3]))
-        if found := re.fullmatch(r"m([0-9]{1,9})", text.strip()):
-            return cls("mlp", int(found[1]))
+        found = re.fullmatch(r"([a-z]*)([0-9]{1,9})(?:\.([0-9]{1,9}))?", text.strip())
+        if found and (name := _KIND_WRITTEN.get((found[1], bool(found[3])))):
+            return cls(name, int(found[2]), int(found[3] or 0))
+        *others, last = UNIT_KINDS.values()
         raise LesionError(
-            f"{text!r} names no head, neuron or MLP. Write 24.2 for head 2 of layer 24, "
-            "n24.700 for a neuron, or m24 for an MLP."
+            f"{text!r} names no {', '.join(kind.noun for kind in others)} or {last.noun}. "
+            f"Write {', '.join(kind.example for kind in others)}, or {last.example}."
         )
 
 
@@ -51,25 +108,25 @@ class Receiver(NamedTuple):
     """Where a path ends: a head's `q`, `k` or `v`, written `24.2:q`, or an MLP's input, written `m24`."""
 
     unit: Unit
-    site: str
+    site: str  # a port, or the unit's kind if it has only one input
 
     def __str__(self) -> str:
-        return str(self.unit) if self.site == "mlp" else f"{self.unit}:{self.site}"
+        return str(self.unit) if self.site == self.unit.kind else f"{self.unit}:{self.site}"
 
     @property
     def depth(self) -> int:
-        """How many layers' heads come before it."""
+        """The number of layers whose heads run before this receiver reads its input."""
         return self.unit.layer + (self.site == "mlp")
 
     @classmethod
     def parse(cls, text: str) -> "Receiver":
         name, _, site = text.strip().lower().partition(":")
         unit = Unit.parse(name)
-        if (unit.kind, site) not in {("head", "q"), ("head", "k"), ("head", "v"), ("mlp", "")}:
+        if site not in UNIT_KINDS[unit.kind].ports:
             raise LesionError(
                 f"The receiver {text!r} is not a head's input or an MLP. Write it as 24.2:q, 24.2:k, 24.2:v or m24."
             )
-        return cls(unit, site or "mlp")
+        return cls(unit, site or unit.kind)
 
 
 def parse_receivers(text: str) -> list[Receiver]:
@@ -89,13 +146,13 @@ class Shape:
     context: int
 
     def per_layer(self, kind: Kind) -> int:
-        return {"head": self.heads, "neuron": self.neurons, "mlp": 1}[kind]
+        return UNIT_KINDS[kind].per_layer(self)
 
     def count(self, kind: Kind) -> int:
         return self.layers * self.per_layer(kind)
 
     def unit(self, kind: Kind, flat: int) -> Unit:
-        """The unit at this place of a flattened layer × unit array."""
+        """Return the unit at this index of a flattened layer × unit array."""
         return Unit(kind, *divmod(int(flat), self.per_layer(kind)))
 
     def flat(self, unit: Unit) -> int:
@@ -105,31 +162,34 @@ class Shape:
         return [self.unit(kind, flat) for flat in range(self.count(kind))]
 
     def others(self, units: Collection[Unit]) -> frozenset[Unit]:
-        """Every other unit of these units' kinds."""
-        return frozenset(u for kind in {unit.kind for unit in units} for u in self.units(kind)).difference(
-            units
-        )
+        """Return every other unit of the same kinds as these."""
+        kinds = {unit.kind for unit in units}
+        return frozenset(unit for kind in kinds for unit in self.units(kind)).difference(units)
 
-    def columns(self, unit: Unit) -> range:
-        """Which columns the unit has in its layer's `z`, MLP activation or MLP output."""
-        width = {"head": self.head_width, "neuron": 1, "mlp": self.hidden}[unit.kind]
-        return range(unit.number * width, (unit.number + 1) * width)
-
-    def by_place(self, units: Iterable[Unit]) -> dict[tuple[str, int], list[int]]:
-        """All these units' columns, by kind and layer."""
-        columns: dict[tuple[str, int], list[int]] = {}
-        for unit in units:
-            columns.setdefault((unit.kind, unit.layer), []).extend(self.columns(unit))
-        return columns
+    def columns(self, unit: Unit) -> slice:
+        """Return the unit's columns in the tensor that holds all of its layer's units of that kind."""
+        width = UNIT_KINDS[unit.kind].width(self)
+        return slice(unit.number * width, (unit.number + 1) * width)
 
     def has(self, unit: Unit) -> bool:
         return 0 <= unit.layer < self.layers and 0 <= unit.number < self.per_layer(unit.kind)
 
+    def require_kind(self, kind: Kind) -> None:
+        """Raise if the model has no units of this kind."""
+        if not self.per_layer(kind):
+            raise LesionError(UNIT_KINDS[kind].if_absent)
+
     def require(self, units: Iterable[Unit]) -> None:
+        """Raise if the model lacks any of these units."""
         if missing := [unit for unit in units if not self.has(unit)]:
-            if not self.neurons and any(unit.kind == "neuron" for unit in missing):
-                raise LesionError(NEEDS_DENSE)
+            for unit in missing:
+                self.require_kind(unit.kind)
+            ranges = " and ".join(
+                f"{kind.noun}s 0 to {kind.per_layer(self) - 1}"
+                for kind in UNIT_KINDS.values()
+                if kind.numbered and kind.per_layer(self)
+            )
             raise LesionError(
                 f"This model has no {format_units(missing)}. Its layers are 0 to {self.layers - 1}, each "
-                f"with heads 0 to {self.heads - 1} and neurons 0 to {self.neurons - 1}."
+                f"with {ranges}."
             )

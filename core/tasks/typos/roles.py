@@ -59,7 +59,7 @@ def _carry(
 ) -> np.ndarray:
     """The change of the answer's log-probability, as samples × sets."""
     interventions = [_carried(units) for units in ((), *sets)]
-    parts = study.gather(label, "ablation.ablate", 16, queries=queries, interventions=interventions)
+    parts = study.gather(label, "ablation.ablate", 16, queries=queries, changes=interventions)
     logprob = stacked(parts, "logprob")["logprob"].astype(float)
     return logprob[:, 1:] - logprob[:, :1]
 
