@@ -10,16 +10,16 @@ import numpy as np
 import pandas as pd
 
 from lesion.core import load_model, run_pairs
-from lesion.core.data.builtin import TASKS
+from lesion.core.data.builtin import TEMPLATES
 from lesion.core.engine.model import Model
+from lesion.core.experiments.samples import read_targets
 from lesion.core.methods.search import eap_ig
 from lesion.core.model.graph import graph_of
 from lesion.core.runs.run import Run
+from lesion.core.runs.shards import chunks
 from lesion.core.runs.store import PACKAGE
 from lesion.core.stages.circuits.evaluator import SHARD
 from lesion.core.stages.circuits.stored import edge_table
-from lesion.core.stages.pairs.packed import pair_of
-from lesion.core.stages.study import chunks
 
 from .clock import Clock, megabytes
 
@@ -35,7 +35,7 @@ def one_seed(model: Model) -> None:
 
 
 def against_autocircuit(model: Model, run: Run, python: str, rounds: int) -> None:
-    pairs = [pair_of(row) for _, row in run["targets"].iterrows()]
+    pairs = [sample.pair for sample in read_targets(run["targets"])]
     pairs = [pair for pair in pairs if len(pair.prompt) == len(pairs[0].prompt)][:_PAIRS]
     job = {
         "prompts": [pair.prompt for pair in pairs],
@@ -61,7 +61,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--python", help="an interpreter with requirements-autocircuit.txt, to compare with")
     parser.add_argument("--rounds", type=int, default=3)
-    options, model = parser.parse_args(), load_model(TASKS["ioi"].model, precision="float32", device="cpu")
+    options, model = (
+        parser.parse_args(),
+        load_model(TEMPLATES["ioi"].model, precision="float32", device="cpu"),
+    )
     with tempfile.TemporaryDirectory() as os.environ["LESION_CACHE"]:
         if options.python:
             run = run_pairs(task="ioi", model=model, stages=[])

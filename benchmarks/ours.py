@@ -3,16 +3,17 @@
 import numpy as np
 
 from lesion.core.data.typos import Span, TypoInputs
+from lesion.core.engine.edits import Means
 from lesion.core.engine.model import Model
-from lesion.core.engine.scoring import Baseline, Means
+from lesion.core.engine.scoring import Baseline
 from lesion.core.methods import deltas as method
 from lesion.core.methods.ablation import ablate, answer
 from lesion.core.methods.patching import patch_to_logits
 from lesion.core.model.answers import LAST, Pair, Query
 from lesion.core.model.changes import Change
 from lesion.core.model.units import Unit
-from lesion.core.stages.pairs.study import EXACT_UNITS
-from lesion.core.stages.study import chunks
+from lesion.core.runs.shards import chunks
+from lesion.core.stages.pairs.ranking import EXACT_UNITS
 from lesion.core.tasks.typos.blocks import delta
 
 from .clock import Clock

@@ -33,8 +33,8 @@ _IDLE = """() => document.querySelector('[data-test-script-state="notRunning"]')
     && !document.querySelector('[data-stale="true"], [data-testid="stSkeleton"], body[data-busy]')
     && [...document.querySelectorAll('.stVegaLiteChart')].every(chart => chart.querySelector('svg, canvas'))"""
 _CHANGED = "before => (document.querySelector('#live-preview')?.innerText ?? before) != before"
-_BEGUN = "() => document.querySelector('#live-accuracy, #live-difference b')"
-_MEASURED = "() => document.querySelector('#live-accuracy') && !document.body.innerText.includes('Measuring accuracy')"
+_BEGUN = "() => document.querySelector('#live-draws')"
+_MEASURED = "() => document.querySelector('#live-accuracy')"
 
 
 def enlarged(run: Run, store: Store) -> str:

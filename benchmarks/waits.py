@@ -22,7 +22,8 @@ def first_chart() -> dict[str, float]:
     from lesion.core.model.spec import ModelSpec
     from lesion.core.requests.execute import run_study
     from lesion.core.stages.progress import Progress
-    from lesion.core.stages.settings import ArithmeticSettings, TypoSettings
+    from lesion.core.tasks.arithmetic.settings import ArithmeticSettings
+    from lesion.core.tasks.typos.settings import TypoSettings
 
     class Drawn(Exception):
         pass

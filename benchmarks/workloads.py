@@ -13,7 +13,7 @@ from lesion.core.methods.means import MeanPlan
 from lesion.core.methods.patching import patch_to_logits
 from lesion.core.model.answers import LAST, Pair
 from lesion.core.seeds import digest
-from lesion.core.stages.pairs.study import EXACT_UNITS
+from lesion.core.stages.pairs.ranking import EXACT_UNITS
 
 from .scores import Job
 

@@ -4,7 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lesion.core.api import diff_runs, export_run, open_run, run_arithmetic, run_pairs, run_typos
+    from lesion.core.api import (
+        diff_runs,
+        export_run,
+        open_run,
+        rerun,
+        run_arithmetic,
+        run_pairs,
+        run_task,
+        run_typos,
+    )
     from lesion.core.charts.catalogue import figures
     from lesion.core.errors import LesionError
     from lesion.core.probes import activations, ask, generate, load_model, patch_heads
@@ -22,8 +31,10 @@ __all__ = [
     "load_model",
     "open_run",
     "patch_heads",
+    "rerun",
     "run_arithmetic",
     "run_pairs",
+    "run_task",
     "run_typos",
 ]
 _HOMES = {"LesionError": "errors", "Run": "runs.run", "figures": "charts.catalogue"}

@@ -12,88 +12,79 @@ import pandas as pd
 from lesion.core.data.sources import Source
 from lesion.core.errors import LesionError
 from lesion.core.export import archive, folder
-from lesion.core.methods.metrics import Metric, own_metric
+from lesion.core.methods.metrics import own_metric
 from lesion.core.model.spec import DEFAULT_MODEL, ModelSpec
 from lesion.core.notebook import ProgressBar, ShownRun
 from lesion.core.requests import inputs
+from lesion.core.requests.request import Request
+from lesion.core.runs.files import read_versioned
 from lesion.core.runs.run import Run
-from lesion.core.stages.diff import diff
-from lesion.core.stages.settings import ArithmeticSettings, Settings
+from lesion.core.stages.settings import Settings
+from lesion.core.tasks.diff import diff
 
 
-def _placement(options: dict[str, Any]) -> dict[str, Any]:
-    """Take from the keyword arguments those that say where to run, leaving the settings."""
-    defaults = {"precision": "auto", "device": "auto", "revision": None, "workers": None, "ray": None}
-    return {name: options.pop(name, default) for name, default in defaults.items()}
-
-
-def _run(settings: Settings, model: Any, stages: Sequence[str] | None, placement: dict[str, Any]) -> Run:
-    from lesion.core.engine.model import Model
-    from lesion.core.probes import load_model
+def _run(settings: Settings, model: Any, stages: Sequence[str] | None, **placement: Any) -> Run:
     from lesion.core.requests.execute import run_study
 
-    if isinstance(model, str | Path):
-        model = ModelSpec(str(model), placement["precision"], placement["device"], placement["revision"])
-    elif placement["workers"] or placement["ray"]:
-        raise LesionError("Workers load the model themselves. Give its name, not a loaded model.")
-    elif placement["revision"]:
-        raise LesionError("A loaded model has its revision already. Give the revision to load_model.")
-    elif not isinstance(model, Model):
-        model = load_model(model)
     progress = ProgressBar()
     with progress.bar:
-        cluster = {name: placement[name] for name in ("workers", "ray")}
-        return ShownRun(run_study(settings, model, stages, progress=progress, **cluster))
+        return ShownRun(run_study(settings, model, stages, progress=progress, **placement))
 
 
-def _own_metric(settings: dict[str, Any]) -> Metric | None:
-    """Put a function's name in its place. It can be computed for as long as the result is held."""
-    if not callable(settings.get("metric")):
-        return None
-    metric = own_metric(settings["metric"])
-    settings["metric"] = metric.name
-    return metric
-
-
-def run_arithmetic(
-    model: Any = DEFAULT_MODEL, *, preset: str = "quick", stages: Sequence[str] | None = None, **settings: Any
-) -> Run:
-    """Run the arithmetic study, or whatever of it the store lacks."""
-    placement, _held = _placement(settings), _own_metric(settings)
-    inputs.read_graph(settings)
-    inputs.read_side_texts(settings)
-    return _run(ArithmeticSettings.preset(preset, **settings), model, stages, placement)
-
-
-def run_typos(
+def run_task(
+    name: str,
+    /,
     model: Any = DEFAULT_MODEL,
     *,
-    words: Source | None = None,
+    data: Source | None = None,
     preset: str = "quick",
     stages: Sequence[str] | None = None,
+    precision: str = "auto",
+    device: str = "auto",
+    revision: str | None = None,
+    workers: int | None = None,
+    ray: str | None = None,
     **settings: Any,
 ) -> Run:
+    """Run the task of this name, or whatever of it the store lacks."""
+    if callable(settings.get("metric")):
+        metric = own_metric(settings["metric"])  # its name stands for it for as long as this is held
+        settings["metric"] = metric.name
+    chosen, _ = inputs.read_settings(name, data, preset, stages, settings)
+    if isinstance(model, str | Path):
+        model = ModelSpec(str(model), precision, device, revision)
+    elif workers or ray:
+        raise LesionError("Workers load the model themselves. Give its name, not a loaded model.")
+    elif revision:
+        raise LesionError("A loaded model has its revision already. Give the revision to load_model.")
+    else:
+        from lesion.core.probes import load_model
+
+        model = load_model(model)
+    return _run(chosen, model, stages, workers=workers, ray=ray)
+
+
+def run_arithmetic(model: Any = DEFAULT_MODEL, **settings: Any) -> Run:
+    """Run the arithmetic study. The other arguments are those of `run_task`."""
+    return run_task("arithmetic", model, **settings)
+
+
+def run_typos(model: Any = DEFAULT_MODEL, *, words: Source | None = None, **settings: Any) -> Run:
     """Run the typo study. `words` is "starter", "wordnet", or a file or table of words or of prompts."""
-    placement = _placement(settings)
-    inputs.read_side_texts(settings)
-    found = inputs.read_words(words, settings)
-    return _run(inputs.typo_settings(found, preset, **settings), model, stages, placement)
+    return run_task("typos", model, data=words, **settings)
 
 
-def run_pairs(
-    pairs: Source | None = None,
-    model: Any = DEFAULT_MODEL,
-    *,
-    preset: str = "quick",
-    stages: Sequence[str] | None = None,
-    **settings: Any,
-) -> Run:
+def run_pairs(pairs: Source | None = None, model: Any = DEFAULT_MODEL, **settings: Any) -> Run:
     """Path-patch your own pairs: a file, a template, a table or a list of dicts; or a built-in `task`."""
-    placement, _held = _placement(settings), _own_metric(settings)
-    inputs.read_graph(settings)
-    inputs.read_side_texts(settings)
-    found = inputs.read_pairs(pairs, settings, stages)
-    return _run(inputs.pair_settings(found, preset, stages, **settings), model, stages, placement)
+    return run_task("pairs", model, data=pairs, **settings)
+
+
+def rerun(
+    record: str | Path, *, device: str = "auto", workers: int | None = None, ray: str | None = None
+) -> Run:
+    """Make a run again from its `run.json`, or run the `request.json` that the app's Copy gives."""
+    request = Request.of_record(read_versioned(Path(record).expanduser()), device)
+    return _run(request.settings, request.spec, request.stages, workers=workers, ray=ray)
 
 
 def open_run(source: str | Path) -> Run:

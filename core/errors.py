@@ -15,6 +15,10 @@ class MissingTable(LesionError, KeyError):
     __str__ = LesionError.__str__  # a KeyError would put the sentence in quotes
 
 
+class Unavailable(LesionError):
+    """A stage has nothing to work on. The run records why, and goes on."""
+
+
 class NotDrawn(LesionError):
     """The chart renderer failed or died."""
 

@@ -18,17 +18,18 @@ from lesion.core.data.spacing import ending_space
 from lesion.core.engine.model import Model
 from lesion.core.errors import LesionError
 from lesion.core.export import archive
-from lesion.core.inspect.tested import tested_change
+from lesion.core.inspect.live_runner import as_run_changes
 from lesion.core.loading import loading, user_model
 from lesion.core.methods import prompting
 from lesion.core.methods.effects import Scaling, effect_table, unit_columns
 from lesion.core.methods.metrics import own_metric
 from lesion.core.methods.patching import patch_to_logits
+from lesion.core.model.changes import Change
 from lesion.core.model.spec import DEFAULT_MODEL, ModelSpec
 from lesion.core.model.tokens import Ids
 from lesion.core.model.units import KINDS, Unit, parse_units
 from lesion.core.runs.run import Run
-from lesion.core.stages.study import chunks, stacked
+from lesion.core.runs.shards import chunks, stacked
 from lesion.core.stats.intervals import Bootstrap
 
 #: What `activations` can give, and our name for it.
@@ -107,12 +108,12 @@ def _encoded(
     return tokens.encode_prompt(prompt)
 
 
-def _change(
-    model: Model, run: Run | str | Path | None, ids: Ids, units: frozenset[Unit]
-) -> tuple[frozenset[Unit], prompting.Ablation]:
+def _applied(
+    model: Model, run: Run | str | Path | None, ids: Ids, units: frozenset[Unit], scale: float = 0.0
+) -> prompting.Applied:
     if run is None:
-        return units, prompting.Ablation()
-    return tested_change(model, run if isinstance(run, Run) else archive.opened(run), ids, units)
+        return prompting.Applied(Change(units, "scale", amount=scale))
+    return as_run_changes(model, run if isinstance(run, Run) else archive.opened(run), ids, units)
 
 
 def ask(
@@ -136,8 +137,8 @@ def ask(
         raise LesionError(f"The top {top} tokens are none. Ask for at least 1.")
     loaded = load_model(model)
     ids = _encoded(loaded, prompt, chat, system, bos, prefill)
-    units, how = _change(loaded, run, ids, units)
-    return prompting.likeliest(loaded, prompting.next_probabilities(loaded, ids, units, 0.0, how), top)
+    probabilities = prompting.next_probabilities(loaded, ids, _applied(loaded, run, ids, units))
+    return prompting.likeliest(loaded, probabilities, top)
 
 
 def generate(
@@ -166,11 +167,13 @@ def generate(
     ids = _encoded(loaded, prompt, chat, system, bos, prefill)
     if run is not None and scale:
         raise LesionError("A run says how its units are ablated. Give either a run or a scale.")
-    units, how = _change(loaded, run, ids, units)
-    for condition, changed in (("intact", frozenset[Unit]()), ("ablated", units))[: 2 if units else 1]:
-        reply = tuple(prompting.continuation(loaded, ids, tokens, changed, scale, how))
+    conditions = {"intact": prompting.Applied()}
+    if (applied := _applied(loaded, run, ids, units, scale)).change.units:
+        conditions["ablated"] = applied
+    for condition, applied in conditions.items():
+        reply = tuple(prompting.continuation(loaded, ids, tokens, applied))
         finished = bool(reply) and reply[-1] in loaded.tokens.endings
-        if finished and len(reply) == 1 and not changed and loaded.tokens.has_template and not chat:
+        if finished and len(reply) == 1 and condition == "intact" and loaded.tokens.has_template and not chat:
             warnings.warn(_EMPTY_REPLY, stacklevel=2)
         rows.append(
             (condition, loaded.tokens.decode(reply[:-1] if finished else reply), len(reply), finished)

@@ -20,7 +20,7 @@ class TerminalProgress(Progress):
         self._stage, self._label, self._printed = "", "", 0.0
 
     def model_read(self, info: Any, settings: Any) -> None:
-        if getattr(settings, "rows", ()) or getattr(settings, "prompts", ()):
+        if settings.given_rows:
             from lesion.core.inspect.preview import cut_rows
 
             with suppress(LesionError):  # the typo study drops such a row, and counts it

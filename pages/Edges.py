@@ -10,4 +10,4 @@ with frame.study("Edges", panel=edges.panel, whole=True, request=edges.with_grap
         results.figures(*(("imported_faithfulness",) if stage == "graph" else ("faithfulness", "edge_cuts")))
     elif results.partial:
         results.figures("faithfulness", "imported_faithfulness")
-    edges.importer()
+    edges.importer(results)

@@ -19,7 +19,7 @@ from lesion.core.loading import qwen_chatglm
 from lesion.core.model.tokens import Tokens
 from lesion.core.notebook import ShownRun
 from lesion.core.runs.store import Store, is_example
-from lesion.core.tasks.registry import STUDIES
+from lesion.core.tasks.registry import TASKS
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None
@@ -131,7 +131,7 @@ def finished(trained, words_file, made_once):
     typos = {"samples": 24, "typos": 3, "neuron_share": 0.05, "head_share": 0.2}
 
     def every(study):
-        return [name for name, stage in STUDIES[study].stages.items() if not stage.given]
+        return [name for name, stage in TASKS[study].stages.items() if not stage.given]
 
     def fill(root):
         with pytest.MonkeyPatch.context() as patch:

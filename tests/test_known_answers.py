@@ -12,7 +12,7 @@ from verdicts import named, names_no_unit
 
 from lesion.core import ask, load_model, open_run, run_pairs
 from lesion.core.cli import main
-from lesion.core.data.builtin import TASKS
+from lesion.core.data.builtin import TEMPLATES
 from lesion.core.runs.store import Store
 
 pytestmark = pytest.mark.real
@@ -35,7 +35,7 @@ def as_file(rows):
 
 
 def own(task, count):
-    return as_file(TASKS[task].rows(count).rows)
+    return as_file(TEMPLATES[task].rows(count).rows)
 
 
 def languages(counterfactual):

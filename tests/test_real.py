@@ -20,8 +20,7 @@ from lesion.core.model.changes import Change
 from lesion.core.model.units import Unit
 from lesion.core.requests.matching import outdated
 from lesion.core.runs.store import EXAMPLES, PACKAGE, Store, is_example
-from lesion.core.stages.settings import from_record
-from lesion.core.tasks.registry import all_stages
+from lesion.core.tasks.registry import all_stages, from_record
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,7 @@ from lesion.core.requests.matching import outdated
 from lesion.core.runs.run import folder_of, stage_versions
 from lesion.core.runs.runner import shard_key
 from lesion.core.runs.store import PACKAGE, Store
-from lesion.core.stages.settings import from_record
+from lesion.core.tasks.registry import from_record
 
 RUNS = ("arithmetic-19943784ce88", "pairs-11f578cae1fb", "typos-6b047550f5d6")
 

@@ -12,7 +12,7 @@ from lesion.core.export import archive
 from lesion.core.export.report import report
 from lesion.core.runs import sets
 from lesion.core.runs.store import Store, is_example
-from lesion.core.stages.settings import from_record
+from lesion.core.tasks.registry import from_record
 
 #: Each run's stages after `samples`, and how many tables and figures that release had for it.
 RUNS = {

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from lesion.core.runs.store import PACKAGE
 from lesion.core.stages.columns import BOUND
-from lesion.core.stages.settings import PRESETS, SETTINGS, Settings
+from lesion.core.stages.settings import PRESETS, Settings
 from lesion.core.stages.stage import Stage, Table
-from lesion.core.tasks.registry import STUDIES
+from lesion.core.tasks.registry import TASKS
 
 _MADE = "<!-- Written by `make docs`. -->"
 
@@ -44,8 +44,9 @@ def settings_page() -> str:
         "A setting has one name in Python and in a URL, and a flag on the command line. Three defaults are those of "
         "the presets `quick`, `standard` and `paper`.",
     ]
-    for study, kind in SETTINGS.items():
-        lines += ["", f"## {STUDIES[study].title}: `lesion {STUDIES[study].command}`", ""]
+    for study, task in TASKS.items():
+        kind = task.settings
+        lines += ["", f"## {TASKS[study].title}: `lesion {TASKS[study].command}`", ""]
         lines += _settings(kind, list(kind.options()))
     return "\n".join(lines) + "\n"
 
@@ -70,7 +71,7 @@ def tables_page() -> str:
         "interval. A run that an earlier Lesion made lacks the newer tables.",
     ]
     users: dict[int, tuple[Stage, list[str]]] = {}
-    for kind in STUDIES.values():
+    for kind in TASKS.values():
         for stage in kind.stages.values():
             users.setdefault(id(stage), (stage, []))[1].append(f"`lesion {kind.command}`")
     for stage, commands in users.values():
@@ -80,7 +81,7 @@ def tables_page() -> str:
             else ""
             if stage.default
             else " Runs only when named, except in `lesion patch`."
-            if stage.name in STUDIES["pairs"].finding
+            if stage.name in TASKS["pairs"].finding
             else " Runs only when named."
         )
         lines += ["", f"## `{stage.name}`: {stage.question}", "", f"In {' and '.join(commands)}.{when}"]

@@ -6,14 +6,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from lesion.core.data.builtin import TASKS
+from lesion.core.data.builtin import TEMPLATES
 from lesion.core.model.spec import ModelSpec
 from lesion.core.requests import inputs
 from lesion.core.requests.execute import run_study
 from lesion.core.runs.run import Run, folder_of
 from lesion.core.runs.store import EXAMPLES
-from lesion.core.stages.settings import ArithmeticSettings, Settings, TypoSettings
+from lesion.core.stages.settings import Settings
+from lesion.core.tasks.arithmetic.settings import ArithmeticSettings
 from lesion.core.tasks.registry import all_stages
+from lesion.core.tasks.typos.settings import TypoSettings
 from lesion.core.terminal import TerminalProgress
 
 _LARGE = 40_000  # rows: the tables with one for every neuron or edge
@@ -25,7 +27,7 @@ def examples() -> list[tuple[Settings, ModelSpec]]:
 
     The typo study draws two sets for each control, not five, and 19 for the test of its neurons.
     """
-    ioi = TASKS["ioi"]
+    ioi = TEMPLATES["ioi"]
     pairs = inputs.pair_settings(
         ioi.rows(100, hold_out=True),
         "standard",

@@ -13,9 +13,9 @@ from streamlit.delta_generator import DeltaGenerator
 from streamlit.runtime.scriptrunner import get_script_run_ctx
 
 from lesion.core.model.units import Kind
+from lesion.core.requests.request import Request
 from lesion.core.runs.store import Store
 from lesion.ui import dock, navigation, sidebar
-from lesion.ui.jobs.studies import Request
 from lesion.ui.panels import ablations, details, live
 from lesion.ui.panels.results import Results
 from lesion.ui.state import choices, session, url
@@ -90,6 +90,7 @@ def _read_url(tab: session.Session) -> list[str]:
 def _settle(tab: session.Session, page: navigation.Page) -> None:
     """Make the view one that this page and this store can show."""
     said = _read_url(tab)
+    choices.follow_started(tab)
     tab.view, lacking = choices.mended(tab.view)
     if page.studies and choices.study() not in page.studies:
         tab.view = choices.spelt_out(tab.view).with_task(page.studies[0])

@@ -17,7 +17,7 @@ from lesion.ui import navigation
 from lesion.ui.jobs import work
 from lesion.ui.state import choices, resources, session, url
 from lesion.ui.state.fields import Form
-from lesion.ui.state.view import TASKS, View
+from lesion.ui.state.view import TASK_TITLES, View
 from lesion.ui.widgets import controls
 from lesion.ui.widgets.text import said
 
@@ -79,7 +79,7 @@ def _task(view: View, page: navigation.Page) -> None:
             tab.go_to = navigation.first_page(view.study)
         return view
 
-    controls.select("Task", "task", TASKS, view.task, choices.changing(pick))
+    controls.select("Task", "task", TASK_TITLES, view.task, choices.changing(pick))
 
 
 def setting(form: Form, name: str, place: str = "setting", **style: Any) -> None:

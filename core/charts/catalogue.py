@@ -10,20 +10,20 @@ from lesion.core.charts import circuit_figures, contrasts, pair_figures, plots, 
 from lesion.core.charts.figure import Figure, FigureData, collector
 from lesion.core.charts.style import Chart
 from lesion.core.methods.effects import shown_metric
-from lesion.core.methods.replacing import ablation_words, where_of
 from lesion.core.runs.run import Run, Tables
 from lesion.core.stages.pairs.baseline import shows_nothing
-from lesion.core.stages.settings import from_record
+from lesion.core.tasks.registry import from_record
 
 _COMMON: dict[str, Figure] = {}
 
 
 @collector(_COMMON)("set", ablates=True)
 def named_set(view: FigureData) -> Chart | dict[str, Chart]:
-    """A set of units that the user chose, beside random sets and sets with as many units in each layer, on all of
-    the run's samples."""
+    """A set of units that the user chose, beside random sets and sets with as many units in each layer."""
     only = view.settings.get("keep_only")
     title = "Keeping only a chosen set" if only else "Ablating a chosen set"
+    if (factor := view.settings.get("scale_by")) is not None:
+        title = f"Multiplying {'all but ' if only else ''}a chosen set by {factor:g}"
     panels = {}
     if "set_tests" in view.tables:
         panels = contrasts.against_draws(view.tables, "set", title, _set_name(view.settings["units"]))
@@ -75,7 +75,8 @@ def figures(run: Run) -> dict[str, Chart]:
 def captions(run: Run) -> dict[str, str]:
     """For each of a run's figures, a caption that needs no page around it."""
     record, made = run.record, {}
-    settings, model = from_record(record).as_json(), record["model"]
+    chosen, model = from_record(record), record["model"]
+    settings = chosen.as_json()
     for name, figure in catalogue(run.study).items():
         if not all(table in run for table in figure.tables):
             continue
@@ -85,9 +86,10 @@ def captions(run: Run) -> dict[str, str]:
                 "These pairs do not contrast for this model, so no unit here is shown to do the task."
             )
         if figure.ablates:
-            named = name == "named_set" or (name.startswith("neuron") and bool(settings.get("neurons_at")))
+            named = name.startswith("neuron") and bool(settings.get("neurons_at"))
+            change = chosen.set_change if name == "named_set" else chosen.change(named=named)
             parts.append(
-                f"An ablated unit is {ablation_words(run.study, settings, where_of(settings, named))}."
+                f"{'A scaled' if change.action == 'scale' else 'An ablated'} unit is {chosen.change_words(change)}."
             )
         elif "effect" in run[figure.tables[0]]:
             parts.append(_metric_words(run, settings))

@@ -18,6 +18,11 @@ def _level(test: pd.Series, side: str, choice: str, row: str) -> dict[str, objec
     return {"row": row, "choice": choice, **bounds, "n": test["n"]}
 
 
+def _few(units: str, most: int = 12) -> str:
+    names = units.split(",")
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
 def _panel(tests: pd.DataFrame, draws: pd.DataFrame, title: str, measure: str) -> Chart:
     rows, rings = [], []
     for name, part in tests.groupby("name", sort=False):
@@ -29,7 +34,15 @@ def _panel(tests: pd.DataFrame, draws: pd.DataFrame, title: str, measure: str) -
             label += "\u200b" * sum(str(row["row"]).rstrip("\u200b") == label for row in rows)
             rows.append(_level(test, "control", control, label))
             own = draws[(draws["name"] == name) & (draws["control"] == control)]
-            rings += [{"row": label, "choice": control, "value": value} for value in own[measure]]
+            rings += [
+                {
+                    "row": label,
+                    "choice": control,
+                    "value": draw[measure],
+                    "units": _few(draw.get("drawn", "")),
+                }
+                for _, draw in own.iterrows()
+            ]
     axis, form = _AXES[measure]
     if measure == "accuracy" and tests["intact"].nunique() == 1:
         axis += f" (intact: {tests['intact'].iloc[0]:.0%})"

@@ -459,7 +459,7 @@ def strongest_totals(view: FigureData) -> Chart:
     table = _totals(view, "head")
     named = table[table["position"] != "all"]
     rows = largest_rows(named if named["exact"].any() else table, "effect", 14)
-    rows = rows.assign(place=rows["unit"] + " at " + rows["position"])
+    rows = rows.assign(place=rows["unit"] + " at " + rows["position"], at=rows["position"])
     return plots.dots(
         rows, "effect", "place", "The strongest heads, by position", view.measure, view.form, off=view.off
     )

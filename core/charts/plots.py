@@ -26,9 +26,13 @@ def _rows(data: pd.DataFrame, by: str, grouped: bool) -> alt.Y:
     )
 
 
-def _note(data: pd.DataFrame, draws: pd.DataFrame | None) -> str:
+def _note(data: pd.DataFrame, draws: pd.DataFrame | None, more: str = "") -> str:
     intervals = "95% intervals" if "low" in data and data["low"].notna().any() else "no intervals"
-    return intervals if draws is None or draws.empty else f"{intervals}; each ring is one draw of a control"
+    return (
+        intervals
+        if draws is None or draws.empty
+        else f"{intervals}; each ring is one draw of a control{more}"
+    )
 
 
 def _tint(data: pd.DataFrame, colour: str | None, meaning: str | None) -> Any:
@@ -58,7 +62,9 @@ def dots(
     labels = list(dict.fromkeys(name for name in (by, colour, meaning) if name))
     bounded = "low" in table
     numbers = (value, "low", "high", "draw_min", "draw_max")
-    columns = [name for name in dict.fromkeys([*labels, *numbers, "n", "text", "unit"]) if name in table]
+    columns = [
+        name for name in dict.fromkeys([*labels, *numbers, "n", "text", "unit", "at"]) if name in table
+    ]
     data = table[columns]
     share = (
         form.endswith("%")
@@ -84,8 +90,11 @@ def dots(
     )
     layers = [] if share else [zero]
     if draws is not None and len(draws):
-        rings = alt.Chart(draws[[*labels, value]]).mark_point(size=130, strokeWidth=1, opacity=0.45)
-        layers.append(rings.encode(x=x, **place))
+        named = [name for name in (value, "units") if name in draws]
+        rings = alt.Chart(draws[[*labels, *named]]).mark_point(size=130, strokeWidth=1, opacity=0.45)
+        layers.append(rings.encode(x=x, **place, tooltip=style.tooltips(draws, named, ".4f", (value,))))
+        medians = draws.groupby(labels, sort=False)[value].median().reset_index()
+        layers.append(alt.Chart(medians).mark_tick(thickness=2, size=18).encode(x=x, **place))
     if bounded:
         layers.append(base.mark_rule(strokeWidth=2).encode(x=alt.X("low:Q", title=axis), x2="high:Q"))
     points = base.mark_point(filled=True, size=60 if off is None else 110, opacity=1).encode(x=x)
@@ -97,7 +106,9 @@ def dots(
         )
     height = data[by].nunique() * (11 + 12 * groups) + 10
     return alt.layer(*layers, points).properties(
-        title=style.counted(title, data["n"], _note(data, draws)), width=WIDTH, height=height
+        title=style.counted(title, data["n"], _note(data, draws, ", and the bar their median")),
+        width=WIDTH,
+        height=height,
     )
 
 

@@ -1,28 +1,28 @@
-"""What each command does, in a function of its name. Torch is imported only by those that need a model."""
+"""What each command does. Torch is imported only by those that need a model."""
 
 import json
 import sys
 import warnings
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from lesion.core.data import sources
 from lesion.core.data.cells import visible
-from lesion.core.data.rows import Rows
 from lesion.core.errors import LesionError
 from lesion.core.model.spec import DEFAULT_MODEL, ModelSpec
 from lesion.core.model.units import format_units, parse_units
 from lesion.core.requests import inputs
+from lesion.core.requests.request import Request
 from lesion.core.runs import sets
 from lesion.core.runs.files import read_versioned, writing
 from lesion.core.runs.run import Run, model_of
 from lesion.core.runs.store import PACKAGE, Store
-from lesion.core.stages.diff import diff_finding
 from lesion.core.stages.sentences import SUGGEST_CHAT, counted, interval, largest_rows
-from lesion.core.stages.settings import ArithmeticSettings, PairSettings, Settings, TypoSettings, from_record
-from lesion.core.tasks.registry import chosen_stages
+from lesion.core.stages.settings import Settings
+from lesion.core.tasks.diff import diff_finding
+from lesion.core.tasks.registry import TASKS, chosen_stages
 from lesion.core.terminal import TerminalProgress, summary
 
 
@@ -35,13 +35,8 @@ def _spec(arguments: Namespace) -> ModelSpec:
     )
 
 
-def _execute(
-    arguments: Namespace,
-    settings: Settings,
-    spec: ModelSpec,
-    stages: Sequence[str] | None,
-    keep: Sequence[Path] = (),
-) -> Run:
+def _execute(arguments: Namespace, request: Request, keep: Sequence[Path] = ()) -> Run:
+    settings, spec, stages = request.settings, request.spec, request.stages
     chosen_stages(settings, stages)
     from lesion.core.export import folder
 
@@ -65,86 +60,50 @@ def _given(arguments: Namespace, kind: type[Settings]) -> dict[str, Any]:
     """The settings whose flags were given, and the choices for reading a file."""
     flags = vars(arguments)
     given = {name: flags[name] for name in ("task", "samples", "graph", *inputs.READING) if name in flags}
-    inputs.read_graph(given)
     for name, option in kind.options().items():
         if name in flags:
             text = ",".join(flags[name]) if isinstance(flags[name], list) else flags[name]
             given[name] = option.parse(text.replace("\\n", "\n") if name in ("prompt", "system") else text)
-    inputs.read_side_texts(given)
     if flags.get("column"):
         given["columns"] = sources.named_columns(arguments.column)
     if flags.get("set"):
         if "units" in given:
             raise LesionError("--set and --units both say which units to test. Give one of them.")
-        given["units"] = sets.find(Store(), arguments.set, _spec(arguments).name).units
+        given = sets.find(Store(), arguments.set, _spec(arguments).name).settings | given
     return given
 
 
-def _tell_reading(found: Rows | None) -> None:
+def study(task: str, arguments: Namespace) -> None:
+    source, given = vars(arguments).get("source"), _given(arguments, TASKS[task].settings)
+    settings, found = inputs.read_settings(task, source, arguments.preset, arguments.stages, given)
     for sentence in (*found.notes, *found.hints) if found else ():
         print(sentence, file=sys.stderr)
-
-
-def patch(arguments: Namespace) -> None:
-    given = _given(arguments, PairSettings)
-    found = inputs.read_pairs(arguments.pairs, given, arguments.stages)
-    settings = inputs.pair_settings(found, arguments.preset, arguments.stages, **given)
-    _tell_reading(found)
+    stages = None if arguments.stages is None else tuple(arguments.stages)
     _execute(
-        arguments, settings, _spec(arguments), arguments.stages, [arguments.pairs] if arguments.pairs else []
-    )
-
-
-def arithmetic(arguments: Namespace) -> None:
-    settings = ArithmeticSettings.preset(arguments.preset, **_given(arguments, ArithmeticSettings))
-    _execute(arguments, settings, _spec(arguments), arguments.stages)
-
-
-def typos(arguments: Namespace) -> None:
-    given = _given(arguments, TypoSettings)
-    found = inputs.read_words(arguments.source, given)
-    if found:
-        given["words"] = "starter"
-    settings = inputs.typo_settings(found, arguments.preset, **given)
-    _tell_reading(found)
-    _execute(
-        arguments,
-        settings,
-        _spec(arguments),
-        arguments.stages,
-        [Path(arguments.source)] if found and arguments.source else [],
+        arguments, Request(settings, _spec(arguments), stages), [Path(source)] if found and source else []
     )
 
 
 def rerun(arguments: Namespace) -> None:
     record = read_versioned(arguments.record)
-    settings = from_record(record)
-    try:
-        model, stages = record["model"], list(record["stages"])
-        spec = ModelSpec(model["name"], model["precision"], arguments.device, model["revision"])
-    except (KeyError, TypeError) as error:
-        raise LesionError(
-            f"{arguments.record} names no model or stages. Give the run.json that --out wrote."
-        ) from error
-    again = _execute(arguments, settings, spec, stages).record
+    again = _execute(arguments, Request.of_record(record, arguments.device)).record
     for part, name in (
         ("data_hash", "data"),
         ("methods", "versions of Lesion's methods"),
         ("versions", "libraries"),
     ):
-        if record.get(part, again[part]) != again[part]:
+        if "id" in record and record.get(part, again[part]) != again[part]:
             print(
                 f"Note: the {name} differ from the original run's, so the numbers may too.", file=sys.stderr
             )
 
 
-def _probe(arguments: Namespace, function: str, **options: Any) -> Any:
+def _probe(arguments: Namespace, function: Callable[..., Any], **options: Any) -> Any:
     """Call one of `probes` on the prompt, with the units and the framing that the flags give."""
     neurons = [
         "n" + name.strip().removeprefix("n") for name in arguments.zero_neurons.split(",") if name.strip()
     ]
     units = parse_units(",".join([arguments.zero_heads, *neurons]))
-    from lesion.core import probes
     from lesion.core.export import archive
     from lesion.core.loading import loading
 
@@ -160,16 +119,16 @@ def _probe(arguments: Namespace, function: str, **options: Any) -> Any:
     print(loading.announcement(info), file=sys.stderr)
     model = loading.load(info)
     with warnings.catch_warnings(record=True) as notes:
-        table = getattr(probes, function)(
-            arguments.prompt, model, zero=format_units(units), **options, **framing
-        )
+        table = function(arguments.prompt, model, zero=format_units(units), **options, **framing)
     for note in notes:
         print(note.message, file=sys.stderr)
     return table
 
 
 def generate(arguments: Namespace) -> None:
-    table = _probe(arguments, "generate", tokens=arguments.tokens, scale=arguments.scale)
+    from lesion.core import probes
+
+    table = _probe(arguments, probes.generate, tokens=arguments.tokens, scale=arguments.scale)
     if arguments.json:
         print(json.dumps(table.to_dict("records")))
         return
@@ -179,7 +138,9 @@ def generate(arguments: Namespace) -> None:
 
 
 def ask(arguments: Namespace) -> None:
-    table = _probe(arguments, "ask", top=arguments.top)
+    from lesion.core import probes
+
+    table = _probe(arguments, probes.ask, top=arguments.top)
     if arguments.json:
         print(json.dumps(table.to_dict("records")))
     else:

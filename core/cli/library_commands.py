@@ -70,7 +70,7 @@ def list_sets(arguments: Namespace) -> None:
     from lesion.core.runs import sets
 
     for named in sets.saved(_store()):
-        print(f"{named.name}  {named.model}  {named.units}")
+        print(f"{named.name}  {named.model}  {named.units}  {named.how}".rstrip())
 
 
 def delete_set(arguments: Namespace) -> None:
@@ -109,10 +109,9 @@ def _action(
     return parser
 
 
-def add_commands(add: Callable[[str, str], ArgumentParser]) -> None:
-    """`add(name, help)` makes a command's parser. What a command does is left in its arguments as `act`."""
-    command = add("runs", "list and manage stored runs")
-    command.set_defaults(act=list_runs)
+def add_commands(add: Callable[[str, str, Callable[[Namespace], None]], ArgumentParser]) -> None:
+    """`add` makes a command's parser from its name, its help and the function that carries it out."""
+    command = add("runs", "list and manage stored runs", list_runs)
     runs = command.add_subparsers(dest="action")
     _action(runs, "list", "list them, with the store's size (the default)", list_runs)
     _action(runs, "export", "write one to a folder, or to a .zip", export, "id", "path")
@@ -131,8 +130,7 @@ def add_commands(add: Callable[[str, str], ArgumentParser]) -> None:
         "--older-than", type=float, default=0, metavar="DAYS", help="keep the shards that are newer"
     )
 
-    command = add("sets", "list and manage named sets of heads and neurons")
-    command.set_defaults(act=list_sets)
+    command = add("sets", "list and manage named sets of heads and neurons", list_sets)
     sets = command.add_subparsers(dest="action")
     _action(sets, "list", "list them (the default)", list_sets)
     _action(sets, "delete", "delete one", delete_set, "name")

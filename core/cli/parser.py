@@ -4,17 +4,18 @@ import argparse
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lesion.core.cli import commands, library_commands
-from lesion.core.data.builtin import TASKS
+from lesion.core.data.builtin import TEMPLATES
 from lesion.core.errors import LesionError
 from lesion.core.model.spec import DEFAULT_MODEL, PRECISION_HELP, PRECISIONS
 from lesion.core.stages.options import Option
 from lesion.core.stages.settings import PRESETS, Settings
-from lesion.core.tasks.registry import STUDIES
+from lesion.core.tasks.registry import TASKS
 
 Parser = argparse.ArgumentParser
 #: A flag that is not given is left out of the arguments, so that the preset's value stands.
@@ -86,9 +87,9 @@ def _placement(parser: Parser) -> None:
     )
 
 
-def _study(add: Any, study: str, help: str) -> Parser:
-    kind = STUDIES[study]
-    parser: Parser = add(kind.command, help)
+def _study(add: Any, study: str) -> Parser:
+    kind = TASKS[study]
+    parser: Parser = add(kind.command, kind.help, partial(commands.study, study))
     _model(parser)
     _placement(parser)
     parser.add_argument("--preset", choices=PRESETS, default="quick")
@@ -114,12 +115,14 @@ def _reading(parser: Parser) -> None:
 
 
 def _studies(add: Any) -> None:
-    patch = _study(add, "pairs", "path-patch your own pairs, or a built-in task")
+    """Every task has a command. Those that read the user's data have flags for that too."""
+    parsers = {study: _study(add, study) for study in TASKS}
+    patch, typos = parsers["pairs"], parsers["typos"]
     patch.add_argument(
-        "pairs", nargs="?", type=Path, metavar="PAIRS", help="a pairs file, or a .toml template"
+        "source", nargs="?", type=Path, metavar="PAIRS", help="a pairs file, or a .toml template"
     )
     patch.add_argument(
-        "--task", choices=TASKS, default=_ABSENT, help="a built-in task, in the place of a file"
+        "--task", choices=TEMPLATES, default=_ABSENT, help="a built-in task, in the place of a file"
     )
     patch.add_argument(
         "--samples",
@@ -136,7 +139,7 @@ def _studies(add: Any) -> None:
     ):
         patch.add_argument(flag, action="store_true", default=_ABSENT, help=help)
 
-    for study in (patch, _study(add, "arithmetic", "run the arithmetic study")):
+    for study in (patch, parsers["arithmetic"]):
         study.add_argument(
             "--graph",
             type=Path,
@@ -145,14 +148,13 @@ def _studies(add: Any) -> None:
             help="measure this circuit, in MIB's format",
         )
 
-    typos = _study(add, "typos", "run the typo study")
     typos.add_argument(
         "--words",
         dest="source",
         metavar="FILE|wordnet|starter",
         help="words, or your own prompts and answers (default: starter)",
     )
-    typos.add_argument("--task", choices=TASKS, default=_ABSENT, help="put typos into a built-in task")
+    typos.add_argument("--task", choices=TEMPLATES, default=_ABSENT, help="put typos into a built-in task")
     _reading(typos)
 
 
@@ -160,21 +162,23 @@ def parser() -> Parser:
     top = Parser(prog="lesion", description="Find the heads and neurons that do a job, and switch them off.")
     subparsers = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def add(name: str, help: str) -> Parser:
+    def add(name: str, help: str, act: Callable[[argparse.Namespace], None]) -> Parser:
         # No abbreviations: a later flag would make one ambiguous, and break the script that used it.
         made = subparsers.add_parser(name, help=help, description=help, allow_abbrev=False)
-        made.set_defaults(act=getattr(commands, name, None))
+        made.set_defaults(act=act)
         return made
 
-    app = add("app", "start the app")
+    app = add("app", "start the app", commands.app)
     app.add_argument("--port", type=int)
     app.add_argument("--address", help="where to listen (default: this machine only)")
     _studies(add)
 
-    ask = _prompted(add("ask", "show the likeliest next tokens"))
+    ask = _prompted(add("ask", "show the likeliest next tokens", commands.ask))
     ask.add_argument("--top", type=int, default=10, metavar="K")
     ask.add_argument("--json", action="store_true", help="print a list of {id, token, probability}")
-    generate = _prompted(add("generate", "show the greedy reply, with and without some units"))
+    generate = _prompted(
+        add("generate", "show the greedy reply, with and without some units", commands.generate)
+    )
     generate.add_argument(
         "--tokens", type=int, default=64, metavar="N", help="at most (default: %(default)s)"
     )
@@ -185,13 +189,13 @@ def parser() -> Parser:
         "--json", action="store_true", help="print a list of {condition, text, tokens, finished}"
     )
 
-    check = add("check", "run the self-check on a model")
+    check = add("check", "run the self-check on a model", commands.check)
     _model(check)
     check.add_argument(
         "--stages", action="store_true", help="also compare every stage on the device with the CPU"
     )
 
-    diff = add("diff", "show the paired difference of two runs on the same samples")
+    diff = add("diff", "show the paired difference of two runs on the same samples", commands.diff)
     diff.add_argument(
         "runs", nargs=2, metavar="RUN", help="an id or a run.zip; the difference is the second less the first"
     )
@@ -199,7 +203,7 @@ def parser() -> Parser:
         "--out", type=Path, metavar="FILE.csv", help="write a row for every unit to this new file"
     )
 
-    rerun = add("rerun", "make an exported run again")
+    rerun = add("rerun", "make an exported run again", commands.rerun)
     rerun.add_argument("record", type=Path, metavar="run.json")
     rerun.add_argument("--device", default="auto")
     _placement(rerun)

@@ -34,7 +34,7 @@ class BuiltinTask:
         )
 
 
-TASKS = {
+TEMPLATES = {
     task.name: task
     for task in (
         BuiltinTask(
@@ -85,6 +85,6 @@ TASKS = {
 
 
 def find(name: str) -> BuiltinTask:
-    if not isinstance(name, str) or name not in TASKS:
-        raise LesionError(f"There is no built-in task {name!r}. Choose one of {', '.join(TASKS)}.")
-    return TASKS[name]
+    if not isinstance(name, str) or name not in TEMPLATES:
+        raise LesionError(f"There is no built-in task {name!r}. Choose one of {', '.join(TEMPLATES)}.")
+    return TEMPLATES[name]

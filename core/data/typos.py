@@ -40,10 +40,14 @@ class TypoInputs:
     def ids(self, name: str) -> Ids:
         return {"clean": self.clean, "typo": self.typo, "split": self.split}[name]
 
-    def marked(self, name: str) -> list[int]:
-        """The tokens that cover the spans, and the prompt's last."""
+    def changed(self, name: str) -> Ids:
+        """The tokens that cover the spans."""
         ranges = [span[:2] if name == "clean" else span[2:] for span in self.spans]
-        return sorted({p for start, end in ranges for p in range(start, end)} | {len(self.ids(name)) - 1})
+        return tuple(sorted({p for start, end in ranges for p in range(start, end)}))
+
+    def marked(self, name: str) -> list[int]:
+        """Those tokens, and the prompt's last."""
+        return sorted({*self.changed(name), len(self.ids(name)) - 1})
 
     def query(self, name: str) -> Query:
         return Query(self.ids(name), self.answer, whole_word=True)

@@ -15,7 +15,7 @@ from lesion.core.engine.batches import FINAL, Trace, everywhere, in_batches, rec
 from lesion.core.engine.edits import Means
 from lesion.core.engine.model import Model
 from lesion.core.engine.packing import Row, pack
-from lesion.core.model.answers import Query
+from lesion.core.model.answers import UNCHANGED, Query
 from lesion.core.model.changes import Change
 from lesion.core.model.tokens import Ids
 
@@ -112,20 +112,10 @@ def score(model: Model, queries: Sequence[Query]) -> Scores:
     return branches.merged(judge(model, branches.rows, trace[FINAL]))
 
 
-def _start(query: Query, change: Change) -> int:
-    """The first position that an change changes, or the first that is scored."""
-    last = len(query.prompt) - 1
-    if change.positions == "last":
-        return last
-    if change.action == "resample" and query.donor is not None:
-        return min([last, *(n for n, source in enumerate(query.donor.positions) if source >= 0)])
-    return query.first_averaged() if change.action == "mean" else 0
-
-
 class Baseline:
     """One plain pass over some queries, kept so that changes redo only what they change.
 
-    An intervened pass starts at its first changed layer and position, and reads earlier keys and values
+    A changed pass starts at its first changed layer and position, and reads earlier keys and values
     from the cache. At the last position that is one token a query.
 
     `like` tells what to keep: later changes may have any units of the same kinds, but may not start
@@ -137,10 +127,10 @@ class Baseline:
     ) -> None:
         self.model, self.means, self._branches = model, means or {}, Branches(queries)
         self.queries = queries = self._branches.rows
-        starts = [min(_start(query, change) for change in like) for query in queries]
-        rows = [query.ids for query in queries]
-        cache = any(_start(query, change) for query in queries for change in like)
-        self._trace = record(model, rows, starts, everywhere(model, "resid"), cache)
+        self._plans: dict[tuple[str, str, int], tuple[int, Ids]] = {}
+        starts = [[self._plan(change, n)[0] for change in like] for n in range(len(queries))]
+        rows, cache = [query.ids for query in queries], any(map(any, starts))
+        self._trace = record(model, rows, list(map(min, starts)), everywhere(model, "resid"), cache)
         self._donors = self._record_donors({u.kind for i in like if i.action == "resample" for u in i.units})
         scored = [
             self._trace.slot(n, position)
@@ -149,18 +139,30 @@ class Baseline:
         ]
         self._intact = judge(model, queries, self._trace[FINAL][scored])
 
+    def _plan(self, change: Change, n: int) -> tuple[int, Ids]:
+        """Return where a change's pass over a row starts, and its sources from there on.
+
+        It starts at the first token that is changed, or at the first that is scored.
+        """
+        key, query = (change.action, change.positions, n), self.queries[n]
+        if key not in self._plans:
+            sources, last = change.sources(query), len(query.prompt) - 1
+            start = next((token for token in range(last) if sources[token] != UNCHANGED), last)
+            self._plans[key] = start, sources[start:]
+        return self._plans[key]
+
     def _record_donors(self, kinds: set[str]) -> Trace | None:
         if not kinds:
             return None
         donors = [query.donor for query in self.queries if query.donor is not None]
-        if len(donors) < len(self.queries):
-            raise ValueError("resampling needs a donor for every query")
         starts = [min(p for p in donor.positions if p >= 0) for donor in donors]
         return record(self.model, [d.ids for d in donors], starts, everywhere(self.model, *sorted(kinds)))
 
     def under(self, changes: Sequence[Change]) -> Scores:
         """Scores as changes × queries."""
-        distinct = sorted(dict.fromkeys(i for i in changes if i.units), key=lambda i: i.first_layer)
+        distinct = sorted(
+            dict.fromkeys(c for c in changes if not c.does_nothing), key=lambda c: c.first_layer
+        )
         self.model.shape.require(unit for change in distinct for unit in change.units)
         count = len(self.queries)
         # In reverse, a row comes before those that it begins with, which then add nothing to the tree.
@@ -176,14 +178,14 @@ class Baseline:
         branches, costs = [], []
         for change in distinct:
             whole = shared.get(change.action) if change.positions == "all" else None
-            for place, (n, row) in enumerate(zip(order, rows, strict=True)):
-                tail = len(row.ids) - _start(row, change)
+            for place, n in enumerate(order):
+                tail = len(self._plan(change, n)[1])
                 branches.append((change, n))
                 costs.append(min(whole[place], tail) if whole else tail)
         scores = Scores.join([self._intact, *in_batches(self.model, branches, costs, self._run)])
         first = {change: count * (n + 1) for n, change in enumerate(distinct)}
         rank = np.argsort(order)
-        parts = [scores[first[i] + rank if i.units else np.arange(count)] for i in changes]
+        parts = [scores[first[c] + rank if c in first else np.arange(count)] for c in changes]
         return Scores.join([self._branches.merged(part)[None] for part in parts])
 
     def _run(self, branches: Sequence[tuple[Change, int]]) -> Scores:
@@ -194,29 +196,21 @@ class Baseline:
         trace, rows = self._trace, []
         numbers = {i: n for n, i in enumerate(dict.fromkeys(i for i, _ in branches))}
         for change, n in branches:
-            start = _start(self.queries[n], change)
+            start, marks = self._plan(change, n)
             if start < trace.starts[n] or (start and not trace.cache):
-                raise ValueError("this baseline was not kept for such an change")
+                raise ValueError("this baseline was not kept for such a change")
             tag = (numbers[change], n if change.action == "resample" else None)
-            marks = self.queries[n].means_taken()[start:] if change.action == "mean" else ()
             rows.append(Row(self.queries[n].ids[start:], trace.paths[n][:start], tag, marks))
         tree = pack(rows, trace.cached)
 
         slots = [0] * len(tree.tokens)
         sources: dict[Change, dict[int, int]] = defaultdict(dict)  # node → donor's slot, or mean's row
         for (change, n), row, path in zip(branches, rows, tree.paths, strict=True):
-            donor = self.queries[n].donor
-            for position, node in enumerate(path, start=len(row.past)):
+            donors = self._donors if change.action == "resample" else None
+            for position, (node, source) in enumerate(zip(path, row.marks, strict=True), start=len(row.past)):
                 slots[node] = trace.slot(n, position)
-                if change.action != "resample":
-                    sources[change][node] = row.marks[position - len(row.past)] if row.marks else 0
-                elif (
-                    donor
-                    and self._donors
-                    and position < len(donor.positions)
-                    and donor.positions[position] >= 0
-                ):
-                    sources[change][node] = self._donors.slot(n, donor.positions[position])
+                if source != UNCHANGED:
+                    sources[change][node] = donors.slot(n, source) if donors else source
 
         layer = min(change.first_layer for change in numbers)
         taps = edits.taps(edit for item in sources.items() for edit in self._edits(*item))
@@ -227,8 +221,8 @@ class Baseline:
 
     def _edits(self, change: Change, sources: dict[int, int]) -> list[edits.Edit]:
         nodes, slots = torch.tensor(list(sources.items())).T
-
-        shape, units, donors = self.model.shape, change.units, self._donors
+        shape, donors = self.model.shape, self._donors
+        units = change.changed_units(shape)
         if change.action == "mean":
             return edits.of_means(shape, units, nodes, self.means, slots)
         if change.action == "resample" and donors:
@@ -241,6 +235,6 @@ class Baseline:
 def score_under(
     model: Model, queries: Sequence[Query], changes: Sequence[Change], means: Means | None = None
 ) -> Scores:
-    """Scores as changes × queries. An change without units is the intact model."""
-    like = [i for i in changes if i.units] or [Change(positions="last")]
+    """Scores as changes × queries. A change without units is the intact model."""
+    like = [change for change in changes if not change.does_nothing] or [Change(positions="last")]
     return Baseline(model, queries, like, means).under(changes)

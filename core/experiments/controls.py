@@ -39,40 +39,21 @@ def random_like(shape: Shape, units: Collection[Unit], seed: int, draw: int) -> 
     )
 
 
-def matched(shape: Shape, units: Collection[Unit], seed: int, draw: int) -> frozenset[Unit]:
-    """As many units in each layer, drawn from those not chosen for as long as the layer has any."""
-    control: list[Unit] = []
-    for (kind, layer), count in Counter((unit.kind, unit.layer) for unit in units).items():
-        size = shape.per_layer(kind)
-        numbers = rng(seed, "matched", kind, layer, draw).sample(range(size), min(size, 2 * count))
-        control += sorted((Unit(kind, layer, n) for n in numbers), key=units.__contains__)[:count]
-    return frozenset(control)
-
-
-def with_controls(
-    shape: Shape, units: Collection[Unit], seed: int, draws: int
-) -> list[tuple[str, int, frozenset[Unit]]]:
-    """The chosen set, then its random and layer-matched controls, as (choice, draw, units)."""
-    chosen = frozenset(units)
-    return [
-        ("top", 0, chosen),
-        *(("random", draw, random_like(shape, chosen, seed, draw)) for draw in range(draws)),
-        *(("matched", draw, matched(shape, chosen, seed, draw)) for draw in range(draws)),
-    ]
-
-
-class Rivals(NamedTuple):
+class ControlSets(NamedTuple):
     """The sets that a chosen one is ranked among. They are `complete` if no other exists."""
 
     sets: list[frozenset[Unit]]
     complete: bool
 
 
-def rivals(shape: Shape, units: Collection[Unit], control: Control, seed: int, draws: int) -> Rivals:
+def control_sets(
+    shape: Shape, units: Collection[Unit], control: Control, seed: int, draws: int
+) -> ControlSets:
     """Distinct sets, other than the chosen one, that chance could as well have given: what a rank p needs.
 
-    Unlike `matched`, these draw from the whole layer. Avoiding the chosen units would make any of them look
-    special too often. Where too few sets exist for a full test, all are taken.
+    A layer-matched set is drawn from the whole layer, the chosen units included. Avoiding those would make any
+    of them look special too often. Where too few sets exist for a full test, all are taken, in a random order.
+    More draws begin with the same sets as fewer.
     """
     chosen = frozenset(units)
     # A pool is the units of one kind in a layer, or in the model, as a range of flat indices.
@@ -88,7 +69,9 @@ def rivals(shape: Shape, units: Collection[Unit], control: Control, seed: int, d
             for (kind, flats), count in pools.items()
         ]
         every = (frozenset(itertools.chain(*parts)) for parts in itertools.product(*choices))
-        return Rivals([found for found in every if found != chosen], complete=True)
+        sets = [found for found in every if found != chosen]
+        rng(seed, "order of all sets").shuffle(sets)
+        return ControlSets(sets, complete=True)
 
     def drawn(draw: int) -> frozenset[Unit]:
         if control == "random":
@@ -102,4 +85,4 @@ def rivals(shape: Shape, units: Collection[Unit], control: Control, seed: int, d
     found, candidates = {chosen: None}, map(drawn, itertools.count())
     while len(found) <= draws:
         found[next(candidates)] = None
-    return Rivals(list(found)[1:], complete=False)
+    return ControlSets(list(found)[1:], complete=False)

@@ -33,8 +33,7 @@ from lesion.core.runs.run import (
     stage_versions,
 )
 from lesion.core.runs.store import Store
-from lesion.core.stages.settings import from_record
-from lesion.core.tasks.registry import findings
+from lesion.core.tasks.registry import findings, from_record
 
 MAX_BYTES = 2_000_000_000  # packed or unpacked
 MAX_FILES = 1000

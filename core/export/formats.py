@@ -15,7 +15,7 @@ from lesion.core.data.cells import guarded, visible
 from lesion.core.errors import NotDrawn
 from lesion.core.export import renderer
 from lesion.core.runs.run import Run
-from lesion.core.tasks.registry import STUDIES
+from lesion.core.tasks.registry import TASKS
 
 IMAGES = {"svg": "image/svg+xml", "pdf": "application/pdf", "png": "image/png"}
 NOT_DRAWN = (
@@ -55,7 +55,7 @@ def tables_of(run: Run) -> Iterator[tuple[str, bytes]]:
     """The files that hold a run's numbers, with their names."""
     for name in run:
         yield f"{name}.csv", as_csv(run[name])
-    for stage in STUDIES[run.study].stages.values():
+    for stage in TASKS[run.study].stages.values():
         yield from ((name, make(run)) for name, make in stage.files.items() if stage.made(run))
     if run.study == "typos":
         yield "samples.jsonl", typo_samples(run["samples"])

@@ -1,15 +1,15 @@
 """A close look at any one head or neuron of a stored run, computed when it is asked for."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
 
 from lesion.core.data.typos import INPUTS
-from lesion.core.engine.model import Model
-from lesion.core.inspect.means import ids_of
-from lesion.core.methods.behaviour import LastPositions, attention_maps, neuron_activations
+from lesion.core.experiments.samples import ids_of
+from lesion.core.methods import routines
 from lesion.core.model.tokens import Ids
 from lesion.core.model.units import Unit
 from lesion.core.runs.run import Run
@@ -18,46 +18,53 @@ from lesion.core.tasks.arithmetic.behaviour import head_tokens, sentence_ids
 from lesion.core.tasks.arithmetic.neurons import grid_table
 from lesion.core.tasks.typos.deltas import attention_table
 
+if TYPE_CHECKING:
+    from lesion.core.engine.model import Model
+    from lesion.core.methods.behaviour import LastPositions
+
 _SEARCHED, _SHOWN = 100, 4
-_LATEST: WeakKeyDictionary[Model, LastPositions] = WeakKeyDictionary()
+_LATEST: WeakKeyDictionary["Model", "LastPositions"] = WeakKeyDictionary()
 
 
-def _last_rows(model: Model, rows: Sequence[Ids], head: Unit) -> Arrays:
+def _last_rows(model: "Model", rows: Sequence[Ids], head: Unit) -> Arrays:
     """One pass serves every head that is clicked, until the rows change."""
     kept = _LATEST.get(model)
     if kept is None or kept.rows != rows:
-        kept = _LATEST[model] = LastPositions(model, rows)
+        kept = _LATEST[model] = routines.behaviour.LastPositions(model, rows)
     return kept.arrays(model, [head])
 
 
-def head_behaviour(model: Model, run: Run, head: Unit) -> pd.DataFrame:
+def head_behaviour(model: "Model", run: Run, head: Unit) -> pd.DataFrame:
     """What `behaviour_tokens` holds for the key heads, for any head."""
     sentences = run["behaviour_sentences"]
     sentences = sentences[sentences["sentence"] < np.where(sentences["sentences"] == "addition", 40, 3)]
     return head_tokens(sentences, _last_rows(model, sentence_ids(sentences), head), [head], model.shape)
 
 
-def neuron_grid(model: Model, run: Run, neuron: Unit) -> pd.DataFrame:
+def neuron_grid(model: "Model", run: Run, neuron: Unit) -> pd.DataFrame:
     prompts = run["grid_prompts"]
     return grid_table(
-        prompts, neuron_activations(model, [ids_of(ids) for ids in prompts["ids"]], [neuron]), [neuron]
+        prompts,
+        routines.behaviour.neuron_activations(model, [ids_of(ids) for ids in prompts["ids"]], [neuron]),
+        [neuron],
     )
 
 
-def head_attention(model: Model, run: Run, head: Unit, sample: int) -> pd.DataFrame:
+def head_attention(model: "Model", run: Run, head: Unit, sample: int) -> pd.DataFrame:
     """A head's maps on one word's three inputs."""
     row = run["samples"].set_index("sample").loc[sample]
     return attention_table(
-        attention_maps(model, [ids_of(row[f"{name}_ids"]) for name in INPUTS], [head]), [head]
+        routines.behaviour.attention_maps(model, [ids_of(row[f"{name}_ids"]) for name in INPUTS], [head]),
+        [head],
     )
 
 
-def exciting_samples(model: Model, run: Run, neuron: Unit) -> pd.DataFrame:
+def exciting_samples(model: "Model", run: Run, neuron: Unit) -> pd.DataFrame:
     """The identify samples whose typo input excites a neuron most, token by token in all three inputs."""
 
     def activations(cells: pd.Series) -> list[np.ndarray]:
         rows = [ids_of(cell) for cell in cells]
-        values = neuron_activations(model, rows, [neuron])["activation"][:, 0]
+        values = routines.behaviour.neuron_activations(model, rows, [neuron])["activation"][:, 0]
         return np.split(values, np.cumsum([len(row) for row in rows])[:-1])
 
     samples = run["samples"].query("role == 'identify'")[:_SEARCHED]
@@ -77,13 +84,13 @@ def exciting_samples(model: Model, run: Run, neuron: Unit) -> pd.DataFrame:
     return pd.concat(frames).sort_values(["score", "sample"], ascending=False, kind="stable")
 
 
-def on_samples(model: Model, run: Run, unit: Unit) -> pd.DataFrame:
+def on_samples(model: "Model", run: Run, unit: Unit) -> pd.DataFrame:
     """On a pair study's first prompts: a head's attention from the last position, or a neuron's activation."""
     samples = run["samples"][:6]
     rows = [ids_of(cell) for cell in samples["prompt_ids"]]
     if unit.kind == "head":
         values = _last_rows(model, rows, unit)["attention"][:, 0]
     else:
-        values = neuron_activations(model, rows, [unit])["activation"][:, 0]
+        values = routines.behaviour.neuron_activations(model, rows, [unit])["activation"][:, 0]
     by_row = np.split(values, np.cumsum([len(row) for row in rows])[:-1])
     return pd.DataFrame({"tokens": list(samples["prompt_tokens"]), "values": pd.Series(by_row, dtype=object)})

@@ -1,6 +1,6 @@
 """Tables about one prompt, or one pair, typed by hand. Nothing here is stored."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -18,8 +18,9 @@ from lesion.core.methods.behaviour import attention_maps, neuron_activations
 from lesion.core.methods.deltas import delta_sums
 from lesion.core.methods.effects import Scaling, effect_table, unit_columns
 from lesion.core.methods.patching import patch_to_logits
+from lesion.core.methods.prompting import Applied
 from lesion.core.model.answers import Pair, shared_length
-from lesion.core.model.changes import Change
+from lesion.core.model.changes import INTACT, Change
 from lesion.core.model.units import Kind, Unit
 from lesion.core.stats.intervals import Bootstrap
 from lesion.core.tasks.typos.deltas import attention_table
@@ -38,18 +39,13 @@ class Prediction(NamedTuple):
 
 
 class Playground:
-    """A model, one way to make a prompt of a text, and some units that are multiplied by `factor` everywhere."""
+    """A model, one way to make a prompt of a text, and a change that zeroes or scales some units."""
 
     def __init__(
-        self,
-        model: Model,
-        framing: tuple[bool, str | None, bool | None],
-        units: Collection[Unit] = (),
-        factor: float = 0.0,
+        self, model: Model, framing: tuple[bool, str | None, bool | None], change: Change = INTACT
     ) -> None:
-        self.model, self.tokens, self.factor = model, model.tokens.framed(*framing), factor
-        self.units = frozenset(units)
-        self._conditions = [frozenset[Unit](), self.units] if units else [self.units]
+        self.model, self.tokens = model, model.tokens.framed(*framing)
+        self._changes = [INTACT, change] if change.units else [INTACT]
 
     def _pair(self, prompt: str, other: str, answer: str) -> Pair:
         try:
@@ -59,9 +55,9 @@ class Playground:
         except LesionError as error:
             raise LesionError(f"This cannot be asked: {error}.") from error
 
-    def _likeliest(self, ids: tuple[int, ...], units: Collection[Unit], count: int) -> pd.DataFrame:
+    def _likeliest(self, ids: tuple[int, ...], change: Change, count: int) -> pd.DataFrame:
         table = prompting.likeliest(
-            self.model, prompting.next_probabilities(self.model, ids, units, self.factor), count
+            self.model, prompting.next_probabilities(self.model, ids, Applied(change)), count
         )
         return pd.DataFrame(
             {"token": list(map(self.tokens.label, table["id"])), "probability": table["probability"]}
@@ -77,16 +73,15 @@ class Playground:
                 moved = "The prompt ends in a space, which this tokenizer joins to the answer's first token."
                 note = moved if query.prompt != ids else None
             ids, labels = query.prompt, self.tokens.labels(query.answer)
-            changes = [Change(units, "scale", "all", self.factor) for units in self._conditions]
-            probabilities = np.exp(score_under(self.model, [query], changes).logprob[:, 0]).tolist()
-        tables = [self._likeliest(ids, units, 8) for units in self._conditions]
+            probabilities = np.exp(score_under(self.model, [query], self._changes).logprob[:, 0]).tolist()
+        tables = [self._likeliest(ids, change, 8) for change in self._changes]
         return Prediction(self.tokens.labels(ids), labels, note, tables, probabilities)
 
     def replies(self, prompt: str, length: int) -> Iterator[list[tuple[str, bool]]]:
         """For each condition its reply so far and whether that has ended, a token further each time."""
         ids, endings = self.tokens.encode_prompt(prompt), self.tokens.endings
         streams = [
-            prompting.continuation(self.model, ids, length, units, self.factor) for units in self._conditions
+            prompting.continuation(self.model, ids, length, Applied(change)) for change in self._changes
         ]
         said: list[list[int]] = [[] for _ in streams]
         for step in zip_longest(*streams):
@@ -98,7 +93,7 @@ class Playground:
             ]
 
     def lens(self, prompt: str) -> pd.DataFrame:
-        return prompting.logit_lens(self.model, self.tokens.encode_prompt(prompt), self.units, self.factor)
+        return prompting.logit_lens(self.model, self.tokens.encode_prompt(prompt), Applied(self._changes[-1]))
 
     def attention(self, prompts: Mapping[str, str], head: Unit) -> tuple[pd.DataFrame, dict[str, list[str]]]:
         rows = {name: self.tokens.encode_prompt(text) for name, text in prompts.items()}
@@ -147,7 +142,7 @@ class Playground:
 
         both = f"first: {prompt}\nsecond: {other}"
         predictions = [
-            self._likeliest(ids, (), 5).assign(when=name, rank=range(1, 6), prompt=both)
+            self._likeliest(ids, INTACT, 5).assign(when=name, rank=range(1, 6), prompt=both)
             for name, ids in (("first prompt", first), ("second prompt", second))
         ]
         heads = moved("head").assign(low=np.nan, high=np.nan, n=1)

@@ -12,7 +12,9 @@ from lesion.core.engine.model import Model
 from lesion.core.engine.scoring import score
 from lesion.core.model.answers import Query
 from lesion.core.model.info import ModelInfo
-from lesion.core.stages.settings import PairSettings, Settings, TypoSettings
+from lesion.core.stages.settings import Settings
+from lesion.core.tasks.pairs.settings import PairSettings
+from lesion.core.tasks.typos.settings import TypoSettings
 
 ROWS = 32
 _MEMBERS = 4

@@ -1,1 +1,1 @@
-"""The measurements. A routine is a function of a model and plain arguments that returns arrays."""
+"""The measurements, and the arithmetic that turns their arrays into effects."""

@@ -1,6 +1,6 @@
 """One prompt at a time: its next tokens, a continuation and the logit lens, with some units changed."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -17,58 +17,51 @@ from lesion.core.engine.edits import Means
 from lesion.core.engine.model import Model, remember
 from lesion.core.engine.packing import Row, pack
 from lesion.core.errors import LesionError
-from lesion.core.model.answers import LAST, UNCHANGED, plain_mean_rows
-from lesion.core.model.changes import Where
+from lesion.core.model.answers import LAST, UNCHANGED, Query
+from lesion.core.model.changes import INTACT, Change
 from lesion.core.model.tokens import Ids
-from lesion.core.model.units import Unit
 
 
-class Ablation(NamedTuple):
-    """Where a change of units acts and, if they are given their means, the table and each prompt token's row in it."""
+class Applied(NamedTuple):
+    """A change, with what it needs to act on one prompt."""
 
-    where: Where = "all"
+    change: Change = INTACT
     means: Means | None = None
-    mean_rows: Ids = ()
+    #: `Change.sources` for the prompt's tokens. They can be left out unless it takes means or names positions.
+    sources: Ids = ()
 
 
-_PLAIN = Ablation()
+_UNCHANGED_MODEL = Applied()
 
 
-def _edits(
-    model: Model, count: int, past: int, units: Collection[Unit], factor: float, how: Ablation
-) -> list[edits.Edit]:
-    """For a pass over `count` tokens: a whole prompt or, after `past` ones, a token of the reply."""
-    rows = (LAST,) * count if past else how.mean_rows or plain_mean_rows(count)
-    nodes = torch.arange(count - 1 if how.where == "last" else rows.count(UNCHANGED), count)
-    if how.means is None:
-        return edits.of_units(model.shape, units, nodes, factor)
-    return edits.of_means(model.shape, units, nodes, how.means, torch.tensor(rows)[nodes])
+def _edits(model: Model, ids: Ids, past: int, applied: Applied) -> list[edits.Edit]:
+    """Return the edits for a pass over a whole prompt or, after `past` tokens, over one token of the reply."""
+    change = applied.change
+    if past:
+        sources = (LAST if {"all", "last"} & set(change.positions.split(",")) else UNCHANGED,)
+    rows = torch.tensor(sources if past else applied.sources or change.sources(Query(ids, (0,))))
+    nodes, units = (rows != UNCHANGED).nonzero()[:, 0], change.changed_units(model.shape)
+    if applied.means is not None:
+        return edits.of_means(model.shape, units, nodes, applied.means, rows[nodes])
+    return edits.of_units(model.shape, units, nodes, change.amount if change.action == "scale" else 0.0)
 
 
 def _last_state(
-    model: Model,
-    ids: Ids,
-    units: Collection[Unit],
-    factor: float,
-    taps: dict[Place, Tap],
-    cache: dict[Place, Tensor] | None = None,
-    how: Ablation = _PLAIN,
+    model: Model, ids: Ids, applied: Applied, taps: dict[Place, Tap], cache: dict[Place, Tensor] | None = None
 ) -> Tensor:
     if not ids:
         raise LesionError("The prompt is empty. Type some text for the model to continue.")
-    model.shape.require(units)
+    model.shape.require(applied.change.units)
     require_in_model(model.info, ids)
     past = len(cache["k", 0]) if cache else 0
-    changes = edits.taps(_edits(model, len(ids), past, units, factor, how))
+    changes = edits.taps(_edits(model, ids, past, applied))
     return model.run(pack([Row(ids, tuple(range(past)))], past), taps | changes, cache=cache)[-1]
 
 
-def next_probabilities(
-    model: Model, ids: Ids, units: Collection[Unit] = (), factor: float = 0.0, how: Ablation = _PLAIN
-) -> Tensor:
-    """The next token's distribution when `units` are multiplied by `factor`, or given their means."""
+def next_probabilities(model: Model, ids: Ids, applied: Applied = _UNCHANGED_MODEL) -> Tensor:
+    """Return the distribution of the next token."""
     with model.locked():
-        return model.logits(_last_state(model, ids, units, factor, {}, how=how)).softmax(-1).cpu()
+        return model.logits(_last_state(model, ids, applied, {})).softmax(-1).cpu()
 
 
 def likeliest(model: Model, probabilities: Tensor, count: int) -> pd.DataFrame:
@@ -77,14 +70,7 @@ def likeliest(model: Model, probabilities: Tensor, count: int) -> pd.DataFrame:
     return pd.DataFrame({"id": ids.tolist(), "token": tokens, "probability": shares.tolist()})
 
 
-def continuation(
-    model: Model,
-    ids: Ids,
-    length: int,
-    units: Collection[Unit] = (),
-    factor: float = 0.0,
-    how: Ablation = _PLAIN,
-) -> Iterator[int]:
+def continuation(model: Model, ids: Ids, length: int, applied: Applied = _UNCHANGED_MODEL) -> Iterator[int]:
     """The greedy choices, up to one that ends a reply, `length` of them, or a full context.
 
     Each token runs once: the keys and values of those before it are kept.
@@ -95,7 +81,7 @@ def continuation(
         new: dict[Place, Tensor] = {}
         with model.locked():
             taps: dict[Place, Tap] = {place: partial(remember, new, place) for place in places}
-            token = int(model.logits(_last_state(model, ids, units, factor, taps, cache, how)).argmax())
+            token = int(model.logits(_last_state(model, ids, applied, taps, cache)).argmax())
             cache = {place: torch.cat([cache[place], new[place]]) if done else new[place] for place in places}
         yield token
         if token in model.tokens.endings:
@@ -108,21 +94,22 @@ def activations(model: Model, ids: Ids, site: str) -> Float[Tensor, "layers toke
     kept: dict[Place, Tensor] = {}
     with model.locked():
         _last_state(
-            model, ids, (), 0, {place: partial(remember, kept, place) for place in everywhere(model, site)}
+            model,
+            ids,
+            _UNCHANGED_MODEL,
+            {place: partial(remember, kept, place) for place in everywhere(model, site)},
         )
     return torch.stack([kept[place].float().cpu() for place in everywhere(model, site)])
 
 
-def logit_lens(
-    model: Model, ids: Ids, units: Collection[Unit] = (), factor: float = 0.0, count: int = 5
-) -> pd.DataFrame:
+def logit_lens(model: Model, ids: Ids, applied: Applied = _UNCHANGED_MODEL, count: int = 5) -> pd.DataFrame:
     """What the last position would predict if each layer were the last."""
     states: list[Tensor] = []
     with model.locked():
         taps: dict[Place, Tap] = dict.fromkeys(
             everywhere(model, "resid")[1:], lambda resid: states.append(resid[-1])
         )
-        final = _last_state(model, ids, units, factor, taps)
+        final = _last_state(model, ids, applied, taps)
         normalised = [model.normalise(state.to(final.device)) for state in states]
         shares, tokens = model.logits(torch.stack([*normalised, final])).softmax(-1).topk(count)
     return pd.DataFrame(

@@ -9,7 +9,7 @@ from lesion.core.model.tokens import Ids, Tokens
 
 #: The rows that every table of means has: for a prompt's first token, for those between, and for its last.
 FIRST, BETWEEN, LAST = 0, 1, 2
-#: In the place of such a row, for a token whose mean is its own value.
+#: In the place of such a row, for a token whose mean is its own value. It also marks a token that a change spares.
 UNCHANGED = -1
 
 
@@ -54,6 +54,8 @@ class Query:
     also: tuple[Ids, ...] = ()
     #: For each token from the first, its row in a table of means. By default they are `plain_mean_rows`.
     mean_rows: Ids = ()
+    #: The tokens of the named positions at which a change acts, if it names any.
+    named: Ids = ()
 
     @property
     def ids(self) -> Ids:

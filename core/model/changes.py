@@ -4,6 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from lesion.core.model.answers import UNCHANGED, Query
+from lesion.core.model.tokens import Ids
 from lesion.core.model.units import Shape, Unit
 
 #: The ways to switch a unit off: give it zero, its mean, or its value on another prompt.
@@ -64,10 +66,40 @@ class Change:
         return self.keep_only != (self.action == "scale" and self.amount > 1)
 
     def at(self) -> str:
-        """Return the positions in words, such as "at the last position"."""
-        if self.positions in ("all", "last"):
-            return "at every position" if self.positions == "all" else "at the last position"
-        return "at " + " and ".join(f"“{name}”" for name in self.positions.split(","))
+        return at_words(self.positions)
+
+    def sources(self, query: Query) -> Ids:
+        """Return, for each token of a query, where its new value comes from, or `UNCHANGED` if it keeps its own.
+
+        A source is a row of the table of means, or a position in the donor. Zeroing and scaling need none, and
+        have 0 for each token that they change.
+        """
+        count, last = len(query.ids), len(query.prompt) - 1
+        sources = query.means_taken() if self.action == "mean" else (0,) * count
+        if self.action == "resample":
+            if query.donor is None:
+                raise ValueError("resampling needs a donor for every query")
+            sources = (query.donor.positions + (UNCHANGED,) * count)[:count]
+        if self.positions == "all":
+            return sources
+        first = last if "last" in self.positions.split(",") else count
+        return tuple(
+            source if token >= first or token in query.named else UNCHANGED
+            for token, source in enumerate(sources)
+        )
+
+
+def at_words(positions: str) -> str:
+    """Return a change's positions in words, such as "at the last position"."""
+    if positions in ("all", "last"):
+        return "at every position" if positions == "all" else "at the last position"
+    return "at " + " and ".join(f"“{name}”" for name in positions.split(","))
+
+
+def parse_positions(text: str) -> str:
+    """Return positions that a user typed as a change holds them. The result is empty if none is named."""
+    names = sorted({name.strip() for name in text.split(",")} - {""})
+    return "all" if "all" in names else ",".join(names)
 
 
 INTACT = Change()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import psutil
 
 from lesion.core.stages.settings import Settings
-from lesion.core.tasks.registry import STUDIES
+from lesion.core.tasks.registry import TASKS
 
 #: Operations a second in float32: of one AVX2 core, and of an NVIDIA GPU (an A100's peak is 19.5e12).
 CORE_RATE = 60e9
@@ -18,8 +18,8 @@ def operations(
 ) -> float:
     """Floating-point operations: each token through the whole model takes two a parameter."""
     heads = heads or 480 * (parameters / 362e6) ** 0.33  # roughly, over the listed models
-    kind = STUDIES[settings.study]
-    sizes = kind.make.sizes(settings, heads)
+    kind = TASKS[settings.study]
+    sizes = kind.sizes(settings, heads)
     return 2 * parameters * sum(kind.stages[name].cost(settings, sizes) for name in stages)
 
 

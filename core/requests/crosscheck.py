@@ -19,9 +19,12 @@ from lesion.core.requests import inputs
 from lesion.core.runs.runner import GPU_SHARDS, LocalPool, Pending, Routine, Runner
 from lesion.core.runs.store import Store
 from lesion.core.stages.progress import Progress
-from lesion.core.stages.settings import ArithmeticSettings, Settings, TypoSettings
+from lesion.core.stages.settings import Settings
+from lesion.core.stages.study import Study
 from lesion.core.stats.intervals import Arrays
-from lesion.core.tasks.registry import STUDIES, all_stages
+from lesion.core.tasks.arithmetic.settings import ArithmeticSettings
+from lesion.core.tasks.registry import TASKS, all_stages
+from lesion.core.tasks.typos.settings import TypoSettings
 
 #: The largest error of any number, as a share of the largest value in its array.
 TOLERANCE = 0.01
@@ -103,10 +106,10 @@ class _Both:
 
 def compared(model: Model, reference: Model, settings: Settings) -> Iterator[Agreement]:
     """A shard that several stages share is judged with the first of them."""
-    kind, pool, stages = STUDIES[settings.study], _Both(model, reference), all_stages(settings)
+    kind, pool, stages = TASKS[settings.study], _Both(model, reference), all_stages(settings)
     with tempfile.TemporaryDirectory() as folder:
         runner = Runner(reference.info, pool, Store(folder), set())
-        study = kind.make(settings, lambda helper: runner, Progress())
+        study = Study(kind, settings, lambda helper: runner, Progress())
         for stage in stages:
             name, refusal = f"{settings.study} {stage}", ""
             pool.errors.clear()

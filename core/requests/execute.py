@@ -17,10 +17,9 @@ import torch
 
 from lesion.core.engine.lock import interruptible
 from lesion.core.engine.model import Model
-from lesion.core.errors import LesionError
+from lesion.core.errors import LesionError, Unavailable
 from lesion.core.loading import loading
 from lesion.core.loading.user_model import current
-from lesion.core.methods.metrics import OWN
 from lesion.core.model.info import ModelInfo
 from lesion.core.model.spec import ModelSpec
 from lesion.core.model.units import parse_units
@@ -34,8 +33,8 @@ from lesion.core.runs.writer import RunWriter
 from lesion.core.seeds import digest
 from lesion.core.stages.progress import Progress
 from lesion.core.stages.settings import Settings
-from lesion.core.stages.study import Unavailable
-from lesion.core.tasks.registry import STUDIES, chosen_stages
+from lesion.core.stages.study import Study
+from lesion.core.tasks.registry import TASKS, chosen_stages
 
 _LIBRARIES = (
     "lesion",
@@ -88,7 +87,7 @@ def run_study(
     model = current(model) if isinstance(model, Model) else model
     held = model if isinstance(model, Model) else None
     spec = model.info.spec if isinstance(model, Model) else model
-    if (workers or ray) and getattr(settings, "metric", "").startswith(OWN):
+    if (workers or ray) and settings.has_own_metric:
         raise LesionError(
             "A metric of your own lives in this process, so workers cannot use it. Run without them."
         )
@@ -126,10 +125,10 @@ def run_study(
                 stack.callback(actors.close)
             return Runner(info, pool, store, computed_by)
 
-        kind = STUDIES[settings.study]
-        study = kind.make(settings, runners, progress)
+        kind = TASKS[settings.study]
+        study = Study(kind, settings, runners, progress)
         study.shape.require(parse_units(settings.units))
-        data = study.fingerprint()
+        data = kind.fingerprint(study)
         for name in names:
             kind.stages[name].check(study)
         progress.model_read(study.info, settings)
@@ -162,7 +161,7 @@ def run_study(
 
 
 def _record(settings: Settings, spec: ModelSpec, info: ModelInfo, data: str) -> dict[str, Any]:
-    raised = {name: stage.version for name, stage in STUDIES[settings.study].stages.items() if stage.changes}
+    raised = {name: stage.version for name, stage in TASKS[settings.study].stages.items() if stage.changes}
     routines = versions.of_precision(info.identity.precision)
     key = digest(routines, RULES, info.identity, settings.key(), data)
     return {

@@ -11,8 +11,10 @@ from lesion.core.data.layouts import PAIRS, PROMPTS, WORDS
 from lesion.core.data.rows import Rows
 from lesion.core.errors import LesionError
 from lesion.core.methods.metrics import METRICS, OWN
-from lesion.core.stages.settings import PairSettings, TypoSettings
-from lesion.core.tasks.registry import STUDIES
+from lesion.core.stages.settings import Settings
+from lesion.core.tasks.pairs.settings import PairSettings
+from lesion.core.tasks.registry import TASKS
+from lesion.core.tasks.typos.settings import TypoSettings
 
 #: The choices that say how a file is read. They shape the rows, and are not settings themselves.
 READING = ("columns", "encoding", "lists_as_text", "pair_rows", "prefill")
@@ -59,7 +61,7 @@ def _side_file(path: Path, name: str) -> str:
 
 def holds_out(stages: Sequence[str] | None, given: dict[str, Any]) -> Any:
     """Half of the rows are held out if a stage needs that, unless `hold_out` is given."""
-    known = STUDIES["pairs"].stages
+    known = TASKS["pairs"].stages
     named = [stages] if isinstance(stages, str) else stages if isinstance(stages, list | tuple | set) else ()
     return given.get("hold_out", any(known[name].holds_out for name in named if name in known))
 
@@ -72,7 +74,7 @@ def read_pairs(
     seed = PairSettings.options()["seed"].checked(given.get("seed", 0))
     halved = holds_out(stages, given) is True
     if (source is None) == (task is None):
-        raise LesionError(f"Give either your pairs or a built-in task: {', '.join(builtin.TASKS)}.")
+        raise LesionError(f"Give either your pairs or a built-in task: {', '.join(builtin.TEMPLATES)}.")
     if task is not None:
         samples, prefill = reading.pop("samples", None), reading.pop("prefill", None)
         if reading:
@@ -106,6 +108,7 @@ def read_words(words: sources.Source | None, given: dict[str, Any]) -> Rows | No
         seed = TypoSettings.options()["seed"].checked(given.get("seed", 0))
         return sources.as_prompts(builtin.find(task).rows(None, seed))
     if words is not None and not (isinstance(words, str) and words in ("starter", "wordnet")):
+        given["words"] = "starter"  # a preset's list would only be named, and not used
         return sources.load_for_typos(words, **reading)
     if reading:
         raise LesionError(f"Only a file is read with {', '.join(reading)}. Give one, or leave that out.")
@@ -118,5 +121,20 @@ def typo_data(found: Rows) -> dict[str, Any]:
     return {"rows" if found.layout == WORDS else "prompts": found.rows, "reading": found.notes}
 
 
-def typo_settings(found: Rows | None, preset: str, **given: Any) -> TypoSettings:
-    return TypoSettings.preset(preset, **(typo_data(found) if found else {}) | given)
+def read_settings(
+    task: str, source: sources.Source | None, preset: str, stages: Sequence[str] | None, given: dict[str, Any]
+) -> tuple[Settings, Rows | None]:
+    """Return a task's settings from what the user gave, and the rows that were read for them, if any were."""
+    if task not in TASKS:
+        raise LesionError(f"There is no task {task!r}. Choose from {', '.join(TASKS)}.")
+    read_graph(given)
+    read_side_texts(given)
+    if isinstance(source, str | PathLike) and source not in ("starter", "wordnet"):
+        given["source"] = Path(source).name
+    if task == "pairs":
+        rows = read_pairs(source, given, stages)
+        return pair_settings(rows, preset, stages, **given), rows
+    if task == "typos":
+        found = read_words(source, given)
+        return TypoSettings.preset(preset, **(typo_data(found) if found else {}) | given), found
+    return TASKS[task].settings.preset(preset, **given), None

@@ -6,8 +6,8 @@ from lesion.core.errors import LesionError
 from lesion.core.model.spec import ModelSpec, folder_revision, local_folder
 from lesion.core.runs import upgrade, versions
 from lesion.core.runs.run import Run, stage_versions
-from lesion.core.stages.settings import Settings, from_record
-from lesion.core.tasks.registry import STUDIES
+from lesion.core.stages.settings import Settings
+from lesion.core.tasks.registry import TASKS, from_record
 
 
 def _merged_wrongly(model: dict[str, Any]) -> bool:
@@ -35,15 +35,18 @@ def matches(run: Run, settings: Settings, spec: ModelSpec) -> bool:
         same = from_record(record).key() == settings.key()
     except LesionError:
         return False
-    return (
-        same
-        and (spec.revision or (folder and folder_revision(folder)) or model["revision"]) == model["revision"]
+    if folder:
+        return same and (spec.revision or folder_revision(folder)) == model["revision"]
+    # A branch or a tag is known by the name that was asked for, and a name alone means no other branch.
+    asked = model.get("asked_revision")
+    return same and (
+        spec.revision in (asked, model["revision"]) or (not spec.revision and asked == model["revision"])
     )
 
 
 def outdated(run: Run) -> list[str]:
     """What a run lacks because an earlier Lesion made it, a sentence each."""
-    record, stages = run.record, STUDIES[run.study].stages
+    record, stages = run.record, TASKS[run.study].stages
     missed = versions.changes_in(record["model"]["precision"])[record["methods"]["tasks"] - 1 :]
     lacks = [change.before for change in missed] + upgrade.faults_of(record)
     if _merged_wrongly(record["model"]):

@@ -72,7 +72,8 @@ class Run(Tables):
     def title(self) -> str:
         with suppress(LesionError):
             return read_title(self._folder)
-        task = self._record["settings"].get("task") or self.study.capitalize()
+        settings = self._record["settings"]
+        task = settings.get("task") or settings.get("source") or self.study.capitalize()
         title = f"{task}: {Path(self._record['model']['name']).name}"
         with suppress(OSError, pa.ArrowException):  # those kept, which may be fewer than were asked for
             title += f", {pq.read_metadata(self._folder / 'samples' / 'samples.parquet').num_rows:,} samples"

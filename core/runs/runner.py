@@ -9,7 +9,6 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, cached_property
-from pkgutil import resolve_name
 from typing import Any, Protocol
 
 import numpy as np
@@ -74,7 +73,8 @@ class LocalPool:
 
     def __init__(self, load: Callable[[], Model], together: int = 1) -> None:
         self._load, self.lookahead = load, together
-        self._open: tuple[object, list[dict[str, Any]], Callable[[], tuple[Arrays, int]]] | None = None
+        #: The shards that wait to be computed together, by all that they have in common.
+        self._open: dict[str, tuple[list[dict[str, Any]], Pending]] = {}
 
     @cached_property
     def model(self) -> Model:
@@ -84,18 +84,18 @@ class LocalPool:
         if self.lookahead == 1 or not (name := _rows(routine, arguments)):
             return lambda: compute(self.model, routine, arguments)
         others = digest(routine.__name__, arguments | {name: None})
-        if self._open is None or self._open[0] != others:
+        if others not in self._open:
             shards: list[dict[str, Any]] = []
 
             @cache
             def together() -> tuple[Arrays, int]:
-                self._open = None
+                self._open.pop(others, None)
                 return compute(
                     self.model, routine, arguments | {name: [item for some in shards for item in some[name]]}
                 )
 
-            self._open = others, shards, together
-        _, joined, result = self._open
+            self._open[others] = shards, together
+        joined, result = self._open[others]
         first = sum(len(shard[name]) for shard in joined)
         joined.append(arguments)
 
@@ -112,12 +112,8 @@ class Runner:
     def __init__(self, info: ModelInfo, pool: Pool, store: Store, workers: set[int]) -> None:
         self.info, self._pool, self._store, self._workers = info, pool, store, workers
 
-    def map(self, name: str, shards: Iterable[dict[str, Any]]) -> Iterator[Arrays]:
-        """Each shard's result, in order, whoever computes it. `shards` is read only as far as needed.
-
-        `name` is the routine's module in `core/methods` and its function, such as "ablation.answer".
-        """
-        routine = resolve_name(f"lesion.core.methods.{name}")
+    def map(self, routine: Routine, shards: Iterable[dict[str, Any]]) -> Iterator[Arrays]:
+        """Each shard's result, in order, whoever computes it. `shards` is read only as far as needed."""
         waiting: deque[Pending] = deque()
         for arguments in shards:
             waiting.append(self._start(routine, arguments))

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from itertools import chain, count
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import platformdirs
@@ -123,6 +124,18 @@ class Store:
         if folder.parent == EXAMPLES:
             raise LesionError("That run is an example that comes with Lesion. Only your own can be changed.")
         return folder
+
+    def keep_graph(self, file: str, packed: str) -> str:
+        """Keep an imported circuit with its file's name, and return the name by which `graph` finds it."""
+        name = digest(packed)[:16]
+        write_json(self.root / "graphs" / f"{name}.json", {"format": FORMAT, "file": file, "graph": packed})
+        return name
+
+    def graph(self, name: str) -> dict[str, Any]:
+        record = read_versioned(self.root / "graphs" / f"{name}.json")
+        if not all(isinstance(record.get(key), str) for key in ("file", "graph")):
+            raise LesionError("The imported circuit is damaged in the store. Import its file again.")
+        return record
 
     def rename(self, run_id: str, title: str) -> None:
         if not title.strip():

@@ -1,24 +1,22 @@
 """What the `dose` stages share: chosen units scaled by a range of factors, beside layer-matched sets."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
-from functools import partial
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
-from lesion.core.experiments.controls import rivals
-from lesion.core.model.answers import Query
-from lesion.core.model.changes import Change
+from lesion.core.experiments.conditions import Condition
+from lesion.core.experiments.experiment import Experiment, measure
+from lesion.core.experiments.samples import Sample
 from lesion.core.model.units import Unit
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
-from lesion.core.stages.conditions import Conditions
 from lesion.core.stages.sentences import counted, row_of
-from lesion.core.stages.set_tests import SetTests, described_tests, tests_tables
+from lesion.core.stages.set_tests import described_tests, tests_tables
 from lesion.core.stages.stage import Table
 from lesion.core.stages.study import Study
 from lesion.core.stats.claims import amount, tested
-from lesion.core.stats.intervals import Bootstrap
 
 FACTORS = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0)
 #: The factor that a finding tests. It is fixed, since the best of several would be picked for its result.
@@ -26,45 +24,24 @@ TESTED = 2.0
 
 
 def dose_tables(
-    study: Study[Any, Any],
-    units: Collection[Unit],
-    inputs: Mapping[str, Sequence[Query]],
-    groups: Sequence[Hashable],
+    study: Study[Any], units: Collection[Unit], samples: Sequence[Sample], inputs: Sequence[str]
 ) -> Tables:
-    """`inputs` has the same samples in each of its forms."""
-
-    def scaled(factor: float, chosen: Collection[Unit]) -> Change:
-        return Change(frozenset(chosen), "scale", study.where, factor) if factor != 1 else Change()
-
-    others = rivals(study.shape, units, "matched", study.settings.seed, study.test_draws).sets
-    conditions = Conditions()
-    for choice, sets in (("top", [units]), ("matched", others)):
-        for factor in FACTORS:
-            for draw, chosen in enumerate(sets):
-                conditions.add(scaled(factor, chosen), draw, choice=choice, factor=factor)
-    bootstrap, levels, draws, made = Bootstrap(groups, study.settings.seed), [], [], []
-    for name, queries in inputs.items():
-        tests = SetTests(study, queries, groups)
-        values = tests.scores(conditions.interventions)
-        gains = {measure: values[measure] - intact for measure, intact in tests.scores([Change()]).items()}
-        scores = {"correct": values["accuracy"], "logprob": values["logprob"]}
-        table = conditions.accuracy(scores, bootstrap).assign(
-            input=name,
-            units=len(units),
-            **conditions.gains(values["accuracy"], FACTORS.index(1), bootstrap, "accuracy", "gain_"),
-            **conditions.gains(values["logprob"], FACTORS.index(1), bootstrap, "logprob", "change_"),
-        )
-        levels.append(table)
-        draws.append(conditions.draws(scores, bootstrap, input=name, change=gains["logprob"].mean(axis=0)))
-        for factor in FACTORS:
-            if factor != 1:
-                labels, change = {"input": name, "factor": factor}, partial(scaled, factor)
-                tests.add(
-                    units, labels, change=change, draws={"matched": study.test_draws}, better=factor > 1
-                )
-        made.append(tests)
+    settings = study.settings
+    scaled = replace(settings.change(units), action="scale")
+    conditions = [
+        Condition(replace(scaled, amount=factor), {"factor": factor}, {"matched": settings.test_draws()})
+        for factor in FACTORS
+    ]
+    results = measure(Experiment(samples, conditions, settings.seed, inputs), study, "Scaling the units")
+    levels, draws = [], []
+    for name, measured in results.items():
+        gains = measured.gains("accuracy", "gain") | measured.gains("logprob", "change")
+        levels.append(measured.accuracy(input=name, units=len(units)).assign(**gains))
+        change = measured.scores["logprob"].astype(float) - measured.intact["logprob"][:, None]
+        draws.append(measured.draws(input=name, change=change.mean(axis=0)))
     tables = {"dose": pd.concat(levels, ignore_index=True), "dose_draws": pd.concat(draws, ignore_index=True)}
-    return tables | dict(tests_tables("dose", *made))
+    tests = (measured.tests("factor", input=name) for name, measured in results.items())
+    return {**tables, **tests_tables("dose", *tests)}
 
 
 def doubled(tables: Tables, name: str) -> str:

@@ -33,7 +33,7 @@ def setting(
 class Option:
     """`kind` is bool, int, float or str, or tuple for a list of whole numbers.
 
-    `low` and `high` are allowed themselves, except that a float must be above `low`.
+    `low` and `high` are allowed themselves, except that a share, which is a float up to 1, must be above `low`.
     """
 
     name: str
@@ -72,6 +72,8 @@ class Option:
             return f"a whole number from {self.low:,} to {self.high:,}"
         if self.kind is tuple:
             return f"a list of whole numbers, each from {self.low:,} to {self.high:,}"
+        if self.kind is float and self.high != 1:
+            return f"a number from {self.low:g} to {self.high:g}"
         if self.kind is float:
             return f"a fraction above {self.low} and at most {self.high}, such as 0.005 for 0.5%"
         return "True or False" if self.kind is bool else "a text"
@@ -89,7 +91,7 @@ class Option:
         """Whether a value of the right type is within the limits."""
         if value is None or self.low is None:
             return not self.choices or value is None or value in self.choices
-        if self.kind is float:
+        if self.kind is float and self.high == 1:
             return bool(self.low < value <= self.high)
         numbers = value if self.kind is tuple else (value,)
         return bool(numbers) and all(self.low <= number <= self.high for number in numbers)

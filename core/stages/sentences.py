@@ -5,7 +5,9 @@ from typing import Any
 
 import pandas as pd
 
-from lesion.core.methods.replacing import ablation_words, where_of
+from lesion.core.model.changes import Change
+from lesion.core.model.units import UNIT_KINDS
+from lesion.core.stages.settings import Settings
 from lesion.core.stats.claims import CONTROL_NAMES, amount, tested
 
 SUGGEST_CHAT = (
@@ -45,20 +47,19 @@ def ties(table: pd.DataFrame, rows: pd.DataFrame) -> str:
     )
 
 
-def ablated(settings: Any, named: bool = False) -> str:
+def ablated(settings: Settings, named: bool = False) -> str:
     """The sentence that says what an ablation is, of the study's own units or of those that the user `named`."""
-    given = settings.as_json()
-    return f"An ablated unit was {ablation_words(settings.study, given, where_of(given, named))}."
+    return f"An ablated unit was {settings.change_words(settings.change(named=named))}."
 
 
-def writes_in(settings: Any) -> str:
-    """A space and a sentence, if the ablation puts the counterfactual in and does not only take the prompt out."""
-    if settings.study == "typos" or settings.ablation != "resample":
+def writes_in(settings: Settings, change: Change) -> str:
+    """A space and a sentence, if the change puts the counterfactual in and does not only take the prompt out."""
+    if change.action != "resample" or "counterfactual" not in settings.averaged_inputs:
         return ""
     return " Resampling writes the counterfactual in, so it does more than remove what these units carry."
 
 
-def framing(settings: Any) -> str:
+def framing(settings: Settings) -> str:
     """A space and the sentence that says how a text became a prompt, in a chat."""
     system = f", after the system message {settings.system!r}" if settings.system else ""
     return f" Each text was the user's message in the model's chat template{system}." if settings.chat else ""
@@ -69,7 +70,7 @@ def listed_in_words(items: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
-def tested_on(test: Any, settings: Any, noun: str) -> str:
+def tested_on(test: Any, settings: Settings, noun: str) -> str:
     """What a row of a tests table rests on. A prompt that is in several pairs is counted once."""
     if settings.study == "pairs" and test["independent"] < test["n"]:
         return f"{counted(test['independent'], noun)} (in {counted(test['n'], 'pair')})"
@@ -96,7 +97,7 @@ def with_tests(tables: Any, name: str, subject: str = "the set", **labels: Any) 
     return " " + tested(tests, subject) if len(tests) else ""
 
 
-def beside_draws(tables: Any, name: str, settings: Any) -> str:
+def beside_draws(tables: Any, name: str, settings: Settings) -> str:
     """For the methods: the controls that a set was ablated beside."""
     if f"{name}_tests" not in tables:
         return f"beside {counted(settings.draws, 'draw')} each of uniform and of layer-matched controls"
@@ -112,8 +113,9 @@ def unit_names(table: pd.DataFrame) -> pd.Series:
     """Each row's unit as users write it."""
     layers = table["layer"].astype(str)
     if "kind" in table:
-        names = table["kind"].map({"head": "", "neuron": "n", "mlp": "m"}) + layers
-        return names.where(table["kind"] == "mlp", names + "." + table["index"].astype(str))
+        names = table["kind"].map({name: kind.prefix for name, kind in UNIT_KINDS.items()}) + layers
+        numbered = table["kind"].map({name: kind.numbered for name, kind in UNIT_KINDS.items()})
+        return names.mask(numbered.astype(bool), names + "." + table["index"].astype(str))
     if "neuron" in table:
         return "n" + layers + "." + table["neuron"].astype(str)
     return layers + "." + table["head"].astype(str) if "head" in table else "m" + layers

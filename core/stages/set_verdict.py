@@ -2,10 +2,10 @@
 
 import pandas as pd
 
-from lesion.core.methods.replacing import Ablation
+from lesion.core.model.changes import Change
 from lesion.core.stages.sentences import outcome, row_of
 from lesion.core.stages.settings import Settings
-from lesion.core.stats.claims import tested
+from lesion.core.stats.claims import read_rows, tested
 from lesion.core.stats.contrasts import WORTH
 
 _LOSS = WORTH["logprob"]
@@ -17,11 +17,12 @@ def tests_twice(settings: Settings) -> bool:
     A mean leaves in what both sides have in common. A head that marks a name as repeated, for instance, does that
     in a prompt and in its counterfactual alike.
     """
-    return settings.study != "typos" and settings.ablation is None
+    ablates = settings.scale_by is None and not settings.keep_only
+    return ablates and settings.ablation is None and "counterfactual" in settings.averaged_inputs
 
 
 def _matters(tests: pd.DataFrame | None) -> bool:
-    return tests is not None and bool((tests["verdict"] == "more").any())
+    return tests is not None and bool((read_rows(tests)["verdict"] == "more").any())
 
 
 def _harmless(tests: pd.DataFrame) -> bool:
@@ -30,8 +31,10 @@ def _harmless(tests: pd.DataFrame) -> bool:
     return bool(own["set_low"] > -_LOSS and own["where"] == "all" and not _matters(tests))
 
 
-def set_verdict(tests: pd.DataFrame, resampled: pd.DataFrame | None, mode: Ablation) -> str:
-    """What the tests of an ablated set show. It is cleared only if none of them finds that it matters."""
+def set_verdict(tests: pd.DataFrame, resampled: pd.DataFrame | None, change: Change) -> str:
+    """What the tests of a set show. An ablated one is cleared only if none of them finds that it matters."""
+    if change.keep_only or change.action == "scale":
+        return tested(tests)
     own = row_of(tests, measure="logprob")
     if own["set_low"] > 0 and own["set_mean"] >= _LOSS and not _matters(resampled):
         return "The answer is likelier without them, so these units work against it."
@@ -47,6 +50,6 @@ def set_verdict(tests: pd.DataFrame, resampled: pd.DataFrame | None, mode: Ablat
     said.append(
         f"The loss is under {_LOSS} nats, so this test finds no part for these units on these prompts."
     )
-    if mode == "mean":
+    if change.action == "mean":
         said.append("A mean leaves in what they do alike on all of them; ablating to zero removes that too.")
     return " ".join(said)

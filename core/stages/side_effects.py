@@ -1,6 +1,6 @@
 """What an ablation does away from its task: on prose, and on the user's related prompts."""
 
-from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,29 +11,27 @@ from lesion.core.data.arithmetic import unrelated_sentences
 from lesion.core.data.cells import hidden_characters
 from lesion.core.data.pairs import tokenise_pairs
 from lesion.core.errors import LesionError
+from lesion.core.experiments.conditions import Condition
 from lesion.core.experiments.controls import CONTROLS, control_read
+from lesion.core.experiments.samples import Sample, of_queries
 from lesion.core.model.answers import BETWEEN, FIRST, Query
-from lesion.core.model.changes import Change
-from lesion.core.model.units import Unit
+from lesion.core.model.changes import Change, Where
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
-from lesion.core.stages.conditions import Conditions
 from lesion.core.stages.sentences import counted
-from lesion.core.stages.set_tests import SetTests, described_tests, tests_tables
+from lesion.core.stages.set_tests import described_tests, tests_tables
 from lesion.core.stages.settings import Settings
 from lesion.core.stages.stage import Table
 from lesion.core.stages.study import Study
 from lesion.core.stats.claims import amount
 from lesion.core.stats.contrasts import WORTH, verdict
-from lesion.core.stats.intervals import Bootstrap
 
 #: So many of each text's last tokens are predicted.
 _TOKENS = 6
-_Change = Callable[[Collection[Unit]], Change]
 
 
-def _prose(study: Study[Any, Any]) -> tuple[list[Query], list[int]]:
-    """A query for each predicted token, and the number of its text."""
+def _prose(study: Study[Any], where: Where) -> list[Sample]:
+    """Return a sample for each predicted token. Those of one text are a group."""
     settings, tokens = study.settings, study.tokens.framed(bos=study.settings.bos)
     texts = side_texts.lines(settings.side_text) or unrelated_sentences()[: 8 * settings.draws]
     queries, numbers = [], []
@@ -42,15 +40,15 @@ def _prose(study: Study[Any, Any]) -> tuple[list[Query], list[int]]:
         study.info.require_length(len(ids) if settings.side_text else 0)
         ids = ids[: study.shape.context]
         for end in range(max(1, len(ids) - _TOKENS), len(ids)):
-            rows = (FIRST, *[BETWEEN] * (end - 1)) if study.where == "all" else ()
+            rows = (FIRST, *[BETWEEN] * (end - 1)) if where == "all" else ()
             queries.append(Query(ids[:end], (ids[end],), mean_rows=rows))
             numbers.append(number)
     if not queries:
         raise LesionError("The text that should be spared has no line of two tokens. Give whole sentences.")
-    return queries, numbers
+    return of_queries(queries, numbers)
 
 
-def _related(study: Study[Any, Any]) -> tuple[list[tuple[str, str]], list[Query]]:
+def _related(study: Study[Any]) -> tuple[list[tuple[str, str]], list[Query]]:
     texts = side_texts.related(study.settings.related)
     rows = [(prompt, prompt, answer, "") for prompt, answer in texts]
     try:
@@ -60,41 +58,44 @@ def _related(study: Study[Any, Any]) -> tuple[list[tuple[str, str]], list[Query]
     return texts, [row.pair.query for row in made]
 
 
-def check(study: Study[Any, Any]) -> None:
+def check(study: Study[Any]) -> None:
     """Refuse texts that the model cannot read, before any work."""
-    _prose(study)
+    _prose(study, "all")
     _related(study)
 
 
-def side_effects(
-    study: Study[Any, Any], prefix: str, conditions: Conditions, units: Collection[Unit], change: _Change
-) -> Tables:
-    """The tables of `described`. The first of `conditions` is the intact model."""
+def side_effects(study: Study[Any], prefix: str, change: Change, named: bool = False) -> Tables:
+    """Return the tables of `described`."""
+    if change.named_positions:
+        study.note(
+            "Other text has no such positions, so side effects are those of a change at every position."
+        )
+        change = replace(change, positions="all")
     # At every position a draw is costly, so only the control that the sentence reads is drawn.
-    draws = dict.fromkeys(
-        CONTROLS if study.where == "last" else [control_read(study.shape, units)], study.test_draws
+    controls = CONTROLS if change.where == "last" else [control_read(study.shape, change.units)]
+    conditions = [Condition(change, controls=dict.fromkeys(controls, study.settings.test_draws(named)))]
+    samples = _prose(study, change.where)
+    measured = study.measure("Reading unrelated text", samples, conditions)
+    changed = measured.scores["top"][:, :, 0] != measured.intact["top"][:, :1]
+    table = measured.summary(
+        **measured.gains("logprob", "loss", "", sign=-1),
+        **measured.levels(changed, "accuracy", "changed"),
+        n=len(samples),
+        sentences=len({sample.group for sample in samples}),
     )
-    queries, groups = _prose(study)
-    scores = study.under("Reading unrelated text", queries, conditions.interventions, 96)
-    bootstrap, tests = Bootstrap(groups, study.settings.seed), SetTests(study, queries, groups)
-    columns = conditions.losses(scores["logprob"], bootstrap, "logprob", "", "loss")
-    changed = scores["top"][:, :, 0] != scores["top"][:, :1, 0]
-    columns |= conditions.levels(changed, bootstrap, "accuracy", "changed_")
-    tests.learn(conditions.interventions, scores)
-    tests.add(units, change=change, draws=draws, measures=["logprob"])
-    table = conditions.frame(**columns, n=len(queries), sentences=len(set(groups)))[1:]
-    tables = {f"{prefix}unrelated": table, **tests_tables(f"{prefix}unrelated", tests)}
+    tables = {f"{prefix}unrelated": table}
+    tables |= tests_tables(f"{prefix}unrelated", measured.tests(measures=["logprob"]))
     texts, queries = _related(study)
     if not texts:
         return tables
-    study.notes += [
-        f"Among the related prompts: {note}" for note in hidden_characters(texts, answer_column=1)
-    ]
-    tests = SetTests(study, queries)
-    tests.add(units, change=change, draws=draws, measures=["logprob"])
-    before, after = np.exp(tests.scores([Change(), change(units)])["logprob"]).T
-    table = pd.DataFrame(texts, columns=["prompt", "answer"]).assign(before=before, after=after)
-    return {**tables, f"{prefix}related": table, **tests_tables(f"{prefix}related", tests)}
+    for note in hidden_characters(texts, answer_column=1):
+        study.note(f"Among the related prompts: {note}")
+    measured = study.measure("Reading related prompts", of_queries(queries), conditions)
+    tables[f"{prefix}related"] = pd.DataFrame(texts, columns=["prompt", "answer"]).assign(
+        before=np.exp(measured.intact["logprob"], dtype=float),
+        after=np.exp(measured.scores["logprob"][:, 0], dtype=float),
+    )
+    return {**tables, **tests_tables(f"{prefix}related", measured.tests(measures=["logprob"]))}
 
 
 def _cost_on(tests: pd.DataFrame, what: str, each: str) -> str:

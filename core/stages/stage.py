@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from lesion.core.runs.run import Run, Tables
+from lesion.core.stages.settings import Settings
 
 
 class Table(NamedTuple):
@@ -52,8 +53,8 @@ class Stage:
     holds_out: bool = False
     #: Whether it runs when no stages are named.
     default: bool = True
-    #: The setting that brings it, if it exists only with one. It then always runs, and others only if named.
-    given: str | None = None
+    #: Whether the settings bring it, if it exists only with some. It then always runs, and others only if named.
+    given: Callable[[Any], bool] | None = None
     #: Refuses what it cannot work on, before any stage runs and before the weights are loaded.
     check: Callable[[Any], object] = lambda study: None
     #: Add a sentence whenever the tables change for the same arrays: what a run made until then lacks.
@@ -66,6 +67,9 @@ class Stage:
     def version(self) -> int:
         return 1 + len(self.changes)
 
+    def exists_with(self, settings: Settings) -> bool:
+        return self.given is None or self.given(settings)
+
     def made(self, tables: Tables) -> bool:
         """Whether it has a result among these tables."""
         return any(name in tables for name in self.tables)
@@ -76,3 +80,13 @@ NARROW_INTERVALS = (
     "An earlier Lesion made this run. Its intervals are too narrow where samples or draws are few."
 )
 NO_TESTS = "It has no test of its chosen sets against their controls. Run it again for both."
+
+OTHER_CONTROLS = (
+    "An earlier Lesion made this run. The layer-matched sets in its tables of accuracy are not those of its tests, "
+    "and avoid the chosen units. Run it again for one control throughout."
+)
+
+
+def condition_cost(settings: Settings, sizes: Sizes, named: bool = False) -> float:
+    """Return what one change costs on one prompt. Before the last position it resumes, on average, halfway up."""
+    return 1 if settings.change(named=named).where == "last" else 0.6 * sizes.length

@@ -6,6 +6,10 @@ from typing import Any
 
 import pandas as pd
 
+from lesion.core.experiments.experiment import Results
+from lesion.core.stages import columns as c
+from lesion.core.stages.stage import Table
+
 
 def labelled(column: str, tables: Mapping[Any, pd.DataFrame]) -> pd.DataFrame:
     """Tables one under another, with a first column that says which is which."""
@@ -18,7 +22,43 @@ def dropped_table(reasons: Counter[str]) -> pd.DataFrame:
     )
 
 
-def live_samples(samples: pd.DataFrame) -> pd.DataFrame:
-    """The samples that live toggles are tried on: up to 64, held out if any are."""
-    held_out = samples[samples["role"] == "evaluate"]
-    return (held_out if len(held_out) else samples)[:64]
+def by_input(results: Results, name: str) -> dict[str, pd.DataFrame]:
+    """Return the tables of `described_by_input` for an experiment on one or more inputs."""
+    tables = {
+        name: [measured.accuracy(input=which) for which, measured in results.items()],
+        f"{name}_draws": [measured.draws(input=which) for which, measured in results.items()],
+        f"{name}_samples": [measured.rows(input=which) for which, measured in results.items()],
+    }
+    return {name: pd.concat(parts, ignore_index=True) for name, parts in tables.items()}
+
+
+def described_by_input(name: str, about: str, labels: c.Columns) -> dict[str, Table]:
+    labels = (
+        labels | c.CHOICE | {"input": "Which of a sample's inputs: `prompt`, or `typo`, `clean` or `split`"}
+    )
+    return {
+        name: Table(about, labels | c.CONDITION),
+        f"{name}_draws": Table("Each draw", labels | c.ONE_DRAW),
+        f"{name}_samples": Table("Each sample in each draw", c.SAMPLE | labels | c.DRAW | c.SCORE),
+    }
+
+
+def described_targets(*inputs: str) -> Table:
+    """Describe what `targets_table` makes of samples with these inputs."""
+    return Table(
+        "The samples as token ids, from which they can be tried again",
+        c.SAMPLE
+        | c.ROLE
+        | {"group": "Samples of one group count as one in an interval"}
+        | {f"{name}_ids": f"The input `{name}`" for name in inputs}
+        | {
+            "right_ids": "Each right answer, as JSON",
+            "wrong_ids": "The first token of each wrong answer",
+            "shared": "How many of an input's last tokens begin both the right and the wrong answer",
+            "positions": "Each named position with its tokens in each input, as JSON",
+            "whole_word": "Whether an answer is wrong if the next token continues it",
+        },
+    )
+
+
+PAIR_TARGETS = described_targets("prompt", "counterfactual")

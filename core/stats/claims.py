@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from lesion.core.model.changes import at_words
 from lesion.core.stats.contrasts import FULL_DRAWS, LEVEL, WORTH, Measure, gain_bounds, ruled_out, verdict
 
 CONTROL_NAMES = {"random": "random", "matched": "layer-matched"}
@@ -77,9 +78,10 @@ def claim(test: Any, subject: str = "the set") -> str:
                 f"{start} {does} no more than {control} sets, to within {margin} {_UNITS[measure]}: {ranked}."
             )
         case "undecided" if ruled_out(test):
+            at, others = at_words(test["where"]), "Earlier" if test["where"] == "last" else "Other"
             return (
-                f"At the last position, {subject} does not stand out from {control} sets: {ranked}. Earlier "
-                "positions were not tested."
+                f"A{at[1:]}, {subject} does not stand out from {control} sets: {ranked}. {others} positions were "
+                "not tested."
             )
         case "undecided":
             return (
@@ -104,14 +106,18 @@ def _leading(rows: list[Any]) -> Any:
     return min([row for row in rows if not ruled_out(row)] or rows, key=lambda row: row["p"])
 
 
+def read_rows(tests: pd.DataFrame) -> pd.DataFrame:
+    """Return the rows that a verdict rests on: the layer-matched control's, unless only the random one has draws."""
+    drawn = set(tests.loc[tests["draws"] > 0, "control"]) or set(tests["control"])
+    return tests[tests["control"] == ("matched" if "matched" in drawn else "random")]
+
+
 def tested(tests: pd.DataFrame, subject: str = "the set") -> str:
-    """What one set's rows of a tests table show against the layer-matched control, or the random one if none exists.
+    """What one set's rows of a tests table show against the control of `read_rows`.
 
     The figures of both measures are always given, so neither is hidden for its result.
     """
-    drawn = tests[tests["draws"] > 0]
-    control = "matched" if "matched" in set(drawn["control"]) or drawn.empty else "random"
-    rows = [row for _, row in tests[tests["control"] == control].sort_values("measure").iterrows()]
+    rows = [row for _, row in read_rows(tests).sort_values("measure").iterrows()]
     leading = _leading(rows)
     others = [
         f" In {_MEASURES[row['measure']]} the difference is "

@@ -5,7 +5,6 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from lesion.core.model.changes import Where
 from lesion.core.stats.intervals import Interval, mean_interval, numbered, share_interval, wilson, with_draws
 
 Measure = Literal["accuracy", "logprob"]
@@ -102,12 +101,12 @@ def ruled_out(test: Any) -> bool:
 def verdict(test: Any) -> Verdict:
     """What a row of a tests table allows a sentence to say.
 
-    A set that was changed at the last position alone is never cleared, since it may act at an earlier one.
+    A set that was changed at some positions alone is never cleared, since it may act at another.
     """
     if test["p"] <= LEVEL and gain_bounds(test)[0] > 0:
         return "more"
     if ruled_out(test):
-        return "undecided" if test["where"] == "last" else "no more"
+        return "no more" if test["where"] == "all" else "undecided"
     return "undecided" if test["draws"] >= FULL_DRAWS else "untested"
 
 
@@ -119,7 +118,7 @@ def contrast(
     *,
     better: bool = False,
     complete: bool = False,
-    where: Where = "all",
+    where: str = "all",
 ) -> dict[str, Any]:
     """A row of a tests table, from a set's scores (samples) and a control's (samples × draws).
 

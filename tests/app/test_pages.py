@@ -2,7 +2,6 @@
 
 import gc
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -15,13 +14,10 @@ from streamlit.testing.v1 import AppTest
 
 from lesion.core import run_arithmetic
 from lesion.core.charts.catalogue import catalogue
-from lesion.core.cli import grammar
 from lesion.core.model.spec import ModelSpec
-from lesion.core.requests import recipes
 from lesion.core.runs import runner, sets
-from lesion.core.runs.run import model_of
 from lesion.core.runs.store import PACKAGE, Store
-from lesion.core.tasks.registry import STUDIES
+from lesion.core.tasks.registry import TASKS
 from lesion.ui import navigation
 from lesion.ui.jobs.models import Models
 from lesion.ui.jobs.studies import StudyJob
@@ -77,7 +73,7 @@ def captions(app):
     return " ".join(caption.value for caption in app.caption).replace("\\", "")
 
 
-STUDY_PAGES = [(study, page.name) for study in STUDIES for page in navigation.pages_of(study)]
+STUDY_PAGES = [(study, page.name) for study in TASKS for page in navigation.pages_of(study)]
 
 
 @pytest.mark.parametrize(("study", "page"), STUDY_PAGES)
@@ -238,24 +234,10 @@ def test_runs_are_compared_and_a_set_is_tested_on_another_runs_samples(stocked, 
     assert "estimate (False and True)" in shown(app)
     assert not app.error
     app = opened("Heads", run=stocked["arithmetic"].id, off="1.2,2.1")
-    sound(field(app.text_input, "Save these units as").set_value("*mine*").run())
+    sound(field(app.text_input, "Save this change as").set_value("*mine*").run())
     assert sets.find(Store(), "*mine*").units == "1.2,2.1"
     app = settle(press(opened("Runs"), "Test the set"))
     assert "Ablating 1.2, 2.1 at every position" in shown(app) and "the set “*mine*”" in shown(app)
-
-
-@pytest.mark.parametrize("study", STUDIES)
-def test_the_copied_command_and_python_make_the_same_run(stocked, study, tmp_path, monkeypatch, capsys):
-    run = stocked[study]
-    settings, spec = resources.settings_of(run), ModelSpec(model_of(run).name)
-    monkeypatch.chdir(tmp_path)
-    if file := recipes.data_file(settings):
-        (tmp_path / file.name).write_bytes(file.data)
-    names, first = {}, run.record["stages"][1]
-    exec(recipes.python(settings, spec, [first]), names)
-    assert names["run"]["heads"].equals(run["heads"])
-    assert grammar.main(shlex.split(recipes.command(settings, spec, [first]))[1:]) == 0
-    assert names["run"].id in capsys.readouterr().out
 
 
 def test_changing_model_frees_the_old_one_and_sweeps_keep_nothing(folder_of):

@@ -9,8 +9,8 @@ from playwright.sync_api import expect
 
 from lesion.core.model.units import parse_units
 from lesion.core.runs.run import model_of
-from lesion.core.stages.settings import from_record
 from lesion.core.tasks.ranking import top_units
+from lesion.core.tasks.registry import from_record
 from lesion.ui import navigation
 
 pytestmark = pytest.mark.slow

@@ -23,14 +23,14 @@ def texts(rows):
 @pytest.mark.parametrize("seed", range(3))
 def test_every_prompt_comes_before_any_repeats(seed, hold_out):
     for samples, uses in ((24, {1}), (48, {2}), (60, {2, 3})):
-        found = builtin.TASKS["capitals"].rows(samples, seed, hold_out)
+        found = builtin.TEMPLATES["capitals"].rows(samples, seed, hold_out)
         countries = Counter(cells["country.name"] for cells in found.extras)
         assert (len(countries), set(countries.values())) == (24, uses)
 
 
-@pytest.mark.parametrize("task", builtin.TASKS)
+@pytest.mark.parametrize("task", builtin.TEMPLATES)
 def test_no_held_out_prompt_of_a_task_is_in_the_other_half(task):
-    finding, testing = halves(builtin.TASKS[task].rows(200, 0, hold_out=True))
+    finding, testing = halves(builtin.TEMPLATES[task].rows(200, 0, hold_out=True))
     assert len(finding) == len(testing) == 100
     assert not {row[0] for row in testing} & texts(finding)
     assert not {row[0] for row in finding} & texts(testing)

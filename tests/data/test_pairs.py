@@ -87,7 +87,7 @@ def test_both_sides_end_at_the_same_place_and_a_cut_is_said(years, row, expected
 def test_digits_that_run_together_are_said_but_not_a_year_that_goes_on(years):
     (note,) = pair_notes(years, tokenised(years, ("So 25 plus 4", "So 25 plus 3", "9", "")))
     assert "“…So 25 plus 49”" in note
-    rows = builtin.TASKS["greater-than"].rows(400).rows
+    rows = builtin.TEMPLATES["greater-than"].rows(400).rows
     lone = [row for row in rows if row[2] == "99"]
     assert lone
     tokens = Tokens(tiny.byte_level())
@@ -157,11 +157,11 @@ def test_a_templates_prefill_follows_its_slots_and_leaves_its_pairs_as_they_were
     assert ("The French say", "In Japan") in starts(given)
     replaced = slots.expand(own, 2, 0, prefill="It is")
     assert starts(replaced) == [("It is", "It is")] * 2 and "takes the place" in replaced.notes[0]
-    years = builtin.TASKS["greater-than"].rows(3, prefill="After {century}{start} comes")
-    assert years.rows == builtin.TASKS["greater-than"].rows(3).rows
+    years = builtin.TEMPLATES["greater-than"].rows(3, prefill="After {century}{start} comes")
+    assert years.rows == builtin.TEMPLATES["greater-than"].rows(3).rows
     assert [other[8:] for _, other in starts(years)] == ["01 comes"] * 3
     with pytest.raises(LesionError, match=r"\{S\} stands for.*counterfactual_prefill"):
-        builtin.TASKS["ioi"].rows(3, prefill="{S} gave it to")
+        builtin.TEMPLATES["ioi"].rows(3, prefill="{S} gave it to")
 
 
 def test_a_files_prefill_takes_each_sides_own_columns():

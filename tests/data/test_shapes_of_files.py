@@ -204,7 +204,7 @@ PARSERS = {
     "edges": (lambda text: Edge.between(*text.partition("->")[::2]), mangled("1.2->3.4:v", "input->logits")),
     "templates": (
         lambda text: slots.expand(text.encode(), 3, 0),
-        mangled(*(task.template for task in builtin.TASKS.values())),
+        mangled(*(task.template for task in builtin.TEMPLATES.values())),
     ),
     "tables": (lambda text: sources.load(text.encode()), mangled(*TABLES)),
     "graphs": (lambda text: graphs.unpack(graphs.read(text.encode())), mangled(GRAPH)),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from lesion.core.experiments.controls import matched, random_like, random_order
+from lesion.core.experiments.controls import control_sets, random_like, random_order
 from lesion.core.methods.effects import Scaling, effect_columns, gap_is_clear
 from lesion.core.model.units import Shape, Unit
 from lesion.core.stats import intervals
@@ -102,10 +102,10 @@ def test_controls_match_the_chosen_set():
         Unit("neuron", 5, 3),
         *(Unit("head", 2, n) for n in range(4)),
     }
-    draws = [matched(SHAPE, chosen, 0, draw) for draw in range(10)]
-    assert len(set(draws)) > 1
+    draws = control_sets(SHAPE, chosen, "matched", 0, 10).sets
+    assert len({*draws, frozenset(chosen)}) == 11
+    assert control_sets(SHAPE, chosen, "matched", 0, 3).sets == draws[:3]
     for control in draws:
         assert Counter(unit[:2] for unit in control) == Counter(unit[:2] for unit in chosen)
-        assert [unit.layer for unit in control & chosen] == [2, 2, 2]  # that layer has only one other head
     assert Counter(unit.kind for unit in random_like(SHAPE, chosen, 0, 0)) == {"head": 6, "neuron": 1}
     assert random_order(SHAPE, "head", 9, 0, 0)[:4] == random_order(SHAPE, "head", 4, 0, 0)

@@ -14,7 +14,7 @@ from lesion.core.requests import execute
 from lesion.core.runs import runner
 from lesion.core.runs.checks import load_checked
 from lesion.core.runs.store import Store
-from lesion.core.tasks.registry import STUDIES
+from lesion.core.tasks.registry import TASKS
 
 pytestmark = pytest.mark.slow
 
@@ -28,7 +28,7 @@ ROWS = [
     for a in range(1, 4)
     for b in range(1, 4)
 ]
-STAGES = [name for name in STUDIES["pairs"].stages if name not in ("samples", "graph")]
+STAGES = [name for name in TASKS["pairs"].stages if name not in ("samples", "graph")]
 SMALL = {"units": "1.2", "top": 6, "receiver_samples": 2, "edge_steps": 2, "edge_seeds": 1, "stages": STAGES}
 
 

@@ -19,7 +19,8 @@ from lesion.core.requests.execute import run_study
 from lesion.core.runs import cluster
 from lesion.core.runs.store import Store
 from lesion.core.stages.progress import Progress
-from lesion.core.stages.settings import ArithmeticSettings, from_record
+from lesion.core.tasks.arithmetic.settings import ArithmeticSettings
+from lesion.core.tasks.registry import from_record
 
 pytestmark = pytest.mark.slow
 

@@ -19,7 +19,7 @@ from lesion.core.runs import drafts, sets, space
 from lesion.core.runs.run import folder_of
 from lesion.core.runs.store import Store
 from lesion.core.stages.progress import Progress
-from lesion.core.stages.settings import PairSettings
+from lesion.core.tasks.pairs.settings import PairSettings
 
 pytestmark = pytest.mark.slow
 

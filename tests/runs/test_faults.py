@@ -16,7 +16,7 @@ from lesion.core.runs import space
 from lesion.core.runs.run import Run
 from lesion.core.runs.store import Store
 from lesion.core.runs.writer import RunWriter
-from lesion.core.stages.settings import PairSettings
+from lesion.core.tasks.pairs.settings import PairSettings
 
 pytestmark = pytest.mark.slow
 

@@ -21,7 +21,8 @@ from lesion.core.requests.matching import matches
 from lesion.core.runs import runner, sets
 from lesion.core.runs.store import Store
 from lesion.core.stages.progress import Progress
-from lesion.core.stages.settings import ArithmeticSettings, from_record
+from lesion.core.tasks.arithmetic.settings import ArithmeticSettings
+from lesion.core.tasks.registry import from_record
 
 pytestmark = pytest.mark.slow
 

@@ -18,7 +18,7 @@ from lesion.core.runs.store import Store
 from lesion.core.seeds import digest
 from lesion.core.stages.circuits import edges, orders
 from lesion.core.stages.circuits.stored import edges_of, stored_in
-from lesion.core.stages.settings import from_record
+from lesion.core.tasks.registry import from_record
 
 ROWS = [
     {"prompt": f"{a} plus {b} is", "counterfactual": f"{a} plus {b + 3} is", "answer": str(a + b)}

@@ -8,22 +8,20 @@ import pandas as pd
 import pytest
 import tiny
 import torch
+from panel import Panel
 from reference import Reference
 
-from lesion.core import LesionError, load_model, run_arithmetic, run_pairs, run_typos
-from lesion.core.experiments.controls import rivals
-from lesion.core.inspect.live_runner import Bench, ids_of
-from lesion.core.inspect.trials import Trial
+from lesion.core import LesionError, ask, load_model, run_arithmetic, run_pairs, run_typos
+from lesion.core.experiments.controls import control_sets
+from lesion.core.experiments.samples import ids_of, read_targets
 from lesion.core.model.units import Unit, parse_units
 from lesion.core.runs.run import shape_of
 from lesion.core.runs.store import PACKAGE
-from lesion.core.stages.pairs.packed import pair_of
 from lesion.core.stages.sentences import largest_rows, ties
-from lesion.core.stages.settings import from_record
 from lesion.core.stats import claims
 from lesion.core.stats.contrasts import contrast
 from lesion.core.tasks.ranking import top_units
-from lesion.core.tasks.registry import finding
+from lesion.core.tasks.registry import finding, from_record
 
 LAST = slice(-1, None)
 
@@ -63,7 +61,7 @@ def test_a_sets_test_and_the_live_panel(trained, reference, mode, keep_only):
         trained, samples=6, units="1.2,2.0", ablation=mode, keep_only=keep_only, where="last"
     )
     units, shape = parse_units("1.2,2.0"), shape_of(run)
-    others = rivals(shape, units, "matched", 0, 19).sets
+    others = control_sets(shape, units, "matched", 0, 19).sets
     assert len(others) == 15
 
     def changes(chosen):
@@ -89,8 +87,8 @@ def test_a_sets_test_and_the_live_panel(trained, reference, mode, keep_only):
     assert set(run["set_tests"].query("control == 'random'")["draws"]) == {19}
 
     first = int(np.argmax(run["samples"]["role"] == "evaluate"))
-    shown = Bench(load_model(trained), run).preview(0, "prompt", Trial(units, only=keep_only, where="last"))
-    intact, ablated, _ = shown.drop_duplicates("condition")["answer_probability"]
+    shown = Panel(load_model(trained), run).preview(units, keep_only=keep_only, where="last")
+    intact, ablated = shown["answer_probability"]
     assert np.log(ablated / intact) == pytest.approx(own[first], abs=1e-3)
 
 
@@ -183,7 +181,7 @@ def test_a_named_set_takes_a_mean_for_each_position_in_the_stage_and_the_panel(t
         for a, b, wait in ((1, 6, ""), (2, 5, ""), (3, 4, "then "))
     ]
     run, units = run_pairs(rows, trained, units="0.1,m1,n0.5"), parse_units("0.1,m1,n0.5")
-    pairs = [pair_of(row) for _, row in run["targets"].iterrows()]
+    pairs = [sample.positioned for sample in read_targets(run["targets"])]
 
     def names(pair, side):
         found = {place: (at.name, at[side][-1] - place) for at in pair.positions for place in at[side]}
@@ -206,11 +204,49 @@ def test_a_named_set_takes_a_mean_for_each_position_in_the_stage_and_the_panel(t
         reference.logprob(p.prompt, p.answer, reference.setting(units, partial(means, p))) for p in pairs
     ]
     np.testing.assert_allclose(run["set_samples"].query("choice == 'top'")["logprob"], expected, atol=1e-4)
-    bench = Bench(load_model(trained), run)
-    live = [bench.preview(n, "prompt", Trial(units)).query("condition == 'ablated'") for n in range(3)]
-    np.testing.assert_allclose(
-        [np.log(table["answer_probability"].iloc[0]) for table in live], expected, atol=1e-3
-    )
+    panel = Panel(load_model(trained), run)
+    live = [panel.preview(units, n)["answer_probability"].iloc[1] for n in range(3)]
+    np.testing.assert_allclose(np.log(live), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("action", ["zero", "resample", "scale"])
+@pytest.mark.parametrize("where", ["difference 2", "difference 1,last"])
+def test_a_change_acts_at_its_named_positions_and_nowhere_else(trained, reference, action, where):
+    """The second difference is at another token in each row, and in the last row on each side too."""
+    rows = [
+        {"prompt": "1 and 6 is", "counterfactual": "2 and 6 is", "answer": "7"},
+        {"prompt": "2 and 5 is", "counterfactual": "3 and 1 is", "answer": "7"},
+        {"prompt": "3 and then 4 is", "counterfactual": "11 and then 5 is", "answer": "7"},
+    ]
+    how = {"scale_by": 3} if action == "scale" else {"ablation": action}
+    run, units = run_pairs(rows, trained, units="0.1,m1,n0.5", where=where, **how), parse_units("0.1,m1,n0.5")
+    expected = []
+    for sample in read_targets(run["targets"])[where == "difference 2" :]:
+        pair, named = sample.pair, [sample.positions[name] for name in where.split(",")]
+        own, other = ([token for at in named for token in at[side]] for side in ("prompt", "counterfactual"))
+        donor = reference.run(pair.counterfactual)[1]
+
+        def value(site, layer, x, own=own, other=other, donor=donor):
+            new = x * (3 if action == "scale" else 0)
+            new[own] += donor[site, layer][other] if action == "resample" else 0
+            return new
+
+        expected.append(reference.logprob(pair.prompt, pair.answer, reference.setting(units, value, own)))
+    rows = run["set_samples"]
+    np.testing.assert_allclose(rows.query("choice == 'top'")["logprob"], expected, atol=1e-4)
+    assert np.abs(rows.query("choice == 'none'")["logprob"] - expected).max() > 1e-3
+    assert ("1 of 3 samples were left out" in " ".join(run.record["notes"]["set"])) == (len(expected) == 2)
+    assert set(run["set_tests"]["where"]) == {where} and "no more" not in set(run["set_tests"]["verdict"])
+    last = ask("3 and then 4 is", trained, run=run, top=1000) if action != "resample" else None
+    if last is not None and len(pair.answer) == 1:
+        assert np.log(last.set_index("id")["probability"][pair.answer[0]]) == pytest.approx(
+            expected[-1], abs=1e-3
+        )
+
+
+def test_a_position_that_no_sample_has_is_refused_with_those_that_they_have(trained):
+    with pytest.raises(LesionError, match=r"no position “Z”\. Choose from: all, last, .*A"):
+        run_arithmetic(trained, samples=8, units="1.2", where="Z")
 
 
 def test_the_last_positions_mean_is_over_all_pairs_where_the_others_are_capped(trained, monkeypatch):
@@ -225,11 +261,9 @@ def test_the_last_positions_mean_is_over_all_pairs_where_the_others_are_capped(t
     np.testing.assert_allclose(
         everywhere["set_samples"].query("choice == 'top'")["logprob"], expected, atol=1e-5
     )
-    shown = Bench(load_model(trained), everywhere).preview(0, "prompt", Trial(parse_units("2.1")))
+    shown = Panel(load_model(trained), everywhere).preview(parse_units("2.1"))
     first = int(np.argmax(last["samples"]["role"] == "evaluate"))
-    assert np.log(shown.query("condition == 'ablated'")["answer_probability"].iloc[0]) == pytest.approx(
-        expected[first], abs=1e-4
-    )
+    assert np.log(shown["answer_probability"].iloc[1]) == pytest.approx(expected[first], abs=1e-4)
 
 
 def test_neurons_are_ranked_by_their_total_effect_at_a_named_position(trained, reference):

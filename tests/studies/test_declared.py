@@ -2,16 +2,23 @@
 
 import re
 import runpy
+import shlex
 
+import numpy as np
 import pytest
 import tiny
+from panel import Panel
+from reference import Reference
 
-from lesion.core import LesionError, figures, load_model, run_arithmetic, run_pairs, run_typos
+from lesion.core import LesionError, figures, load_model, run_arithmetic, run_pairs, run_task, run_typos
+from lesion.core.cli.parser import main
+from lesion.core.experiments.samples import read_targets
 from lesion.core.export.methods import methods_paragraph
+from lesion.core.model.units import parse_units
+from lesion.core.requests.request import Request
 from lesion.core.runs.run import stage_tables
 from lesion.core.runs.store import PACKAGE
-from lesion.core.stages.settings import SETTINGS
-from lesion.core.tasks.registry import STUDIES
+from lesion.core.tasks.registry import TASKS
 
 pytestmark = pytest.mark.slow
 
@@ -22,23 +29,23 @@ RUN = {"arithmetic": run_arithmetic, "typos": run_typos, "pairs": lambda **given
 def assert_declared(run):
     for stage, names in stage_tables(run).items():
         for name in names:
-            declared = STUDIES[run.study].stages[stage].tables[name].columns
+            declared = TASKS[run.study].stages[stage].tables[name].columns
             assert not set(run[name].columns) - set(declared), name
 
 
-@pytest.mark.parametrize("study", STUDIES)
+@pytest.mark.parametrize("study", TASKS)
 def test_every_table_has_just_the_columns_that_its_stage_declares(finished, study):
     run = finished[study]
     assert_declared(run)
     for stage in run.record["stages"]:
-        for name, table in STUDIES[study].stages[stage].tables.items():
+        for name, table in TASKS[study].stages[stage].tables.items():
             if name != "heads_by_template" or study == "arithmetic":
                 assert set(table.columns) - set(run[name].columns) <= {"estimate", "magnitude", "exact"} | (
                     {"position"} if name == "neurons" else set()
                 ), name
 
 
-@pytest.mark.parametrize("study", STUDIES)
+@pytest.mark.parametrize("study", TASKS)
 def test_a_set_stage_is_declared_too(finished, trained, words_file, study):
     given = {"typos": {"words": words_file, "samples": 8}, "arithmetic": {"samples": 8}, "pairs": {}}[study]
     run = RUN[study](model=trained, units="1.2,m0", **given)
@@ -58,10 +65,10 @@ def test_the_manuals_reference_tables_are_up_to_date():
 
 
 @pytest.mark.parametrize(
-    ("study", "name"), [(s, name) for s, kind in SETTINGS.items() for name in kind.options()]
+    ("study", "name"), [(s, name) for s, task in TASKS.items() for name in task.settings.options()]
 )
 def test_a_setting_of_a_wrong_type_is_named(study, name):
-    option = SETTINGS[study].options()[name]
+    option = TASKS[study].settings.options()[name]
     for wrong in ({}, 3 if option.kind in (str, tuple, bool) else "3", "no" if option.kind is bool else True):
         if name != "words":  # that argument takes data too
             with pytest.raises(LesionError, match=f"setting {name} "):
@@ -81,10 +88,10 @@ def test_the_methods_describe_every_stage_that_worked_and_no_other(finished, tra
     paragraph = methods_paragraph(run_pairs(one, trained, stages=["patch", "knockout"]))
     assert "1 pair" in paragraph
     assert "knocked out" not in paragraph
-    for study in STUDIES:
-        run, settings = finished[study], SETTINGS[study](**finished[study].record["settings"])
+    for study in TASKS:
+        run, settings = finished[study], TASKS[study].settings(**finished[study].record["settings"])
         for stage in run.record["stages"]:
-            assert STUDIES[study].stages[stage].methods(run, settings)[:60] in methods_paragraph(run)
+            assert TASKS[study].stages[stage].methods(run, settings)[:60] in methods_paragraph(run)
 
 
 @pytest.mark.parametrize("family", tiny.EXPERTS)
@@ -95,7 +102,7 @@ def test_a_mixture_of_experts_has_heads_and_mlps_in_every_stage_and_no_neurons(f
     assert set(stages) <= set(run.findings)
     assert "mlps" in run and "neurons" not in run
     assert "need a dense MLP" in run.record["notes"]["neurons"][0]
-    assert figures(run)
+    assert {"heads", "knockout", "mlps", "total_heads"} <= set(figures(run)) and "neurons" not in figures(run)
     with pytest.raises(LesionError, match="need a dense MLP"):
         run_pairs(PAIRS, model, units="n1.2")
 
@@ -121,17 +128,39 @@ def test_typos_on_a_mixture_of_experts(tmp_path, trained, words_file, monkeypatc
     assert all(
         "need a dense MLP" in run.record["notes"][stage][0] for stage in ("deltas", "many", "kinds", "damage")
     )
-    assert figures(run)
+    assert {"heads", "ablation", "curve"} <= set(figures(run)) and "neurons" not in figures(run)
+
+
+def from_the_manual(number, name):
+    names = {}
+    exec(
+        re.findall(r"```python\n(.*?)```", (PACKAGE / "docs/architecture.md").read_text(), re.DOTALL)[number],
+        names,
+    )
+    return names[name]
 
 
 def test_the_manuals_new_stage_works(trained, finished, monkeypatch):
-    names = {}
-    exec(
-        re.search(r"```python\n(.*?)```", (PACKAGE / "docs/architecture.md").read_text(), re.DOTALL)[1], names
-    )
-    monkeypatch.setitem(STUDIES["pairs"].stages, "likelihood", names["LIKELIHOOD"])
-    run = run_pairs(
-        finished["pairs"]["samples"][["prompt", "counterfactual", "answer"]], trained, stages=["likelihood"]
-    )
-    assert set(run["likelihood"]) == set(names["LIKELIHOOD"].tables["likelihood"].columns)
-    assert re.fullmatch(r"It is left with -\d+\.\d\d nats\.", run.findings["likelihood"])
+    monkeypatch.setitem(TASKS["pairs"].stages, "strongest", from_the_manual(0, "STRONGEST"))
+    pairs = finished["pairs"]["samples"][["prompt", "counterfactual", "answer"]]
+    run = run_pairs(pairs, trained, stages=["strongest", "knockout"], top=1)
+    assert_declared(run)
+    alone = run["knockout"].query("order == 'effect' and k == 1")
+    assert run["strongest"]["logprob"][0] == pytest.approx(alone["logprob"].item(), abs=1e-5)
+    assert run.findings["strongest"] == f"Without it, accuracy is {alone['accuracy'].item():.0%}."
+
+
+def test_the_manuals_new_task_works(trained, monkeypatch, capsys, tmp_path):
+    monkeypatch.setitem(TASKS, "counting", from_the_manual(1, "COUNTING"))
+    run, units = run_task("counting", trained, samples=6, units="1.2", ablation="zero"), parse_units("1.2")
+    assert_declared(run)
+    reference = Reference(trained)
+    zeroed = reference.setting(units, lambda site, layer, x: 0 * x)
+    queries = [sample.inputs["prompt"] for sample in read_targets(run["targets"])]
+    expected = [reference.logprob(query.prompt, query.answer, zeroed) for query in queries]
+    np.testing.assert_allclose(run["set_samples"].query("choice == 'top'")["logprob"], expected, atol=1e-4)
+    live = Panel(load_model(trained), run).look(units)["prompt"]
+    np.testing.assert_allclose(live.scores["logprob"][:, 1], expected[1::2], atol=1e-4)
+    assert main(shlex.split(Request.of_run(run).command())[1:]) == 0
+    assert run.id in capsys.readouterr().out
+    assert "We used 6 prompts." in methods_paragraph(run) and list(figures(run)) == ["named_set"]

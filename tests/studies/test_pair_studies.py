@@ -4,17 +4,17 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from panel import Panel
 from reference import Reference
 
 from lesion.core import LesionError, load_model, patch_heads, run_arithmetic, run_pairs
+from lesion.core.experiments.samples import ids_of
 from lesion.core.inspect import details
-from lesion.core.inspect.live_runner import Bench, ids_of
-from lesion.core.inspect.trials import Trial
 from lesion.core.methods.pruning import Gated
 from lesion.core.model.answers import Query
-from lesion.core.model.units import Unit
+from lesion.core.model.units import Unit, format_units
 from lesion.core.runs.run import shape_of
-from lesion.core.stages.pairs import study as pair_study
+from lesion.core.stages.pairs import ranking
 from lesion.core.tasks.ranking import top_units
 
 
@@ -125,13 +125,14 @@ def test_prunings_gradient_is_the_slope_at_each_gate(both, where):
 
 def test_live_toggles_equal_the_stored_knockout_and_reuse_the_cache(run, trained, reference):
     model = load_model(trained)
-    bench, tokens = Bench(model, run), []
-    list(bench.accuracy(Trial(frozenset([Unit("head", 0, 0)]), where="last")))
+    panel, tokens = Panel(model, run), []
+    panel.look([Unit("head", 0, 0)], where="last")
     model.layers[-1].mlp.register_forward_hook(lambda _, args, out: tokens.append(out.shape[1]))
-    (live,) = bench.accuracy(Trial(frozenset(top_units(run, "head", 4)), where="last"))
-    intact, ablated, control = live["accuracy"]
+    live = panel.look(top_units(run, "head", 4), draws=1, where="last")["prompt"]
+    intact, ablated, control = live.draws()["accuracy"]
     assert [intact, ablated] == [1, run["knockout"].query("k == 4 and order == 'effect'")["accuracy"].item()]
-    drawn = Trial(frozenset(top_units(run, "head", 4))).control(model.shape, 0)[1]
+    drawn = live.arms[-1].change.units
+    assert format_units(drawn) == run["knockout_test_draws"].query("control == 'matched'")["drawn"].iloc[0]
     assert control == knocked_out(run, reference, drawn)[0]
     assert sum(tokens) == 2 * 12
 
@@ -198,8 +199,8 @@ def test_holding_out_whole_groups(trained, group, key):
 
 
 def test_the_estimate_is_exact_where_it_says_so(run, trained, monkeypatch):
-    monkeypatch.setattr(pair_study, "CHOOSING_SAMPLES", 5)
-    monkeypatch.setattr(pair_study, "EXACT_UNITS", 4)
+    monkeypatch.setattr(ranking, "CHOOSING_SAMPLES", 5)
+    monkeypatch.setattr(ranking, "EXACT_UNITS", 4)
     table = run_arithmetic(trained, samples=24, estimate=True, stages=["patch"])["heads"]
     exact, columns = table["exact"], ["effect", "low", "high"]
     assert exact.sum() == 4

@@ -6,12 +6,11 @@ import numpy as np
 import planted
 import pytest
 import tiny
+from panel import Panel
 from planted import COLOURS, COPIER, FETCHER
 from verdicts import named, names_no_unit
 
 from lesion.core import ask, figures, generate, load_model, run_pairs
-from lesion.core.inspect.live_runner import Bench
-from lesion.core.inspect.trials import Trial
 from lesion.core.model.units import parse_units
 from lesion.core.stages.pairs.baseline import judged
 from lesion.core.stats.intervals import Bootstrap
@@ -59,7 +58,7 @@ def test_idle_units_are_acquitted(model, units):
 @pytest.mark.parametrize("units", [COPIER, "0.4", "m1"])
 def test_the_panel_gives_the_stages_verdict(model, units):
     run = run_pairs(planted.pairs(), model, units=units, side_text=PROSE)
-    *_, verdict = Bench(model, run).test(Trial(parse_units(units)))
+    verdict = Panel(model, run).verdict(parse_units(units))
     assert verdict.removeprefix("The change takes accuracy") in run.findings["set"]
     assert ("matters more" if units == COPIER else "finds no part") in verdict
 

@@ -5,8 +5,7 @@ import pytest
 
 from lesion.core import load_model, run_arithmetic, run_pairs, run_typos
 from lesion.core.runs.run import stage_tables
-from lesion.core.stages.settings import from_record
-from lesion.core.tasks.registry import default_stages
+from lesion.core.tasks.registry import default_stages, from_record
 
 pytestmark = pytest.mark.slow
 

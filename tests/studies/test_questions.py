@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import tiny
 import torch
+from panel import Panel
 from reference import Reference
 
 from lesion.core import (
@@ -21,13 +22,13 @@ from lesion.core import (
 from lesion.core.data import builtin
 from lesion.core.data.pairs import tokenise_pair
 from lesion.core.data.positions import named_positions
-from lesion.core.inspect.live_runner import Bench, ids_of
+from lesion.core.experiments.samples import ids_of
 from lesion.core.inspect.playground import Playground
-from lesion.core.inspect.trials import Trial
+from lesion.core.model.changes import Change
 from lesion.core.model.tokens import Tokens
 from lesion.core.model.units import Unit
 from lesion.core.runs.store import Store
-from lesion.core.stages.diff import diff_finding
+from lesion.core.tasks.diff import diff_finding
 
 SUMS = [
     {
@@ -186,8 +187,8 @@ def test_a_function_is_the_metric_of_every_stage_and_sees_its_row(trained):
 @pytest.mark.parametrize("metric", ["logit-diff", "prob-diff", "logprob", "answer-logprob", "kl"])
 def test_the_live_panel_shows_the_runs_metric(trained, metric):
     run = run_pairs(rows(answer=["7", "6"]), trained, metric=metric)
-    shown = Bench(load_model(trained), run).preview(0, "prompt", Trial(frozenset([Unit("mlp", 0)])))
-    intact, ablated, _ = shown.drop_duplicates("condition")["metric"]
+    shown = Panel(load_model(trained), run).preview([Unit("mlp", 0)])
+    intact, ablated = shown["metric"]
     assert intact == pytest.approx(run["head_samples"]["reference"][0], abs=1e-4)
     assert ablated != pytest.approx(intact, abs=5e-6)
 
@@ -222,9 +223,9 @@ def test_typos_in_a_chat_go_only_into_the_users_text(chatty):
     assert not after.startswith("a farm animal")
 
 
-@pytest.mark.parametrize("task", builtin.TASKS)
+@pytest.mark.parametrize("task", builtin.TEMPLATES)
 def test_a_templates_positions_are_its_slots(tokens, task):
-    found = builtin.TASKS[task].rows(4)
+    found = builtin.TEMPLATES[task].rows(4)
     for row, slots in zip(found.rows, found.spans, strict=True):
         pair = tokenise_pair(tokens, 999, (*row[:2], "x", ""), True)[0]
         positions = named_positions(tokens, pair, row[:2], slots)
@@ -300,7 +301,9 @@ def test_replies_equal_greedy_decoding_with_plain_hooks(both):
             )
         assert row.text == model.tokens.decode(ids[len(prompt) : -1 if row.finished else None])
         assert row.finished or row.tokens == 12
-    *_, streamed = Playground(model, (False, None, None), [unit], 3).replies("The cat", 12)
+    *_, streamed = Playground(
+        model, (False, None, None), Change(frozenset([unit]), "scale", amount=3)
+    ).replies("The cat", 12)
     assert [text for text, _ in streamed] == list(found["text"])
 
 

@@ -13,8 +13,8 @@ from lesion.core.export.methods import methods_paragraph
 from lesion.core.model.spec import ModelSpec
 from lesion.core.requests.matching import matches, outdated
 from lesion.core.runs.store import Store
-from lesion.core.stages.diff import diff_finding
-from lesion.core.stages.settings import from_record
+from lesion.core.tasks.diff import diff_finding
+from lesion.core.tasks.registry import from_record
 
 ROWS = [
     {

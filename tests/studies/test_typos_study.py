@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tiny
+from panel import Panel
 from reference import Reference
 from scipy import stats
 
@@ -14,14 +15,13 @@ from lesion.core import LesionError, figures, load_model, run_typos
 from lesion.core.charts.catalogue import captions
 from lesion.core.data.typos import INPUTS
 from lesion.core.data.words import DEFAULT_PROMPT, SLOT
+from lesion.core.experiments.samples import ids_of
 from lesion.core.export.methods import methods_paragraph
 from lesion.core.inspect import details
-from lesion.core.inspect.live_runner import Bench, ids_of
-from lesion.core.inspect.trials import Trial
 from lesion.core.model.units import Unit
 from lesion.core.runs.run import shape_of
 from lesion.core.runs.store import Store, is_example
-from lesion.core.tasks.registry import STUDIES, findings
+from lesion.core.tasks.registry import TASKS, findings
 from lesion.core.tasks.typos import blocks
 
 
@@ -181,19 +181,19 @@ def test_a_steady_effect_gets_its_role_and_noise_gets_none(trained, words_file, 
         effects[:, :2] += [-1, 1]
         return effects
 
-    monkeypatch.setattr("lesion.core.tasks.typos.roles._carry", planted)
+    monkeypatch.setattr("lesion.core.tasks.typos.roles._changes", planted)
     roles = run_typos(trained, words=words_file, samples=12, stages=["roles"], draws=1)["roles"]["role"]
     assert list(roles) == ["compensation", "damage", *["undecided"] * (len(roles) - 2)]
 
 
 def test_live_toggles_and_details_agree_with_the_stored_tables(run, trained):
     model = load_model(trained)
-    *_, live = Bench(model, run).accuracy(Trial(frozenset(top_units(run, "neuron"))))
+    live = Panel(model, run).look(top_units(run, "neuron"))
     stored = run["ablation"].query("units == 'neurons' and choice == 'top'").set_index("input")
-    assert dict(live.query("condition == 'ablated'").set_index("input")["accuracy"]) == dict(
+    assert {name: measured.accuracy()["accuracy"][1] for name, measured in live.items()} == dict(
         stored["accuracy"]
     )
-    unchanged = Bench(model, run).preview(0, "typo", Trial(frozenset(shape_of(run).units("head")), 1.0))
+    unchanged = Panel(model, run).preview(shape_of(run).units("head"), scale_by=1)
     assert np.ptp(unchanged["answer_probability"]) < 1e-5
     neuron = top_units(run, "neuron")[0]
     exciting = details.exciting_samples(model, run, neuron).query("input == 'typo'")
@@ -323,7 +323,7 @@ def test_a_run_on_prompts_never_speaks_of_words_and_definitions(trained, monkeyp
     monkeypatch.setattr(
         "lesion.core.notebook.ProgressBar.advance", lambda _, label, *rest: said.append(label)
     )
-    stages = [name for name, stage in STUDIES["typos"].stages.items() if not stage.given]
+    stages = [name for name, stage in TASKS["typos"].stages.items() if not stage.given]
     run = run_typos(trained, words=prompts(tiny.WORDS[:12]), stages=stages, draws=1, curve=[0, 2], many=2)
     assert set(stages) - set(run.findings) <= {"samples", "damage"}
     said += [
@@ -333,7 +333,7 @@ def test_a_run_on_prompts_never_speaks_of_words_and_definitions(trained, monkeyp
         *run["dropped"]["reason"],
     ]
     said += [note for notes in run.record["notes"].values() for note in notes]
-    said += [stage.question for stage in STUDIES["typos"].stages.values()]
+    said += [stage.question for stage in TASKS["typos"].stages.values()]
     said += [
         text for chart in figures(run).values() for text in re.findall(r'"text": "[^"]*"', chart.to_json())
     ]

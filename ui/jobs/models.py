@@ -9,12 +9,13 @@ from lesion.core.model import sizes
 from lesion.core.model.spec import ModelSpec
 from lesion.core.runs.run import Run, model_of
 from lesion.core.runs.store import Store
+from lesion.core.stages.settings import Settings
 from lesion.ui.jobs.job import Job
 
 if TYPE_CHECKING:
     from lesion.core.engine.model import Model
     from lesion.core.inspect.circuit import LiveCircuit
-    from lesion.core.inspect.live_runner import Bench
+    from lesion.core.inspect.live_runner import LiveRunner
     from lesion.core.model.info import ModelInfo
     from lesion.core.stages.circuits.stored import Stored
 
@@ -40,7 +41,7 @@ class Models:
         self._loading = threading.RLock()
         self._model: Model | None = None
         self._asked: set[ModelSpec] = set()  # the specs that are known to mean the held model
-        self._bench: tuple[object, Any] | None = None
+        self._runner: tuple[object, Any] | None = None
 
     @classmethod
     def import_torch(cls) -> None:
@@ -65,7 +66,7 @@ class Models:
 
         with self._loading:
             if self._model is None or self._model.info.spec != info.spec:
-                self._model, self._asked, self._bench = None, set(), None
+                self._model, self._asked, self._runner = None, set(), None
                 self._model = load_checked(info, Store())
                 name, revision, precision = (
                     info.identity.name,
@@ -96,21 +97,21 @@ class Models:
             self._asked.add(spec)
             return model
 
-    def circuit_bench(self, run: Run, circuit: "Stored", device: str) -> "LiveCircuit":
+    def circuit_runner(self, run: Run, circuit: "Stored", device: str) -> "LiveCircuit":
         model = self.get(model_of(run, device))
         from lesion.core.inspect.circuit import LiveCircuit
 
         return self._kept((run.id, circuit.names), model, lambda: LiveCircuit(model, run, circuit))
 
     def _kept(self, key: object, model: "Model", make: Callable[[], Any]) -> Any:
-        """One bench at a time, as each holds its samples' passes."""
-        kept = self._bench
+        """One runner at a time, as each holds its samples' passes."""
+        kept = self._runner
         if kept is None or kept[0] != key or kept[1].model is not model:
-            kept = self._bench = key, make()
+            kept = self._runner = key, make()
         return kept[1]
 
-    def bench(self, run: Run, device: str) -> "Bench":
-        model = self.get(model_of(run, device))
-        from lesion.core.inspect.live_runner import Bench
+    def runner(self, run: Run, settings: Settings, device: str) -> "LiveRunner":
+        model, averaged = self.get(model_of(run, device)), settings.averaged_inputs
+        from lesion.core.inspect.live_runner import LiveRunner
 
-        return self._kept((run.id, "means" in run), model, lambda: Bench(model, run))
+        return self._kept((run.id, "means" in run, averaged), model, lambda: LiveRunner(model, run, averaged))

@@ -1,18 +1,22 @@
 """The controls of the active ablations, and the words for them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
 from html import escape
+from typing import Any
 
 import streamlit as st
 
 from lesion.core.errors import LesionError
+from lesion.core.model.changes import Change, at_words
 from lesion.core.model.units import Kind, Unit, parse_units
 from lesion.core.runs import sets
 from lesion.core.runs.run import Run, shape_of
 from lesion.core.runs.store import Store
+from lesion.core.stages.settings import MAX_SCALE, Settings
+from lesion.core.tasks.registry import TASKS
 from lesion.ui.state import choices, resources, session
-from lesion.ui.state.view import MAX_SCALE, View
+from lesion.ui.state.view import View
 from lesion.ui.widgets import controls
 from lesion.ui.widgets.text import plain, units_counted, units_named
 
@@ -37,7 +41,7 @@ def header(status: str) -> None:
     view, units = session.view(), session.active()
     with st.container(horizontal=True, vertical_alignment="center", wrap=False):
         st.html(f'<p class="headline">{escape(headline(view, units))}</p>')
-        idle = not units and view.scale is None and not view.only
+        idle = not units and view.scale is None and not (view.only or view.at or view.action)
         controls.button("Clear", View.cleared, type="tertiary", disabled=idle, key="clear")
     if status:
         st.html(f'<p class="status" title="{escape(status)}">{escape(status)}</p>')
@@ -60,7 +64,8 @@ def _count_in_force(run: Run, kind: Kind) -> int | None:
 def top_slider(run: Run, kind: Kind) -> None:
     """It stands at the number of units of its kind that are off, and says if those are not the strongest."""
     total, count = shape_of(run).count(kind), sum(unit.kind == kind for unit in session.active())
-    usual = max(20, total // 20) if kind == "head" else max(20, total // 50) if run.study == "typos" else 32
+    chosen_kind, chosen = TASKS[run.study].chosen(run)
+    usual = max(20, total // 20) if kind == "head" else max(32, 4 * chosen * (chosen_kind == kind))
     exact = _count_in_force(run, kind) is not None
     controls.slider(
         f"Top {kind}s" if exact else f"{kind.capitalize()}s, by hand",
@@ -109,25 +114,53 @@ def using(units: Collection[Unit], view: View) -> View:
     return view.with_only(units)
 
 
-def _save(model: str, view: View, name: str) -> View:
-    sets.save(Store(), name, model, view.active(resources.top))
+def how_and_where(change: Change, usual: Change, positions: Collection[str]) -> None:
+    """How the units are ablated, and at which positions. `usual` is what the run's settings would do."""
+    actions = {"mean": "Give them their mean", "resample": "Resample them", "zero": "Set them to zero"}
+    places = {name: at_words(name) for name in ("all", "last", *positions, change.positions)}
+    left, right = st.columns([5, 4], gap="xsmall")
+    with left:
+        scaled, chosen = change.action == "scale", session.view().action or usual.action
+        controls.select("Ablation", "action", actions, chosen, disabled=scaled, label_visibility="collapsed")
+    with right:
+        controls.select("Positions", "at", places, change.positions, label_visibility="collapsed")
+
+
+def _save(model: str, settings: Mapping[str, Any], view: View, name: str) -> View:
+    sets.save(Store(), name, model, view.active(resources.top), settings)
     session.session().tell(f"Saved the set “{name.strip()}”. The Runs page can test it on other samples.")
     return view
 
 
-def more() -> None:
-    """Keeping only the active units, and saved sets."""
+def _use(named: sets.NamedSet, view: View) -> View:
+    saved = named.settings
+    return view.with_only(parse_units(named.units)).replace(
+        scale=saved.get("scale_by"),
+        only=saved.get("keep_only", False),
+        at=saved.get("where", ""),
+        action=saved.get("ablation", ""),
+    )
+
+
+def more(tested: Settings | None = None) -> None:
+    """Keeping only the active units, and saved sets. `tested` says what the panel does to the units."""
     view, units = session.view(), session.active()
     model = choices.spec_of(view).name
+    alone = {
+        "scale_by": view.scale,
+        "keep_only": view.only,
+        "where": view.at or None,
+        "ablation": view.action or None,
+    }
     with st.popover("Sets", type="tertiary", icon=":material/bookmark:"), st.container(width=300):
         help = "Ablate every other unit of their kind, to see whether these are enough."
         controls.check("Keep only these units", "only", view.only, help=help)
-        then = partial(_save, model)
-        controls.text("Save these units as", "set-name", "", then, placeholder="a name", disabled=not units)
+        then = partial(_save, model, tested.as_json() if tested else alone)
+        controls.text("Save this change as", "set-name", "", then, placeholder="a name", disabled=not units)
         for number, named in enumerate(sets.saved(Store())):
             if named.model == model:
-                event = partial(using, parse_units(named.units))
-                controls.button(f"Use “{plain(named.name)}”", event, key=f"use-{number}", width="stretch")
+                label = f"Use “{plain(named.name)}”"
+                controls.button(label, partial(_use, named), key=f"use-{number}", width="stretch")
 
 
 def panel() -> None:

@@ -6,7 +6,7 @@ import streamlit as st
 from lesion.core.charts import compare, published
 from lesion.core.errors import LesionError
 from lesion.core.runs.run import Run
-from lesion.core.stages.diff import diff, diff_finding
+from lesion.core.tasks.diff import diff, diff_finding
 from lesion.ui.panels import labels
 from lesion.ui.state import resources, session
 from lesion.ui.widgets import controls, figures, text

@@ -12,6 +12,7 @@ import streamlit as st
 from lesion.core.charts import maps, tokens
 from lesion.core.charts.style import Chart
 from lesion.core.charts.typo_figures import input_labels
+from lesion.core.inspect import details
 from lesion.core.methods.effects import shown_metric
 from lesion.core.model.units import Unit
 from lesion.core.runs.run import Run, model_of, shape_of
@@ -77,21 +78,14 @@ def _as_stored(results: Results, unit: Unit) -> str | None:
     return f"Its {effect} is {interval(row, 'effect', form)}, over {row['n']} pairs.{estimated}"
 
 
-def _computed(run: Run, function: str, *arguments: Any) -> Any:
-    """A function of `core.live.details`, behind the live numbers; `None` until it is done."""
-
-    def compute(model: Any) -> pd.DataFrame:
-        from lesion.core.inspect import details
-
-        return getattr(details, function)(model, run, *arguments)
-
-    return work.result(
-        "details", model_of(run, session.view().device), (run.id, function, arguments), compute
-    )
+def _computed(run: Run, function: Callable[..., pd.DataFrame], *arguments: Any) -> Any:
+    """A function of the model and the run, computed behind the live numbers; `None` until it is done."""
+    spec, key = model_of(run, session.view().device), (run.id, function, arguments)
+    return work.result("details", spec, key, lambda model: function(model, run, *arguments))
 
 
 def _exciting(results: Results, run: Run, unit: Unit) -> None:
-    if (table := _computed(run, "exciting_samples", unit)) is None:
+    if (table := _computed(run, details.exciting_samples, unit)) is None:
         return
     st.caption(
         "The words whose typo input excites it most. Blue is a positive activation, and the outlined "
@@ -108,7 +102,7 @@ def _attention(results: Results, run: Run, unit: Unit) -> None:
     samples = results.tables["samples"][:500]
     words = {n: f"{n + 1}. {word}" for n, word in zip(samples["sample"], samples["word"], strict=True)}
     sample = controls.select("Word", "word", words, session.view().word, width=250)
-    if (table := _computed(run, "head_attention", unit, sample)) is None:
+    if (table := _computed(run, details.head_attention, unit, sample)) is None:
         return
     chart = tokens.attention_maps(table, input_labels(samples, sample), f"Attention of head {unit}")
     typos = text.counted(results.settings.as_json()["typos"], "typo")
@@ -117,7 +111,7 @@ def _attention(results: Results, run: Run, unit: Unit) -> None:
 
 
 def _behaviour(results: Results, run: Run, unit: Unit) -> None:
-    if (table := _computed(run, "head_behaviour", unit)) is None:
+    if (table := _computed(run, details.head_behaviour, unit)) is None:
         return
     panels = [
         tokens.last_rows(table, f"Where head {unit} looks from the last position"),
@@ -128,13 +122,13 @@ def _behaviour(results: Results, run: Run, unit: Unit) -> None:
 
 
 def _grid(results: Results, run: Run, unit: Unit) -> None:
-    if (table := _computed(run, "neuron_grid", unit)) is not None:
+    if (table := _computed(run, details.neuron_grid, unit)) is not None:
         help = "Its activation at the last token."
         figures.show("grid", [maps.neuron_grid(table)], help, {"grid": lambda: table}, (results.key, unit))
 
 
 def _on_samples(results: Results, run: Run, unit: Unit) -> None:
-    if (table := _computed(run, "on_samples", unit)) is None:
+    if (table := _computed(run, details.on_samples, unit)) is None:
         return
     what = "Its attention from the last position" if unit.kind == "head" else "Its activation"
     st.caption(f"{what}, on the first samples, in the intact model. Blue is positive; hover for a value.")

@@ -1,5 +1,6 @@
 """A circuit of edges on a page: its graph, which can be cut, and the panel that answers."""
 
+from dataclasses import replace
 from functools import partial
 from html import escape
 from typing import Any
@@ -9,13 +10,14 @@ import streamlit as st
 
 from lesion.core.charts.edge_graph import MOST_DRAWN, edge_graph
 from lesion.core.data import graphs
-from lesion.core.runs.run import model_of
+from lesion.core.requests.request import Request
+from lesion.core.runs.run import Run, model_of
+from lesion.core.runs.store import Store
 from lesion.core.stages.circuits.stored import CONDITIONS, Stored, is_cut, stored_in
 from lesion.ui.jobs import work
-from lesion.ui.jobs.studies import Request
 from lesion.ui.panels.results import Results, Slot
-from lesion.ui.state import resources, session
-from lesion.ui.state.view import Upload, View
+from lesion.ui.state import choices, resources, session
+from lesion.ui.state.view import View
 from lesion.ui.widgets import controls, figures, text
 
 _NAMES = (
@@ -33,8 +35,9 @@ _HELP = (
 
 
 def with_graph(request: Request) -> Request:
-    upload = session.view().uploads.get("graph")
-    return Request(request.settings.changed(graph=upload.data.decode()), request.spec) if upload else request
+    if not (name := session.view().graph):
+        return request
+    return replace(request, settings=request.settings.changed(graph=Store().graph(name)["graph"]))
 
 
 def _size(circuit: Stored) -> int | None:
@@ -61,7 +64,7 @@ def graph(results: Results) -> None:
             "edges",
             _HELP + more,
             left,
-            {"edges": lambda: circuit.edges},
+            {"edges": partial(circuit.marked, size, cut)},
             {"graph.json": partial(circuit.file, size, cut)},
         )
         place = st.container(key="slot-edges-0")
@@ -124,7 +127,7 @@ def panel(results: Results) -> None:
     stored = circuit.measured(size)
     rows, status, done = {"circuit": stored}, "From the stored run." if stored is not None else "", False
     if (gone or stored is None) and work.may_load(spec, "Measure it"):
-        bench = partial(resources.models().circuit_bench, run, circuit, spec.device)
+        bench = partial(resources.models().circuit_runner, run, circuit, spec.device)
         job = work.run_in_background(
             "accuracy", spec, (run.id, size, view.cut), lambda: bench().measured(size, view.cut)
         )
@@ -154,25 +157,25 @@ def panel(results: Results) -> None:
     )
 
 
-def _import(view: View, file: Any) -> View:
-    packed = graphs.read(file.getvalue())
-    return view.replace(
-        uploads=view.uploads | {"graph": Upload(file.name, packed.encode())}, cut=frozenset(), edges=None
-    )
+def _import(shown: Run | None, view: View, file: Any) -> View:
+    """The circuit is kept in the store, so that a link can name it. It is measured on the shown run's pairs."""
+    name = Store().keep_graph(file.name, graphs.read(file.getvalue()))
+    view = view if shown is None else choices.adopting(view, shown)
+    return view.replace(graph=name, cut=frozenset(), edges=None)
 
 
-def _forget(view: View) -> View:
-    others = {name: kept for name, kept in view.uploads.items() if name != "graph"}
-    return view.replace(uploads=others, cut=frozenset(), edges=None)
-
-
-def importer() -> None:
+def importer(results: Results) -> None:
     st.header("How faithful is another tool's circuit?")
-    if upload := session.view().uploads.get("graph"):
+    if name := session.view().graph:
         with st.container(horizontal=True, vertical_alignment="center", border=True):
-            st.markdown(f":material/description: This page shows **{text.plain(upload.name)}**")
-            controls.button("Back to Lesion's circuit", _forget, type="tertiary")
+            st.markdown(
+                f":material/description: This page shows **{text.plain(Store().graph(name)['file'])}**"
+            )
+            controls.button(
+                "Back to Lesion's circuit",
+                lambda view: view.replace(graph="", cut=frozenset(), edges=None),
+                type="tertiary",
+            )
     else:
-        controls.upload(
-            "A graph.json in MIB's format, to be measured on these pairs", "graph", _import, type="json"
-        )
+        label = "A graph.json in MIB's format, to be measured on these pairs"
+        controls.upload(label, "graph-file", partial(_import, results.run), type="json")

@@ -1,21 +1,21 @@
 """What a result wears: whose it is, what made it, and how to make it again."""
 
 import json
+from collections.abc import Callable
+from dataclasses import replace
 from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import streamlit as st
 
-from lesion.core.model.spec import ModelSpec
 from lesion.core.model.units import parse_units
-from lesion.core.requests import recipes
 from lesion.core.requests.matching import outdated
+from lesion.core.requests.request import Request, task_title
 from lesion.core.runs import sets
 from lesion.core.runs.run import Run, model_of
 from lesion.core.runs.store import Store, is_example
 from lesion.core.stages.settings import Settings
-from lesion.ui.jobs.studies import task_title
 from lesion.ui.state import choices, fields, resources, session
 from lesion.ui.widgets import controls
 from lesion.ui.widgets.text import counted, said, units_named
@@ -85,32 +85,26 @@ def label(results: "Results") -> None:
     st.html(f'<p class="label"><b class="{style}">{words}</b>{line}</p>')
 
 
-def code(command: str, python: str) -> None:
-    st.caption("As a command")
-    st.code(command, "bash", wrap_lines=True)
-    st.caption("As Python")
-    st.code(python, "python", wrap_lines=True)
-
-
-def copy(settings: Settings, spec: ModelSpec, stages: list[str], key: str, run: Run | None = None) -> None:
-    """A button that gives the command, and the Python, for this result."""
+def copy(request: Callable[[], Request], key: str, run: Run | None = None) -> None:
+    """A button that gives the command, and the Python, for a result."""
     popover = st.popover("Copy as code", type="tertiary", icon=":material/code:", key=key, on_change="rerun")
     if not popover.open:
         return
     with popover, st.container(width=520, gap="xsmall"):
-        code(recipes.command(settings, spec, stages), recipes.python(settings, spec, stages))
-        if file := recipes.data_file(settings):
+        st.caption("As a command")
+        st.code(request().command(), "bash", wrap_lines=True)
+        st.caption("As Python")
+        st.code(request().python(), "python", wrap_lines=True)
+        if file := request().file():
             st.download_button(f"Download {file.name}", file.data, file.name, on_click="ignore")
         if run is not None:
             st.download_button("run.json", json.dumps(run.record, indent=1), "run.json", on_click="ignore")
 
 
 def actions(results: "Results") -> None:
-    if results.run is not None:
-        model = results.record["model"]
-        spec = ModelSpec(model["name"], model["asked_precision"], revision=_asked_revision(results))
-        stages = [stage for stage in results.stages if results.has(stage)] or results.stages
-        copy(results.settings, spec, stages, "copy", results.run)
+    if (run := results.run) is not None:
+        stages = tuple(filter(results.has, results.stages)) or tuple(results.stages)
+        copy(lambda: replace(Request.of_run(run), stages=stages), "copy", run)
     if session.view().run:
         help = "Close this run, and go back to the model and settings that you had chosen."
         controls.button("Close this run", lambda view: view.replace(run=""), type="tertiary", help=help)

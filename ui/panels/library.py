@@ -10,13 +10,12 @@ import streamlit as st
 
 from lesion.core.export import archive
 from lesion.core.export.report import report
-from lesion.core.model.spec import ModelSpec
 from lesion.core.model.units import parse_units
+from lesion.core.requests.request import Request
 from lesion.core.runs import sets, space
 from lesion.core.runs.run import MEND, Run, model_of
 from lesion.core.runs.store import Store, is_example
 from lesion.ui import navigation
-from lesion.ui.jobs.studies import Request
 from lesion.ui.panels import labels
 from lesion.ui.panels.results import Results
 from lesion.ui.state import choices, resources, session
@@ -78,9 +77,7 @@ def _actions(run: Run) -> None:
         with st.popover("Delete", disabled=own is None, key=f"confirm-{run.id}"):
             st.markdown(plain(f"Delete the tables of “{run.title}” ({run.id})?"))
             controls.button("Delete this run", partial(_delete, run.id, run.title), key=f"delete-{run.id}")
-        model = run.record["model"]
-        spec = ModelSpec(model["name"], model["asked_precision"], revision=model.get("asked_revision"))
-        labels.copy(resources.settings_of(run), spec, run.record["stages"], f"copy-{run.id}")
+        labels.copy(partial(Request.of_run, run), f"copy-{run.id}")
 
 
 def _row(run: Run) -> dict[str, str]:
@@ -163,7 +160,7 @@ def saved_sets() -> None:
         return
     named = saved[controls.select("Set", "named", list(saved), view.named)]
     with st.container(horizontal=True, vertical_alignment="center"):
-        st.caption(plain(f"{named.model}: {units_named(parse_units(named.units), 20)}"))
+        st.caption(plain(f"{named.model}: {units_named(parse_units(named.units), 20)} {named.how}"))
         with st.popover("Delete the set", type="tertiary", key=f"confirm-set-{named.name}"):
             label = plain(f"Delete “{named.name}”")
             controls.button(label, partial(_delete_set, named), key=f"delete-set-{named.name}")
@@ -177,7 +174,7 @@ def saved_sets() -> None:
         return
     run = _choose("On the samples of", "tested_on", others, view.tested_on)
     with explained():
-        settings = resources.settings_of(run).changed(units=named.units)
+        settings = resources.settings_of(run).changed(**named.settings)
         results = Results(Request(settings, model_of(run, view.device)), ["set"], examples=False)
         results.heading("Test the set")
         if results.finding("set"):

@@ -1,19 +1,25 @@
 """The live panel: what the active ablations do to one sample at once, and to accuracy soon after."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
-import pandas as pd
 import streamlit as st
 
-from lesion.core.inspect.trials import Trial, full_test_tokens
-from lesion.core.methods.replacing import where_of, where_words
+from lesion.core.experiments.controls import control_read
+from lesion.core.experiments.samples import Sample, changeable
+from lesion.core.inspect import toggles
+from lesion.core.inspect.toggles import Tried
+from lesion.core.model.changes import Change
 from lesion.core.model.sizes import Size
 from lesion.core.model.spec import ModelSpec
-from lesion.core.model.units import Kind, Unit, format_units
+from lesion.core.model.units import Kind, Unit
 from lesion.core.requests import cost
+from lesion.core.requests.request import Request
 from lesion.core.runs.run import Run, model_of, shape_of
-from lesion.core.stages.tables import live_samples
-from lesion.core.stats.contrasts import FULL_DRAWS
+from lesion.core.stages.named_set import set_samples
+from lesion.core.stages.settings import Settings
+from lesion.core.stats.claims import CONTROL_NAMES
 from lesion.ui.jobs import work
 from lesion.ui.panels import ablations, labels, live_tables
 from lesion.ui.panels.results import Results
@@ -22,50 +28,70 @@ from lesion.ui.state.view import View
 from lesion.ui.widgets import controls, text
 
 _WORK = ("preview", "accuracy", "test")
+#: All of the control's sets are drawn unasked if that takes fewer seconds than this, and otherwise so many.
+_UNASKED_SECONDS, _FEW_DRAWS = 15, 3
 
 
-def _how(results: Results, trial: Trial) -> str:
+def request_of(results: Results, run: Run, view: View) -> Request:
+    """Return the `set` stage that the panel runs. Copy prints this very value."""
+    asked, shown = results.request.settings, results.settings
+    # The run may be a stored example. How units are ablated is still the user's choice.
+    how = {name: value for name, value in asked if name in ("ablation", "where", "mean_over")}
+    settings = shown.changed(**how, **({"graph": ""} if "graph" in shown.as_json() else {}))
+    # The top units of a slider were found at the last position. One that was clicked or named may act anywhere.
+    named = bool(view.off or not view.ranking or (view.neurons and shown.as_json().get("neurons_at")))
+    usual = settings.change(frozenset(filter(shape_of(run).has, view.active(resources.top))), named)
+    change = replace(usual, action=view.action or usual.action, positions=view.at or usual.positions)
+    change = replace(change, keep_only=view.only)
+    if view.scale is not None:
+        change = replace(change, action="scale", amount=view.scale)
+    settings = toggles.on_panel_samples(settings.testing(change), resources.samples_of(run))
+    return replace(Request.of_run(run), settings=settings, stages=("set",))
+
+
+def _how(change: Change) -> str:
     """Which units, and what they are given."""
-    where = where_words(trial.where)
-    given = trial.given(results.settings)
-    names = text.units_named(trial.units, 4)
-    return f"{names} kept; the rest {given} at {where}." if trial.only else f"{names}: {given} at {where}."
+    given = {"mean": "set to the mean", "resample": "resampled", "zero": "zeroed"}
+    done = f"{given.get(change.action, f'scaled by {change.amount:g}')} {change.at()}"
+    names = text.units_named(change.units, 4)
+    return f"{names} kept; the rest {done}." if change.keep_only else f"{names}: {done}."
 
 
-def _sample(results: Results, samples: pd.DataFrame) -> tuple[int, str]:
+def _sample(results: Results, samples: Sequence[Sample], change: Change) -> tuple[int, str]:
     """The chosen sample's place among the live ones, and which of its inputs."""
-    view, typos = session.view(), results.study == "typos"
-    names = {n: f"{n + 1}. {name}" for n, name in enumerate(samples["word" if typos else "prompt"])}
+    view, inputs = session.view(), results.settings.inputs
+    rows = results.tables["samples"].set_index("sample").loc[[sample.number for sample in samples]]
+    names = {n: f"{n + 1}. {name}" for n, name in enumerate(rows["word" if "word" in rows else "prompt"])}
     with st.container(horizontal=True, gap="xsmall", wrap=False):
-        number = controls.select("Sample", "sample", names, view.sample, label_visibility="collapsed")
-        name = "prompt"
-        if typos:
-            inputs = ("typo", "clean", "split")
+        place = controls.select("Sample", "sample", names, view.sample, label_visibility="collapsed")
+        name = inputs[0]
+        if len(inputs) > 1:
             name = controls.select(
                 "Input", "input", inputs, view.input, width=95, label_visibility="collapsed"
             )
-    row = samples.iloc[number]
-    st.html(text.strip("", row[f"{name}_tokens"], row[f"{name}_marked"][:-1] if typos else ()))
-    return number, name
+    positions = samples[place].positions
+    marked = [
+        token for at in change.named_positions or ["changed"] for token in positions.get(at, {}).get(name, ())
+    ]
+    st.html(text.strip("", rows[f"{name}_tokens"].iloc[place], marked))
+    return place, name
 
 
-def _test_price(results: Results, spec: ModelSpec, samples: pd.DataFrame, trial: Trial) -> str:
-    size = resources.size(spec.name)
-    if not isinstance(size, Size):
-        return ""
-    seconds = (
-        2
-        * size.parameters
-        * full_test_tokens(samples, results.settings, trial.where)
-        / cost.machine_rate(spec.device)
-    )
-    return f" ({'under a minute' if seconds < 45 else 'about ' + cost.duration(seconds)})"
+def _seconds(
+    run: Run, spec: ModelSpec, settings: Settings, samples: Sequence[Sample], full: bool
+) -> float | None:
+    """About how long the control's draws take, or the `full` test."""
+    if not isinstance(size := resources.size(spec.name), Size) or not settings.units:
+        return None
+    tokens = toggles.control_tokens(settings, samples, shape_of(run), full)
+    return 2 * size.parameters * tokens / cost.machine_rate(spec.device)
 
 
 def _full_test(
-    results: Results, run: Run, spec: ModelSpec, trial: Trial, samples: pd.DataFrame, ready: bool
-) -> None:
-    tab, models, key = session.session(), resources.models(), (run.id, trial)
+    run: Run, spec: ModelSpec, settings: Settings, seconds: float | None, ready: bool
+) -> Tried | None:
+    """The button that tests the change, and its verdict. Returns the results once it has one."""
+    tab, models, key = session.session(), resources.models(), (run.id, settings)
     if tab.tested != key:
         work.drop("test")
 
@@ -73,31 +99,31 @@ def _full_test(
         tab.tested = key
         return view
 
-    label = f"Test against {FULL_DRAWS} draws{_test_price(results, spec, samples, trial)}"
-    help = "Rank these units among other sets from the same layers, on the same samples."
+    label = "Test against all draws"
+    if seconds is not None:
+        label += f" ({'under a minute' if seconds < 45 else 'about ' + cost.duration(seconds)})"
+    help = "Rank these units among other sets from the same layers, on the same samples, and give a verdict."
     controls.button(
         label, ask, key="full-test", disabled=not ready or tab.tested == key, help=help, width="stretch"
     )
     if not ready or tab.tested != key:
-        return
+        return None
     job = work.run_in_background(
-        "test", spec, key, lambda: models.bench(run, spec.device).test(trial), "accuracy"
+        "test",
+        spec,
+        key,
+        lambda: toggles.full_test(models.runner(run, settings, spec.device), settings),
+        "accuracy",
     )
+    tried: Tried | None = job.value
     if job.error:
         work.failed(job, "test")
-    elif isinstance(job.value, str):
-        st.html(live_tables.verdict(job.value))
+    elif tried and tried.verdict:
+        st.html(live_tables.verdict(" ".join([tried.verdict, *tried.notes])))
+        return tried
     else:
-        st.progress(job.value or 0.0, "Testing…")
-
-
-def _copy(results: Results, run: Run, trial: Trial) -> None:
-    """The stored test that is nearest to this trial: the `set` stage, which neither scales nor holds out."""
-    if trial.units and trial.factor is None:
-        model = run.record["model"]
-        settings = results.settings.changed(units=format_units(trial.units), keep_only=trial.only)
-        settings = settings.changed(where="last") if trial.where == "last" else settings
-        labels.copy(settings, ModelSpec(model["name"], model["asked_precision"]), ["set"], "copy-live")
+        st.progress(tried.progress if tried else 0.0, "Testing…")
+    return None
 
 
 def role_buttons(results: Results) -> None:
@@ -112,24 +138,18 @@ def role_buttons(results: Results) -> None:
 def panel(results: Results, *kinds: Kind) -> None:
     """Each of `kinds` gets a top-k slider. Nothing here changes its height when a unit is toggled."""
     run, view, models = results.run, session.view(), resources.models()
-    if run is None or "heads" not in run:
+    if run is None or "samples" not in run:
         work.drop(*_WORK)
         ablations.panel()
         return
-    spec, samples = model_of(run, view.device), live_samples(results.tables["samples"])
-    # The top units of a slider were found at the last position. One that was clicked or named may act anywhere.
-    given = results.settings.as_json()
-    where = where_of(given, named=bool(view.off or (view.neurons and given.get("neurons_at"))))
-    trial = Trial(frozenset(filter(shape_of(run).has, session.active())), view.scale, view.only, where)
-    ready = bool(trial.units) and work.allowed(spec)
-
-    if ready or not trial.units:
+    request, spec = request_of(results, run, view), model_of(run, view.device)
+    settings, change, everything = request.settings, request.settings.set_change, resources.samples_of(run)
+    ready = bool(change.units) and work.allowed(spec)
+    if ready or not change.units:
         prompt = (
             "Click a unit in a chart, or move a slider" if results.slots else "Move a slider, or name a unit"
         )
-        ablations.header(
-            _how(results, trial) if ready else f"{prompt}, to see what the model does without it."
-        )
+        ablations.header(_how(change) if ready else f"{prompt}, to see what the model does without it.")
     else:
         ablations.header("")
         with st.container(key="ask"):
@@ -139,31 +159,36 @@ def panel(results: Results, *kinds: Kind) -> None:
         with column:
             ablations.top_slider(run, kind)
     ablations.by_name_and_scale()
+    positions = dict.fromkeys(name for sample in everything[:200] for name in sample.positions)
+    ablations.how_and_where(change, results.request.settings.change(), positions)
+    samples = changeable(set_samples(settings, everything, lambda note: None), change, lambda note: None)
     numbers = st.container(key="numbers", gap=None)
-    shown = _sample(results, samples)
+    shown = _sample(results, samples, change)
 
-    preview = accuracy = None
+    preview = tried = None
     doing = ""
     if ready:
-        bench = partial(models.bench, run, spec.device)
-        key = (run.id, trial)
+        runner, key = partial(models.runner, run, settings, spec.device), (run.id, settings)
+        seconds = _seconds(run, spec, settings, samples, full=False)
+        draws = None if seconds is not None and seconds < _UNASKED_SECONDS else _FEW_DRAWS
         first = work.run_in_background(
-            "preview", spec, (key, shown), lambda: bench().preview(*shown, trial), patience=0.3
+            "preview", spec, (key, shown), lambda: toggles.preview(runner(), settings, *shown), patience=0.3
         )
-        second = work.run_in_background("accuracy", spec, key, lambda: bench().accuracy(trial), "preview")
+        second = work.run_in_background(
+            "accuracy", spec, key, lambda: toggles.look(runner(), settings, draws), "preview"
+        )
         doing = work.doing(spec, "Measuring") if second.active else ""
-        preview, accuracy = first.value, second.value
+        preview, tried = first.value, second.value
+        if broken := next((job for job in (first, second) if job.error), None):
+            work.failed(broken, *_WORK)
     else:
         work.drop(*_WORK)
-    control = trial.control(shape_of(run), results.settings.seed)[0] if trial.units else "matched"
-    columns = ("intact", "kept" if view.only else ablations.verb(view), control)
-    with numbers:
-        held_out = bool((samples["role"] == "evaluate").all())
-        st.html(live_tables.numbers(columns, results.settings, preview, accuracy, doing, held_out))
-    if ready and (broken := next((job for job in (first, second) if job.error), None)):
-        work.failed(broken, *_WORK)
     st.html(live_tables.tokens(preview))
-    _full_test(results, run, spec, trial, samples, ready)
+    tried = _full_test(run, spec, settings, _seconds(run, spec, settings, samples, full=True), ready) or tried
+    control = control_read(shape_of(run), change.units) if change.units else "matched"
+    columns = ("intact", "kept" if view.only else ablations.verb(view), CONTROL_NAMES[control])
+    numbers.html(live_tables.numbers(columns, settings, shown, preview, tried, doing))
     with st.container(horizontal=True):
-        ablations.more()
-        _copy(results, run, trial)
+        ablations.more(settings)
+        if change.units:
+            labels.copy(lambda: request, "copy-live")

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from html import escape
 
+import numpy as np
 import pandas as pd
 
-from lesion.core.inspect.trials import inputs_of
+from lesion.core.experiments.measured import Measured
+from lesion.core.inspect.toggles import Tried
+from lesion.core.stages.sentences import counted
 from lesion.core.stages.settings import Settings
-from lesion.core.stats.claims import CONTROL_NAMES, amount
-from lesion.ui.widgets.text import token
+from lesion.core.stats.contrasts import rank_p
+from lesion.ui.widgets.text import token, units_named
 
 _TOKENS = 5
 _BLANK = ['<span class="big blank">–</span>'] * 3
@@ -22,75 +25,126 @@ def _percent(share: float) -> str:
     return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
 
 
-def _answer(preview: pd.DataFrame | None, settings: Settings) -> list[str]:
-    first = None if preview is None else preview.drop_duplicates("condition")
-    cells = _BLANK
+def _drawn(measured: Measured, score: str) -> np.ndarray:
+    """One score as samples × the control's draws."""
+    return np.asarray(measured.scores[score][:, [arm.is_control for arm in measured.arms]], float)
+
+
+def _answer(
+    preview: pd.DataFrame | None, tried: Tried | None, shown: tuple[int, str], metric: str
+) -> list[str]:
+    first, cells = None if preview is None else preview.drop_duplicates("condition"), list(_BLANK)
     if first is not None:
-        cells = [
-            f'<span class="big">{escape(_percent(share))}</span>' for share in first["answer_probability"]
-        ]
+        shares = list(first["answer_probability"])
+        if tried and (drawn := _drawn(tried.results[shown[1]], "logprob")).size:
+            shares.append(np.median(np.exp(drawn[shown[0]])))
+        cells[: len(shares)] = [f'<span class="big">{escape(_percent(share))}</span>' for share in shares]
     rows = [_row("Answer's<br>probability", cells, ' id="live-preview"' if first is not None else "")]
-    if (metric := getattr(settings, "metric", "logit")) != "logit":
-        values = ["–"] * 3
+    if metric not in ("", "logit"):
+        values = ["–"] * 2
         if first is not None and first["metric"].notna().all():
             values = [f"{value:.2f}".replace("-", "−") for value in first["metric"]]
-        rows.append(_row(f"<small>{escape(metric[:14])}</small>", values, ' id="live-metric"'))
+        rows.append(_row(f"<small>{escape(metric[:14])}</small>", [*values, ""], ' id="live-metric"'))
     return rows
 
 
-def _accuracy(accuracy: pd.DataFrame | None, inputs: Sequence[str], done: bool) -> list[str]:
+def _accuracy(tried: Tried | None, inputs: Sequence[str]) -> list[str]:
     rows = []
     for name in inputs:
         cells = [f"{cell}<br><small>&nbsp;</small>" for cell in _BLANK]
-        if accuracy is not None:
-            cells = [
-                f'<span class="big">{row["accuracy"]:.0%}</span><br>'
-                f"<small>{100 * row['low']:.0f} to {100 * row['high']:.0f}</small>"
-                for _, row in accuracy[accuracy["input"] == name].iterrows()
+        if tried:
+            measured = tried.results[name]
+            shown = [
+                (row["accuracy"], f"{100 * row['low']:.0f} to {100 * row['high']:.0f}")
+                for _, row in measured.accuracy()[:2].iterrows()
             ]
-        heading = "Accuracy" if name == "prompt" else f"Accuracy,<br>{name} input"
-        marks = f' class="accuracy" data-input="{name}"'
+            if (drawn := _drawn(measured, "correct")).size:
+                shown.append((np.median(drawn.mean(axis=0)), f"median of {drawn.shape[1]}"))
+            cells[: len(shown)] = [
+                f'<span class="big">{big:.0%}</span><br><small>{small}</small>' for big, small in shown
+            ]
+        heading = "Accuracy" if len(inputs) == 1 else f"Accuracy,<br>{name} input"
+        done = tried is not None and tried.progress == 1 and name == inputs[0]
         rows.append(
-            _row(heading, cells, marks + (' id="live-accuracy"' if done and name == inputs[0] else ""))
+            _row(heading, cells, f' class="accuracy" data-input="{name}"' + ' id="live-accuracy"' * done)
         )
     return rows
 
 
-def _difference(accuracy: pd.DataFrame | None, name: str, control: str, doing: str, held_out: bool) -> str:
-    """The paired difference from the one draw of the control, and what it rests on."""
-    if accuracy is None:
+def _dots(measured: Measured | None) -> str:
+    """Each draw's change of log-probability as a dot on a line, with the chosen set's. A dot names its units."""
+    if measured is None:
+        return '<div class="draws"></div>'
+    arms = measured.arms[1:]
+    changes = measured.scores["logprob"][:, 1:].mean(axis=0) - measured.intact["logprob"].mean()
+    low, high = min(changes.min(), -0.05), max(changes.max(), 0.05)
+    marks = [f'<b style="left:{-low / (high - low):.1%}"></b>']
+    for arm, change, accuracy in zip(
+        arms, changes, measured.scores["correct"][:, 1:].mean(axis=0), strict=True
+    ):
+        title = escape(f"{units_named(arm.change.units, 20)}: {change:+.2f} nats, accuracy {accuracy:.0%}")
+        style = f"left:{(change - low) / (high - low):.1%}"
+        marks.append(
+            f'<i class="{"drawn" if arm.is_control else "own"}" style="{style}" title="{title}"></i>'
+        )
+    ends = [
+        f"<small>{end:+.2f}{unit}</small>".replace("-", "−") for end, unit in ((low, ""), (high, " nats"))
+    ]
+    return f'<div class="draws" id="live-draws">{ends[0]}<span>{"".join(marks)}</span>{ends[1]}</div>'
+
+
+def _rank(tried: Tried | None, settings: Settings, doing: str) -> str:
+    """The set's place among the control's draws, and what that rests on."""
+    if tried is None:
         return escape(doing)
-    row = accuracy[(accuracy["input"] == name) & (accuracy["condition"] == "ablated")].iloc[0]
-    apart = amount(row["difference"], row["difference_low"], row["difference_high"], "accuracy")
-    on = "" if name == "prompt" else f" on {name} input"
-    basis = f"{row['n']} {'held-out samples' if held_out else 'samples, none held out'}"
+    measured = tried.results[settings.inputs[0]]
+    held_out = all(sample.role == "evaluate" for sample in measured.samples)
+    basis = counted(len(measured.samples), "held-out sample" if held_out else "sample")
+    basis += "" if held_out else ", none held out"
+    if not (drawn := _drawn(measured, "logprob")).size:
+        waiting = (
+            " so far…"
+            if tried.progress < 1
+            else ". Drawing other sets…"
+            if doing
+            else ". No other set exists."
+        )
+        return basis + waiting
+    better, count = settings.set_change.expects_gain, drawn.shape[1]
+    beaten = (
+        count
+        + 1
+        - round((count + 1) * rank_p(measured.scores["logprob"][:, 1].mean(), drawn.mean(axis=0), better))
+    )
+    on = f" on {settings.inputs[0]} input" if len(settings.inputs) > 1 else ""
     return (
-        f"<b>{apart}</b>{on} against one {CONTROL_NAMES[control]} set. "
-        f"{basis}{' so far…' if doing else '; 95% intervals.'}"
+        f"It {'helps' if better else 'harms'} the answer{on} more than <b>{beaten} of {count}</b> other sets "
+        f"(the grey dots). {basis}; 95% intervals."
     )
 
 
 def numbers(
     columns: Sequence[str],
     settings: Settings,
+    shown: tuple[int, str],
     preview: pd.DataFrame | None,
-    accuracy: pd.DataFrame | None,
+    tried: Tried | None,
     doing: str,
-    held_out: bool,
 ) -> str:
-    """One sample's answer, and accuracy over all of them. `doing` says what is unfinished."""
-    inputs = inputs_of(settings)
+    """One sample's answer, accuracy over all of them, and the control's draws. `doing` says what is unfinished."""
     head = "".join(f"<th>{escape(name)}</th>" for name in ("", *columns))
-    rows = [*_answer(preview, settings), *_accuracy(accuracy, inputs, accuracy is not None and not doing)]
+    rows = [*_answer(preview, tried, shown, settings.metric_name), *_accuracy(tried, settings.inputs)]
+    notes = escape(" ".join(tried.notes)) if tried else ""
     return (
         f'<table class="live"><thead><tr>{head}</tr></thead><tbody>{"".join(rows)}</tbody></table>'
-        f'<p class="status" id="live-difference">{_difference(accuracy, inputs[0], columns[-1], doing, held_out)}</p>'
+        f"{_dots(tried.results[settings.inputs[0]] if tried else None)}"
+        f'<p class="status" id="live-difference" title="{notes}">{_rank(tried, settings, doing)} {notes}</p>'
     )
 
 
 def tokens(preview: pd.DataFrame | None) -> str:
     """The likeliest next tokens under each condition. Those that begin a right answer are outlined."""
-    grid = [[""] * 3 for _ in range(_TOKENS)]
+    grid = [[""] * 2 for _ in range(_TOKENS)]
     if preview is not None:
         for column, (_, rows) in enumerate(preview.groupby("condition", sort=False)):
             for rank, row in enumerate(rows.to_dict("records")):

@@ -7,9 +7,10 @@ import streamlit as st
 
 from lesion.core.model.sizes import Size
 from lesion.core.requests import cost
+from lesion.core.requests.request import Request
 from lesion.core.tasks.registry import all_stages, chosen_stages, default_stages, finding_stages
 from lesion.ui.jobs import work
-from lesion.ui.jobs.studies import Request, StudyJob
+from lesion.ui.jobs.studies import StudyJob
 from lesion.ui.state import resources, session
 from lesion.ui.widgets import controls
 from lesion.ui.widgets.text import said
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 _LOADING = 15  # seconds
 
 
-def starting(request: Request, stages: Sequence[str]) -> session.Event:
+def starting(request: Request, stages: Sequence[str], then: session.Event) -> session.Event:
     """The event that runs these stages, unless the request is running already."""
     view, models, jobs = session.view(), resources.models(), resources.jobs()
 
@@ -31,7 +32,8 @@ def starting(request: Request, stages: Sequence[str]) -> session.Event:
             jobs[request] = job
             job.start()
 
-    return session.doing(start, work.agreeing(request.spec.name))
+    agree = work.agreeing(request.spec.name)
+    return session.doing(start, lambda view: then(agree(view)))
 
 
 def price(request: Request, stages: Sequence[str], done: Sequence[str] = ()) -> str:
@@ -55,7 +57,9 @@ def _button(results: "Results", label: str, stages: Sequence[str], kind: Any) ->
     if cost_words := price(request, stages, _done(results)):
         label += f" ({cost_words})"
     unusable = isinstance(resources.size(request.spec.name), str)
-    controls.button(label, starting(request, stages), key=f"run-{kind}", type=kind, disabled=unusable)
+    controls.button(
+        label, starting(request, stages, results.on_start), key=f"run-{kind}", type=kind, disabled=unusable
+    )
 
 
 def _wanted(results: "Results") -> list[str]:

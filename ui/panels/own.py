@@ -14,11 +14,10 @@ from lesion.core.data.rows import Rows
 from lesion.core.errors import LesionError
 from lesion.core.methods.metrics import metric_of
 from lesion.core.requests import inputs
-from lesion.core.runs.run import Run
+from lesion.core.requests.request import Request
 from lesion.core.stats import contrasts
 from lesion.ui import navigation, sidebar
 from lesion.ui.jobs import work
-from lesion.ui.jobs.studies import Request
 from lesion.ui.panels.results import Results
 from lesion.ui.state import choices, session
 from lesion.ui.state.fields import Form
@@ -100,9 +99,11 @@ def _read(view: View) -> Rows | LesionError | None:
 
 def form_of(view: View) -> Form:
     found, size = _read(view), choices.spelt_out(view).size
-    if view.source == "words":
-        return choices.form_for("typos", size, inputs.typo_data(found) if isinstance(found, Rows) else {})
-    return choices.form_for("pairs", size, inputs.pair_data(found) if isinstance(found, Rows) else {})
+    study, data = "typos" if view.source == "words" else "pairs", {}
+    if isinstance(found, Rows):
+        data = inputs.typo_data(found) if study == "typos" else inputs.pair_data(found)
+        data["source"] = view.uploads[view.source].name if view.source in view.uploads else "your template"
+    return choices.form_for(study, size, data)
 
 
 def _with_upload(view: View, upload: Upload | None) -> View:
@@ -239,18 +240,21 @@ def tokens(request: Request) -> None:
     _table(table, hide_index=True)
 
 
-def _open(run: Run, view: View) -> View:
-    """The run's rows become the view's data, so that a changed setting asks for a new run on them."""
-    return choices.spelt_out(view).with_task(run.study).replace(data=run.id)
-
-
 def run(request: Request) -> None:
     page = navigation.PAGES[navigation.first_page(request.settings.study)]
     results = Results(request, page.stages)
     st.header(page.title)
-    results.heading("Run")
+    tab = session.session()
+
+    def follow(view: View) -> View:
+        tab.started = request
+        return choices.spelt_out(view).with_task(request.settings.study)
+
+    results.heading("Run", follow)
     if results.run is not None and results.finding(results.stages[0]) and results.has(results.stages[0]):
         results.finding("total")
         controls.button(
-            "Open the results", session.going(page.name, partial(_open, results.run)), type="primary"
+            "Open the results",
+            session.going(page.name, partial(choices.on_rows_of, results.run)),
+            type="primary",
         )

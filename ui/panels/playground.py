@@ -1,14 +1,16 @@
 """The playground's views of one prompt. Each is computed behind the page."""
 
+from collections.abc import Callable
 from functools import partial
 from html import escape
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import streamlit as st
 
 from lesion.core.charts import maps, tokens
 from lesion.core.data.cells import visible
+from lesion.core.model.changes import INTACT, Change
 from lesion.core.model.units import NEEDS_DENSE, Kind, Shape, Unit
 from lesion.core.stages.sentences import SUGGEST_CHAT, unit_names
 from lesion.ui import sidebar
@@ -18,24 +20,27 @@ from lesion.ui.state import choices, resources, session
 from lesion.ui.state.view import View
 from lesion.ui.widgets import controls, figures, text
 
+if TYPE_CHECKING:
+    from lesion.core.inspect.playground import Playground
 
-def _computed(method: str, *arguments: Any, ablated: bool = False) -> Any:
-    """A method of `core.live.playground.Playground`; `None` until it has something to show."""
+
+def _change(view: View) -> Change:
+    """One prompt has no means or donors, so units are zeroed here unless they are scaled."""
+    return Change(session.active(), "scale", amount=view.scale or 0.0, keep_only=view.only)
+
+
+def _computed(ask: Callable[["Playground"], Any], *key: object, ablated: bool = False) -> Any:
+    """What `ask` gets of the playground; `None` until it has something to show. `key` is all that it depends on."""
     view, form = session.view(), choices.form_of(session.view())
     framing: Any = tuple(form.value(choices.shown().settings, name) for name in ("chat", "system", "bos"))
-    units, factor, only = (
-        (session.active(), view.scale or 0.0, view.only) if ablated else (frozenset[Unit](), 0.0, False)
-    )
+    change = _change(view) if ablated else INTACT
 
     def compute(model: Any) -> Any:
         from lesion.core.inspect.playground import Playground
 
-        made = Playground(model, framing, model.shape.others(units) if only else units, factor)
-        return getattr(made, method)(*arguments)
+        return ask(Playground(model, framing, change))
 
-    return work.result(
-        "playground", choices.spec_of(view), (method, arguments, framing, units, factor, only), compute
-    )
+    return work.result("playground", choices.spec_of(view), (view.show, key, framing, change), compute)
 
 
 def _conditions() -> list[str]:
@@ -48,7 +53,11 @@ def _prompts(view: View) -> dict[str, str]:
 
 
 def _next_tokens(view: View, shape: Shape) -> None:
-    if (found := _computed("next_tokens", view.text, view.answer, ablated=True)) is None:
+    if (
+        found := _computed(
+            lambda made: made.next_tokens(view.text, view.answer), view.text, view.answer, ablated=True
+        )
+    ) is None:
         return
     st.html(text.strip("prompt", found.prompt) + (text.strip("answer", found.answer) if found.answer else ""))
     if found.note:
@@ -65,7 +74,7 @@ def _next_tokens(view: View, shape: Shape) -> None:
 
 def _replies(view: View, shape: Shape) -> None:
     controls.number("Longest reply, in tokens", "length", view.length, 1, 1000, width=200)
-    found = _computed("replies", view.text, view.length, ablated=True)
+    found = _computed(lambda made: made.replies(view.text, view.length), view.text, view.length, ablated=True)
     writing = session.session().work["playground"].active
     for column, name, (reply, ended) in zip(
         st.columns(2, border=True), _conditions(), found or (), strict=False
@@ -78,7 +87,7 @@ def _replies(view: View, shape: Shape) -> None:
 
 
 def _lens(view: View, shape: Shape) -> None:
-    if (table := _computed("lens", view.text, ablated=True)) is not None:
+    if (table := _computed(lambda made: made.lens(view.text), view.text, ablated=True)) is not None:
         help = "Each layer's output, read through the final norm and the unembedding, under the active ablations."
         figures.show("logit_lens", [tokens.logit_lens(table)], help, {"logit_lens": lambda: table})
 
@@ -112,7 +121,9 @@ def _unit(view: View, shape: Shape, kind: Kind) -> Unit:
 
 def _attention(view: View, shape: Shape) -> None:
     head = _unit(view, shape, "head")
-    if (found := _computed("attention", _prompts(view), head)) is not None:
+    if (
+        found := _computed(lambda made: made.attention(_prompts(view), head), _prompts(view), head)
+    ) is not None:
         chart = tokens.attention_maps(found[0], found[1], f"Attention of head {head}")
         figures.show("attention", [chart], "In the intact model.", {"attention": lambda: found[0]})
 
@@ -120,7 +131,11 @@ def _attention(view: View, shape: Shape) -> None:
 def _activations(view: View, shape: Shape) -> None:
     if not shape.neurons:
         st.info(NEEDS_DENSE)
-    elif (found := _computed("activations", _prompts(view), _unit(view, shape, "neuron"))) is not None:
+        return
+    neuron = _unit(view, shape, "neuron")
+    if (
+        found := _computed(lambda made: made.activations(_prompts(view), neuron), _prompts(view), neuron)
+    ) is not None:
         limit = max(float(np.abs(values).max()) for _, values in found.values())
         st.html(
             "".join(text.strip(name, labels, (), values, limit) for name, (labels, values) in found.items())
@@ -133,7 +148,11 @@ def _activations(view: View, shape: Shape) -> None:
 def _patching(view: View, shape: Shape) -> None:
     if not view.other or not view.answer:
         st.info("Type a second prompt and an answer to see which heads carry the difference.")
-    elif (table := _computed("patching", view.text, view.other, view.answer)) is not None:
+    elif (
+        table := _computed(
+            lambda made: made.patching(view.text, view.other, view.answer), view.text, view.other, view.answer
+        )
+    ) is not None:
         chart = maps.head_map(table, "effect", "Path patching on this one pair", "nats", ".2f", frozenset())
         help = (
             "The change of the answer's log-probability when one head takes its value from the second prompt."
@@ -144,7 +163,11 @@ def _patching(view: View, shape: Shape) -> None:
 def _changes(view: View, shape: Shape) -> None:
     if not view.other:
         st.info("Copy the prompt into the second box, with a typo in it, to see what moves.")
-    if not view.other or (found := _computed("changes", view.text, view.other)) is None:
+    if (
+        not view.other
+        or (found := _computed(lambda made: made.changes(view.text, view.other), view.text, view.other))
+        is None
+    ):
         return
     predictions, heads, neurons = found
     chart = tokens.top_tokens(predictions, "The next token")

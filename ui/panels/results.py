@@ -10,12 +10,13 @@ from streamlit.delta_generator import DeltaGenerator
 from lesion.core.charts.catalogue import catalogue, draw, whole
 from lesion.core.charts.style import Chart
 from lesion.core.requests.matching import matches
+from lesion.core.requests.request import Request
 from lesion.core.runs.run import Run, Tables
 from lesion.core.runs.store import is_example
-from lesion.core.tasks.registry import STUDIES, finding
-from lesion.ui.jobs.studies import Request
+from lesion.core.tasks.registry import TASKS, finding
 from lesion.ui.panels import labels, offers
 from lesion.ui.state import choices, resources
+from lesion.ui.state.session import Event
 from lesion.ui.state.view import View
 from lesion.ui.widgets import figures, text
 from lesion.ui.widgets.text import explained, said
@@ -57,9 +58,8 @@ class Results:
         self, request: Request, stages: Sequence[str], pinned: str = "", examples: bool = True
     ) -> None:
         self.request, self.study = request, request.settings.study
-        known = STUDIES[self.study].stages
-        given = request.settings.as_json()
-        self.stages = [name for name in stages if name in known and given.get(known[name].given or "", True)]
+        known = TASKS[self.study].stages
+        self.stages = [name for name in stages if name in known and known[name].exists_with(request.settings)]
         if "graph" in self.stages:  # an imported circuit takes the place of a search
             self.stages = ["graph"]
         self.job = resources.jobs().get(request)
@@ -107,8 +107,9 @@ class Results:
     def has(self, stage: str) -> bool:
         return stage in self.record["stages"]
 
-    def heading(self, button: str = "Run this page") -> None:
+    def heading(self, button: str = "Run this page", on_start: Event | None = None) -> None:
         """The label of what is shown, and the buttons that compute what is not."""
+        self.on_start = on_start or (lambda view: view)
         with st.container(key="source", gap="xxsmall"):
             labels.label(self)
             with st.container(horizontal=True, vertical_alignment="center", gap="small"):
@@ -118,7 +119,7 @@ class Results:
 
     def finding(self, stage: str, heading: str = "") -> bool:
         """A stage's answer in a sentence. False if there is nothing of it to draw, and then its notes say why."""
-        if stage not in STUDIES[self.study].stages:
+        if stage not in TASKS[self.study].stages:
             return False
         sentence = None
         with explained():

@@ -11,9 +11,11 @@ from lesion.core.data import builtin
 from lesion.core.errors import LesionError
 from lesion.core.model.spec import ModelSpec
 from lesion.core.requests.inputs import pair_data
+from lesion.core.requests.matching import matches
+from lesion.core.requests.request import Request
 from lesion.core.runs.run import Run, model_of
-from lesion.core.stages.settings import usual_metric
-from lesion.ui.jobs.studies import Request
+from lesion.core.runs.store import Store
+from lesion.core.tasks.pairs.settings import usual_metric
 from lesion.ui.state import fields, resources, session
 from lesion.ui.state.fields import Form
 from lesion.ui.state.view import View
@@ -30,7 +32,7 @@ def suited_to(data: Mapping[str, Any]) -> dict[str, Any]:
     """What the app does with pairs unless told otherwise."""
     if not data:
         return {}
-    task = builtin.TASKS.get(data.get("task", ""))
+    task = builtin.TEMPLATES.get(data.get("task", ""))
     return {
         "hold_out": holds_out(len(data["rows"]), {}),
         "metric": task.metric if task else usual_metric(data["rows"]),
@@ -43,7 +45,7 @@ def form_for(study: str, size: str, data: Mapping[str, Any]) -> Form:
 
 @lru_cache(maxsize=8)
 def _task_data(task: str, count: int, seed: int, hold_out: bool) -> dict[str, Any]:
-    return pair_data(builtin.TASKS[task].rows(count, seed, hold_out)) | {"task": task}
+    return pair_data(builtin.TEMPLATES[task].rows(count, seed, hold_out)) | {"task": task}
 
 
 def adopting(view: View, run: Run) -> View:
@@ -52,7 +54,7 @@ def adopting(view: View, run: Run) -> View:
     data, size = fields.data_of(settings), settings.differences()[0]
     view = view.replace(run="", model=model["name"], precision=model["asked_precision"], size=size)
     view = view.replace(revision=model.get("asked_revision") or "")
-    if data.get("task") in builtin.TASKS:
+    if data.get("task") in builtin.TEMPLATES:
         view = view.replace(task=data["task"], count=len(data["rows"]), data="")
     else:
         view = view.replace(task=run.study, data=run.id if data else "")
@@ -85,7 +87,7 @@ def form_of(view: View) -> Form:
     """The view's study, on a built-in task's rows, a stored run's, or its own."""
     view = spelt_out(view)
     source, data = resources.run_by_id(view.data), {}
-    if view.task in builtin.TASKS:
+    if view.task in builtin.TEMPLATES:
         data = _task_data(
             view.task, view.count, view.settings.get("seed", 0), holds_out(view.count, view.settings)
         )
@@ -121,7 +123,7 @@ def open_run(run: Run, view: View) -> View:
     name = run.record["model"]["name"]
     if spec_of(view).name != name:
         view = view.without_units()
-    return view.replace(run=run.id, sample=0, example=0, word=0, cut=frozenset())
+    return view.replace(run=run.id, sample=0, example=0, word=0, at="", graph="", cut=frozenset())
 
 
 def mended(view: View) -> tuple[View, list[str]]:
@@ -131,6 +133,12 @@ def mended(view: View) -> tuple[View, list[str]]:
         if (run_id := getattr(view, key)) and not _usable(run_id):
             said.append(f"This store has no run {run_id[:60]} that can be read, so {key}= was ignored.")
             view = view.replace(**{key: ""})
+    try:
+        if view.graph:
+            Store().graph(view.graph)
+    except LesionError:
+        said.append("This store does not have the link's imported circuit, so graph= was ignored.")
+        view = view.replace(graph="", cut=frozenset(), edges=None)
     if not view.ranking and (view.heads or view.neurons):
         view = view.replace(heads=0, neurons=0)
         said.append(
@@ -151,3 +159,17 @@ def _usable(run_id: str) -> bool:
         return run is not None and resources.settings_of(run) is not None
     except LesionError:
         return False
+
+
+def on_rows_of(run: Run, view: View) -> View:
+    """The run's rows become the view's data, so that a changed setting asks for a new run on them."""
+    return spelt_out(view).with_task(run.study).replace(data=run.id)
+
+
+def follow_started(tab: session.Session) -> None:
+    """Put the view on the rows of the run that this tab started, as soon as the store has it."""
+    request, view = tab.started, tab.view
+    if request is None or view.run or view.data or view.task != request.settings.study:
+        tab.started = None
+    elif same := [run for run in resources.runs() if matches(run, request.settings, request.spec)]:
+        tab.view, tab.started = on_rows_of(same[0], view), None

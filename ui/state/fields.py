@@ -7,10 +7,11 @@ from typing import Any
 
 from lesion.core.errors import LesionError
 from lesion.core.stages.options import Option
-from lesion.core.stages.settings import SETTINGS, Settings
+from lesion.core.stages.settings import Settings
+from lesion.core.tasks.registry import TASKS
 
 #: Each setting of any study, by name.
-OPTIONS = {name: option for kind in SETTINGS.values() for name, option in kind.options().items()}
+OPTIONS = {name: option for task in TASKS.values() for name, option in task.settings.options().items()}
 #: What the app calls the flags that are not settings.
 _FLAGS = {
     "--model": "“Model”",
@@ -41,15 +42,15 @@ class Form:
 
     @property
     def options(self) -> Mapping[str, Option]:
-        return SETTINGS[self.study].options()
+        return TASKS[self.study].settings.options()
 
     def usual(self, name: str) -> Any:
-        preset = SETTINGS[self.study].presets.get(self.size, {})
+        preset = TASKS[self.study].settings.presets.get(self.size, {})
         return {**preset, **self.suited}.get(name, self.options[name].default)
 
     def check(self, chosen: Mapping[str, Any]) -> None:
         """Raises a `LesionError` unless the study can have these settings together."""
-        SETTINGS[self.study].preset(self.size, **chosen, **(_ANY_PAIR if self.study == "pairs" else {}))
+        TASKS[self.study].settings.preset(self.size, **chosen, **(_ANY_PAIR if self.study == "pairs" else {}))
 
     def accepted(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
         """Those of the user's choices that this study has, and can have together."""
@@ -68,17 +69,19 @@ class Form:
         return self.accepted(chosen).get(name, self.usual(name))
 
     def settings(self, chosen: Mapping[str, Any]) -> Settings:
-        return SETTINGS[self.study].preset(self.size, **{**self.suited, **self.accepted(chosen), **self.data})
+        return TASKS[self.study].settings.preset(
+            self.size, **{**self.suited, **self.accepted(chosen), **self.data}
+        )
 
 
 def usable(size: str, chosen: Mapping[str, Any]) -> dict[str, Any]:
     """The choices that some study accepts."""
-    return {name: value for study in SETTINGS for name, value in Form(study, size).accepted(chosen).items()}
+    return {name: value for study in TASKS for name, value in Form(study, size).accepted(chosen).items()}
 
 
 def data_of(settings: Settings) -> dict[str, Any]:
     """The fields that hold rows and what is known of them; empty if the study makes its own."""
-    if not any(getattr(settings, name, None) for name in ("rows", "prompts", "graph")):
+    if not settings.given_rows and not settings.as_json().get("graph"):
         return {}
     return {name: value for name, value in settings.as_json().items() if name not in settings.options()}
 

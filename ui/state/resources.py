@@ -9,15 +9,19 @@ import pandas as pd
 import streamlit as st
 
 from lesion.core.errors import LesionError
+from lesion.core.experiments.samples import Sample, read_targets
 from lesion.core.model.sizes import Size, size_of
 from lesion.core.model.spec import ModelSpec
 from lesion.core.model.units import Kind, Shape, Unit
+from lesion.core.requests.request import Request
 from lesion.core.runs.run import Run, Tables, folder_of, model_of, shape_of
 from lesion.core.runs.store import EXAMPLES, Store, is_example
-from lesion.core.stages.settings import Settings, from_record
+from lesion.core.runs.upgrade import targets_of
+from lesion.core.stages.settings import Settings
 from lesion.core.tasks.ranking import top_units
+from lesion.core.tasks.registry import from_record
 from lesion.ui.jobs.models import Models
-from lesion.ui.jobs.studies import Request, StudyJob
+from lesion.ui.jobs.studies import StudyJob
 
 
 @st.cache_resource(show_spinner=False)
@@ -64,14 +68,13 @@ def run_by_id(run_id: str) -> Run | None:
 
 def examples(request: Request, any_model: bool = False) -> list[Run]:
     """The stored examples of this task on this model, largest first. The user's own rows have none."""
-    task = getattr(request.settings, "task", None)
-    given = request.settings.as_json()
-    if given.get("graph") or given.get("prompts") or (given.get("rows") and not task):
+    task = request.settings.template
+    if request.settings.as_json().get("graph") or (request.settings.given_rows and not task):
         return []
     found = [
         run
         for run in filter(is_example, runs())
-        if (run.study, getattr(settings_of(run), "task", None)) == (request.settings.study, task)
+        if (run.study, settings_of(run).template) == (request.settings.study, task)
         and (any_model or model_of(run).name == request.spec.name)
     ]
     return sorted(found, key=lambda run: -len(version(run)))
@@ -85,6 +88,11 @@ def distinct_runs() -> dict[str, Run]:
 @lru_cache(maxsize=64)
 def settings_of(run: Run) -> Settings:
     return from_record(run.record)
+
+
+@lru_cache(maxsize=8)
+def samples_of(run: Run) -> list[Sample]:
+    return read_targets(targets_of(run))
 
 
 def shape(spec: ModelSpec) -> Shape | None:

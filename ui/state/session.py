@@ -9,6 +9,7 @@ import streamlit as st
 
 from lesion.core.errors import LesionError
 from lesion.core.model.units import Unit
+from lesion.core.requests.request import Request
 from lesion.ui.state import resources
 from lesion.ui.state.view import View
 
@@ -40,14 +41,17 @@ class Session:
     probes: list[Probe] = field(default_factory=list)  # of the unfinished work that is on the screen
     acted: bool = False  # whether the user has ablated something here, as against opening a link
     agreed: set[str] = field(default_factory=set)  # the models that a button was pressed for
-    tested: object = None  # the trial whose full test was asked for
+    started: Request | None = None  # a run of the user's own rows, to be opened once the store has it
+    tested: object = None  # the request whose full test was asked for
     clicks: int = 0  # the number of the last click on a chart that was handled
     answered: int = 0  # the number of the browser's last request
     mounts: int = 0  # of the bridge, so that each one is news to the browser
     pages: int = 0  # how often the whole page was drawn
     after_click: dict[str, Event] = field(default_factory=dict)  # by figure, on this page
     generations: dict[str, int] = field(default_factory=dict)  # by widget
-    sent: dict[str, tuple[str, Any]] = field(default_factory=dict)  # the last key and value, by widget
+    sent: dict[str, tuple[str, Any]] = field(
+        default_factory=dict
+    )  # the key and the value last drawn or sent, by widget
     labels: dict[str, Any] = field(default_factory=dict)  # of the choices, by widget
     work: dict[str, Any] = field(default_factory=dict)  # the latest job, by what it is for
 

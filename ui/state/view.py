@@ -10,17 +10,17 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from lesion.core.data import builtin, slots
 from lesion.core.data.decoding import MAX_ROWS
-from lesion.core.model.spec import DEFAULT_MODEL, PRECISIONS
+from lesion.core.model.changes import parse_positions
+from lesion.core.model.spec import DEFAULT_MODEL, PRECISIONS, ModelSpec
 from lesion.core.model.units import Kind, Unit, parse_units
-from lesion.core.stages.settings import PRESETS
+from lesion.core.stages.settings import MAX_SCALE, PRESETS
+from lesion.core.tasks.registry import TASKS
 
-TASKS = {
-    "arithmetic": "Arithmetic",
-    "typos": "Typos",
-    **{name: task.title for name, task in builtin.TASKS.items()},
+TASK_TITLES = {
+    **{name: task.title for name, task in TASKS.items() if name != "pairs"},
+    **{name: template.title for name, template in builtin.TEMPLATES.items()},
     "pairs": "Your own pairs",
 }
-MAX_SCALE = 4.0
 
 
 def _among(options: Collection[str]) -> AfterValidator:
@@ -30,6 +30,10 @@ def _among(options: Collection[str]) -> AfterValidator:
         return value
 
     return AfterValidator(check)
+
+
+def _revision(text: str) -> str:
+    return ModelSpec(DEFAULT_MODEL, revision=text or None).revision or ""
 
 
 _Units = Annotated[frozenset[Unit], PlainValidator(parse_units)]
@@ -57,14 +61,14 @@ class View(BaseModel):
 
     # What to compute with.
     model: _Word = DEFAULT_MODEL
-    revision: str = ""
+    revision: Annotated[str, AfterValidator(_revision)] = ""
     precision: Annotated[str, _among(PRECISIONS)] = "auto"
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:[0-9]+)?)$")] = "auto"
     workers: Annotated[int, Field(ge=0, le=1024)] = 0
     ray: str = Field(default="", exclude=True)  # a link must not choose where this machine connects
 
     # What to compute.
-    task: Annotated[str, _among(TASKS)] = "arithmetic"
+    task: Annotated[str, _among(TASK_TITLES)] = "arithmetic"
     size: Annotated[str, _among(PRESETS)] = "quick"
     settings: dict[str, Any] = Field(
         default={}, exclude=True
@@ -81,6 +85,10 @@ class View(BaseModel):
     on: _Units = frozenset()
     scale: Annotated[float, Field(ge=0, le=MAX_SCALE)] | None = None
     only: bool = False  # whether those units are the ones kept, and all others of their kind are ablated
+    action: Literal["", "mean", "resample", "zero"] = ""  # how they are ablated, if not as the settings say
+    at: Annotated[str, Field(max_length=1000), AfterValidator(parse_positions)] = (
+        ""  # likewise, at which positions
+    )
 
     # What is looked at.
     unit: _Unit = None  # whose details are open
@@ -91,6 +99,9 @@ class View(BaseModel):
     input: Literal["typo", "clean", "split"] = "typo"
 
     # Edges.
+    graph: Annotated[str, Field(pattern=r"^[0-9a-f]{0,16}$")] = (
+        ""  # an imported circuit, by its name in the store
+    )
     edges: _Count | None = None
     cut: Annotated[frozenset[str], _Names] = frozenset()
 
@@ -122,7 +133,7 @@ class View(BaseModel):
 
     @property
     def study(self) -> str:
-        return "pairs" if self.task in builtin.TASKS else self.task
+        return "pairs" if self.task in builtin.TEMPLATES else self.task
 
     def top(self, kind: Kind) -> int:
         return self.heads if kind == "head" else self.neurons
@@ -160,10 +171,12 @@ class View(BaseModel):
         return self.without_units().replace(model=name, revision="")
 
     def without_units(self) -> Self:
-        return self.cleared().replace(head=None, neuron=None, cut=frozenset())
+        return self.cleared().replace(head=None, neuron=None, graph="", cut=frozenset())
 
     def with_task(self, task: str) -> Self:
-        return self.replace(task=task, data="", sample=0, example=0, word=0, cut=frozenset(), edges=None)
+        return self.replace(
+            task=task, data="", at="", graph="", sample=0, example=0, word=0, cut=frozenset(), edges=None
+        )
 
     def toggled(self, unit: Unit, ranking: Ranking, chart: str = "") -> Self:
         off, on = self.off - {unit}, self.on - {unit}
@@ -172,6 +185,12 @@ class View(BaseModel):
         elif unit in self._ranked(ranking):
             on |= {unit}
         return self.replace(off=off, on=on, unit=unit, chart=chart)
+
+    def toggled_at(self, unit: Unit, position: str, ranking: Ranking, chart: str) -> Self:
+        """The event of a click on a unit at one position. One that is off elsewhere stays off, and moves there."""
+        moves = unit in self.active(ranking) and position != self.at
+        view = self.replace(unit=unit, chart=chart) if moves else self.toggled(unit, ranking, chart)
+        return view.replace(at=position if view.active(ranking) else "")
 
     def with_top(self, run: str, kind: Kind, count: int, ranking: Ranking) -> Self:
         """Of this kind, exactly the run's strongest units are off. Other kinds stay as they are."""
@@ -191,7 +210,7 @@ class View(BaseModel):
         return self.with_only(self.active(ranking))
 
     def cleared(self) -> Self:
-        return self.with_only(()).replace(scale=None, only=False, unit=None, chart="")
+        return self.with_only(()).replace(scale=None, only=False, action="", at="", unit=None, chart="")
 
     def with_cut_toggled(self, part: str) -> Self:
         return self.replace(cut=self.cut ^ {part})

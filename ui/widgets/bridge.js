@@ -39,10 +39,10 @@ function leave(tab) {
 function clicked(tab, event) {
   if (event.target.closest?.(LINK)) leave(tab)
   const chart = event.target.closest?.(CHART)
-  const { unit, part } = datumOf(event.target)
+  const { unit, part, at } = datumOf(event.target)
   if (!chart || !(unit || part)) return
   const name = chart.className.match(/st-key-chart-(\S+)/)[1]
-  tab.clicks.push({ number: ++tab.count, chart: name, unit: unit ?? null, part: part ?? null })
+  tab.clicks.push({ number: ++tab.count, chart: name, unit: unit ?? null, part: part ?? null, position: at ?? null })
   tab.held = { chart, top: chart.getBoundingClientRect().top }
   paint(tab)
   ask(tab, tab.redraw)

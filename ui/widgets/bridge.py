@@ -20,7 +20,10 @@ def _clicked(tab: session.Session, click: dict[str, Any], view: View) -> View:
         view = view.with_cut_toggled(click["part"])
         return view.replace(unit=unit, chart=click["chart"]) if unit else view
     assert unit is not None
-    view = view.toggled(unit, resources.top, click["chart"])
+    if position := click.get("position"):
+        view = view.toggled_at(unit, position, resources.top, click["chart"])
+    else:
+        view = view.toggled(unit, resources.top, click["chart"])
     after = tab.after_click.get(click["chart"].rpartition("-")[0])
     return after(view) if after else view
 

@@ -34,14 +34,16 @@ def _bound(field: str, value: Any, then: Then | None) -> dict[str, Any]:
     if st.session_state.get(f"{field}-{generation}", value) != value:
         generation = tab.generations[field] = generation + 1
 
-    def send(new: Any) -> None:
-        # The browser can report a widget's value again before it has been told to replace that widget.
-        if tab.sent.get(field) == (key, new):
-            return
-        tab.sent[field] = key, new
-        tab.send(lambda view: then(view, new) if then else view.replace(**{field: new}))
-
     key = f"{field}-{generation}"
+    tab.sent[field] = key, value
+
+    def send(new: Any) -> None:
+        # The browser can report a widget's value again, even after that widget was replaced. That is no move.
+        current, known = tab.sent[field]
+        if current == key and new != known:
+            tab.sent[field] = key, new
+            tab.send(lambda view: then(view, new) if then else view.replace(**{field: new}))
+
     return {"key": key, "on_change": reading(key, send)}
 
 

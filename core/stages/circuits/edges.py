@@ -1,10 +1,11 @@
 """The `edges` stage: the few edges that alone do the task, found on some pairs and measured on others."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from lesion.core.experiments.samples import targets_table
 from lesion.core.methods.faithfulness import NEAR, sizes_of
 from lesion.core.model.graph import Graph, graph_of
 from lesion.core.runs.run import Tables
@@ -17,15 +18,12 @@ from lesion.core.stages.circuits.evaluator import (
     random_order,
 )
 from lesion.core.stages.circuits.stored import FOUND, Stored
-from lesion.core.stages.pairs import packed
+from lesion.core.stages.pairs.ranking import PairStudy
+from lesion.core.stages.pairs.settings import PatchSettings
 from lesion.core.stages.sentences import counted, interval, row_of
-from lesion.core.stages.settings import PatchSettings
 from lesion.core.stages.stage import Sizes, Stage, Table
-from lesion.core.stages.tables import labelled
+from lesion.core.stages.tables import PAIR_TARGETS, labelled
 from lesion.core.stats.intervals import Arrays
-
-if TYPE_CHECKING:
-    from lesion.core.stages.pairs.study import PairStudy
 
 #: `edges` lists this many edges, or this share of them if that is more.
 _LISTED, _LISTED_SHARE = 50_000, 0.05
@@ -55,7 +53,7 @@ def _listed(graph: Graph, scores: np.ndarray, numbers: np.ndarray) -> pd.DataFra
     )
 
 
-def compute(study: "PairStudy[Any]") -> Tables:
+def compute(study: PairStudy) -> Tables:
     settings, graph, equal = study.settings, graph_of(study.info), equal_lengths(study)
     tested, found = chosen(study, study.evaluate, equal, "test"), chosen(study, study.identify, equal, "find")
     test, find = CircuitEvaluator(study, tested), CircuitEvaluator(study, found)
@@ -106,7 +104,7 @@ def compute(study: "PairStudy[Any]") -> Tables:
         FOUND.curves: labelled("order", curves),
         FOUND.cuts: test.cuts("learned", [order[:count] for count in small], size),
         FOUND.setup: test.setup(size, len(found)).assign(hard_steps=orders.hard_steps(settings.edge_steps)),
-        FOUND.pairs: packed.pairs_table([*found, *tested]),
+        FOUND.pairs: targets_table([*found, *tested]),
     }
     if others:
         by_seed = {
@@ -242,7 +240,7 @@ STAGE = Stage(
                 "hard_steps": "How many steps, at the end of the search, had a hard mask",
             },
         ),
-        FOUND.pairs: packed.PAIRS,
+        FOUND.pairs: PAIR_TARGETS,
         "faithfulness_seeds": Table("The learned curve of each other seed", _SEED | _SIZE | stored.MEASURED),
         "edges_seeds": Table("The best edges of each other seed", _SEED | _RANKED),
         "edge_agreement": Table(

@@ -2,27 +2,27 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from lesion.core.errors import LesionError, listed
+from lesion.core.errors import LesionError, Unavailable, listed
+from lesion.core.experiments.samples import Sample
+from lesion.core.methods import routines
 from lesion.core.methods.faithfulness import NOTHING, judged, score_alike, summarised
 from lesion.core.model.graph import Graph, graph_of
+from lesion.core.runs.shards import stacked
 from lesion.core.seeds import rng
+from lesion.core.stages.pairs.ranking import PairStudy
 from lesion.core.stages.sentences import counted
-from lesion.core.stages.study import Unavailable, stacked
 from lesion.core.stats.intervals import Arrays
-
-if TYPE_CHECKING:
-    from lesion.core.stages.pairs.study import PairStudy, Sample
 
 #: Pairs in a shard.
 SHARD = 10
 
 
-def equal_lengths(study: "PairStudy[Any]") -> set[int]:
+def equal_lengths(study: PairStudy) -> set[int]:
     """The numbers of the samples whose two prompts are equally long. Others are refused, or left out by name."""
     lengths = [(sample, len(sample.pair.prompt), len(sample.pair.counterfactual)) for sample in study.samples]
     unequal = [
@@ -43,7 +43,7 @@ def equal_lengths(study: "PairStudy[Any]") -> set[int]:
     return {sample.number for sample, own, other in lengths if own == other}
 
 
-def chosen(study: "PairStudy[Any]", samples: Sequence["Sample"], equal: set[int], use: str) -> list["Sample"]:
+def chosen(study: PairStudy, samples: Sequence[Sample], equal: set[int], use: str) -> list[Sample]:
     """Those of the samples that are `equal`, or a random `edge_samples` of them."""
     fitting, most = [sample for sample in samples if sample.number in equal], study.settings.edge_samples
     if not fitting:
@@ -74,7 +74,7 @@ def drawn_size(graph: Graph, sizes: Sequence[int], near_from: float) -> int:
 class CircuitEvaluator:
     """Some pairs, and what the model does on them through circuits."""
 
-    def __init__(self, study: "PairStudy[Any]", samples: Sequence["Sample"]) -> None:
+    def __init__(self, study: PairStudy, samples: Sequence[Sample]) -> None:
         self.study, self.samples, self.graph = study, samples, graph_of(study.info)
         self.pairs = [sample.pair for sample in samples]
         self.bootstrap = study.bootstrap(samples)
@@ -89,7 +89,9 @@ class CircuitEvaluator:
             )
 
     def self_check(self) -> None:
-        self.study.gather("Checking the edge pass", "circuits.check_edges", 2, pairs=self.pairs[:2])
+        list(
+            self.study.map_shards("Checking the edge pass", 2, routines.circuits.check_edges, self.pairs[:2])
+        )
 
     def scores(
         self,
@@ -99,17 +101,9 @@ class CircuitEvaluator:
         show: Callable[[Arrays], dict[str, pd.DataFrame]] | None = None,
     ) -> Arrays:
         """Pairs × (all edges, no edges, the circuits). `show` makes tables of the pairs so far."""
-        parts = self.study.gather(
-            label,
-            "circuits.measure_circuits",
-            SHARD,
-            (lambda parts: show(stacked(parts))) if show else None,
-            pairs=self.pairs,
-            metric=self.study.settings.metric,
-            kept=kept,
-            cut_out=cut_out,
-        )
-        return stacked(parts)
+        routine, metric = routines.circuits.measure_circuits, self.study.settings.metric
+        parts = self.study.map_shards(label, SHARD, routine, self.pairs, metric, kept=kept, cut_out=cut_out)
+        return stacked(self.study.showing(parts, (lambda done: show(stacked(done))) if show else None))
 
     def rows(self, scores: Arrays, **labels: Any) -> pd.DataFrame:
         """A row for each circuit in the scores, which may be those of the first pairs alone."""

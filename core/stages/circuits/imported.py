@@ -1,38 +1,34 @@
 """The `graph` stage: another tool's circuit, measured on the user's pairs."""
 
-from typing import TYPE_CHECKING, Any
-
 import numpy as np
 import pandas as pd
 
 from lesion.core.data import graphs
+from lesion.core.experiments.samples import targets_table
 from lesion.core.methods.faithfulness import NEAR, sizes_of
 from lesion.core.model.graph import graph_of
 from lesion.core.runs.run import Tables
 from lesion.core.stages.circuits import stored, words
 from lesion.core.stages.circuits.evaluator import CircuitEvaluator, chosen, drawn_size, equal_lengths
 from lesion.core.stages.circuits.stored import IMPORTED, Stored
-from lesion.core.stages.pairs import packed
+from lesion.core.stages.pairs.ranking import PairStudy
+from lesion.core.stages.pairs.settings import PatchSettings
 from lesion.core.stages.sentences import counted, interval
-from lesion.core.stages.settings import PatchSettings
 from lesion.core.stages.stage import Sizes, Stage, Table
+from lesion.core.stages.tables import PAIR_TARGETS
 from lesion.core.stats.intervals import Arrays
-
-if TYPE_CHECKING:
-    from lesion.core.stages.pairs.study import PairStudy
-
 
 #: The curve of a file's edges from its highest score to its lowest, if some are negative.
 SIGNED = "signed scores"
 
 
-def checked(study: "PairStudy[Any]") -> graphs.Imported:
+def checked(study: PairStudy) -> graphs.Imported:
     file = graphs.unpack(study.settings.graph)
     file.require(graph_of(study.info), study.shape.hidden, study.info.identity.name)
     return file
 
 
-def compute(study: "PairStudy[Any]") -> Tables:
+def compute(study: PairStudy) -> Tables:
     file = checked(study)
     graph, order = file.graph, file.order
     held_out = [sample for sample in study.samples if sample.role == "evaluate"]
@@ -92,7 +88,7 @@ def compute(study: "PairStudy[Any]") -> Tables:
         ),
         IMPORTED.cuts: trial.cuts("marked" if len(file.circuit) else "scores", [circuit], len(circuit)),
         IMPORTED.setup: trial.setup(len(circuit), 0),
-        IMPORTED.pairs: packed.pairs_table(trial.samples),
+        IMPORTED.pairs: targets_table(trial.samples),
     }
 
 
@@ -176,13 +172,13 @@ STAGE = Stage(
             _ORDER | {"edges": "How many are cut out"} | stored.MEASURED,
         ),
         IMPORTED.setup: stored.SETUP,
-        IMPORTED.pairs: packed.PAIRS,
+        IMPORTED.pairs: PAIR_TARGETS,
     },
     cost=cost,
     finding=finding,
     methods=methods,
     default=False,
-    given="graph",
+    given=lambda settings: bool(settings.graph),
     changes=(
         "If the imported graph has negative scores, its CPR here is not MIB's, because an earlier Lesion kept only "
         "their magnitudes. Import the file again.",

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from lesion.core.methods import routines
+from lesion.core.runs.shards import summed
 from lesion.core.seeds import rng
 from lesion.core.stages.circuits.evaluator import SHARD, CircuitEvaluator
 from lesion.core.stats.intervals import Arrays
@@ -45,9 +47,8 @@ def _metric(trial: CircuitEvaluator) -> Any:
 
 def attribute(trial: CircuitEvaluator) -> np.ndarray:
     """Each edge's EAP-IG score, as a mean over the pairs."""
-    totals = trial.study.summed(
-        "Scoring edges by EAP-IG", "search.eap_ig", SHARD, pairs=trial.pairs, metric=_metric(trial)
-    )
+    label, routine = "Scoring edges by EAP-IG", routines.search.eap_ig
+    totals = summed(trial.study.map_shards(label, SHARD, routine, trial.pairs, _metric(trial)))
     return totals["scores"] / len(trial.pairs)
 
 
@@ -91,7 +92,7 @@ def learn(trial: CircuitEvaluator, start: np.ndarray, seeds: Sequence[int]) -> l
             for plan, state in zip(plans, states, strict=True)
         ]
         states = []
-        for state in study.runner.map("search.learn_order", shards):
+        for state in study.runner.map(routines.search.learn_order, shards):
             states.append(state)
             done += len(plans[0]["steps"])
             study.progress.advance(label, done, steps * len(seeds))

@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 
 from lesion.core.data import graphs
+from lesion.core.experiments.samples import read_targets
 from lesion.core.methods.faithfulness import NEAR
 from lesion.core.model.answers import Pair
 from lesion.core.model.graph import Edge, Graph
 from lesion.core.runs.run import Tables
+from lesion.core.runs.upgrade import with_target_columns
 from lesion.core.stages.columns import N, bounded
-from lesion.core.stages.pairs.packed import pair_of
 from lesion.core.stages.stage import Table
 
 
@@ -124,12 +125,20 @@ class Stored:
         return self._tables[self.names.curves]
 
     def at(self, size: int | None = None) -> pd.DataFrame:
-        """The best `size` edges, or by default those that are `in_graph`."""
-        return self.edges[self.edges["in_graph"]] if size is None else self.edges[:size]
+        """The best `size` edges. At the circuit's own size, which is the default, it is the circuit itself."""
+        return (
+            self.edges[self.edges["in_graph"]] if size in (None, self.setup["circuit"]) else self.edges[:size]
+        )
+
+    def marked(self, size: int | None = None, cut: Collection[str] = ()) -> pd.DataFrame:
+        """All the edges, with `in_graph` true for those of `at(size)` that are not `cut`."""
+        return self.edges.assign(
+            in_graph=self.edges.index.isin(self.at(size).index) & ~is_cut(self.edges, cut)
+        )
 
     def measured(self, size: int | None = None) -> pd.Series | None:
         """What the run measured of `at(size)`, if it did."""
-        order = "marked" if size is None and self.has_marks else self.order
+        order = "marked" if size in (None, self.setup["circuit"]) and self.has_marks else self.order
         rows = self.curves[(self.curves["order"] == order) & (self.curves["edges"] == len(self.at(size)))]
         return rows.iloc[0] if len(rows) else None
 
@@ -141,15 +150,14 @@ class Stored:
     def tested(self) -> tuple[pd.DataFrame, list[Pair]]:
         """The rows of the pairs that the circuit was measured on, and those pairs."""
         rows = self._tables[self.names.pairs][-self.setup["n"] :]
-        return rows, [pair_of(row) for _, row in rows.iterrows()]
+        return rows, [sample.pair for sample in read_targets(with_target_columns(rows))]
 
     def file(self, size: int | None = None, cut: Collection[str] = ()) -> bytes:
         """`graph.json`, in which `at(size)` is marked, less what is `cut`."""
-        table = self.edges
-        marked = table.index.isin(self.at(size).index) & ~is_cut(table, cut)
+        table = self.marked(size, cut)
         scores = table.get("score", table.get("sign", 1) / table["rank"])
         return graphs.written(
-            self.graph, self.setup["hidden"], edges_of(table), scores.tolist(), marked.tolist()
+            self.graph, self.setup["hidden"], edges_of(table), scores.tolist(), table["in_graph"].tolist()
         )
 
 

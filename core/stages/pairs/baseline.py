@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lesion.core.data.builtin import TASKS
+from lesion.core.data.builtin import TEMPLATES
 from lesion.core.methods.effects import clearly_positive
 from lesion.core.methods.metrics import OWN, metric_of
 from lesion.core.model.spec import DEFAULT_MODEL
@@ -53,7 +53,7 @@ def judged(
     favoured = accuracy >= _ANSWERS or scores[:, 0].mean() > _FAVOURED[score]
     enough = favoured and (accuracy - kept >= _ANSWERS or contrast.mean() >= _NATS)
     verdict = "cannot do" if accuracy < _ANSWERS else "no contrast"
-    able = TASKS[settings.task].model if settings.task in TASKS else DEFAULT_MODEL
+    able = TEMPLATES[settings.task].model if settings.task in TEMPLATES else DEFAULT_MODEL
     return {
         "counterfactual_accuracy": kept,
         "prompt_mean": scores[:, 0].mean(),

@@ -1,59 +1,57 @@
 """The `circuit` stage: the fewest heads that are enough for the answers."""
 
-from lesion.core.experiments.controls import random_order
-from lesion.core.methods.replacing import where_of, where_words
-from lesion.core.model.changes import Change
+from dataclasses import replace
+
+from lesion.core.errors import Unavailable
+from lesion.core.experiments.conditions import Condition
+from lesion.core.methods import routines
+from lesion.core.model.changes import INTACT
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
-from lesion.core.stages.conditions import Conditions
-from lesion.core.stages.pairs.costs import condition_cost
-from lesion.core.stages.pairs.study import CHOOSING_SAMPLES, PairStudy
+from lesion.core.stages.pairs.ranking import CHOOSING_SAMPLES, PairStudy, head_effects
+from lesion.core.stages.pairs.settings import PatchSettings
 from lesion.core.stages.sentences import ablated, beside_draws, counted, interval, row_of, with_tests
-from lesion.core.stages.set_tests import described_tests, planned_draws
-from lesion.core.stages.settings import PatchSettings
-from lesion.core.stages.stage import NARROW_INTERVALS, NO_TESTS, Sizes, Stage, Table
+from lesion.core.stages.set_tests import against_controls, described_tests, held_out_tests
+from lesion.core.stages.stage import NARROW_INTERVALS, NO_TESTS, Sizes, Stage, Table, condition_cost
 
 
 def circuit(study: PairStudy) -> Tables:
     """The fewest heads found that keep a share of the accuracy: sought on one half, tested on the other."""
     settings, shape, samples = study.settings, study.shape, study.evaluate
-    heads = shape.units("head")
-    choosing = study.identify[:CHOOSING_SAMPLES]
-    queries = [sample.pair.query for sample in choosing] if study.mode == "zero" else study.placed(choosing)
-    (found,) = study.gather(
-        "Seeking the smallest set",
-        "pruning.prune_heads",
-        len(queries),
-        queries=queries,
-        means=study.means_at(study.where)["head"] * (study.mode != "zero"),
-        where=study.where,
-        share=settings.keep_share,
+    off = settings.change()
+    if off.named_positions:
+        raise Unavailable("The smallest set is sought at the last position or at all, and not at named ones.")
+    searched = off if off.action == "zero" else replace(off, action="mean")
+    queries = [study.query(sample, "prompt", searched) for sample in study.identify[:CHOOSING_SAMPLES]]
+    means, label = study.means_at(off.where)["head"] * (off.action != "zero"), "Seeking the smallest set"
+    (found,) = study.map_shards(
+        label, len(queries), routines.pruning.prune_heads, queries, means, off.where, settings.keep_share
     )
-    kept, conditions = [shape.unit("head", flat) for flat in found["kept"]], Conditions()
-    conditions.add(Change(), kept="all", heads=len(heads))
-    conditions.add(study.knock_out(set(heads) - set(kept)), kept="found", heads=len(kept))
-    for draw in range(settings.draws):
-        others = random_order(shape, "head", len(kept), settings.seed, draw)
-        conditions.add(study.knock_out(set(heads) - set(others)), draw, kept="random", heads=len(kept))
-    scores = study.under("Testing the smallest set", study.queries(samples), conditions.interventions)
-    table = conditions.accuracy(scores, study.bootstrap(samples))
+    kept = [shape.unit("head", flat) for flat in found["kept"]]
+    conditions = [
+        Condition(INTACT, {"heads": shape.count("head")}),
+        against_controls(settings, replace(off.of(kept), keep_only=True), heads=len(kept)),
+    ]
+    measured = study.measure("Testing the smallest set", samples, conditions)
+    table = measured.of_arms([arm for arm in measured.arms if arm.choice != "matched"]).accuracy()
+    table.insert(0, "kept", table.pop("choice").replace({"none": "all", "top": "found"}))
     return {
         "circuit": table.assign(
             share=settings.keep_share, search_accuracy=float(found["accuracy"]), search_n=len(queries)
         ),
-        "circuit_heads": study.heads.loc[found["kept"], ["layer", "head", "effect"]],
-        **study.held_out_test("circuit", kept, change=study.keep_only, better=True),
+        "circuit_heads": head_effects(study).loc[found["kept"], ["layer", "head", "effect"]],
+        **held_out_tests(study, "circuit", measured),
     }
 
 
 def _finding(tables: Tables, settings: PatchSettings) -> str:
     row = row_of(tables["circuit"], kept="found")
-    where, accuracy = where_words(where_of(settings.as_json())), interval(row, "accuracy")
+    accuracy = interval(row, "accuracy")
     if "circuit_tests" in tables:
         accuracy = interval(row_of(tables["circuit_tests"], measure="accuracy"), "set_mean", prefix="set_")
     return (
         f"The smallest set found that keeps {row['share']:.0%} of the accuracy has {counted(row['heads'], 'head')}. "
-        f"With every other head knocked out at {where}, held-out accuracy is {accuracy}."
+        f"With every other head knocked out {settings.change().at()}, held-out accuracy is {accuracy}."
         f"{with_tests(tables, 'circuit')}"
     )
 
@@ -72,7 +70,7 @@ def _methods(tables: Tables, settings: PatchSettings) -> str:
 def _cost(settings: PatchSettings, sizes: Sizes) -> float:
     search = min(sizes.identify, CHOOSING_SAMPLES) * (sizes.length + 80 * condition_cost(settings, sizes))
     return search + sizes.evaluate * (
-        2 * sizes.length + 2 * planned_draws(settings) * condition_cost(settings, sizes)
+        2 * sizes.length + 2 * settings.test_draws() * condition_cost(settings, sizes)
     )
 
 

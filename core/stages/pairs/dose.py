@@ -1,24 +1,21 @@
 """The `dose` stage: whether strengthening the key heads makes the model better."""
 
-from lesion.core.methods.replacing import where_of, where_words
+from lesion.core.errors import Unavailable
+from lesion.core.experiments.samples import unseen
 from lesion.core.runs.run import Tables
 from lesion.core.stages.dose import DOSE_TABLES, FACTORS, against_matched, dose_tables, doubled, scaled_by
-from lesion.core.stages.pairs.costs import condition_cost
-from lesion.core.stages.pairs.study import PairStudy
+from lesion.core.stages.pairs.ranking import PairStudy, key_heads
+from lesion.core.stages.pairs.settings import PatchSettings
 from lesion.core.stages.sentences import counted
-from lesion.core.stages.set_tests import planned_draws
-from lesion.core.stages.settings import PatchSettings
-from lesion.core.stages.stage import Sizes, Stage
-from lesion.core.stages.study import Unavailable
+from lesion.core.stages.stage import Sizes, Stage, condition_cost
 
 
 def dose(study: PairStudy) -> Tables:
-    if not (samples := study.unseen(study.unscreened())):
+    if not (samples := unseen(study.task.unscreened(study), study.identify, study.note)):
         raise Unavailable(
             "No held-out prompt is left to test on. Add pairs whose prompts are no counterfactuals."
         )
-    queries = {"prompt": [sample.pair.query for sample in samples]}
-    return dose_tables(study, study.key_heads, queries, [sample.group for sample in samples])
+    return dose_tables(study, key_heads(study), samples, ["prompt"])
 
 
 def _finding(tables: Tables, settings: PatchSettings) -> str:
@@ -30,12 +27,11 @@ def _finding(tables: Tables, settings: PatchSettings) -> str:
 
 
 def _methods(tables: Tables, settings: PatchSettings) -> str:
-    where = where_words(where_of(settings.as_json()))
-    return f"The key heads' outputs at {where} were {scaled_by(tables, 'prompt')}."
+    return f"The key heads' outputs {settings.change().at()} were {scaled_by(tables, 'prompt')}."
 
 
 def _cost(settings: PatchSettings, sizes: Sizes) -> float:
-    conditions = (len(FACTORS) - 1) * (1 + planned_draws(settings))
+    conditions = (len(FACTORS) - 1) * (1 + settings.test_draws())
     return sizes.evaluate * (sizes.length + conditions * condition_cost(settings, sizes))
 
 

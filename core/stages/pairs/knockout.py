@@ -1,18 +1,15 @@
 """The `knockout` stage: what held-out accuracy needs."""
 
-from collections.abc import Sequence
+import pandas as pd
 
-from lesion.core.experiments.controls import random_order, with_controls
-from lesion.core.methods.replacing import where_of, where_words
-from lesion.core.model.changes import Change
-from lesion.core.model.units import Unit
+from lesion.core.experiments.conditions import Condition
+from lesion.core.model.changes import INTACT
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
 from lesion.core.stages import side_effects
-from lesion.core.stages.conditions import Conditions
-from lesion.core.stages.pairs.costs import condition_cost
 from lesion.core.stages.pairs.predictions import top_tokens
-from lesion.core.stages.pairs.study import PairStudy
+from lesion.core.stages.pairs.ranking import PairStudy, key_heads
+from lesion.core.stages.pairs.settings import PatchSettings
 from lesion.core.stages.sentences import (
     ablated,
     beside_draws,
@@ -24,59 +21,51 @@ from lesion.core.stages.sentences import (
     with_tests,
     writes_in,
 )
-from lesion.core.stages.set_tests import described_tests, planned_draws
-from lesion.core.stages.settings import PatchSettings
-from lesion.core.stages.stage import NARROW_INTERVALS, NO_TESTS, Sizes, Stage, Table
+from lesion.core.stages.set_tests import against_controls, described_tests, held_out_tests
+from lesion.core.stages.stage import (
+    NARROW_INTERVALS,
+    NO_TESTS,
+    OTHER_CONTROLS,
+    Sizes,
+    Stage,
+    Table,
+    condition_cost,
+)
 
 
-def against_controls(study: PairStudy, units: Sequence[Unit]) -> Conditions:
-    """Nothing knocked out, then these units, then random and layer-matched sets like them."""
-    conditions = Conditions()
-    conditions.add(Change(), choice="none")
-    for choice, draw, chosen in with_controls(study.shape, units, study.settings.seed, study.settings.draws):
-        conditions.add(study.knock_out(chosen), draw, choice=choice)
-    return conditions
-
-
-def _curves(study: PairStudy) -> Conditions:
-    shape, settings, ranked = study.shape, study.settings, study.key_heads
-    conditions, steps = Conditions(), range(len(ranked) + 1)
-    for k in steps:
-        conditions.add(study.knock_out(ranked[:k]), order="effect", k=k)
-    for draw in range(settings.draws):
-        shuffled = random_order(shape, "head", len(ranked), settings.seed, draw)
-        for k in steps:
-            conditions.add(study.knock_out(shuffled[:k]), draw, order="random", k=k)
-    for k in steps:
-        conditions.add(study.knock_out(set(shape.units("head")) - set(ranked[:k])), order="keep", k=k)
-    return conditions
+def _by_order(table: pd.DataFrame) -> pd.DataFrame:
+    """Return a table of the curves with the random control as an order of its own."""
+    return table.assign(order=table["order"].mask(table["choice"] == "random", "random")).drop(
+        columns="choice"
+    )
 
 
 def knockout(study: PairStudy) -> Tables:
-    samples, bootstrap = study.evaluate, study.bootstrap(study.evaluate)
-    curves, controls = _curves(study), against_controls(study, study.key_heads)
-    scores = study.under(
-        "Knocking heads out", study.queries(samples), curves.interventions + controls.interventions
-    )
-    cut = len(curves.interventions)
-    on_curves = {name: values[:, :cut] for name, values in scores.items()}
-    on_controls = {name: values[:, cut:] for name, values in scores.items()}
-    loss = controls.losses(on_controls["logprob"], bootstrap, "logprob", "loss_")
+    settings, ranked, heads = study.settings, key_heads(study), set(study.shape.units("head"))
+    steps, off = range(len(ranked) + 1), settings.change(ranked)
+    on_curves = [
+        Condition(off.of(ranked[:k]), {"order": "effect", "k": k}, {"random": settings.draws}) for k in steps
+    ]
+    on_curves += [Condition(off.of(heads - set(ranked[:k])), {"order": "keep", "k": k}) for k in steps]
+    on_test = [Condition(INTACT), against_controls(settings, off)]
+    measured = study.measure("Knocking heads out", study.evaluate, on_curves + on_test)
+    curves, controls = measured.of_conditions(on_curves), measured.of_conditions(on_test)
+    prompts = {n: sample.facts["prompt"] for n, sample in enumerate(measured.samples[:4])}
     return {
-        "knockout": curves.accuracy(on_curves, bootstrap),
-        "knockout_draws": curves.draws(on_curves, bootstrap),
-        "knockout_samples": curves.rows(on_curves, [sample.number for sample in samples]),
-        "knockout_controls": controls.accuracy(on_controls, bootstrap).assign(**loss, k=len(study.key_heads)),
-        "knockout_tokens": top_tokens(
-            study.tokens, on_controls, {n: s.facts["prompt"] for n, s in enumerate(samples[:4])}
+        "knockout": _by_order(curves.accuracy()),
+        "knockout_draws": _by_order(curves.draws()),
+        "knockout_samples": _by_order(curves.rows()),
+        "knockout_controls": controls.accuracy().assign(
+            **controls.gains("logprob", "loss", sign=-1), k=len(ranked)
         ),
-        **study.held_out_test("knockout", study.key_heads),
-        **side_effects.side_effects(study, "", controls, study.key_heads, study.knock_out),
+        "knockout_tokens": top_tokens(study.tokens, controls.scores, prompts),
+        **held_out_tests(study, "knockout", controls),
+        **side_effects.side_effects(study, "", off),
     }
 
 
 def _finding(tables: Tables, settings: PatchSettings) -> str:
-    table, where = tables["knockout"], where_of(settings.as_json())
+    table, change = tables["knockout"], settings.change()
     k, intact = table["k"].max(), row_of(table, order="effect", k=0)
     top, kept = (interval(row_of(table, order=order, k=k), "accuracy") for order in ("effect", "keep"))
     result = f"{counted(intact['n'], 'held-out prompt')} from {intact['accuracy']:.0%} to {top}"
@@ -86,11 +75,13 @@ def _finding(tables: Tables, settings: PatchSettings) -> str:
         tests = tables["knockout_tests"]
         result = f"{tested_on(tests.iloc[0], settings, 'held-out prompt')} {outcome(tests)}"
         on = f" on all {intact['n']:,} held-out prompts" if tests["n"].iloc[0] != intact["n"] else ""
-    elsewhere = "; at earlier positions every head still runs" if where == "last" else ""
+    elsewhere = {"all": "", "last": "; at earlier positions every head still runs"}.get(
+        change.positions, "; at other positions every head still runs"
+    )
     return (
-        f"Knocking out the top {counted(k, 'head')} at {where_words(where)} takes accuracy on {result}."
-        f"{with_tests(tables, 'knockout')}{writes_in(settings)}{side_effects.finding(tables, '', settings)} "
-        f"With only these heads left on at {where_words(where)}, accuracy{on} is {kept}{elsewhere}."
+        f"Knocking out the top {counted(k, 'head')} {change.at()} takes accuracy on {result}."
+        f"{with_tests(tables, 'knockout')}{writes_in(settings, change)}{side_effects.finding(tables, '', settings)} "
+        f"With only these heads left on {change.at()}, accuracy{on} is {kept}{elsewhere}."
     )
 
 
@@ -105,9 +96,9 @@ def _methods(tables: Tables, settings: PatchSettings) -> str:
 
 def _cost(settings: PatchSettings, sizes: Sizes) -> float:
     one, draws = condition_cost(settings, sizes), settings.draws
-    tests = 2 * planned_draws(settings)
-    unrelated = side_effects.cost(settings, draws + tests, one > 1)
-    return sizes.evaluate * (2 * sizes.length + one * (20 + 11 * draws + tests)) + unrelated
+    tests = 2 * settings.test_draws()
+    unrelated = side_effects.cost(settings, tests, one > 1)
+    return sizes.evaluate * (sizes.length + one * (20 + 11 * draws + tests)) + unrelated
 
 
 _STEP = {
@@ -134,7 +125,7 @@ KNOCKOUT = Stage(
         **side_effects.described("", "The key heads"),
     },
     check=side_effects.check,
-    changes=(NARROW_INTERVALS, NO_TESTS),
+    changes=(NARROW_INTERVALS, NO_TESTS, OTHER_CONTROLS),
     cost=_cost,
     finding=_finding,
     methods=_methods,

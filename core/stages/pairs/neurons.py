@@ -3,28 +3,40 @@
 import pandas as pd
 
 from lesion.core.errors import LesionError
-from lesion.core.experiments.controls import with_controls
-from lesion.core.methods.replacing import where_words
-from lesion.core.model.changes import Change
+from lesion.core.experiments.conditions import Condition
+from lesion.core.model.changes import INTACT, at_words
 from lesion.core.model.units import NEEDS_DENSE, Unit
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
-from lesion.core.stages.conditions import Conditions
-from lesion.core.stages.diff import BLOCK_SUMS, block_sums
-from lesion.core.stages.pairs.costs import condition_cost
-from lesion.core.stages.pairs.study import EXACT_UNITS, PairStudy
+from lesion.core.stages.block_sums import BLOCK_SUMS, block_sums
+from lesion.core.stages.pairs.ranking import (
+    EXACT_UNITS,
+    PairStudy,
+    helpfulness,
+    most_helpful,
+    patch_units,
+    unit_effects,
+)
+from lesion.core.stages.pairs.settings import PatchSettings
 from lesion.core.stages.pairs.total import position_names, total_effects, total_samples
 from lesion.core.stages.pairs.wording import Wording
 from lesion.core.stages.sentences import ablated, beside_draws, counted, outcome, with_tests
-from lesion.core.stages.set_tests import described_tests, planned_draws
-from lesion.core.stages.settings import PatchSettings
-from lesion.core.stages.stage import NARROW_INTERVALS, NO_TESTS, Sizes, Stage, Table
+from lesion.core.stages.set_tests import against_controls, described_tests, held_out_tests
+from lesion.core.stages.stage import (
+    NARROW_INTERVALS,
+    NO_TESTS,
+    OTHER_CONTROLS,
+    Sizes,
+    Stage,
+    Table,
+    condition_cost,
+)
 
 
 def _at_position(study: PairStudy, name: str) -> pd.DataFrame:
     """Each neuron's total effect at one named position."""
     samples = total_samples(study)
-    known = ["all", *position_names([study.positioned(sample) for sample in samples])]
+    known = ["all", *position_names([sample.positioned for sample in samples])]
     if name not in known:
         raise LesionError(
             f"These pairs have no position {name!r} to rank neurons at. They have: {', '.join(known)}."
@@ -36,44 +48,46 @@ def _at_position(study: PairStudy, name: str) -> pd.DataFrame:
 def neurons(study: PairStudy) -> Tables:
     settings, samples = study.settings, study.identify
     patched, groups = (
-        study.patched("Patching MLPs", samples, "mlp", estimate=False),
+        patch_units(study, "Patching MLPs", samples, "mlp", estimate=False),
         study.bootstrap(samples).group_of,
     )
-    mlps, blocks = study.effects(samples, "mlp", patched), block_sums("mlp", patched, groups)
+    mlps, blocks = unit_effects(study, samples, "mlp", patched), block_sums("mlp", patched, groups)
     tables: dict[str, pd.DataFrame] = {"mlps": mlps, "neuron_blocks": blocks}
     ranked: list[Unit] = []
     if study.shape.neurons:
         if settings.neurons_at:
-            tables["neurons"], study = _at_position(study, settings.neurons_at), study.for_named_units()
+            tables["neurons"] = _at_position(study, settings.neurons_at)
         else:
-            patched = study.patched("Patching neurons", samples, "neuron", estimate=True)
-            tables["neurons"] = study.effects(samples, "neuron", patched)
+            patched = patch_units(study, "Patching neurons", samples, "neuron", estimate=True)
+            tables["neurons"] = unit_effects(study, samples, "neuron", patched)
             tables["neuron_blocks"] = pd.concat(
                 [blocks, block_sums("neuron", patched, groups)], ignore_index=True
             )
         table = tables["neurons"]
         exact = table.assign(effect=table["effect"].where(table["exact"], 0))
-        ranked = study.most_helpful("neuron", exact, int((study.support(exact["effect"]) > 0).sum()))
+        ranked = most_helpful(study, "neuron", exact, int((helpfulness(study, exact["effect"]) > 0).sum()))
     else:
         study.notes.append(NEEDS_DENSE)
     if len(samples) == len(study.samples):
-        study.notes.append(f"The strongest were not knocked out. {study.none_held_out}")
+        study.notes.append(f"The strongest were not knocked out. {study.task.none_held_out}")
         return tables
 
-    conditions = Conditions()
-    conditions.add(Change(), units="none", choice="none", k=0)
-    for k in sorted({min(2**power, len(ranked)) for power in range(6)} - {0}):
-        for choice, draw, units in with_controls(study.shape, ranked[:k], settings.seed, settings.draws):
-            if choice == "top" or k == len(ranked):
-                conditions.add(study.knock_out(units), draw, units="neurons", choice=choice, k=k)
-    for mlp in study.most_helpful("mlp", mlps, 5):
-        conditions.add(study.knock_out([mlp]), units=str(mlp), choice="top", k=1)
-    scores = study.under("Knocking neurons out", study.queries(study.evaluate), conditions.interventions)
-    bootstrap = study.bootstrap(study.evaluate)
+    named = bool(settings.neurons_at and study.shape.neurons)
+    off, conditions = settings.change(ranked, named), [Condition(INTACT, {"units": "none", "k": 0})]
+    conditions += [
+        Condition(off.of(ranked[:k]), {"units": "neurons", "k": k})
+        for k in (1, 2, 4, 8, 16)
+        if k < len(ranked)
+    ]
+    conditions += [against_controls(settings, off, named, units="neurons", k=len(ranked))] if ranked else []
+    conditions += [
+        Condition(off.of([mlp]), {"units": str(mlp), "k": 1}) for mlp in most_helpful(study, "mlp", mlps, 5)
+    ]
+    measured = study.measure("Knocking neurons out", study.evaluate, conditions)
     return tables | {
-        "neuron_knockout": conditions.accuracy(scores, bootstrap),
-        "neuron_knockout_draws": conditions.draws(scores, bootstrap),
-        **study.held_out_test("neurons", ranked, {"count": len(ranked)}),
+        "neuron_knockout": measured.accuracy(),
+        "neuron_knockout_draws": measured.draws(),
+        **held_out_tests(study, "neurons", measured, count=len(ranked)),
     }
 
 
@@ -96,8 +110,8 @@ def _finding(tables: Tables, settings: PatchSettings) -> str:
     if "neurons_tests" in tables:
         tests = tables["neurons_tests"]
         said += (
-            f" Knocking out the {counted(tests['count'].iloc[0], 'neuron')} that help most, at "
-            f"{where_words(tests['where'].iloc[0])}, takes held-out accuracy {outcome(tests)}."
+            f" Knocking out the {counted(tests['count'].iloc[0], 'neuron')} that help most, "
+            f"{at_words(tests['where'].iloc[0])}, takes held-out accuracy {outcome(tests)}."
             f"{with_tests(tables, 'neurons')}"
         )
     return said
@@ -123,7 +137,7 @@ def _methods(tables: Tables, settings: PatchSettings) -> str:
 
 def _cost(settings: PatchSettings, sizes: Sizes) -> float:
     knockouts = sizes.evaluate * (
-        2 * sizes.length + (15 + 2 * planned_draws(settings)) * condition_cost(settings, sizes)
+        2 * sizes.length + (15 + 2 * settings.test_draws()) * condition_cost(settings, sizes)
     )
     return sizes.identify * (4 * sizes.length + 30) + knockouts + 700
 
@@ -144,7 +158,7 @@ NEURONS = Stage(
         "neuron_knockout_draws": Table("Each draw of that", _KNOCKED | c.ONE_DRAW),
         **described_tests("neurons", "The neurons that help", {"count": "How many go"}),
     },
-    changes=(NARROW_INTERVALS, NO_TESTS),
+    changes=(NARROW_INTERVALS, NO_TESTS, OTHER_CONTROLS),
     cost=_cost,
     finding=_finding,
     methods=_methods,

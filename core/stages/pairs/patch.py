@@ -8,15 +8,21 @@ from lesion.core.model.answers import LAST, Query
 from lesion.core.model.units import parse_receivers
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
-from lesion.core.stages.diff import BLOCK_SUMS, block_sums
+from lesion.core.stages.block_sums import BLOCK_SUMS, block_sums
 from lesion.core.stages.pairs import baseline
-from lesion.core.stages.pairs.costs import sweep_cost
 from lesion.core.stages.pairs.predictions import top_tokens
+from lesion.core.stages.pairs.ranking import (
+    EXACT_UNITS,
+    PairStudy,
+    head_effects,
+    patched_heads,
+    run_scaling,
+    sweep_cost,
+)
 from lesion.core.stages.pairs.receivers import into
-from lesion.core.stages.pairs.study import EXACT_UNITS, PairStudy
+from lesion.core.stages.pairs.settings import PatchSettings
 from lesion.core.stages.pairs.wording import Wording
 from lesion.core.stages.sentences import counted, largest_rows
-from lesion.core.stages.settings import PatchSettings
 from lesion.core.stages.stage import NARROW_INTERVALS, Stage, Table
 from lesion.core.stages.tables import labelled
 from lesion.core.stats.intervals import Bootstrap, largest
@@ -26,25 +32,25 @@ def _predictions(study: PairStudy) -> pd.DataFrame:
     """Figure 1: what the intact model says after a few prompts, and after their counterfactuals."""
     samples = study.identify[:4]
     queries = [Query(ids, s.pair.answer) for s in samples for ids in (s.pair.prompt, s.pair.counterfactual)]
-    (scores,) = study.gather("Reading predictions", "ablation.answer", len(queries), queries=queries)
+    scores = study.answers("Reading predictions", queries)
     paired = {name: values.reshape(len(samples), 2, -1) for name, values in scores.items()}
     texts = {n: f"{s.facts['prompt']}\n{s.facts['counterfactual']}" for n, s in enumerate(samples)}
     return top_tokens(study.tokens, paired, texts, ("prompt", "counterfactual"))
 
 
 def patch(study: PairStudy) -> Tables:
-    if named := getattr(study.settings, "receiver", None):
+    if named := study.settings.paths_end_at:
         exact = EXACT_UNITS if study.settings.estimate else None
         (heads,) = into(study, study.identify, parse_receivers(named), exact).values()
         return {"heads": heads}
-    samples, patched = study.identify, study.patched_heads
+    samples, patched = study.identify, patched_heads(study)
     leading = largest(np.abs(patched["change"].mean(axis=0)), EXACT_UNITS)
     units = unit_columns(study.shape, "head").iloc[patched["senders"][leading]].reset_index(drop=True)
     change = patched["change"][:, leading]
     per_sample = pd.DataFrame({"sample": [sample.number for sample in samples]})
     per_sample = per_sample.assign(reference=patched["reference"], other=patched["other"])
     tables = {
-        "heads": study.heads,
+        "heads": head_effects(study),
         "head_blocks": block_sums("head", patched, study.bootstrap(samples).group_of),
         "predictions": _predictions(study),
         "head_samples": per_sample.merge(units, how="cross").assign(change=change.ravel()),
@@ -68,8 +74,8 @@ def patch(study: PairStudy) -> Tables:
                 "reference": patched["reference"][rows],
                 "other": patched["other"][rows],
             }
-            columns = effect_columns(part, study.scaling, Bootstrap(len(rows), study.settings.seed))
-            by_template[name] = units.assign(**columns, n=len(rows), scale=study.scaling.scale)
+            columns = effect_columns(part, run_scaling(study), Bootstrap(len(rows), study.settings.seed))
+            by_template[name] = units.assign(**columns, n=len(rows), scale=run_scaling(study).scale)
         tables["heads_by_template"] = labelled("template", by_template)
     return tables
 
@@ -90,9 +96,7 @@ def _finding(tables: Tables, settings: PatchSettings) -> str:
         return "No head changes the answer. Check that the counterfactuals differ from their prompts."
     among = "" if heads["exact"].all() else ", counting estimates"
     among = f", among the {heads['exact'].sum()} that were patched" if heads["effect"].isna().any() else among
-    effect = (
-        f"effect through {receiver}" if (receiver := getattr(settings, "receiver", None)) else "direct effect"
-    )
+    effect = f"effect through {receiver}" if (receiver := settings.paths_end_at) else "direct effect"
     opening = baseline.rarely_answers(tables) + _sides(tables, settings, wording)
     said = f"{opening} largest {effect} is that of {wording.largest(heads)}."
     effects = heads["effect"].fillna(0)
@@ -120,7 +124,7 @@ def _finding(tables: Tables, settings: PatchSettings) -> str:
 def _methods(tables: Tables, settings: PatchSettings) -> str:
     heads, metric = tables["heads"], shown_metric(tables, settings.as_json())
     source, target = ("reference", "counterfactual") if settings.reverse else ("counterfactual", "reference")
-    receiver = getattr(settings, "receiver", None)
+    receiver = settings.paths_end_at
     path = f"every position, into {receiver}" if receiver else "the last position"
     sentences = [
         f"On {counted(heads['n'].iloc[0], 'pair')}, each head's {source} output was path-patched into the {target} "

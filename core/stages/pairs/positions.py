@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lesion.core.experiments.samples import Sample
+from lesion.core.methods import routines
 from lesion.core.model.answers import Pair
 from lesion.core.runs.run import Tables
+from lesion.core.runs.shards import stacked, summed
 from lesion.core.stages import columns as c
-from lesion.core.stages.pairs.study import EXACT_UNITS, TRACED, PairStudy, Sample
+from lesion.core.stages.pairs.ranking import EXACT_UNITS, TRACED, PairStudy, first_samples, scaled_effects
+from lesion.core.stages.pairs.settings import PatchSettings
 from lesion.core.stages.pairs.total import position_names
 from lesion.core.stages.sentences import counted
-from lesion.core.stages.settings import PatchSettings
 from lesion.core.stages.stage import NARROW_INTERVALS, Stage, Table
-from lesion.core.stages.study import stacked
 from lesion.core.stages.tables import labelled
 from lesion.core.stats.intervals import Arrays, largest
 
@@ -25,25 +27,28 @@ def _by_layer(
     study: PairStudy, samples: Sequence[Sample], pairs: Sequence[Pair], named: bool
 ) -> pd.DataFrame:
     """Effects as layers × positions: the pairs' named ones, or else their tokens."""
-    settings = study.settings
-    common: dict[str, Any] = {"metric": study.settings.metric, "reverse": study.settings.reverse}
+    metric, reverse, label = study.settings.metric, study.settings.reverse, "Patching positions"
     count = len(pairs[0].positions if named else pairs[0].prompt)
     layer, position = np.divmod(np.arange(study.shape.layers * count), count)
     exact: Any = np.arange(len(layer))
     estimates: Arrays = {}
-    if settings.estimate and not named and len(layer) > EXACT_UNITS:
-        estimates = study.summed("Estimating positions", "total.estimate_positions", 4, pairs=pairs, **common)
+    if study.settings.estimate and not named and len(layer) > EXACT_UNITS:
+        estimate = routines.total.estimate_positions
+        estimates = summed(study.map_shards("Estimating positions", 4, estimate, pairs, metric, reverse))
         exact = largest(estimates["magnitude"], EXACT_UNITS)
-        common["only"] = exact.tolist()
-    routine = "total.patch_named_positions" if named else "total.patch_positions"
-    patched = stacked(study.gather("Patching positions", routine, 1, pairs=pairs, **common)) | estimates
+    if named:
+        parts = study.map_shards(label, 1, routines.total.patch_named_positions, pairs, metric, reverse)
+    else:
+        only = exact.tolist() if estimates else None
+        parts = study.map_shards(label, 1, routines.total.patch_positions, pairs, metric, reverse, only=only)
+    patched = stacked(parts) | estimates
     labels = pd.DataFrame({"layer": layer, "position": position})
-    table = study.effect_table(labels, exact, patched, samples)
+    table = scaled_effects(study, labels, exact, patched, samples)
     return table if estimates else table.drop(columns="exact")
 
 
 def _named(study: PairStudy, samples: Sequence[Sample]) -> pd.DataFrame:
-    pairs, tables = [study.positioned(sample) for sample in samples], []
+    pairs, tables = [sample.positioned for sample in samples], []
     for name in position_names(pairs):
         having = {n: at for n, pair in enumerate(pairs) for at in pair.positions if at.name == name}
         alone = [replace(pairs[n], positions=(at,)) for n, at in having.items()]
@@ -59,7 +64,7 @@ def positions(study: PairStudy) -> Tables:
     for length, samples in by_length.items():
         tables[length] = _by_layer(study, samples, [sample.pair for sample in samples], named=False)
         tables[length].insert(2, "token", study.tokens.labels(samples[0].pair.prompt) * study.shape.layers)
-    named = {"position_spans": _named(study, study.first(most, TRACED))}
+    named = {"position_spans": _named(study, first_samples(study, most, TRACED))}
     return named | ({"positions": labelled("length", tables)} if tables else {})
 
 

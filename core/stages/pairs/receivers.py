@@ -3,19 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from lesion.core.errors import LesionError
+from lesion.core.errors import LesionError, Unavailable
+from lesion.core.experiments.samples import Sample
+from lesion.core.methods import routines
 from lesion.core.methods.effects import shown_metric, unit_columns
 from lesion.core.model.units import Receiver
 from lesion.core.runs.run import Tables
+from lesion.core.runs.shards import stacked, summed
 from lesion.core.stages import columns as c
-from lesion.core.stages.pairs.study import TRACED, PairStudy, Sample
+from lesion.core.stages.pairs.ranking import TRACED, PairStudy, first_samples, key_heads, scaled_effects
+from lesion.core.stages.pairs.settings import PatchSettings
 from lesion.core.stages.sentences import counted, interval, largest_rows, ties
-from lesion.core.stages.settings import PatchSettings
 from lesion.core.stages.stage import NARROW_INTERVALS, Sizes, Stage, Table
-from lesion.core.stages.study import Unavailable, stacked
 from lesion.core.stages.tables import labelled
 from lesion.core.stats.intervals import largest
 
@@ -39,55 +40,38 @@ def into(
         )
     settings, senders = study.settings, study.shape.units("head")[: depth * study.shape.heads]
     units = unit_columns(study.shape, "head", len(senders))
-    pairs = [
-        s.pair if len(s.pair.prompt) == len(s.pair.counterfactual) else study.positioned(s) for s in samples
-    ]
+    pairs = [s.pair if len(s.pair.prompt) == len(s.pair.counterfactual) else s.positioned for s in samples]
     if unequal := sum(bool(pair.positions) for pair in pairs):
         note = (
             f"In {unequal:,} of {counted(len(pairs), 'pair')} the two prompts differ in length. They are aligned, and "
             "where a stretch's two lengths differ only its last token is patched."
         )
-        study.notes += [] if note in study.notes else [note]
-    common: dict[str, Any] = {
-        "pairs": pairs,
-        "receiver": receiver,
-        "inputs": sites,
-        "together": tuple(together),
-    }
+        study.note(note)
+    common: dict[str, Any] = {"inputs": sites, "together": tuple(together)}
     common |= {"metric": settings.metric, "reverse": settings.reverse}
     estimates = {}
     if exact is not None and exact < len(senders):
-        parts = study.gather(
-            f"Estimating paths into {receiver}", "receivers.estimate_to_receiver", 4, None, **common
-        )
-        estimates = {name: np.sum([part[name] for part in parts], axis=0, dtype=float) for name in parts[0]}
+        label, estimate = f"Estimating paths into {receiver}", routines.receivers.estimate_to_receiver
+        estimates = summed(study.map_shards(label, 4, estimate, pairs, receiver, **common))
         senders = [senders[n] for n in largest(estimates["magnitude"].max(axis=0), exact)]
-    patched = stacked(
-        study.gather(
-            f"Patching paths into {receiver}",
-            "receivers.patch_to_receiver",
-            1,
-            None,
-            **common,
-            senders=senders,
-        )
-    )
+    label, patch = f"Patching paths into {receiver}", routines.receivers.patch_to_receiver
+    patched = stacked(study.map_shards(label, 1, patch, pairs, receiver, senders=senders, **common))
     flats = [study.shape.flat(sender) for sender in senders]
     tables = {}
     for n, name in enumerate(sites):
         one = (
             patched | {"change": patched["change"][:, n]} | {key: rows[n] for key, rows in estimates.items()}
         )
-        tables[name] = study.effect_table(units, flats, one, samples)
+        tables[name] = scaled_effects(study, units, flats, one, samples)
     return tables
 
 
 def receivers(study: PairStudy) -> Tables:
     settings = study.settings
-    heads = [head for head in study.key_heads if head.layer][: settings.receivers]
+    heads = [head for head in key_heads(study) if head.layer][: settings.receivers]
     if not heads:
         raise Unavailable("The key heads are all in the first layer, so no head feeds them.")
-    samples = study.first(settings.receiver_samples, TRACED)
+    samples = first_samples(study, settings.receiver_samples, TRACED)
     tables = {
         str(head): labelled(
             "input", into(study, samples, [Receiver(head, "q")], settings.receiver_exact, "qkv")

@@ -5,16 +5,18 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
+from lesion.core.experiments.samples import Sample
+from lesion.core.methods import routines
 from lesion.core.model.answers import Pair
 from lesion.core.model.units import Kind
 from lesion.core.runs.run import Tables
+from lesion.core.runs.shards import stacked, summed
 from lesion.core.stages import columns as c
-from lesion.core.stages.pairs.study import PairStudy, Sample
+from lesion.core.stages.pairs.ranking import PairStudy, first_samples, scaled_effects
+from lesion.core.stages.pairs.settings import PatchSettings
 from lesion.core.stages.pairs.wording import NOTABLE, Wording
 from lesion.core.stages.sentences import counted
-from lesion.core.stages.settings import PatchSettings
 from lesion.core.stages.stage import Stage, Table
-from lesion.core.stages.study import stacked
 from lesion.core.stats.intervals import largest
 
 #: At each position, at most so many units are patched: those whose estimate is at least `_WEAK` of the largest.
@@ -39,16 +41,10 @@ def total_effects(
 ) -> pd.DataFrame:
     """Each unit's total effect at each named position. `exact` says how many of each kind to patch there, at most."""
     settings, shape = study.settings, study.shape
-    pairs = [study.positioned(sample) for sample in samples]
-    common = {"metric": settings.metric, "reverse": settings.reverse}
-    estimates = study.summed(
-        "Estimating total effects",
-        "total.estimate_totals",
-        8,
-        pairs=pairs,
-        names=names,
-        kinds=tuple(exact),
-        **common,
+    pairs = [sample.positioned for sample in samples]
+    metric, reverse, estimate = settings.metric, settings.reverse, routines.total.estimate_totals
+    estimates = summed(
+        study.map_shards("Estimating total effects", 8, estimate, pairs, names, metric, reverse, tuple(exact))
     )
     units = [unit for kind in exact for unit in shape.units(kind)]
     chosen: list[tuple[int, int]] = []
@@ -58,7 +54,9 @@ def total_effects(
             chosen += [(place, int(n)) for n in largest(row, most) if row[n] > _WEAK * magnitude.max()]
     patches = [(units[n], names[place]) for place, n in chosen]
     patched = stacked(
-        study.gather("Patching the strongest", "total.patch_totals", 4, pairs=pairs, chosen=patches, **common)
+        study.map_shards(
+            "Patching the strongest", 4, routines.total.patch_totals, pairs, patches, metric, reverse
+        )
     )
 
     tables = []
@@ -71,17 +69,17 @@ def total_effects(
         part["change"] = part["change"][:, columns]
         labels = pd.DataFrame(units, columns=["kind", "layer", "index"]).assign(position=name)
         numbers = np.array([chosen[column][1] for column in columns], int)
-        tables.append(study.effect_table(labels, numbers, part, [samples[n] for n in rows]))
+        tables.append(scaled_effects(study, labels, numbers, part, [samples[n] for n in rows]))
     return pd.concat(tables, ignore_index=True)
 
 
 def total_samples(study: PairStudy) -> list[Sample]:
-    return study.first(study.settings.total_samples, "the pairs for total effects (--total-samples)")
+    return first_samples(study, study.settings.total_samples, "the pairs for total effects (--total-samples)")
 
 
 def total(study: PairStudy) -> Tables:
     samples = total_samples(study)
-    names = ["all", *position_names([study.positioned(sample) for sample in samples])]
+    names = ["all", *position_names([sample.positioned for sample in samples])]
     return {"total": total_effects(study, samples, names, _EXACT)}
 
 

@@ -6,8 +6,8 @@ import pandas as pd
 
 from lesion.core.methods.effects import shown_metric, support
 from lesion.core.runs.run import Tables
+from lesion.core.stages.pairs.settings import PatchSettings
 from lesion.core.stages.sentences import counted, interval, largest_rows, listed_in_words, ties, unit_names
-from lesion.core.stages.settings import PatchSettings
 
 #: A unit is named only if its effect is at least this share of the gap between prompt and counterfactual.
 NOTABLE = 0.02

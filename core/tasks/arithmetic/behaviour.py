@@ -7,18 +7,20 @@ import pandas as pd
 
 from lesion.core.data import arithmetic
 from lesion.core.data.arithmetic import Problem
+from lesion.core.methods import routines
 from lesion.core.methods.effects import unit_columns
 from lesion.core.model.tokens import Ids, Tokens
 from lesion.core.model.units import Shape, Unit
 from lesion.core.runs.run import Tables
+from lesion.core.runs.shards import stacked
 from lesion.core.stages import columns as c
+from lesion.core.stages.pairs.ranking import key_heads
 from lesion.core.stages.sentences import interval, unit_names
-from lesion.core.stages.settings import ArithmeticSettings
 from lesion.core.stages.stage import NARROW_INTERVALS, Stage, Table
-from lesion.core.stages.study import stacked
 from lesion.core.stages.tables import labelled
 from lesion.core.stats.intervals import Arrays, Bootstrap
-from lesion.core.tasks.arithmetic.build import ArithmeticStudy
+from lesion.core.tasks.arithmetic.build import ArithmeticStudy, screened_sums, word_pools
+from lesion.core.tasks.arithmetic.settings import ArithmeticSettings
 
 
 def _token_table(tokens: Tokens, sets: Mapping[str, Iterable[Problem]], count: int) -> pd.DataFrame:
@@ -60,19 +62,19 @@ def head_tokens(
 
 
 def behaviour(study: ArithmeticStudy) -> Tables:
-    settings, heads = study.settings, study.key_heads
+    settings, heads = study.settings, key_heads(study)
     count = max(settings.side_samples, 20)
     sets = {
-        "addition": [study.addition.problems[sample.number] for sample in study.evaluate],
+        "addition": [screened_sums(study).problems[sample.number] for sample in study.evaluate],
         "subtraction": islice(
-            arithmetic.drawn_evenly(arithmetic.templates("subtraction"), study.words, settings.seed),
+            arithmetic.drawn_evenly(arithmetic.templates("subtraction"), word_pools(study), settings.seed),
             30 * count,
         ),
-        "meaningless": arithmetic.meaningless(study.words, count, settings.seed),
+        "meaningless": arithmetic.meaningless(word_pools(study), count, settings.seed),
     }
     table = _token_table(study.tokens, sets, count)
     arrays = stacked(
-        study.gather("Reading attention", "behaviour.last_rows", 16, rows=sentence_ids(table), heads=heads)
+        study.map_shards("Reading attention", 16, routines.behaviour.last_rows, sentence_ids(table), heads)
     )
 
     shares, sorts = {}, []

@@ -1,47 +1,59 @@
 """The `counterfactuals` stage: both kinds of counterfactual, side by side."""
 
+from dataclasses import replace
+
 import pandas as pd
 
-from lesion.core.model.changes import Change
+from lesion.core.errors import Unavailable
+from lesion.core.experiments.conditions import Condition
+from lesion.core.model.changes import INTACT
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
-from lesion.core.stages.conditions import Conditions
-from lesion.core.stages.pairs.costs import sweep_cost
+from lesion.core.stages.pairs.ranking import head_effects, key_heads, patch_units, patched_heads, sweep_cost
 from lesion.core.stages.sentences import counted, interval
-from lesion.core.stages.settings import ArithmeticSettings
 from lesion.core.stages.stage import NARROW_INTERVALS, Sizes, Stage, Table
-from lesion.core.stages.study import Unavailable
+from lesion.core.stages.study import Study
 from lesion.core.stages.tables import labelled
-from lesion.core.tasks.arithmetic.build import LEAK, ArithmeticStudy
+from lesion.core.tasks.arithmetic.build import (
+    LEAK,
+    ArithmeticStudy,
+    screened_sums,
+    screening_summary,
+    shortage,
+)
 from lesion.core.tasks.arithmetic.overlaps import OVERLAPS, overlaps
+from lesion.core.tasks.arithmetic.settings import ArithmeticSettings
 
 
 def _knocked_out(study: ArithmeticStudy) -> pd.DataFrame:
-    conditions, heads = Conditions(), study.key_heads
-    conditions.add(Change(), heads="none out")
-    conditions.add(study.knock_out(heads), heads=f"top {len(heads)} out")
-    conditions.add(
-        study.knock_out(set(study.shape.units("head")) - set(heads)), heads=f"only top {len(heads)} kept"
-    )
-    scores = study.under("Knocking heads out", study.queries(study.evaluate), conditions.interventions)
-    return conditions.accuracy(scores, study.bootstrap(study.evaluate))
+    heads, off = key_heads(study), study.settings.change(key_heads(study))
+    changes = {
+        "none out": INTACT,
+        f"top {len(heads)} out": off,
+        f"only top {len(heads)} kept": replace(off, keep_only=True),
+    }
+    conditions = [Condition(change, {"heads": name}) for name, change in changes.items()]
+    return study.measure("Knocking heads out", study.evaluate, conditions).accuracy().drop(columns="choice")
 
 
 def counterfactuals(study: ArithmeticStudy) -> Tables:
     """The map, the leak and the knockout with the other kind of counterfactual, beside this run's."""
     own = study.settings.counterfactual
     kind = "words" if own == "operands" else "operands"
-    other = ArithmeticStudy(study.settings.changed(counterfactual=kind), study.runners, study.progress)
-    if shortage := other.shortage():
-        raise Unavailable(f"With {kind} counterfactuals: {shortage}")
+    other = Study(study.task, study.settings.changed(counterfactual=kind), study.runners, study.progress)
+    if too_few := shortage(other):
+        raise Unavailable(f"With {kind} counterfactuals: {too_few}")
     label = f"Patching with {kind} counterfactuals"
-    other.patched_heads = other.patched(label, other.identify, "head", study.settings.estimate)
+    other.computed[patched_heads] = patch_units(other, label, other.identify, "head", study.settings.estimate)
     both = {own: study, kind: other}
     leaks = [
-        {"counterfactual": name, **s.summary(pd.DataFrame(s.addition.tried))} for name, s in both.items()
+        {"counterfactual": name, **screening_summary(s, pd.DataFrame(screened_sums(s).tried))}
+        for name, s in both.items()
     ]
     return {
-        "counterfactual_heads": labelled("counterfactual", {name: s.heads for name, s in both.items()}),
+        "counterfactual_heads": labelled(
+            "counterfactual", {name: head_effects(s) for name, s in both.items()}
+        ),
         "counterfactual_leak": pd.DataFrame(leaks)[
             ["counterfactual", "leak", "leak_low", "leak_high", "leak_n"]
         ],
@@ -49,7 +61,7 @@ def counterfactuals(study: ArithmeticStudy) -> Tables:
             "counterfactual", {name: _knocked_out(s) for name, s in both.items()}
         ),
         "counterfactual_overlap": overlaps(
-            study, {name: (s.identify, s.patched_heads) for name, s in both.items()}
+            study, {name: (s.identify, patched_heads(s)) for name, s in both.items()}
         ),
     }
 

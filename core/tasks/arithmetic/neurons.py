@@ -8,14 +8,15 @@ from itertools import product
 import numpy as np
 import pandas as pd
 
+from lesion.core.methods import routines
 from lesion.core.model.units import Unit
 from lesion.core.runs.run import Tables
+from lesion.core.runs.shards import stacked
 from lesion.core.stages import columns as c
 from lesion.core.stages.pairs.neurons import NEURONS, neurons
 from lesion.core.stages.stage import Table
-from lesion.core.stages.study import stacked
 from lesion.core.stats.intervals import Arrays
-from lesion.core.tasks.arithmetic.build import ArithmeticStudy
+from lesion.core.tasks.arithmetic.build import ArithmeticStudy, screened_sums
 
 
 def grid_table(prompts: pd.DataFrame, arrays: Arrays, units: Sequence[Unit]) -> pd.DataFrame:
@@ -33,7 +34,9 @@ def neurons_with_grids(study: ArithmeticStudy) -> Tables:
     tables = dict(neurons(study))
     if "neurons" not in tables:
         return tables
-    plain = [p for p in study.addition.problems if "A1" not in p.template.slots] or study.addition.problems
+    plain = [p for p in screened_sums(study).problems if "A1" not in p.template.slots] or screened_sums(
+        study
+    ).problems
     answered = Counter(problem.template.name for problem in plain)
     problem = max(plain, key=lambda p: (answered[p.template.name], -len(p.prompt)))
     cells = [problem.with_numbers(a, b, (a + b) % 10) for a, b in product(range(1, 10), repeat=2)]
@@ -50,11 +53,8 @@ def neurons_with_grids(study: ArithmeticStudy) -> Tables:
     exact = tables["neurons"][tables["neurons"]["exact"]].sort_values("effect", key=abs, ascending=False)
     units = [study.shape.unit("neuron", flat) for flat in exact.index]
     rows = [tuple(ids) for ids in prompts["ids"]]
-    arrays = stacked(
-        study.gather(
-            "Reading neurons over A × B", "behaviour.neuron_activations", 27, rows=rows, neurons=units
-        )
-    )
+    routine = routines.behaviour.neuron_activations
+    arrays = stacked(study.map_shards("Reading neurons over A × B", 27, routine, rows, units))
     return tables | {"grid_prompts": prompts, "neuron_grid": grid_table(prompts, arrays, units)}
 
 

@@ -3,16 +3,16 @@
 import pandas as pd
 
 from lesion.core.data import arithmetic
+from lesion.core.errors import Unavailable
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
-from lesion.core.stages.pairs.costs import sweep_cost
+from lesion.core.stages.pairs.ranking import patch_units, sweep_cost, unit_effects
 from lesion.core.stages.sentences import counted
-from lesion.core.stages.settings import ArithmeticSettings
 from lesion.core.stages.stage import NARROW_INTERVALS, Stage, Table
-from lesion.core.stages.study import Unavailable
 from lesion.core.stages.tables import labelled
-from lesion.core.tasks.arithmetic.build import SUMMARY, ArithmeticStudy
+from lesion.core.tasks.arithmetic.build import SUMMARY, ArithmeticStudy, screen, screening_summary
 from lesion.core.tasks.arithmetic.overlaps import OVERLAPS, overlaps
+from lesion.core.tasks.arithmetic.settings import ArithmeticSettings
 
 
 def operations(study: ArithmeticStudy) -> Tables:
@@ -20,25 +20,26 @@ def operations(study: ArithmeticStudy) -> Tables:
     found, screening = {}, []
     for operation in arithmetic.OPERATIONS:
         templates = arithmetic.operation_templates(operation)
-        screened = study.screened(
-            f"Screening {operation}", templates, study.settings.side_samples, "operands"
-        )
+        screened = screen(study, f"Screening {operation}", templates, study.settings.side_samples, "operands")
         if screened.tried:
-            summary = study.summary(pd.DataFrame(screened.tried))
+            summary = screening_summary(study, pd.DataFrame(screened.tried))
             screening.append({"operation": operation, **summary, "kept": len(screened.samples)})
         if len(screened.samples) < 2:
             study.notes.append(
                 f"The model answers too few {operation} prompts for a map. Try a stronger one."
             )
             continue
-        patched = study.patched(f"Patching {operation}", screened.samples, "head", study.settings.estimate)
+        patched = patch_units(
+            study, f"Patching {operation}", screened.samples, "head", study.settings.estimate
+        )
         found[operation] = (screened.samples, patched)
     if len(found) < 2:
         raise Unavailable(
             "The model can do fewer than two of the four operations, so there is nothing to compare."
         )
     maps = {
-        operation: study.effects(samples, "head", patched) for operation, (samples, patched) in found.items()
+        operation: unit_effects(study, samples, "head", patched)
+        for operation, (samples, patched) in found.items()
     }
     return {
         "operation_heads": labelled("operation", maps),

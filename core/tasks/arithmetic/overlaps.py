@@ -6,8 +6,9 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
+from lesion.core.experiments.samples import Sample
 from lesion.core.stages import columns as c
-from lesion.core.stages.pairs.study import Sample
+from lesion.core.stages.pairs.ranking import helpfulness
 from lesion.core.stats.intervals import Arrays, largest, percentiles
 from lesion.core.tasks.arithmetic.build import ArithmeticStudy
 
@@ -21,7 +22,7 @@ def overlaps(study: ArithmeticStudy, found: Mapping[str, tuple[Sequence[Sample],
     for shift, (name, (samples, patched)) in enumerate(found.items()):
         resampled = np.roll(study.bootstrap(samples).means(patched["change"]), shift, axis=0)
         means = np.vstack([patched["change"].mean(axis=0), np.nan_to_num(resampled)])
-        keys[name] = [set(patched["senders"][largest(study.support(row), top)]) for row in means]
+        keys[name] = [set(patched["senders"][largest(helpfulness(study, row), top)]) for row in means]
     rows = []
     for first, second in combinations(found, 2):
         overlap, *resamples = (len(a & b) / top for a, b in zip(keys[first], keys[second], strict=True))

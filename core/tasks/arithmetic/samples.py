@@ -6,24 +6,30 @@ from typing import Any
 import pandas as pd
 
 from lesion.core.data import arithmetic
+from lesion.core.experiments.samples import targets_table
 from lesion.core.model.spec import DEFAULT_MODEL
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
-from lesion.core.stages.pairs import packed
-from lesion.core.stages.pairs.study import PAIR
+from lesion.core.stages.pairs.ranking import PAIR, pairs_table
 from lesion.core.stages.sentences import SUGGEST_CHAT, counted, framing, interval
-from lesion.core.stages.settings import ArithmeticSettings
 from lesion.core.stages.stage import Stage, Table
-from lesion.core.stages.tables import dropped_table
+from lesion.core.stages.tables import PAIR_TARGETS, dropped_table
 from lesion.core.stats.intervals import Bootstrap
-from lesion.core.tasks.arithmetic.build import SUMMARY, ArithmeticStudy
+from lesion.core.tasks.arithmetic.build import (
+    SUMMARY,
+    ArithmeticStudy,
+    first_look,
+    screened_sums,
+    screening_summary,
+)
+from lesion.core.tasks.arithmetic.settings import ArithmeticSettings
 
 _TEMPLATES = 20
 
 
 def sample_tables(study: ArithmeticStudy) -> Tables:
-    study.progress.partial(study.first_look)
-    samples, tried = study.samples_table(), pd.DataFrame(study.addition.tried)
+    study.progress.partial(lambda: first_look(study))
+    samples, tried = pairs_table(study), pd.DataFrame(screened_sums(study).tried)
     if len(samples) < study.settings.samples:
         study.notes.append(
             f"Screening gave {len(samples)} of the {study.settings.samples} samples asked for."
@@ -36,7 +42,12 @@ def sample_tables(study: ArithmeticStudy) -> Tables:
     texts = {template.name: template.text + "{C}" for template in arithmetic.templates("addition")}
     kept = samples["template"].value_counts()
     by_template: Iterable[dict[str, Any]] = (
-        {"template": name, "text": texts[str(name)], **study.summary(rows), "kept": kept.get(name, 0)}
+        {
+            "template": name,
+            "text": texts[str(name)],
+            **screening_summary(study, rows),
+            "kept": kept.get(name, 0),
+        }
         for name, rows in tried.groupby("template", sort=False)
     )
     on_kept = Bootstrap(len(samples), study.settings.seed).mean(
@@ -46,10 +57,10 @@ def sample_tables(study: ArithmeticStudy) -> Tables:
         study.notes.append(SUGGEST_CHAT)
     return {
         "samples": samples,
-        "targets": study.targets_table(),
-        "screening": pd.DataFrame([study.summary(tried) | on_kept]),
+        "targets": targets_table(study.samples),
+        "screening": pd.DataFrame([screening_summary(study, tried) | on_kept]),
         "templates": pd.DataFrame(by_template),
-        "dropped": dropped_table(study.addition.dropped),
+        "dropped": dropped_table(screened_sums(study).dropped),
     }
 
 
@@ -86,7 +97,7 @@ SAMPLES = Stage(
             | {"probability": "Of the answer", "digits": "The probability of any digit"}
             | {"leak": "Whether the counterfactual gives the same answer"},
         ),
-        "targets": packed.PAIRS,
+        "targets": PAIR_TARGETS,
         "screening": Table(
             "All sums tried", SUMMARY | c.bounded("kept_digits", "`digits`, on the samples kept")
         ),

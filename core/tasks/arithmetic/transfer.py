@@ -7,23 +7,26 @@ import numpy as np
 import pandas as pd
 
 from lesion.core.data import arithmetic
+from lesion.core.errors import Unavailable
+from lesion.core.experiments.conditions import Condition
+from lesion.core.experiments.samples import of_queries
+from lesion.core.model.changes import INTACT
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
-from lesion.core.stages.pairs.costs import condition_cost
-from lesion.core.stages.pairs.knockout import against_controls
 from lesion.core.stages.pairs.predictions import top_tokens
+from lesion.core.stages.pairs.ranking import key_heads
 from lesion.core.stages.sentences import beside_draws, counted, interval, row_of, with_tests
-from lesion.core.stages.set_tests import SetTests, described_tests, planned_draws, tests_tables
-from lesion.core.stages.settings import ArithmeticSettings
-from lesion.core.stages.stage import NARROW_INTERVALS, NO_TESTS, Stage, Table
-from lesion.core.stages.study import Unavailable, stacked
+from lesion.core.stages.set_tests import against_controls, described_tests, tests_tables
+from lesion.core.stages.stage import NARROW_INTERVALS, NO_TESTS, OTHER_CONTROLS, Stage, Table, condition_cost
 from lesion.core.stages.tables import labelled
 from lesion.core.stats.intervals import Bootstrap
-from lesion.core.tasks.arithmetic.build import ArithmeticStudy
+from lesion.core.tasks.arithmetic.build import ArithmeticStudy, word_pools
+from lesion.core.tasks.arithmetic.settings import ArithmeticSettings
 
 
 def transfer(study: ArithmeticStudy) -> Tables:
-    settings, conditions = study.settings, against_controls(study, study.key_heads)
+    settings = study.settings
+    conditions = [Condition(INTACT), against_controls(settings, settings.change(key_heads(study)))]
     overall, by_template, baselines, examples, draws = {}, [], [], {}, {}
     made = []
     for task in ("unseen", "subtraction"):
@@ -31,7 +34,7 @@ def transfer(study: ArithmeticStudy) -> Tables:
             (problem, query)
             for template in arithmetic.templates(task)
             for problem in islice(
-                arithmetic.problems(template, study.words, settings.seed), settings.side_samples
+                arithmetic.problems(template, word_pools(study), settings.seed), settings.side_samples
             )
             if (query := problem.query(study.tokens))
         ]
@@ -41,10 +44,8 @@ def transfer(study: ArithmeticStudy) -> Tables:
                 f"This tokenizer gives the answer no token of its own in these {task} templates, which are left "
                 f"out: {', '.join(short)}."
             )
-        parts = study.gather(
-            f"Screening {task}", "ablation.answer", 32, queries=[query for _, query in problems]
-        )
-        correct = stacked(parts)["correct"] if parts else np.zeros(0, bool)
+        queries = [query for _, query in problems]
+        correct = study.answers(f"Screening {task}", queries)["correct"] if queries else np.zeros(0, bool)
         names = np.array([problem.template.name for problem, _ in problems])
         for name in dict.fromkeys(names):
             found = correct[names == name]
@@ -55,22 +56,17 @@ def transfer(study: ArithmeticStudy) -> Tables:
                 f"The model answers none of the {len(problems)} {task} prompts that it can be asked."
             )
             continue
-        queries = [query for _, query in kept]
-        scores = study.under(f"Knocking heads out on {task}", queries, conditions.interventions)
-        made.append(SetTests(study, queries))
-        made[-1].learn(conditions.interventions, scores)
-        made[-1].add(study.key_heads, {"task": task})
-        overall[task] = conditions.accuracy(scores, Bootstrap(len(kept), settings.seed))
-        draws[task] = conditions.draws(scores)
-        firsts = {}
+        samples = of_queries([query for _, query in kept])
+        measured = study.measure(f"Knocking heads out on {task}", samples, conditions)
+        made.append(measured.tests(task=task))
+        overall[task], draws[task], firsts = measured.accuracy(), measured.draws(), {}
         for name in dict.fromkeys(names):
             rows = np.flatnonzero(names == name)
-            part = {key: values[rows] for key, values in scores.items()}
             by_template.append(
-                conditions.accuracy(part, Bootstrap(len(rows), settings.seed), task=task, template=name)
+                measured.of_samples([samples[n] for n in rows]).accuracy(task=task, template=name)
             )
             firsts[int(rows[0])] = kept[rows[0]][0].prompt
-        examples[task] = top_tokens(study.tokens, scores, firsts)
+        examples[task] = top_tokens(study.tokens, measured.scores, firsts)
     if not overall:
         raise Unavailable("There is nothing to test transfer on. Try a stronger model.")
     return {
@@ -115,11 +111,11 @@ TRANSFER = Stage(
         "transfer_tokens": Table("What the model says with and without the heads", _TASK | c.TOP_TOKENS),
         **described_tests("transfer", "The key heads on each task", _TASK),
     },
-    changes=(NARROW_INTERVALS, NO_TESTS),
+    changes=(NARROW_INTERVALS, NO_TESTS, OTHER_CONTROLS),
     cost=lambda settings, sizes: (
         14
         * settings.side_samples
-        * (1.5 * sizes.length + planned_draws(settings) * condition_cost(settings, sizes))
+        * (1.5 * sizes.length + settings.test_draws() * condition_cost(settings, sizes))
     ),
     finding=_finding,
     methods=_methods,

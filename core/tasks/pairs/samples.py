@@ -4,19 +4,27 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from lesion.core.data.builtin import TASKS
+from lesion.core.data.builtin import TEMPLATES
 from lesion.core.data.cells import hidden_characters, members
 from lesion.core.data.pairs import pair_notes
+from lesion.core.experiments.samples import targets_table
 from lesion.core.methods.metrics import METRICS, metric_of
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
-from lesion.core.stages.pairs import baseline, packed
-from lesion.core.stages.pairs.study import PAIR
+from lesion.core.stages.pairs import baseline
+from lesion.core.stages.pairs.ranking import PAIR, pairs_table
 from lesion.core.stages.sentences import SUGGEST_CHAT, counted, framing, listed_in_words
-from lesion.core.stages.settings import PairSettings
 from lesion.core.stages.stage import Stage, Table
-from lesion.core.stages.tables import dropped_table
-from lesion.core.tasks.pairs.build import OwnPairsStudy
+from lesion.core.stages.tables import PAIR_TARGETS, dropped_table
+from lesion.core.tasks.pairs.build import (
+    OwnPairsStudy,
+    all_samples,
+    dropped_rows,
+    prompt_scores,
+    side_scores,
+    tokenised,
+)
+from lesion.core.tasks.pairs.settings import PairSettings
 
 #: The methods paragraph quotes so many wordings.
 _WORDINGS = 4
@@ -27,17 +35,17 @@ def _notes(study: OwnPairsStudy) -> Iterator[str]:
     settings, metric, pairs = (
         study.settings,
         metric_of(study.settings.metric),
-        [row.pair for row in study.rows],
+        [row.pair for row in tokenised(study)],
     )
     of_all = f"of {len(pairs):,} rows"
     yield from settings.reading
     yield from hidden_characters(settings.rows, answer_column=2)
-    if spaced := sum(row.spaced for row in study.rows):
+    if spaced := sum(row.spaced for row in tokenised(study)):
         yield (
             f"A space was put between prompt and answer in {spaced:,} {of_all}. To keep the text as it is, turn "
             "that off (--no-space)."
         )
-    yield from pair_notes(study.tokens, study.rows)
+    yield from pair_notes(study.tokens, tokenised(study))
     if ids := [m for row in settings.rows for m in members(row[2]) if isinstance(m, int)]:
         decoded = ", ".join(
             f"{token} is {study.tokens.text(token)!r}" for token in list(dict.fromkeys(ids))[:4]
@@ -68,17 +76,17 @@ def _notes(study: OwnPairsStudy) -> Iterator[str]:
 
 def sample_tables(study: OwnPairsStudy) -> Tables:
     study.notes += _notes(study)
-    bootstrap, (correct, scores) = study.bootstrap(study.all_samples), study.contrast
-    screening = bootstrap.accuracy(study.scores["correct"])
+    bootstrap, (correct, scores) = study.bootstrap(all_samples(study)), side_scores(study)
+    screening = bootstrap.accuracy(prompt_scores(study)["correct"])
     if study.settings.only_correct and (used := correct[:, 0]).any():
-        bootstrap = study.bootstrap([sample for sample in study.all_samples if sample.facts["correct"]])
+        bootstrap = study.bootstrap([sample for sample in all_samples(study) if sample.facts["correct"]])
         correct, scores = correct[used], scores[used]
     screening |= baseline.judged(correct, scores, bootstrap, study.settings, study.info.identity.name)
     return {
-        "samples": study.samples_table(),
-        "targets": study.targets_table(),
+        "samples": pairs_table(study),
+        "targets": targets_table(study.samples),
         "screening": pd.DataFrame([screening]),
-        "dropped": dropped_table(study.dropped),
+        "dropped": dropped_table(dropped_rows(study)),
     }
 
 
@@ -97,7 +105,7 @@ def _methods(tables: Tables, settings: PairSettings) -> str:
     samples, screening = tables["samples"], tables["screening"].iloc[0]
     source = "supplied by the user"
     if settings.task:
-        credit = f", which follows {TASKS[settings.task].credit}" if settings.task in TASKS else ""
+        credit = f", which follows {TEMPLATES[settings.task].credit}" if settings.task in TEMPLATES else ""
         source = f"from Lesion's model-written template “{settings.task}”{credit}"
     first = samples.iloc[0]
     said = [
@@ -138,7 +146,7 @@ SAMPLES = Stage(
         "samples": Table(
             "The pairs used. It is a pairs file", PAIR | {"row": "Its row in the file"} | c.SCORE
         ),
-        "targets": packed.PAIRS,
+        "targets": PAIR_TARGETS,
         "screening": Table(
             "Accuracy on all rows, and how far their counterfactuals undo it", c.ACCURACY | baseline.COLUMNS
         ),

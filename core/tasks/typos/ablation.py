@@ -1,32 +1,72 @@
-"""The `ablation` stage: held-out accuracy without the typo neurons and heads."""
+"""The `ablation` stage: held-out accuracy without the typo neurons and heads. The `set` stage is like it."""
 
-from lesion.core.experiments.controls import with_controls
-from lesion.core.model.changes import Change
+from dataclasses import replace
+
+import pandas as pd
+
+from lesion.core.experiments.conditions import Condition
+from lesion.core.experiments.experiment import Experiment, Results, measuring
+from lesion.core.experiments.measured import MEASURES, SCORE_OF
+from lesion.core.model.changes import INTACT
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
-from lesion.core.stages.conditions import Conditions
+from lesion.core.stages.named_set import SET, set_tables
 from lesion.core.stages.sentences import ablated, beside_draws, counted, interval, row_of, with_tests
-from lesion.core.stages.set_tests import described_tests, planned_draws, tests_tables
-from lesion.core.stages.settings import TypoSettings
-from lesion.core.stages.stage import NARROW_INTERVALS, NO_TESTS, Sizes, Stage
-from lesion.core.tasks.typos.accuracy import THREE_INPUTS, accuracy_tables, described
+from lesion.core.stages.set_tests import described_tests, tests_tables
+from lesion.core.stages.stage import NARROW_INTERVALS, NO_TESTS, OTHER_CONTROLS, Sizes, Stage, Table
+from lesion.core.stages.tables import by_input, described_by_input
 from lesion.core.tasks.typos.blocks import scored_kinds
-from lesion.core.tasks.typos.build import TypoStudy
+from lesion.core.tasks.typos.build import TypoStudy, run_deltas
+from lesion.core.tasks.typos.settings import TypoSettings
+
+#: Tokens of a sample's three inputs, less what they share.
+_THREE_INPUTS = 50
+
+
+def _specificity(results: Results) -> pd.DataFrame:
+    """Return the loss on typo inputs less the loss on clean ones, over the draws that both have."""
+    clean = results["clean"]
+    typo = results["typo"].of_arms(clean.arms)
+    scores, intact = (
+        {name: ours[name].astype(float) - theirs[name] for name in SCORE_OF.values()}
+        for ours, theirs in ((typo.scores, clean.scores), (typo.intact, clean.intact))
+    )
+    apart = replace(typo, scores=scores, intact=intact)
+    frames = [
+        clean.summary(
+            measure=name,
+            **apart.gains(name, "specificity", "", sign=-1),
+            **clean.gains(name, "clean_loss", sign=-1),
+            **typo.gains(name, "typo_loss", sign=-1),
+            n=len(clean.samples),
+        ).query("choice != 'none'")
+        for name in MEASURES
+    ]
+    return pd.concat(frames, ignore_index=True)
 
 
 def ablation(study: TypoStudy) -> Tables:
     """Tables 1 and 3, with layer-matched controls and the split input."""
-    settings, conditions = study.settings, Conditions()
-    conditions.add(Change(), units="none", choice="none", count=0)
-    chosen = {kind: study.deltas.top_units(kind) for kind in scored_kinds(study.shape)}
-    for kind, top in chosen.items():
-        for choice, draw, units in with_controls(study.shape, top, settings.seed, settings.draws):
-            conditions.add(study.knock_out(units), draw, units=f"{kind}s", choice=choice, count=len(units))
-    tables, tests = accuracy_tables(study, "ablation", study.evaluate, conditions)
-    for kind, top in chosen.items():
-        matched = max(settings.neuron_draws or 0, study.test_draws) if kind == "neuron" else study.test_draws
-        tests.add(top, {"units": f"{kind}s"}, draws={"random": study.test_draws, "matched": matched})
-    return {**tables, **tests_tables("ablation", tests)}
+    settings, draws = study.settings, study.settings.test_draws()
+    conditions = [Condition(INTACT, {"units": "none", "count": 0})]
+    for kind in scored_kinds(study.shape):
+        top = run_deltas(study).top_units(kind)
+        matched = max(settings.neuron_draws or 0, draws) if kind == "neuron" else draws
+        labels = {"units": f"{kind}s", "count": len(top)}
+        conditions.append(Condition(settings.change(top), labels, {"random": draws, "matched": matched}))
+    experiment = Experiment(study.evaluate, conditions, settings.seed, settings.inputs, settings.draws)
+
+    def tables(results: Results) -> Tables:
+        return by_input(results, "ablation") | {"specificity": _specificity(results)}
+
+    steps = study.showing(measuring(experiment, study, "Ablating"), lambda done: tables(done[-1]()))
+    results = steps[-1]()
+    return {**tables(results), **tests_tables("ablation", results["typo"].tests("units"))}
+
+
+def named_set(study: TypoStudy) -> Tables:
+    tables, results = set_tables(study)
+    return {**tables, "set_specificity": _specificity(results)}
 
 
 def _finding(tables: Tables, settings: TypoSettings) -> str:
@@ -34,12 +74,12 @@ def _finding(tables: Tables, settings: TypoSettings) -> str:
     intact = {name: row_of(table, units="none", input=name) for name in ("typo", "clean")}
     said = (
         f"With typos the model answers {interval(intact['typo'], 'accuracy')} of "
-        f"{counted(intact['typo']['n'], 'held-out sample')}."
+        f"{counted(intact['typo']['n'], 'held-out sample')}, each of which it answers without them."
     )
     for units in table["units"].unique()[1:]:
         typo, clean = (row_of(table, units=units, choice="top", input=name) for name in ("typo", "clean"))
         said += (
-            f" Ablating the {counted(typo['count'], 'typo ' + units[:-1])} leaves "
+            f" Ablating the {counted(typo['count'], 'typo ' + units[:-1])} (by Δ) leaves "
             f"{interval(typo, 'accuracy')}, and takes "
             f"clean accuracy from {intact['clean']['accuracy']:.0%} to {interval(clean, 'accuracy')}."
             f"{with_tests(tables, 'ablation', units=units)}"
@@ -58,22 +98,40 @@ def _methods(tables: Tables, settings: TypoSettings) -> str:
 
 
 def _cost(settings: TypoSettings, sizes: Sizes) -> float:
-    draws = planned_draws(settings)
+    draws = settings.test_draws()
     tests = 3 * draws - 2 * settings.draws + max(draws, settings.neuron_draws or 0)
-    return sizes.evaluate * (THREE_INPUTS * (3 + 4 * settings.draws) + sizes.length * (2 + tests))
+    return sizes.evaluate * (_THREE_INPUTS * (3 + 4 * settings.draws) + sizes.length * (2 + tests))
 
 
+def _described_specificity(labels: c.Columns) -> Table:
+    return Table(
+        "Whether an ablation costs more with a typo than without, over the draws that both inputs have",
+        labels
+        | c.CHOICE
+        | {"measure": "`accuracy` or `logprob`"}
+        | c.bounded("specificity", "`typo_loss` less `clean_loss`", "")
+        | c.bounded("clean_loss", "What the ablation costs on clean inputs")
+        | c.bounded("typo_loss", "What it costs on typo inputs")
+        | c.N,
+    )
+
+
+_UNITS = {"units": "`none`, `neurons` or `heads`", "count": "How many go"}
+SET_WITH_SPECIFICITY = replace(
+    SET,
+    compute=named_set,
+    tables={**SET.tables, "set_specificity": _described_specificity({"units": "`set`"})},
+)
 ABLATION = Stage(
     name="ablation",
     question="Does the model need the typo units?",
     compute=ablation,
-    tables=described(
-        "ablation",
-        "specificity",
-        {"units": "`none`, `neurons` or `heads`"} | c.CHOICE | {"count": "How many go"},
+    tables=described_by_input(
+        "ablation", "Accuracy on each input without the units and their controls", _UNITS
     )
+    | {"specificity": _described_specificity(_UNITS)}
     | described_tests("ablation", "The typo units on typo inputs", {"units": "`neurons` or `heads`"}),
-    changes=(NARROW_INTERVALS, NO_TESTS),
+    changes=(NARROW_INTERVALS, NO_TESTS, OTHER_CONTROLS),
     cost=_cost,
     finding=_finding,
     methods=_methods,

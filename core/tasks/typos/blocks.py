@@ -8,13 +8,14 @@ import numpy as np
 import pandas as pd
 
 from lesion.core.data.typos import INPUTS, TypoInputs
+from lesion.core.methods import routines
 from lesion.core.methods.effects import unit_columns
 from lesion.core.model.units import Kind, Shape, Unit
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
-from lesion.core.stages.settings import TypoSettings
 from lesion.core.stages.study import Study
 from lesion.core.stats import intervals
+from lesion.core.tasks.typos.settings import TypoSettings
 
 #: However many samples there are, memory holds this many sums. They also give the jackknife its blocks.
 BLOCKS = 16
@@ -169,18 +170,16 @@ class DeltaBlocks:
 
 
 def delta_blocks(
-    study: Study[TypoSettings, Any], label: str, inputs: Sequence[TypoInputs], show: bool = False
+    study: Study[TypoSettings], label: str, inputs: Sequence[TypoInputs], show: bool = False
 ) -> DeltaBlocks:
     def blocks(parts: Sequence[intervals.Arrays]) -> DeltaBlocks:
         return DeltaBlocks(parts, study.shape, study.settings)
 
     size = max(math.ceil(len(inputs) / BLOCKS), 2 if len(inputs) >= 8 else 1)
-    partial = (lambda parts: blocks(parts).tables()) if show else None
-    return blocks(
-        study.gather(
-            label, "deltas.delta_sums", size, partial, samples=inputs, head_score=study.settings.head_score
-        )
+    parts = study.map_shards(
+        label, size, routines.deltas.delta_sums, inputs, head_score=study.settings.head_score
     )
+    return blocks(study.showing(parts, (lambda done: blocks(done).tables()) if show else None))
 
 
 def overlap(first: np.ndarray, second: np.ndarray) -> float:

@@ -8,7 +8,7 @@ from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
 from lesion.core.stages.sentences import counted, row_of
 from lesion.core.stages.stage import Table
-from lesion.core.tasks.typos.build import Sample, TypoStudy
+from lesion.core.tasks.typos.build import KeptWord, TypoStudy, typos_made
 
 MADE = Table(
     "The typos that were made",
@@ -23,9 +23,9 @@ MADE = Table(
 UNCOUNTED = "It does not say how many of the typos asked for were made."
 
 
-def made_table(study: TypoStudy, asked: Iterable[tuple[Sample, int]]) -> pd.DataFrame:
+def made_table(study: TypoStudy, asked: Iterable[tuple[KeptWord, int]]) -> pd.DataFrame:
     rows = pd.DataFrame(
-        [(count, study.typos_made(sample, count)) for sample, count in asked], columns=["typos", "made"]
+        [(count, typos_made(study, sample, count)) for sample, count in asked], columns=["typos", "made"]
     )
     return rows.groupby("typos")["made"].agg(made="mean", fewest="min", most="max", n="size").reset_index()
 

@@ -6,25 +6,26 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lesion.core.methods import routines
 from lesion.core.runs.run import Tables
+from lesion.core.runs.shards import stacked
 from lesion.core.stages import columns as c
 from lesion.core.stages.sentences import counted, interval, row_of
-from lesion.core.stages.settings import TypoSettings
 from lesion.core.stages.stage import Sizes, Stage, Table
-from lesion.core.stages.study import stacked
 from lesion.core.stats.intervals import Arrays, Bootstrap
-from lesion.core.tasks.typos.build import TypoStudy
+from lesion.core.tasks.typos.build import TypoStudy, kept_words, variant
 from lesion.core.tasks.typos.counts import MADE, UNCOUNTED, made_table, typos_words
+from lesion.core.tasks.typos.settings import TypoSettings
 
 
 def curve(study: TypoStudy) -> Tables:
     """Figure 2. It uses the held-out samples if there are any, so that it agrees with the ablation table."""
-    samples = [sample for sample in study.samples if sample.role == "evaluate"] or study.samples
+    samples = [sample for sample in kept_words(study) if sample.role == "evaluate"] or kept_words(study)
     labels: list[dict[str, Any]] = []
     queries = []
     for sample in samples:
         for count in sorted(set(study.settings.curve)):
-            inputs = study.variant(sample, count) if count else sample.inputs
+            inputs = variant(study, sample, count) if count else sample.inputs
             for name in ("typo", "split") if inputs else ():
                 labels.append({"sample": sample.number, "typos": count, "input": name})
                 queries.append((inputs or sample.inputs).query(name if count else "clean"))
@@ -44,9 +45,9 @@ def curve(study: TypoStudy) -> Tables:
         return {"curve": pd.DataFrame(points), "curve_samples": rows}
 
     made = made_table(
-        study, ((study.samples[at["sample"]], at["typos"]) for at in labels if at["input"] == "typo")
+        study, ((kept_words(study)[at["sample"]], at["typos"]) for at in labels if at["input"] == "typo")
     )
-    parts = study.gather("Adding typos", "ablation.answer", size, tables, queries=queries)
+    parts = study.showing(study.map_shards("Adding typos", size, routines.ablation.answer, queries), tables)
     return {**tables(parts), "curve_typos": made}
 
 

@@ -2,22 +2,22 @@
 
 import numpy as np
 
+from lesion.core.errors import Unavailable
 from lesion.core.runs.run import Tables
 from lesion.core.stages.sentences import counted, interval, row_of
-from lesion.core.stages.settings import TypoSettings
 from lesion.core.stages.stage import Stage, Table
-from lesion.core.stages.study import Unavailable, stacked
 from lesion.core.stages.tables import labelled
 from lesion.core.tasks.typos.blocks import BAND, LAYER_SHARE, delta_blocks
-from lesion.core.tasks.typos.build import TypoStudy
+from lesion.core.tasks.typos.build import TypoStudy, kept_words, require_neurons
+from lesion.core.tasks.typos.settings import TypoSettings
 
 
 def damage(study: TypoStudy) -> Tables:
     """Figure 4: typo neurons on equally many samples that the typo did and did not make wrong."""
-    study.require_neurons()
-    inputs = [sample.inputs for sample in study.samples]
+    require_neurons(study)
+    inputs = [sample.inputs for sample in kept_words(study)]
     queries = [made.query("typo") for made in inputs]
-    survived = stacked(study.gather("Scoring typo inputs", "ablation.answer", 32, queries=queries))["correct"]
+    survived = study.answers("Scoring typo inputs", queries)["correct"]
     size = int(min(100, survived.sum(), (~survived).sum()))
     if size < 2:
         raise Unavailable(

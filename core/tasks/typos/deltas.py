@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 
 from lesion.core.data.typos import INPUTS
+from lesion.core.methods import routines
 from lesion.core.model.units import NEEDS_DENSE, Kind, Unit
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
-from lesion.core.stages.diff import DELTA_SUMS
+from lesion.core.stages.block_sums import DELTA_SUMS
 from lesion.core.stages.sentences import counted, interval, largest_rows, row_of
-from lesion.core.stages.settings import TypoSettings
 from lesion.core.stages.stage import NARROW_INTERVALS, Stage, Table
 from lesion.core.stats.intervals import Arrays
 from lesion.core.tasks.typos.blocks import (
@@ -26,7 +26,8 @@ from lesion.core.tasks.typos.blocks import (
     split_shares,
     split_words,
 )
-from lesion.core.tasks.typos.build import TypoStudy
+from lesion.core.tasks.typos.build import TypoStudy, run_deltas, words_of
+from lesion.core.tasks.typos.settings import TypoSettings
 
 
 def _stability(blocks: DeltaBlocks) -> pd.DataFrame:
@@ -56,12 +57,12 @@ def attention_table(maps: Arrays, heads: Sequence[Unit], names: Sequence[str] = 
 
 
 def deltas(study: TypoStudy) -> Tables:
-    blocks, sample = study.deltas, study.identify[0]
+    blocks, sample = run_deltas(study), words_of(study, study.identify)[0]
     if not study.shape.neurons:
         study.notes.append(NEEDS_DENSE)
     heads = blocks.top_units("head")[:3]
     rows = [sample.inputs.ids(name) for name in INPUTS]
-    (maps,) = study.gather("Reading attention maps", "behaviour.attention_maps", 3, rows=rows, heads=heads)
+    (maps,) = study.map_shards("Reading attention maps", 3, routines.behaviour.attention_maps, rows, heads)
     tables = {**blocks.tables(), "attention": attention_table(maps, heads).assign(sample=sample.number)}
     tables["delta_blocks"] = blocks.head_sums()
     return tables | ({"stability": _stability(blocks)} if blocks.count >= 4 else {})

@@ -1,23 +1,21 @@
 """The typo study's `dose` stage: whether strengthening the compensation neurons helps with typos."""
 
+from lesion.core.errors import Unavailable
 from lesion.core.runs.run import Tables
 from lesion.core.stages.dose import DOSE_TABLES, FACTORS, against_matched, dose_tables, doubled, scaled_by
 from lesion.core.stages.sentences import counted
-from lesion.core.stages.set_tests import planned_draws
-from lesion.core.stages.settings import TypoSettings
 from lesion.core.stages.stage import Sizes, Stage
-from lesion.core.stages.study import Unavailable
-from lesion.core.tasks.typos.build import TypoStudy
+from lesion.core.tasks.typos.build import TypoStudy, require_neurons, unscreened
 from lesion.core.tasks.typos.roles import nominate
 from lesion.core.tasks.typos.screening import noun_of
+from lesion.core.tasks.typos.settings import TypoSettings
 
 
 def dose(study: TypoStudy) -> Tables:
-    study.require_neurons()
-    if not (samples := study.unscreened()):
+    require_neurons(study)
+    if not (samples := unscreened(study)):
         raise Unavailable(f"No sample is left to test on. Add more {noun_of(study.settings)}s.")
-    inputs = {name: [sample.query(name) for sample in samples] for name in ("typo", "clean")}
-    return dose_tables(study, nominate(study)[0]["neuron", "compensation"], inputs, range(len(samples)))
+    return dose_tables(study, nominate(study)[0]["neuron", "compensation"], samples, ("typo", "clean"))
 
 
 def _finding(tables: Tables, settings: TypoSettings) -> str:
@@ -25,12 +23,14 @@ def _finding(tables: Tables, settings: TypoSettings) -> str:
     return (
         f"On {counted(row['n'], 'unscreened sample')} with typos, doubling the "
         f"{counted(row['units'], 'compensation neuron')} {doubled(tables, 'typo')}. {against_matched(tables, 'typo')} "
-        f"Without typos it {doubled(tables, 'clean')}."
+        f"Without typos it {doubled(tables, 'clean')}. These samples were drawn whether or not the model answers "
+        "them, so accuracy starts lower than in the ablation. The neurons are those whose response to a typo is "
+        "estimated to help most, and not the typo neurons, which respond most."
     )
 
 
 def _cost(settings: TypoSettings, sizes: Sizes) -> float:
-    conditions = 1 + (len(FACTORS) - 1) * (1 + planned_draws(settings))
+    conditions = 1 + (len(FACTORS) - 1) * (1 + settings.test_draws())
     return 100 * sizes.identify + sizes.evaluate * (65 + 2 * sizes.length * conditions)
 
 
@@ -42,7 +42,8 @@ DOSE = Stage(
     cost=_cost,
     finding=_finding,
     methods=lambda tables, settings: (
-        f"At every position, the neurons nominated for compensation were {scaled_by(tables, 'sample')}."
+        f"The values {settings.change().at()} of the neurons nominated for compensation were "
+        f"{scaled_by(tables, 'sample')}."
     ),
     holds_out=True,
     default=False,

@@ -7,26 +7,26 @@ import numpy as np
 import pandas as pd
 
 from lesion.core.data import typo_kinds
+from lesion.core.errors import Unavailable
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
 from lesion.core.stages.sentences import counted, row_of
-from lesion.core.stages.settings import TypoSettings
 from lesion.core.stages.stage import Stage, Table
-from lesion.core.stages.study import Unavailable, stacked
 from lesion.core.stats.intervals import wilson
 from lesion.core.tasks.typos.blocks import delta_blocks, overlap, overlap_row
-from lesion.core.tasks.typos.build import TypoStudy
+from lesion.core.tasks.typos.build import TypoStudy, require_neurons, variant, words_of
+from lesion.core.tasks.typos.settings import TypoSettings
 
 
 def kinds(study: TypoStudy) -> Tables:
     """How far the typo neurons of different kinds of typo overlap. A second draw of one kind is a reference."""
-    study.require_neurons()
+    require_neurons(study)
     settings = study.settings
     recipes = {kind: (kind, settings.seed) for kind in typo_kinds.TYPO_KINDS}
     recipes[f"{settings.kind}, drawn again"] = (settings.kind, settings.seed + 1)
     made = [
-        [study.variant(sample, settings.typos, *recipe) for recipe in recipes.values()]
-        for sample in study.identify
+        [variant(study, sample, settings.typos, *recipe) for recipe in recipes.values()]
+        for sample in words_of(study, study.identify)
     ]
     complete = [found for variants in made if len(found := list(filter(None, variants))) == len(recipes)]
     if not complete:
@@ -37,9 +37,7 @@ def kinds(study: TypoStudy) -> Tables:
     for name, inputs in zip(recipes, zip(*complete, strict=True), strict=True):
         blocks[name] = delta_blocks(study, f"Measuring Δ: {name}", inputs)
         queries = [made.query("typo") for made in inputs]
-        share = stacked(study.gather(f"Scoring: {name}", "ablation.answer", 32, queries=queries))[
-            "correct"
-        ].mean()
+        share = study.answers(f"Scoring: {name}", queries)["correct"].mean()
         low, high = wilson(share, len(inputs))
         accuracy.append({"typo": name, "accuracy": share, "low": low, "high": high, "n": len(inputs)})
 

@@ -2,23 +2,27 @@
 
 import pandas as pd
 
+from lesion.core.errors import Unavailable
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
 from lesion.core.stages.sentences import counted
-from lesion.core.stages.settings import TypoSettings
 from lesion.core.stages.stage import NARROW_INTERVALS, Stage, Table
-from lesion.core.stages.study import Unavailable
 from lesion.core.stages.tables import labelled
 from lesion.core.tasks.typos.blocks import BAND, DELTA, LAYER_SHARE, MOMENT, delta_blocks
-from lesion.core.tasks.typos.build import TypoStudy
+from lesion.core.tasks.typos.build import TypoStudy, require_neurons, run_deltas, variant, words_of
 from lesion.core.tasks.typos.counts import MADE, UNCOUNTED, made_table, typos_words
+from lesion.core.tasks.typos.settings import TypoSettings
 
 
 def many(study: TypoStudy) -> Tables:
     """Appendices C and E: many typos beside few, also under the threshold that few gave."""
-    study.require_neurons()
-    few, count = study.deltas, study.settings.many
-    variants = [(sample, made) for sample in study.identify if (made := study.variant(sample, count))]
+    require_neurons(study)
+    few, count = run_deltas(study), study.settings.many
+    variants = [
+        (sample, made)
+        for sample in words_of(study, study.identify)
+        if (made := variant(study, sample, count))
+    ]
     inputs = [made for _, made in variants]
     if not inputs:
         raise Unavailable(f"No sample could be split with {count} typos. Ask for fewer, or use more samples.")

@@ -4,26 +4,26 @@ A unit's clean value is carried into the typo run. If the answer's log-probabili
 in response to the typo was helping; if it rises, it was hurting.
 """
 
-from collections.abc import Collection, Sequence
-
 import numpy as np
 import pandas as pd
 
-from lesion.core.experiments.controls import matched
-from lesion.core.model.answers import Query
+from lesion.core.experiments.conditions import Condition
+from lesion.core.experiments.experiment import Experiment, measure
+from lesion.core.experiments.measured import Measured
+from lesion.core.experiments.samples import Sample
+from lesion.core.methods import routines
 from lesion.core.model.changes import Change
 from lesion.core.model.units import Unit
 from lesion.core.runs.run import Tables
+from lesion.core.runs.shards import summed
 from lesion.core.stages import columns as c
-from lesion.core.stages.conditions import Conditions
 from lesion.core.stages.sentences import beside_draws, with_tests
-from lesion.core.stages.set_tests import SetTests, described_tests, planned_draws, tests_tables
-from lesion.core.stages.settings import TypoSettings
-from lesion.core.stages.stage import NARROW_INTERVALS, NO_TESTS, Sizes, Stage, Table
-from lesion.core.stages.study import stacked
+from lesion.core.stages.set_tests import described_tests, tests_tables
+from lesion.core.stages.stage import NARROW_INTERVALS, NO_TESTS, OTHER_CONTROLS, Sizes, Stage, Table
 from lesion.core.stats import intervals
 from lesion.core.tasks.typos.blocks import scored_kinds
-from lesion.core.tasks.typos.build import TypoStudy
+from lesion.core.tasks.typos.build import KeptWord, TypoStudy, words_of
+from lesion.core.tasks.typos.settings import TypoSettings
 
 _SIGNS = {"compensation": -1, "damage": 1}
 Groups = dict[tuple[str, str], list[Unit]]
@@ -34,8 +34,10 @@ def nominate(study: TypoStudy) -> tuple[Groups, dict[Unit, float]]:
 
     The steadiest come first, to be tested singly: the largest means tend to come from one word each.
     """
-    queries = [sample.inputs.carried("typo") for sample in study.identify]
-    totals = study.summed("Nominating units", "attribution.resampling_estimates", 16, queries=queries)
+    queries = [sample.inputs.carried("typo") for sample in words_of(study, study.identify)]
+    totals = summed(
+        study.map_shards("Nominating units", 16, routines.attribution.resampling_estimates, queries)
+    )
     groups, estimates = Groups(), dict[Unit, float]()
     for kind in scored_kinds(study.shape):
         share = study.settings.neuron_share if kind == "neuron" else study.settings.head_share
@@ -50,18 +52,17 @@ def nominate(study: TypoStudy) -> tuple[Groups, dict[Unit, float]]:
     return groups, estimates
 
 
-def _carried(units: Collection[Unit]) -> Change:
-    return Change(frozenset(units), "resample")
+def _carried(word: KeptWord, seed: int) -> Sample:
+    """Return a word's inputs with their donors: the clean input or, for the placebo, another split."""
+    inputs = {name: word.inputs.carried(name) for name in ("typo", "split")}
+    inputs["placebo"] = word.inputs.carried("split", word.question.another_split(word.inputs, seed))
+    return Sample(word.number, inputs, word.number, "evaluate")
 
 
-def _carry(
-    study: TypoStudy, label: str, queries: Sequence[Query], sets: Sequence[frozenset[Unit]]
-) -> np.ndarray:
-    """The change of the answer's log-probability, as samples × sets."""
-    interventions = [_carried(units) for units in ((), *sets)]
-    parts = study.gather(label, "ablation.ablate", 16, queries=queries, changes=interventions)
-    logprob = stacked(parts, "logprob")["logprob"].astype(float)
-    return logprob[:, 1:] - logprob[:, :1]
+def _changes(measured: Measured, choice: str = "top") -> np.ndarray:
+    """Return the change of the answer's log-probability, as samples × the arms of one choice."""
+    logprob = measured.scores["logprob"][:, [arm.choice == choice for arm in measured.arms]]
+    return np.asarray(logprob.astype(float) - measured.intact["logprob"][:, None])
 
 
 def _effects(bootstrap: intervals.Bootstrap, typo: np.ndarray, split: np.ndarray) -> intervals.Arrays:
@@ -75,32 +76,26 @@ def _effects(bootstrap: intervals.Bootstrap, typo: np.ndarray, split: np.ndarray
 
 
 def roles(study: TypoStudy) -> Tables:
-    settings, samples = study.settings, study.evaluate
+    settings = study.settings
+    samples = [_carried(word, settings.seed) for word in words_of(study, study.evaluate)]
     groups, estimates = nominate(study)
     singles = list(dict.fromkeys(unit for units in groups.values() for unit in units[: settings.role_units]))
     nominated = {unit: role for (_, role), units in groups.items() for unit in units}
-    wholes = [frozenset(units) for units in groups.values()]
-    controls = Conditions()
-    for (kind, role), units in zip(groups, wholes, strict=True):
-        for draw in range(settings.draws):
-            controls.add(Change(matched(study.shape, units, settings.seed, draw)), draw, kind=kind, role=role)
-
-    tested = [*(frozenset([unit]) for unit in singles), *wholes]
-    typo_queries, split_queries = ([s.inputs.carried(name) for s in samples] for name in ("typo", "split"))
-    placebo_queries = [
-        s.inputs.carried("split", s.question.another_split(s.inputs, settings.seed)) for s in samples
+    carry, draws = Change(action="resample"), settings.test_draws()
+    wholes = [
+        Condition(carry.of(units), {"kind": kind, "role": role}, {"matched": draws}, better=role == "damage")
+        for (kind, role), units in groups.items()
     ]
-    typo = _carry(
-        study,
-        "Carrying clean values into typo runs",
-        typo_queries,
-        tested + [drawn.units for drawn in controls.interventions],
+    conditions = [*(Condition(carry.of([unit])) for unit in singles), *wholes]
+    experiment = Experiment(samples, conditions, settings.seed, ("typo", "split"), other_draws=0)
+    results = measure(experiment, study, "Carrying clean values into typo and split runs")
+    experiment = Experiment(
+        samples, [Condition(whole.change) for whole in wholes], settings.seed, ["placebo"]
     )
-    split = _carry(study, "Carrying clean values into split runs", split_queries, tested)
-    placebo = _carry(study, "Carrying one split into another", placebo_queries, wholes)
+    placebo = _changes(measure(experiment, study, "Carrying one split into another")["placebo"])
 
-    bootstrap, one = intervals.Bootstrap(len(samples), settings.seed), len(singles)
-    typo, control = typo[:, : len(tested)], typo[:, len(tested) :]
+    bootstrap, one = study.bootstrap(samples), len(singles)
+    typo, split = _changes(results["typo"]), _changes(results["split"])
     table = pd.DataFrame(singles, columns=["kind", "layer", "index"])
     table = table.assign(**_effects(bootstrap, typo[:, :one], split[:, :one]))
     p = intervals.p_values(typo[:, :one])
@@ -113,24 +108,16 @@ def roles(study: TypoStudy) -> Tables:
         estimate=[estimates[unit] for unit in singles],
         n=len(samples),
     )
-    group_table = controls.frame(
-        count=[len(units) for units in wholes],
+    tests, drawn = results["typo"].tests("kind", "role", measures=["logprob"])
+    group_table = tests[["kind", "role"]].assign(
+        count=[len(units) for units in groups.values()],
         **_effects(bootstrap, typo[:, one:], split[:, one:]),
-        **controls.levels(control, bootstrap, "logprob", "matched_"),
+        matched=tests["control_mean"],
+        matched_low=tests["control_low"],
+        matched_high=tests["control_high"],
         **bootstrap.mean(placebo, "placebo_"),
         n=len(samples),
     )
-    tests = SetTests(study, typo_queries)
-    for (kind, role), whole in zip(groups, wholes, strict=True):
-        labels, draws = {"kind": kind, "role": role}, study.test_draws
-        tests.add(
-            whole,
-            labels,
-            change=_carried,
-            draws={"matched": draws},
-            better=role == "damage",
-            measures=["logprob"],
-        )
     members = [(*unit, role, estimates[unit]) for (_, role), units in groups.items() for unit in units]
     names = [*map(str, singles), *(f"{role} {kind}s" for kind, role in groups)]
     per_sample = pd.DataFrame({"sample": [s.number for s in samples]}).merge(
@@ -140,11 +127,11 @@ def roles(study: TypoStudy) -> Tables:
         "roles": table,
         "role_groups": group_table,
         "role_members": pd.DataFrame(members, columns=["kind", "layer", "index", "nominated", "estimate"]),
-        "role_draws": pd.DataFrame(controls.labels).assign(
-            **bootstrap.mean(control, name="matched"), n=len(samples)
+        "role_draws": drawn[["kind", "role", "draw"]].assign(
+            **bootstrap.mean(_changes(results["typo"], "matched"), name="matched"), n=len(samples)
         ),
         "role_samples": per_sample.assign(typo_effect=typo.ravel(), split_effect=split.ravel()),
-        **tests_tables("roles", tests),
+        **tests_tables("roles", (tests, drawn)),
     }
 
 
@@ -172,7 +159,7 @@ def _methods(tables: Tables, settings: TypoSettings) -> str:
 
 
 def _cost(settings: TypoSettings, sizes: Sizes) -> float:
-    conditions = 16 + 4 * settings.draws + 4 * planned_draws(settings) + 5 * settings.role_units
+    conditions = 16 + 4 * settings.test_draws() + 5 * settings.role_units
     return 100 * sizes.identify + sizes.evaluate * (140 + 14 * conditions)
 
 
@@ -219,7 +206,7 @@ ROLES = Stage(
         ),
         **described_tests("roles", "Each group", _GROUP),
     },
-    changes=(NARROW_INTERVALS, NO_TESTS),
+    changes=(NARROW_INTERVALS, NO_TESTS, OTHER_CONTROLS),
     cost=_cost,
     finding=_finding,
     methods=_methods,

@@ -6,22 +6,31 @@ import pandas as pd
 
 from lesion.core.data.cells import hidden_characters
 from lesion.core.data.typos import INPUTS
+from lesion.core.experiments.samples import targets_table
 from lesion.core.model.spec import DEFAULT_MODEL
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
 from lesion.core.stages.sentences import SUGGEST_CHAT, framing
-from lesion.core.stages.settings import TypoSettings
 from lesion.core.stages.stage import Sizes, Stage, Table
-from lesion.core.stages.tables import dropped_table
+from lesion.core.stages.tables import described_targets, dropped_table
 from lesion.core.stats.intervals import wilson
-from lesion.core.tasks.typos.build import TypoStudy, listed_count, usual_identify
+from lesion.core.tasks.typos.build import (
+    TypoStudy,
+    first_look,
+    kept_words,
+    listed_count,
+    screening_of,
+    typos_made,
+    usual_identify,
+)
 from lesion.core.tasks.typos.screening import noun_of
+from lesion.core.tasks.typos.settings import TypoSettings
 
 
 def sample_tables(study: TypoStudy) -> Tables:
-    study.progress.partial(study.first_look)
+    study.progress.partial(lambda: first_look(study))
     rows = []
-    for sample in study.samples:
+    for sample in kept_words(study):
         word, inputs = sample.question.word, sample.inputs
         row = {
             "sample": sample.number,
@@ -37,19 +46,19 @@ def sample_tables(study: TypoStudy) -> Tables:
     study.notes += study.settings.reading
     study.notes += hidden_characters(study.settings.rows, answer_column=0)
     study.notes += hidden_characters(study.settings.prompts, answer_column=1)
-    if any(sample.question.word.misspelt for sample in study.samples):
+    if any(sample.question.word.misspelt for sample in kept_words(study)):
         study.notes.append(
             "Your misspelt versions are used, except in curve, many and kinds, which draw their own typos."
         )
     elif (
-        made := min(study.typos_made(s, study.settings.typos) for s in study.samples)
+        made := min(typos_made(study, s, study.settings.typos) for s in kept_words(study))
     ) < study.settings.typos:
         study.notes.append(
             f"Short texts take fewer than {study.settings.typos} typos: the shortest takes {made}."
         )
     if study.tokens.has_template and not study.settings.chat:
         study.notes.append(SUGGEST_CHAT)
-    tried, correct, noun = study.screening.tried, study.screening.correct, noun_of(study.settings)
+    tried, correct, noun = screening_of(study).tried, screening_of(study).correct, noun_of(study.settings)
     if not study.settings.identify and len(study.identify) > usual_identify(len(rows)):
         study.notes.append(
             f"{len(study.identify):,} of the {len(rows):,} samples choose the units, which is more than usual, so "
@@ -65,8 +74,9 @@ def sample_tables(study: TypoStudy) -> Tables:
     low, high = wilson(correct / tried, tried)
     return {
         "samples": pd.DataFrame(rows),
+        "targets": targets_table(study.samples),
         "screening": pd.DataFrame({"accuracy": [correct / tried], "low": low, "high": high, "n": tried}),
-        "dropped": dropped_table(Counter(study.screening.dropped)),
+        "dropped": dropped_table(Counter(screening_of(study).dropped)),
     }
 
 
@@ -122,6 +132,7 @@ SAMPLES = Stage(
             | {f"{name}_tokens": f"The {name} input as labels of tokens" for name in INPUTS}
             | {f"{name}_marked": f"The {name} input's changed positions, and its last" for name in INPUTS},
         ),
+        "targets": described_targets(*TypoSettings.inputs),
         "screening": Table("All that were tried", c.ACCURACY),
         "dropped": Table("Why the others were not kept", c.DROPPED),
     },

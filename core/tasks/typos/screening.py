@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 from lesion.core.data.typos import Question
 from lesion.core.data.words import Word
 from lesion.core.errors import LesionError
+from lesion.core.methods import routines
+from lesion.core.runs.shards import chunks
 from lesion.core.stages.progress import Progress
-from lesion.core.stages.settings import TypoSettings
-from lesion.core.stages.study import chunks
+from lesion.core.tasks.typos.settings import TypoSettings
 
 if TYPE_CHECKING:
     from lesion.core.runs.runner import Runner
@@ -52,7 +53,7 @@ class Screening:
         ahead, behind = tee(made)
         label = f"Screening {noun_of(self.settings)}s"
         shards = ({"queries": [q.query for q in chunk if isinstance(q, Question)]} for chunk in ahead)
-        for chunk, scores in zip(behind, self.runner.map("ablation.answer", shards), strict=True):
+        for chunk, scores in zip(behind, self.runner.map(routines.ablation.answer, shards), strict=True):
             results = zip(scores["correct"], scores["logprob"], strict=True)
             for question in chunk:
                 if isinstance(question, str):

@@ -1,0 +1,56 @@
+"""A condition of an experiment, and the sets of units that it stands for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from lesion.core.experiments.controls import CONTROLS, Control, control_sets
+from lesion.core.model.changes import Change
+from lesion.core.model.units import Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Condition:
+    """A change, and the controls to which the same is done."""
+
+    change: Change
+    #: The columns that tell its rows from those of other conditions.
+    labels: Mapping[str, Any] = field(default_factory=dict)
+    #: How many sets to draw of each control.
+    controls: Mapping[Control, int] = field(default_factory=dict)
+    #: Whether its test asks for more good than the controls do, and not more harm. By default the change decides.
+    better: bool | None = None
+    #: If this is given, only the first so many sets of each control are scored, for a quick look.
+    first_draws: int | None = None
+
+    def arms(self, shape: Shape, seed: int) -> list["Arm"]:
+        """Return its own arm, and then one for each draw of each control."""
+        units = self.change.units
+        arms = [Arm(self, "top" if units else "none", 0, self.change)]
+        for control, draws in self.controls.items():
+            sets, complete = control_sets(shape, units, control, seed, draws) if units else ([units], True)
+            arms += [
+                Arm(self, control, draw, self.change.of(drawn), len(sets) if complete else None)
+                for draw, drawn in enumerate(sets[: self.first_draws])
+            ]
+        return arms
+
+
+class Arm(NamedTuple):
+    """One change that is scored: a condition's own, or one draw of a control."""
+
+    condition: Condition
+    #: `none` for the intact model, `top` for the chosen units, or the control's name.
+    choice: str
+    draw: int
+    change: Change
+    #: How many sets the control has in all, if they are so few that every one is drawn.
+    possible: int | None = None
+
+    @property
+    def is_control(self) -> bool:
+        return self.choice in CONTROLS
+
+    @property
+    def labels(self) -> dict[str, Any]:
+        return {**self.condition.labels, "choice": self.choice}

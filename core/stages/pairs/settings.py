@@ -1,0 +1,82 @@
+"""The settings of any task whose samples are pairs."""
+
+from typing import Any, Literal
+
+from lesion.core.methods.metrics import METRICS, Scale
+from lesion.core.stages.options import setting
+from lesion.core.stages.settings import Settings, count_setting, share_setting
+
+
+def metric_setting(default: str, help: str) -> Any:
+    return setting(default, "Metric", help, choices=tuple(METRICS))
+
+
+def mean_setting(default: str) -> Any:
+    return setting(
+        default,
+        "Mean over",
+        "Which prompts an ablated unit's mean comes from. If all counterfactuals are of one class, their mean alone "
+        "writes that class in.",
+    )
+
+
+class PatchSettings(Settings):
+    """What arithmetic and the user's own pairs have in common."""
+
+    found_at = "last"
+
+    metric: str = metric_setting("logit", "What every patch is measured by.")
+    effect_scale: Scale | None = setting(
+        None,
+        "Effects as a share of",
+        "The gap between prompt and counterfactual, the metric's unpatched mean, or nothing (raw). By default the "
+        "gap for logit-diff and prob-diff, the mean for logit, and otherwise raw.",
+    )
+    mean_over: Literal["both", "counterfactuals"] = mean_setting("counterfactuals")
+    neurons_at: str | None = setting(
+        None,
+        "Rank neurons at",
+        "A named position, such as a template's slot, at which neurons are ranked by their total effect. By default "
+        "they are ranked by their direct effect at the last position.",
+    )
+    top: int = count_setting(10, "Key heads", "How many of the strongest heads are knocked out.")
+    keep_share: int | float = share_setting(
+        0.9, "Accuracy to keep", "The share that the smallest set of heads must keep."
+    )
+    estimate: bool = setting(
+        False, "Estimate", "Rank all heads by a gradient, and compute only the strongest 32 exactly."
+    )
+    reverse: bool = setting(False, "Reverse", "Patch the prompt's values into the counterfactual run.")
+    receivers: int = count_setting(1, "Heads to trace", "How many key heads have their inputs traced.")
+    receiver_samples: int = count_setting(
+        4, "Pairs to trace", "How many the receivers and positions stages use."
+    )
+    receiver_exact: int | None = count_setting(
+        12, "Exact senders", "How many of a traced head's senders are computed exactly. With none, all are."
+    )
+    total_samples: int = count_setting(64, "Pairs for total effects", "The most that the total stage uses.")
+    edge_samples: int = count_setting(
+        50, "Pairs for a circuit", "The most that the edges stage takes of each half."
+    )
+    edge_steps: int = count_setting(400, "Steps of the search", "How long the order of edges is learned.")
+    edge_seeds: int = count_setting(
+        2, "Searches", "How many seeds search for a circuit, to be compared.", high=10
+    )
+    drop_unequal: bool = setting(
+        False, "Leave out unequal pairs", "Let the edges stage leave out pairs whose token counts differ."
+    )
+    #: A circuit from another tool, packed as a text, for the `graph` stage to measure.
+    graph: str = ""
+
+    @property
+    def averaged_inputs(self) -> tuple[str, ...]:
+        return ("prompt", "counterfactual") if self.mean_over == "both" else ("counterfactual",)
+
+    @property
+    def metric_name(self) -> str:
+        return self.metric
+
+
+#: What the two larger presets change.
+STANDARD = {"draws": 5, "receivers": 2, "receiver_samples": 16, "receiver_exact": 16}
+PAPER = {"draws": 20, "receivers": 2, "receiver_samples": 500, "receiver_exact": None}
