@@ -48,7 +48,7 @@ def started(python: str, library: str, model: str) -> Iterator[Worker]:
 def _lesions_kernels(hidden: int) -> AbstractContextManager[Any]:
     """Lesion's choice of matmul is open to any program, so a peer's fastest entry has it too."""
     kernels = ModuleType("kernels")
-    SourceFileLoader("kernels", str(ROOT / "core/model/kernels.py")).exec_module(kernels)
+    SourceFileLoader("kernels", str(ROOT / "core/engine/kernels.py")).exec_module(kernels)
     return kernels.fastest(torch.device("cpu"), hidden)
 
 

@@ -64,19 +64,35 @@ def run_task(
     return _run(chosen, model, stages, workers=workers, ray=ray)
 
 
-def run_arithmetic(model: Any = DEFAULT_MODEL, **settings: Any) -> Run:
-    """Run the arithmetic study. The other arguments are those of `run_task`."""
-    return run_task("arithmetic", model, **settings)
+def run_arithmetic(
+    model: Any = DEFAULT_MODEL, *, preset: str = "quick", stages: Sequence[str] | None = None, **settings: Any
+) -> Run:
+    """Run the arithmetic study, or whatever of it the store lacks."""
+    return run_task("arithmetic", model, preset=preset, stages=stages, **settings)
 
 
-def run_typos(model: Any = DEFAULT_MODEL, *, words: Source | None = None, **settings: Any) -> Run:
+def run_typos(
+    model: Any = DEFAULT_MODEL,
+    *,
+    words: Source | None = None,
+    preset: str = "quick",
+    stages: Sequence[str] | None = None,
+    **settings: Any,
+) -> Run:
     """Run the typo study. `words` is "starter", "wordnet", or a file or table of words or of prompts."""
-    return run_task("typos", model, data=words, **settings)
+    return run_task("typos", model, data=words, preset=preset, stages=stages, **settings)
 
 
-def run_pairs(pairs: Source | None = None, model: Any = DEFAULT_MODEL, **settings: Any) -> Run:
+def run_pairs(
+    pairs: Source | None = None,
+    model: Any = DEFAULT_MODEL,
+    *,
+    preset: str = "quick",
+    stages: Sequence[str] | None = None,
+    **settings: Any,
+) -> Run:
     """Path-patch your own pairs: a file, a template, a table or a list of dicts; or a built-in `task`."""
-    return run_task("pairs", model, data=pairs, **settings)
+    return run_task("pairs", model, data=pairs, preset=preset, stages=stages, **settings)
 
 
 def rerun(

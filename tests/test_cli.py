@@ -222,7 +222,7 @@ def test_inputs_past_the_limits_are_refused_under_a_cap_on_memory_and_time(tmp_p
             member.write(bytes(10**7))
     script = f"""
 import resource
-from lesion.core import cli, commands
+from lesion.core import cli
 for limit, most in ((resource.RLIMIT_DATA, 1500 * 10**6), (resource.RLIMIT_CPU, 120)):
     resource.setrlimit(limit, (most, most))
 for name in {sorted(path.name for path in tmp_path.iterdir())}:

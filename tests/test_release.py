@@ -11,7 +11,7 @@ import pytest
 
 import lesion.core
 from lesion.core import diff_runs, open_run, run_pairs
-from lesion.core.cli import grammar
+from lesion.core.cli import parser as grammar
 from lesion.core.export import archive
 from lesion.core.methods.ablation import ablate
 from lesion.core.model.spec import Identity

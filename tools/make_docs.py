@@ -76,7 +76,7 @@ def tables_page() -> str:
             users.setdefault(id(stage), (stage, []))[1].append(f"`lesion {kind.command}`")
     for stage, commands in users.values():
         when = (
-            f" Runs when `{stage.given}` is given."
+            f" Runs when `{'--units' if stage.name == 'set' else '--graph'}` is given."
             if stage.given
             else ""
             if stage.default

@@ -53,4 +53,6 @@ class Arm(NamedTuple):
 
     @property
     def labels(self) -> dict[str, Any]:
-        return {**self.condition.labels, "choice": self.choice}
+        """The first columns of its rows. `choice` follows `units`, which says what was chosen."""
+        labels = self.condition.labels
+        return {name: labels[name] for name in labels if name == "units"} | {"choice": self.choice, **labels}

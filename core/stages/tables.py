@@ -24,12 +24,20 @@ def dropped_table(reasons: Counter[str]) -> pd.DataFrame:
 
 def by_input(results: Results, name: str) -> dict[str, pd.DataFrame]:
     """Return the tables of `described_by_input` for an experiment on one or more inputs."""
-    tables = {
-        name: [measured.accuracy(input=which) for which, measured in results.items()],
-        f"{name}_draws": [measured.draws(input=which) for which, measured in results.items()],
-        f"{name}_samples": [measured.rows(input=which) for which, measured in results.items()],
+    inputs = sorted(results.items(), key=lambda item: item[0] != "clean")  # the plain wording is read first
+    accuracy = pd.concat([measured.accuracy(input=which) for which, measured in inputs])
+    first = ["units", "choice", "input", "accuracy", "low", "high"]
+    return {
+        name: accuracy[[*first, *accuracy.columns.drop(first)]]
+        .sort_index(kind="stable")
+        .reset_index(drop=True),
+        f"{name}_draws": pd.concat(
+            [measured.draws(input=which) for which, measured in inputs], ignore_index=True
+        ),
+        f"{name}_samples": pd.concat(
+            [measured.rows(input=which) for which, measured in inputs], ignore_index=True
+        ),
     }
-    return {name: pd.concat(parts, ignore_index=True) for name, parts in tables.items()}
 
 
 def described_by_input(name: str, about: str, labels: c.Columns) -> dict[str, Table]:

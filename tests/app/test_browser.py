@@ -7,9 +7,11 @@ import re
 
 import psutil
 import pytest
+from panel import Panel
 from playwright.sync_api import expect
 
-from lesion.core import generate, run_pairs
+from lesion.core import generate, load_model, run_pairs
+from lesion.core.model.units import parse_units
 from lesion.core.runs.store import PACKAGE, Store
 
 pytestmark = pytest.mark.slow
@@ -46,7 +48,7 @@ def test_a_link_changes_nothing_in_the_query_and_a_bad_value_is_named(app, train
     assert "24.2" not in tab.says(".st-key-message", "seed=-1", "scale=nan", "99.99").text(".headline")
 
 
-def test_each_click_toggles_once_and_scaling_is_not_called_off(app, stocked):
+def test_each_click_toggles_once_and_scaling_is_not_called_off(app, stocked, trained):
     tab = app().open("Heads", run=stocked["arithmetic"].id)
     for unit in ("0.1", "1.2", "2.3", "1.2"):
         tab.mark(unit).click()  # with no wait between
@@ -55,9 +57,9 @@ def test_each_click_toggles_once_and_scaling_is_not_called_off(app, stocked):
     assert tab.has_query(lambda query: query.get("off") == "2.3,m1").settle().query["off"] == "2.3,m1"
     tab.type("Scale them by", "1.5").reads(tab.page.locator(".headline").first, ["2 units × 1.5"])
     tab.type("Toggle by name", "9.9").says(".st-key-message", "has no 9.9")
-    tab.press("Test against 19 draws").says(
-        "#live-test", "The change takes accuracy from 100% to", "layer-matched set", "p = "
-    ).settle()
+    verdict = Panel(load_model(trained), stocked["arithmetic"]).verdict(parse_units("2.3,m1"), scale_by=1.5)
+    tab.press("Test against all draws").says("#live-test", verdict).settle()
+    expect(tab.page.locator("#live-draws .drawn")).to_have_count(3)  # the other heads of layer 2
     tab.press("Clear").has_query({"run": stocked["arithmetic"].id})
 
 

@@ -237,11 +237,9 @@ def test_a_change_acts_at_its_named_positions_and_nowhere_else(trained, referenc
     assert np.abs(rows.query("choice == 'none'")["logprob"] - expected).max() > 1e-3
     assert ("1 of 3 samples were left out" in " ".join(run.record["notes"]["set"])) == (len(expected) == 2)
     assert set(run["set_tests"]["where"]) == {where} and "no more" not in set(run["set_tests"]["verdict"])
-    last = ask("3 and then 4 is", trained, run=run, top=1000) if action != "resample" else None
-    if last is not None and len(pair.answer) == 1:
-        assert np.log(last.set_index("id")["probability"][pair.answer[0]]) == pytest.approx(
-            expected[-1], abs=1e-3
-        )
+    if action != "resample":
+        asked = ask("3 and then 4 is ", trained, run=run, top=1000).set_index("id")["probability"]
+        assert np.log(asked[pair.answer[0]]) == pytest.approx(expected[-1], abs=1e-3)
 
 
 def test_a_position_that_no_sample_has_is_refused_with_those_that_they_have(trained):

@@ -176,8 +176,9 @@ def test_a_role_is_a_real_intervention_on_held_out_words(trained, words_file, re
 
 
 def test_a_steady_effect_gets_its_role_and_noise_gets_none(trained, words_file, monkeypatch):
-    def planted(study, label, queries, sets):
-        effects = np.tile([[0.1], [-0.1]], (len(queries) // 2, len(sets)))
+    def planted(measured, choice="top"):
+        arms = sum(arm.choice == choice for arm in measured.arms)
+        effects = np.tile([[0.1], [-0.1]], (len(measured.samples) // 2, arms))
         effects[:, :2] += [-1, 1]
         return effects
 

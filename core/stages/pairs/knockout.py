@@ -35,9 +35,11 @@ from lesion.core.stages.stage import (
 
 def _by_order(table: pd.DataFrame) -> pd.DataFrame:
     """Return a table of the curves with the random control as an order of its own."""
-    return table.assign(order=table["order"].mask(table["choice"] == "random", "random")).drop(
+    table = table.assign(order=table["order"].mask(table["choice"] == "random", "random")).drop(
         columns="choice"
     )
+    place = table["order"].map({"effect": 0, "random": 1, "keep": 2})
+    return table.iloc[place.argsort(kind="stable")].reset_index(drop=True)
 
 
 def knockout(study: PairStudy) -> Tables:
