@@ -1,19 +1,18 @@
 """Drawing charts in a process of their own, since the renderer can abort the process that it runs in.
 
-It does so under a cap on address space (`ulimit -v`), for one. That process runs this file, and is kept for
-the next chart, because starting the renderer takes longer than drawing.
+It does so under a cap on address space (`ulimit -v`), for one. That process is kept for the next chart, because
+starting the renderer takes longer than drawing.
 """
 
-import atexit
 import os
-import pickle
 import re
-import subprocess
-import sys
 import tempfile
 import threading
-from contextlib import suppress
-from functools import cache, lru_cache
+from functools import lru_cache
+
+import loky
+
+from lesion.core.errors import NotDrawn
 
 _PATIENCE = 180  # seconds for one chart
 _lock = threading.Lock()
@@ -44,74 +43,27 @@ def _draw(spec: str, kinds: list[str], inches: float) -> dict[str, bytes]:
     return {kind: makers[kind]() for kind in kinds}
 
 
-def _serve() -> None:
-    """Answer each request on stdin with the images, or with the reason why there are none."""
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # whatever the renderer prints is no reply
-    with suppress(EOFError, BrokenPipeError):
-        while True:
-            request = pickle.load(sys.stdin.buffer)
-            try:
-                pickle.dump(_draw(*request), replies)
-            except ValueError as error:
-                pickle.dump(" ".join(str(error).split())[:200], replies)
-            replies.flush()
-
-
-@cache
-def _process(parent: int) -> subprocess.Popen[bytes]:
-    """`parent` is the caller's process id, so that a forked process starts a renderer of its own."""
-    process = subprocess.Popen(
-        [sys.executable, "-P", __file__],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        cwd=tempfile.gettempdir(),  # for a core dump
-    )
-    atexit.register(_end, process)
-    return process
-
-
-def _end(process: subprocess.Popen[bytes]) -> None:
-    with suppress(OSError), process:
-        process.kill()
-
-
-def _exchange(spec: str, kinds: list[str], inches: float) -> dict[str, bytes] | str:
-    if _process(os.getpid()).poll() is not None:  # as after Ctrl+C in a notebook
-        _process.cache_clear()
-    process = _process(os.getpid())
-    assert process.stdin and process.stdout
-    timer = threading.Timer(_PATIENCE, process.kill)
-    timer.start()
-    try:
-        pickle.dump((spec, kinds, inches), process.stdin)
-        process.stdin.flush()
-        reply: dict[str, bytes] | str = pickle.load(process.stdout)
-        return reply
-    except BaseException:  # after an interrupt too, or its late reply would be taken for the next chart's
-        _end(process)
-        raise
-    finally:
-        timer.cancel()
+def _quieten() -> None:
+    """Keep a dying renderer's trace off the user's terminal, and its core dump out of their folder."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    os.chdir(tempfile.gettempdir())
 
 
 def render(spec: str, kinds: list[str], inches: float = 6.75) -> dict[str, bytes]:
-    """A Vega-Lite specification as `svg`, `pdf` or `png`, this wide on paper."""
-    from lesion.core.errors import NotDrawn  # the renderer's own process imports nothing of Lesion
-
-    try:
-        with _lock:
-            reply = _exchange(spec, kinds, inches)
-    except (EOFError, OSError, pickle.UnpicklingError) as error:
-        raise NotDrawn(
-            f"The chart renderer died, or took over {_PATIENCE // 60} minutes. It dies under a cap on address "
-            "space (ulimit -v): if there is one, export the run again where there is none."
-        ) from error
-    if isinstance(reply, str):
-        raise NotDrawn(f"The chart renderer failed ({reply}). The tables hold the same numbers.")
-    return reply
-
-
-if __name__ == "__main__":
-    _serve()
+    """Return a Vega-Lite specification as `svg`, `pdf` or `png`, this wide on paper."""
+    with _lock:  # so that one chart's crash costs no other
+        executor = loky.get_reusable_executor(max_workers=1, timeout=None, initializer=_quieten)
+        try:
+            images: dict[str, bytes] = executor.submit(_draw, spec, kinds, inches).result(_PATIENCE)
+        except ValueError as error:
+            reason = " ".join(str(error).split())[:200]
+            raise NotDrawn(
+                f"The chart renderer failed ({reason}). The tables hold the same numbers."
+            ) from None
+        except (loky.BrokenProcessPool, TimeoutError) as error:
+            executor.shutdown(kill_workers=True)
+            raise NotDrawn(
+                f"The chart renderer died, or took over {_PATIENCE // 60} minutes. It dies under a cap on address "
+                "space (ulimit -v): if there is one, export the run again where there is none."
+            ) from error
+    return images

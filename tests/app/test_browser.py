@@ -5,14 +5,17 @@ import io
 import json
 import re
 
+import numpy as np
 import psutil
 import pytest
 from panel import Panel
 from playwright.sync_api import expect
 
-from lesion.core import generate, load_model, run_pairs
+from lesion.core import generate, load_model, run_arithmetic, run_pairs
 from lesion.core.model.units import parse_units
+from lesion.core.runs import sets
 from lesion.core.runs.store import PACKAGE, Store
+from lesion.core.stages.circuits.stored import FOUND, IMPORTED, Stored
 
 pytestmark = pytest.mark.slow
 
@@ -44,8 +47,12 @@ def test_a_link_changes_nothing_in_the_query_and_a_bad_value_is_named(app, train
         ("Typos", {"task": "typos", "kind": "swap"}, "Ablation"),
     ):
         assert tab.open(path, **query).go(link).has_query(query).settle().query == query
-    tab.open("Heads", seed="-1", scale="nan", off="99.99", top="3").has_query({"top": "3"})
-    assert "24.2" not in tab.says(".st-key-message", "seed=-1", "scale=nan", "99.99").text(".headline")
+    tab.open("Heads", seed="-1", revision="step 1000", scale="nan", off="99.99", top="3").has_query(
+        {"top": "3"}
+    )
+    assert "24.2" not in tab.says(
+        ".st-key-message", "seed=-1", "revision=step 1000", "scale=nan", "99.99"
+    ).text(".headline")
 
 
 def test_each_click_toggles_once_and_scaling_is_not_called_off(app, stocked, trained):
@@ -103,6 +110,47 @@ def test_edges_are_cut_and_put_back_and_the_graph_is_saved_and_imported(app, sto
     tab.page.keyboard.press("Escape")
     tab.upload("graph.json", graph).press("Run this page")
     tab.says(".finding", "The file marks 16", f"faithfulness of {stored:.2f}".replace("-", "−"))
+    tab.page.reload()
+    tab.settle().says(".finding", "The file marks 16")
+
+
+def test_edges_csv_marks_what_is_on_screen_and_an_imported_circuit_returns_at_its_size(
+    stocked, trained, tmp_path
+):
+    found = Stored(stocked["arithmetic"], FOUND)
+    cut = [f"{row.sender}->{row.receiver}" for row in found.edges[:3].itertuples()]
+    assert list(np.flatnonzero(found.marked(20, cut)["in_graph"])) == list(range(3, 20))
+    (tmp_path / "graph.json").write_bytes(found.file(20, cut))
+    imported = Stored(run_arithmetic(trained, samples=8, graph=tmp_path / "graph.json"), IMPORTED)
+    assert list(imported.at(17).index) == list(range(3, 20)) and imported.measured(17)["order"] == "marked"
+
+
+def test_a_click_at_a_position_switches_the_head_off_there_and_the_whole_change_is_saved(app, stocked):
+    run = stocked["arithmetic"]
+    tab = app().open("Positions", run=run.id)
+    cell = tab.page.locator('.st-key-chart-total_heads-0 [data-at="A"][data-unit^="0."]').first
+    head = cell.get_attribute("data-unit")
+    tab.reach(cell).click(force=True)
+    tab.has_query({"run": run.id, "off": head, "at": "A", "unit": head, "chart": "total_heads-0"})
+    tab.settle().says(".st-key-live .status", f"{head}: set to the mean at “A”").type("Scale them by", "2")
+    tab.press("Sets").type("Save this change as", "doubled")
+    assert sets.find(Store(), "doubled").settings == {"units": head, "where": "A", "scale_by": 2}
+    tab.page.keyboard.press("Escape")
+    tab.press("Clear").has_query({"run": run.id}).press("Sets").press("Use “doubled”")
+    tab.has_query({"run": run.id, "off": head, "at": "A", "scale": "2.0"})
+
+
+def test_the_run_of_a_second_file_is_the_one_that_the_pages_show(app, trained):
+    tab = app().open("Own_data", model=trained)
+    for name, number in (("first.csv", 4), ("second.csv", 5)):
+        if tab.button("Use another file").count():
+            tab.press("Use another file")
+        tab.upload(
+            name, f"prompt,counterfactual,answer\n3 plus {number} is,3 plus 1 is,{3 + number}".encode()
+        )
+        tab.press(re.compile(r"^Run \(")).says(".label", "Your run")
+        tab.go("Heads").says(".label", "Your run", name).go("Own data")
+    assert {run.title.split(":")[0] for run in Store().runs()} >= {"first.csv", "second.csv"}
 
 
 def test_runs_are_renamed_deleted_and_imported_each_with_a_word(app, trained):
@@ -138,7 +186,7 @@ def test_upload_pairs_run_toggle_reload_and_take_the_results_away(app, serve, tr
     tab.press("Use another file")
     upload([["Clean", "Corrupted", "Sum"], [MARKUP, "3 plus 5 is", "7"], ["2 plus 2 is", "2 plus 5 is", "4"]])
     tab.choose("Column for answer", "Sum").choose("Metric", "kl").go("Runs").go("Own data")
-    expect(tab.page.get_by_text("mine.csv")).to_be_visible()
+    expect(tab.page.get_by_text("mine.csv", exact=True)).to_be_visible()
     for label in ("Check with the model", re.compile(r"^Run \("), "Open the results"):
         tab.press(label)
     tokens = tab.says(".label", "metric kl").page.locator(".st-key-live .strip .token")

@@ -21,7 +21,8 @@ from lesion.core.tasks.registry import TASKS
 from lesion.ui import navigation
 from lesion.ui.jobs.models import Models
 from lesion.ui.jobs.studies import StudyJob
-from lesion.ui.state import resources
+from lesion.ui.state import resources, session
+from lesion.ui.widgets import controls
 
 pytestmark = pytest.mark.slow
 
@@ -176,7 +177,7 @@ def test_ablations_are_a_top_k_with_hand_toggles_and_follow_the_user(stocked):
         run["ablation"].query("units == 'neurons' and choice == 'top' and input == 'typo'")["accuracy"].item()
     )
     live = app.session_state["lesion"].work["accuracy"].value
-    assert live.query("input == 'typo' and condition == 'ablated'")["accuracy"].item() == stored
+    assert live.results["typo"].accuracy()["accuracy"][1] == stored
     top = run["neurons"].nlargest(1, "delta").iloc[0]
     strongest = f"n{top['layer']}.{top['neuron']}"
     settle(field(app.text_input, "Toggle by name").set_value(f"1.2, {strongest}").run())
@@ -262,3 +263,19 @@ def test_changing_model_frees_the_old_one_and_sweeps_keep_nothing(folder_of):
         for family in ("llama", "gpt2", "phi", "qwen2")
     ]
     assert [net() is None for net in nets] == [True, True, True, False]
+
+
+def test_a_widget_that_reports_its_old_value_after_it_was_replaced_moves_nothing(monkeypatch):
+    tab, state = session.Session(), {}
+    monkeypatch.setattr(session, "session", lambda: tab)
+    monkeypatch.setattr(controls.st, "session_state", state)
+    old = controls._bound("sample", 5, None)
+    state[old["key"]] = 5
+    old["on_change"]()  # its own value, again
+    new = controls._bound("sample", 0, None)  # as after Clear
+    state[old["key"]] = 7
+    old["on_change"]()
+    assert tab.view.sample == 0
+    state[new["key"]] = 3
+    new["on_change"]()
+    assert tab.view.sample == 3

@@ -16,9 +16,10 @@ function paint(tab) {
     if (unit && !part && !active.delete(unit)) active.add(unit)
   }
   for (const mark of document.querySelectorAll(`${CHART} .role-mark > path`)) {
-    const { unit, part } = datumOf(mark)
+    const { unit, part, at } = datumOf(mark)
     if (unit && !part) {
       mark.setAttribute("data-unit", unit)
+      if (at) mark.setAttribute("data-at", at)
       mark.toggleAttribute("data-active", active.has(unit))
     }
   }
