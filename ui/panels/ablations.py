@@ -116,9 +116,10 @@ def using(units: Collection[Unit], view: View) -> View:
 
 def how_and_where(change: Change, usual: Change, positions: Collection[str]) -> None:
     """How the units are ablated, and at which positions. `usual` is what the run's settings would do."""
-    actions = {"mean": "Give them their mean", "resample": "Resample them", "zero": "Set them to zero"}
+    actions = {"mean": "To the mean", "resample": "Resampled", "zero": "To zero"}
     places = {name: at_words(name) for name in ("all", "last", *positions, change.positions)}
-    left, right = st.columns([5, 4], gap="xsmall")
+    places |= {"all": "everywhere", "last": "at the last token"}
+    left, right = st.columns([6, 7], gap="xsmall")
     with left:
         scaled, chosen = change.action == "scale", session.view().action or usual.action
         controls.select("Ablation", "action", actions, chosen, disabled=scaled, label_visibility="collapsed")

@@ -19,7 +19,6 @@ from lesion.core.requests.request import Request
 from lesion.core.runs.run import Run, model_of, shape_of
 from lesion.core.stages.named_set import set_samples
 from lesion.core.stages.settings import Settings
-from lesion.core.stats.claims import CONTROL_NAMES
 from lesion.ui.jobs import work
 from lesion.ui.panels import ablations, labels, live_tables
 from lesion.ui.panels.results import Results
@@ -119,7 +118,7 @@ def _full_test(
     if job.error:
         work.failed(job, "test")
     elif tried and tried.verdict:
-        st.html(live_tables.verdict(" ".join([tried.verdict, *tried.notes])))
+        st.html(live_tables.verdict(tried.verdict))
         return tried
     else:
         st.progress(tried.progress if tried else 0.0, "Testing…")
@@ -185,10 +184,16 @@ def panel(results: Results, *kinds: Kind) -> None:
         work.drop(*_WORK)
     st.html(live_tables.tokens(preview))
     tried = _full_test(run, spec, settings, _seconds(run, spec, settings, samples, full=True), ready) or tried
-    control = control_read(shape_of(run), change.units) if change.units else "matched"
-    columns = ("intact", "kept" if view.only else ablations.verb(view), CONTROL_NAMES[control])
+    columns = ("intact", "kept" if view.only else ablations.verb(view), "other sets")
     numbers.html(live_tables.numbers(columns, settings, shown, preview, tried, doing))
     with st.container(horizontal=True):
         ablations.more(settings)
         if change.units:
             labels.copy(lambda: request, "copy-live")
+    if tried:
+        matched = control_read(shape_of(run), change.units) == "matched"
+        others = (
+            f"The other sets have as many units, drawn from {'the same layers' if matched else 'any layer'}."
+        )
+        dots = "Each dot is one set's change of the answer's log-probability; hover over it for its units."
+        st.caption(text.plain(" ".join([others, dots, "Small numbers are 95% intervals.", *tried.notes])))

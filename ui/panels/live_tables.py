@@ -13,7 +13,7 @@ from lesion.core.stages.settings import Settings
 from lesion.core.stats.contrasts import rank_p
 from lesion.ui.widgets.text import token, units_named
 
-_TOKENS = 5
+_TOKENS = 3
 _BLANK = ['<span class="big blank">–</span>'] * 3
 
 
@@ -55,7 +55,7 @@ def _accuracy(tried: Tried | None, inputs: Sequence[str]) -> list[str]:
         if tried:
             measured = tried.results[name]
             shown = [
-                (row["accuracy"], f"{100 * row['low']:.0f} to {100 * row['high']:.0f}")
+                (row["accuracy"], f"{100 * row['low']:.0f}–{row['high']:.0%}")
                 for _, row in measured.accuracy()[:2].iterrows()
             ]
             if (drawn := _drawn(measured, "correct")).size:
@@ -100,7 +100,6 @@ def _rank(tried: Tried | None, settings: Settings, doing: str) -> str:
     measured = tried.results[settings.inputs[0]]
     held_out = all(sample.role == "evaluate" for sample in measured.samples)
     basis = counted(len(measured.samples), "held-out sample" if held_out else "sample")
-    basis += "" if held_out else ", none held out"
     if not (drawn := _drawn(measured, "logprob")).size:
         waiting = (
             " so far…"
@@ -111,15 +110,11 @@ def _rank(tried: Tried | None, settings: Settings, doing: str) -> str:
         )
         return basis + waiting
     better, count = settings.set_change.expects_gain, drawn.shape[1]
-    beaten = (
-        count
-        + 1
-        - round((count + 1) * rank_p(measured.scores["logprob"][:, 1].mean(), drawn.mean(axis=0), better))
-    )
-    on = f" on {settings.inputs[0]} input" if len(settings.inputs) > 1 else ""
+    own = measured.scores["logprob"][:, 1].mean()
+    beaten = count + 1 - round((count + 1) * rank_p(own, drawn.mean(axis=0), better))
     return (
-        f"It {'helps' if better else 'harms'} the answer{on} more than <b>{beaten} of {count}</b> other sets "
-        f"(the grey dots). {basis}; 95% intervals."
+        f"This does more {'good' if better else 'harm'} than <b>{beaten} of {count}</b> other sets (grey dots), "
+        f"on {basis}."
     )
 
 
@@ -134,11 +129,10 @@ def numbers(
     """One sample's answer, accuracy over all of them, and the control's draws. `doing` says what is unfinished."""
     head = "".join(f"<th>{escape(name)}</th>" for name in ("", *columns))
     rows = [*_answer(preview, tried, shown, settings.metric_name), *_accuracy(tried, settings.inputs)]
-    notes = escape(" ".join(tried.notes)) if tried else ""
     return (
         f'<table class="live"><thead><tr>{head}</tr></thead><tbody>{"".join(rows)}</tbody></table>'
         f"{_dots(tried.results[settings.inputs[0]] if tried else None)}"
-        f'<p class="status" id="live-difference" title="{notes}">{_rank(tried, settings, doing)} {notes}</p>'
+        f'<p class="status" id="live-difference">{_rank(tried, settings, doing)}</p>'
     )
 
 
@@ -147,7 +141,7 @@ def tokens(preview: pd.DataFrame | None) -> str:
     grid = [[""] * 2 for _ in range(_TOKENS)]
     if preview is not None:
         for column, (_, rows) in enumerate(preview.groupby("condition", sort=False)):
-            for rank, row in enumerate(rows.to_dict("records")):
+            for rank, row in enumerate(rows[:_TOKENS].to_dict("records")):
                 share = f"<small>{row['probability']:.0%}</small>"
                 grid[rank][column] = f"{share} {token(row['token'], row['begins_answer'])}"
     names = ["Next token", *[""] * (_TOKENS - 1)]
