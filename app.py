@@ -10,7 +10,7 @@ with frame.page("app"):
     with arithmetic:
         start.card("arithmetic", "Which heads add two numbers?", "patch", "head")
     with typos:
-        start.card("typos", "What mends a misspelt word?", "deltas", "neuron")
+        start.card("typos", "Which neurons respond to a typo?", "deltas", "neuron")
     st.header("Ask your own question")
     st.caption("Pick another model or task in the sidebar, or:")
     for name, words, icon in (

@@ -54,5 +54,5 @@ def summary(run: Run) -> str:
     said = findings(run)
     for stage in record["stages"]:
         sentences = [said.get(stage), *record["notes"].get(stage, [])]
-        lines += [f"{stage}: {sentence}" for sentence in sentences if sentence]
+        lines += [f"{stage}: {' '.join(sentence.splitlines())}" for sentence in sentences if sentence]
     return "\n".join(lines + outdated(run))

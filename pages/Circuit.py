@@ -1,13 +1,8 @@
-"""MLPs, neurons, and the paths into the key heads."""
+"""How the units are wired: the few edges that alone do the task."""
 
 from lesion.ui import frame
+from lesion.ui.panels import edges, sections
 
-with frame.study("Circuit", "head", "neuron") as results:
-    if results.finding("neurons"):
-        results.figures(
-            "circuit", "mlps", "strongest_neurons", "neuron_knockout", "neuron_tests", "neuron_grid"
-        )
-    if results.finding("receivers", "Which heads feed the key heads?"):
-        results.figure("receivers")
-    if results.finding("positions", "Where does the difference travel?"):
-        results.figures("position_spans", "positions")
+with frame.study("Circuit", panel=edges.panel, whole=True, request=edges.with_graph) as results:
+    sections.draw(results, before=dict.fromkeys(("edges", "graph"), edges.graph))
+    edges.importer(results)

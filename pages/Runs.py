@@ -1,10 +1,10 @@
-"""Stored runs and saved sets."""
+"""Stored runs, alone and side by side."""
 
 from lesion.ui import frame
-from lesion.ui.panels import library
+from lesion.ui.panels import comparing, library
 
 with frame.page("Runs"):
     library.runs()
+    comparing.draw()
     library.importer()
-    library.saved_sets()
     library.storage()

@@ -3,7 +3,7 @@
 A click on a unit redraws only what it can change: the panel, the details, the links and the URL.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +12,6 @@ import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 from streamlit.runtime.scriptrunner import get_script_run_ctx
 
-from lesion.core.model.units import Kind
 from lesion.core.requests.request import Request
 from lesion.core.runs.store import Store
 from lesion.ui import dock, navigation, sidebar
@@ -92,8 +91,6 @@ def _settle(tab: session.Session, page: navigation.Page) -> None:
     said = _read_url(tab)
     choices.follow_started(tab)
     tab.view, lacking = choices.mended(tab.view)
-    if page.studies and choices.study() not in page.studies:
-        tab.view = choices.spelt_out(tab.view).with_task(page.studies[0])
     if said := said + lacking:
         tab.message = "warning", " ".join(said)
 
@@ -106,7 +103,7 @@ def _begin(page: navigation.Page) -> None:
         going, tab.go_to = navigation.PAGES[tab.go_to], None
         if going != page:
             st.switch_page(going.path, query_params=url.write(tab.view))
-    tab.redraw, tab.probes, tab.after_click = False, [], {}
+    tab.redraw, tab.probes, tab.after_click, tab.glossed = False, [], {}, set()
     tab.pages += 1
     usable = False
     with explained():
@@ -132,8 +129,9 @@ def page(
         bridge.listen()
     with st.sidebar:
         frame._keep("home", st.container(key="home"))
-        sidebar.draw(frame.page, form)
+        sidebar.model_and_task()
         frame._keep("links", st.container(key="links", gap=None))
+        sidebar.settings(form)
     with st.container(key="beside", horizontal=True, gap="medium"):
         body = st.container(key="charts")
         if panel:
@@ -142,7 +140,8 @@ def page(
     with body:
         with st.container(key="heading", gap="xxsmall"):
             st.title(frame.page.title)
-            st.caption(frame.page.about)
+            if frame.page.about:
+                st.caption(frame.page.about)
         with explained():
             yield frame
         frame._keep("next", st.container(key="next"))
@@ -153,20 +152,22 @@ def page(
 @contextmanager
 def study(
     name: str,
-    *sliders: Kind,
+    also: Sequence[str] = (),
     panel: Callable[[Results], None] | None = None,
     whole: bool = False,
     request: Callable[[Request], Request] = lambda request: request,
 ) -> Iterator[Results]:
-    """A page of a run's results, beside the live panel or `panel`. Each of `sliders` gets a top-k slider.
+    """A page of a run's results, beside the live panel or `panel`.
 
-    `request` can add to what the view asks for.
+    The page needs the stages `also`, besides those of its sections. `request` can add to what the view asks for.
     """
     with page(name, True, whole) as frame:
         if (asked := choices.request_of(view := session.view())) is not None:
             changed = request(asked)
-            results = Results(changed, frame.page.stages, view.run if changed == asked else "")
-            frame.panel = lambda: panel(results) if panel else live.panel(results, *sliders)
+            results = Results(
+                changed, [*also, *frame.page.stages], view.run if changed == asked else "", page=frame.page
+            )
+            frame.panel = lambda: panel(results) if panel else live.panel(results)
             frame.details = lambda: details.panel(results)
             results.heading()
             yield results

@@ -1,23 +1,30 @@
-"""The pages, grouped by the question that they answer. A new page is a file in `pages/` and a record here."""
+"""The eight pages. Each asks one question of every task, and shows those of its sections that the task has."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import streamlit as st
 
-from lesion.core.runs.store import PACKAGE
-from lesion.ui.state import choices, session, url
+from lesion.ui.state import session, url
 
-_PAIRS = ("arithmetic", "pairs")
+
+class Section(NamedTuple):
+    """One stage on a page: what was done, then its answer, and its figures. A task may lack some of those."""
+
+    stage: str
+    #: What was done, for a reader who knows neither paper.
+    method: str
+    figures: tuple[str, ...]
+    #: Figures that are drawn only on request, each with the words that offer it.
+    folded: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)
 class Page:
     name: str  # of its file, and so of its URL
-    hint: str  # follows the name in its link
     title: str
-    about: str
-    studies: tuple[str, ...] = ()  # those that it shows, if it shows a run
-    stages: tuple[str, ...] = ()
+    about: str = ""
+    sections: tuple[Section, ...] = ()
 
     @property
     def path(self) -> str:
@@ -27,178 +34,209 @@ class Page:
     def label(self) -> str:
         return self.name.replace("_", " ")
 
+    @property
+    def stages(self) -> list[str]:
+        return [section.stage for section in self.sections]
+
 
 START = Page(
     "app",
-    "",
     "Which parts of a model do a job?",
     "Lesion finds the attention heads and neurons behind a behaviour, and lets you prove it by switching them off.",
 )
-GROUPS = {
-    "Which parts do the job?": [
-        Page(
-            "Heads",
-            "that carry the answer",
-            "Which heads carry the answer?",
-            "Each head in turn takes its value from a counterfactual prompt, while the others stay as they were. "
-            "If the answer's score falls, that head carries it.",
-            _PAIRS,
-            ("patch", "set"),
+_FIND = (
+    Section(
+        "patch",
+        "Each head in turn is given its value from a counterfactual prompt. If the answer's score falls, that head "
+        "carries the answer.",
+        ("heads", "strongest_heads"),
+        (
+            ("The two strongest heads, for each wording", "heads_by_template"),
+            ("What the model says after a prompt, and after its counterfactual", "predictions"),
+            ("How well the model does on each wording", "templates"),
         ),
-        Page(
-            "Typos",
-            "and what responds",
-            "Which neurons and heads respond to a typo?",
-            "The model names a word from its definition: clean, with a typo, and clean but split into as many "
-            "tokens as the typo makes. Δ is a unit's score with a typo, less the larger of its other two scores. "
-            "Much of a change can come from the split alone.",
-            ("typos",),
-            ("deltas", "set"),
+    ),
+    Section(
+        "deltas",
+        "The model reads each text three ways: clean, with a typo, and split into as many tokens with no typo. Δ is "
+        "how much a unit responds to the typo itself.",
+        ("heads", "strongest_neurons", "strongest_heads", "neuron_layers"),
+        (
+            ("The typo neurons in early, middle and late layers", "neuron_bands"),
+            ("Δ of every neuron", "delta_distribution"),
+            ("Where the strongest typo head looks", "attention"),
         ),
-    ],
-    "Does the model need them?": [
-        Page(
-            "Knockout",
-            "against random ones",
-            "Does the model need those heads?",
-            "The strongest heads are knocked out on prompts that took no part in finding them. If they do the "
-            "job, accuracy falls, and it does not fall for random heads.",
-            _PAIRS,
-            ("knockout", "circuit"),
+    ),
+    Section(
+        "total",
+        "A head or an MLP is patched at one position, and everything after it is computed again. That gives its "
+        "total effect, so it also finds units that work through other heads.",
+        ("total_heads", "strongest_totals", "total_mlps"),
+    ),
+    Section(
+        "neurons",
+        "MLPs and single neurons are patched as the heads were. The neurons that help most are then switched off on "
+        "held-out prompts.",
+        ("mlps", "strongest_neurons"),
+        (
+            ("Accuracy without those neurons and MLPs", "neuron_knockout"),
+            ("Those neurons against other sets", "neuron_tests"),
+            ("When the strongest neuron fires", "neuron_grid"),
         ),
-        Page(
-            "Ablation",
-            "against random ones",
-            "Does the model need the typo units?",
-            "The typo neurons and typo heads are ablated on words that took no part in choosing them, beside "
-            "random and layer-matched controls.",
-            ("typos",),
-            ("ablation",),
+    ),
+    Section(
+        "positions",
+        "All that enters a layer at one position is patched. This shows where the difference between the two prompts "
+        "travels as the layers go by.",
+        ("position_spans",),
+        (("The same, token by token", "positions"),),
+    ),
+)
+_TEST = (
+    Section(
+        "set",
+        "The units that you chose are changed, and so are random sets of as many units.",
+        ("named_set",),
+    ),
+    Section(
+        "knockout",
+        "The strongest heads are switched off on held-out prompts, and so are random sets of as many heads. If the "
+        "strongest do the job, only they should cost much accuracy.",
+        ("knockout", "knockout_controls", "unrelated"),
+        (("The five likeliest tokens, before and after", "knockout_tokens"),),
+    ),
+    Section(
+        "ablation",
+        "The neurons and heads with the largest Δ are switched off on held-out samples, and so are random sets of as "
+        "many units.",
+        ("ablation", "ablation_tests"),
+        (
+            ("Do they matter more with a typo than without?", "specificity"),
+            ("Do two halves of the samples choose the same units?", "stability"),
         ),
-        Page(
-            "Dose",
-            "from off to tripled",
-            "Does more of them make the model better?",
-            "The strongest units are multiplied by a range of factors, on held-out samples, beside layer-matched "
-            "units. A factor of 1 is the intact model.",
-            (*_PAIRS, "typos"),
-            ("dose",),
+    ),
+    Section(
+        "circuit",
+        "Heads are dropped one step at a time for as long as accuracy holds. What is left is tested on held-out "
+        "prompts.",
+        ("smallest_set",),
+    ),
+    Section(
+        "roles",
+        "A unit's response to a typo is undone by giving it its value from the clean text. If the answer becomes less "
+        "likely, the response was helping.",
+        ("role_groups", "roles"),
+        (("Each group against other sets", "role_tests"),),
+    ),
+    Section(
+        "dose",
+        "The units' values are multiplied by factors from 0 to 3, and so are those of other sets from the same layers.",
+        ("dose",),
+    ),
+)
+_UNIT = (
+    Section(
+        "behaviour",
+        "Each key head's attention is read at the last position: on sums, on subtractions and on meaningless "
+        "sentences.",
+        ("key_head_attention",),
+        (
+            ("Where the strongest head looks, sentence by sentence", "attention_rows"),
+            ("What the strongest head reads and writes", "attention_scatter"),
+            ("Every head's attention on numbers", "attention_share"),
         ),
-    ],
-    "How do they work?": [
-        Page(
-            "Behaviour",
-            "what they look at",
-            "What do the key heads look at?",
-            "Each head's attention from the last position, on sums, on differences and on meaningless sentences.",
-            ("arithmetic",),
-            ("behaviour",),
+    ),
+)
+_CIRCUIT = (
+    Section(
+        "graph",
+        "Only the edges of your imported circuit are left in. Every other edge carries its value from the "
+        "counterfactual.",
+        ("imported_faithfulness",),
+    ),
+    Section(
+        "edges",
+        "A search ranks all the edges between heads and MLPs. Only the best are left in, and every other edge carries "
+        "its value from the counterfactual.",
+        ("faithfulness", "edge_cuts"),
+    ),
+    Section(
+        "receivers",
+        "Each earlier head is patched along just one path: into the queries, the keys or the values of a key head.",
+        ("circuit",),
+        (("Every path into those heads", "receivers"),),
+    ),
+)
+_TRANSFER = (
+    Section(
+        "transfer",
+        "The heads that were found on sums are switched off on sums with new wordings, and on subtraction.",
+        ("transfer",),
+        (
+            ("The same, for each wording", "transfer_templates"),
+            ("The five likeliest tokens, before and after", "transfer_tokens"),
         ),
-        Page(
-            "Positions",
-            "at which tokens",
-            "At which tokens does it happen?",
-            "A head or an MLP takes its value from the counterfactual at one position, and all that follows is "
-            "computed again. That is its total effect, by every path.",
-            _PAIRS,
-            ("total",),
+    ),
+    Section(
+        "operations",
+        "The heads are found afresh for addition, subtraction, multiplication and division.",
+        ("operation_overlap",),
+        (("Each operation's heads", "operations"),),
+    ),
+    Section(
+        "counterfactuals",
+        "The heads are found twice: with counterfactuals that change the numbers, and with ones that change the words.",
+        ("counterfactuals",),
+        (
+            ("How often each kind fails to change the answer", "leak"),
+            ("Accuracy without each kind's heads", "counterfactual_knockout"),
         ),
-        Page(
-            "Circuit",
-            "MLPs, neurons, inputs",
-            "What else works with those heads?",
-            "MLPs and single neurons are patched as the heads were, and earlier heads are patched into the key "
-            "heads' queries, keys and values.",
-            _PAIRS,
-            ("neurons", "receivers", "positions"),
-        ),
-        Page(
-            "Edges",
-            "the wiring that suffices",
-            "Which few edges do the task alone?",
-            "Every edge outside the circuit carries its value from the counterfactual. Faithfulness is how much "
-            "of the behaviour is left, on held-out pairs.",
-            _PAIRS,
-            ("edges", "graph"),
-        ),
-        Page(
-            "Roles",
-            "mending, or hurt",
-            "Which units mend a typo, and which are hurt?",
-            "A unit is given its clean value during the typo run. If the answer becomes less likely, the unit was "
-            "compensating for the typo; if more likely, it was damaged.",
-            ("typos",),
-            ("roles",),
-        ),
-    ],
-    "Does it hold elsewhere?": [
-        Page(
-            "Transfer",
-            "other kinds of sum",
-            "Does the finding carry over?",
-            "The key heads are knocked out on sums in unseen templates and on subtraction. Then heads are found "
-            "afresh for each operation, and with the other kind of counterfactual.",
-            ("arithmetic",),
-            ("transfer", "operations", "counterfactuals"),
-        ),
-        Page(
-            "Variations",
-            "more misspellings",
-            "What changes with more typos, or other ones?",
-            "Accuracy as typos are added; Δ with many typos and with five kinds of typo; and Δ on the samples "
-            "that a typo did and did not make wrong.",
-            ("typos",),
-            ("curve", "many", "kinds", "damage"),
-        ),
-    ],
-    "What about your own question?": [
-        Page(
-            "Playground",
-            "type any prompt",
-            "What happens inside, on your prompt?",
-            "Nothing here is stored. Ablations act at every position.",
-        ),
-        Page(
-            "Own_data",
-            "your pairs or words",
-            "What does the model do with your data?",
-            "The same methods run on your own rows. You see how they were read before anything long starts.",
-        ),
-    ],
-    "What have you found?": [
-        Page(
-            "Compare",
-            "side by side",
-            "How do runs compare?",
-            "Runs of any models, on relative depth, beside the values that the papers published.",
-        ),
-        Page(
-            "Runs",
-            "open, export, import",
-            "What have you run?",
-            "A stored run opens without its model, here or on another machine.",
-        ),
-    ],
-}
+    ),
+    Section(
+        "curve", "More and more typos are put into each text, the most important token first.", ("curve",)
+    ),
+    Section(
+        "many",
+        "Δ is measured again with many typos in each text.",
+        ("many_heads", "many_layers"),
+        (("Δ of every neuron", "many_distribution"), ("The mean and the spread of Δ", "many_summary")),
+    ),
+    Section(
+        "kinds",
+        "The typo neurons are found afresh for each kind of typo, such as an inserted, a deleted or a swapped letter.",
+        ("kind_overlap", "kind_accuracy"),
+    ),
+    Section(
+        "damage",
+        "The typo neurons are found twice: on samples that the typo makes wrong, and on those that it does not.",
+        ("damage",),
+    ),
+)
 PAGES = {
     page.name: page
-    for pages in [[START], *GROUPS.values()]
-    for page in pages
-    if (PACKAGE / page.path).exists()
+    for page in (
+        START,
+        Page(
+            "Playground",
+            "Why did it say that?",
+            "Type any prompt, look inside the model, and switch units off.",
+        ),
+        Page("Find", "Which units do the job?", sections=_FIND),
+        Page("Test", "Do they matter more than others?", sections=_TEST),
+        Page("Unit", "What does this one do?", sections=_UNIT),
+        Page("Circuit", "How are they wired?", sections=_CIRCUIT),
+        Page("Transfer", "Does it hold elsewhere?", sections=_TRANSFER),
+        Page(
+            "Own_data",
+            "What about your own prompts?",
+            "The same methods run on your own rows. You see how they were read before anything long starts.",
+        ),
+        Page(
+            "Runs", "What have you run?", "A stored run opens without its model, here or on another machine."
+        ),
+    )
 }
-
-
-def first_page(study: str) -> str:
-    return pages_of(study)[0].name
-
-
-def pages_of(study: str) -> list[Page]:
-    """The pages that show a study's results, in reading order."""
-    return [page for page in PAGES.values() if study in page.studies]
-
-
-def _offered(study: str) -> list[Page]:
-    return [page for page in PAGES.values() if study in page.studies or not page.studies]
+_LINKED = [page for page in PAGES.values() if page != START]
 
 
 def link(page: Page, label: str, icon: str | None = None, stretch: bool = False) -> None:
@@ -212,16 +250,11 @@ def home() -> None:
 
 
 def links() -> None:
-    offered = _offered(choices.study())
-    for question, pages in GROUPS.items():
-        if shown := [page for page in pages if page in offered]:
-            st.html(f'<p class="group">{question}</p>')
-            for page in shown:
-                link(page, f"**{page.label}** · {page.hint}", stretch=True)
+    for page in _LINKED:
+        link(page, f"**{page.label}** · {page.title}", stretch=True)
 
 
 def next_step(page: Page) -> None:
-    """After the last page comes the study's first."""
-    offered = _offered(choices.study())[1:]
-    following = offered[(offered.index(page) + 1) % len(offered)] if page in offered else offered[0]
+    """After the start page, and after the last, comes Find."""
+    following = _LINKED[_LINKED.index(page) + 1] if page in _LINKED[:-1] else PAGES["Find"]
     link(following, f"Next, **{following.label}**: {following.title}", ":material/arrow_forward:")

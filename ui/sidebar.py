@@ -12,8 +12,11 @@ from lesion.core.errors import LesionError
 from lesion.core.model.memory import Room, room
 from lesion.core.model.sizes import LISTED, Size
 from lesion.core.model.spec import GB, PRECISION_HELP, PRECISIONS, ModelSpec
+from lesion.core.requests.matching import matches
+from lesion.core.requests.request import Request
+from lesion.core.runs.run import model_of
+from lesion.core.runs.store import is_example
 from lesion.core.stages.settings import PRESETS
-from lesion.ui import navigation
 from lesion.ui.jobs import work
 from lesion.ui.state import choices, resources, session, url
 from lesion.ui.state.fields import Form
@@ -21,15 +24,24 @@ from lesion.ui.state.view import TASK_TITLES, View
 from lesion.ui.widgets import controls
 from lesion.ui.widgets.text import said
 
+_VIEW_FIELDS = ("size", "count", "precision", "revision", "device", "workers", "ray")
+_ANOTHER = "another"
+#: The settings that most users want. The others unfold on request.
+_COMMON = ("samples", "seed", "metric", "top", "typos", "kind", "ablation", "chat")
+
 
 def _label(name: str) -> str:
-    if name not in LISTED:
-        return name
-    return Path(name).name + (" (gated)" if LISTED[name].gated else "")
+    return Path(name).name + (" (gated)" if name in LISTED and LISTED[name].gated else "")
 
 
-def _pick_model(view: View, name: str | None) -> View:
-    return view.with_model(ModelSpec(name or "").name)
+def _pick_model(view: View, name: str) -> View:
+    tab = session.session()
+    tab.typing_model = name == _ANOTHER
+    return view if tab.typing_model else view.with_model(ModelSpec(name).name)
+
+
+def _type_model(view: View, name: str) -> View:
+    return view.with_model(ModelSpec(name).name)
 
 
 def _size_line(name: str, size: Size) -> str:
@@ -49,15 +61,14 @@ def _memory(size: Size, device: str) -> str:
 
 
 def _model(view: View) -> None:
-    controls.select(
-        "Model",
-        "model",
-        {name: _label(name) for name in (*LISTED, view.model)},
-        view.model,
-        choices.changing(_pick_model),
-        accept_new_options=True,
-        help="Pick one, or type any Hugging Face id or the path of a folder.",
-    )
+    names = dict.fromkeys([*list(LISTED)[:1], *resources.models_on_disk(), *LISTED, view.model])
+    labels = [_label(name) for name in names]
+    options = {name: _label(name) if labels.count(_label(name)) == 1 else name for name in names}
+    typing = session.session().typing_model or isinstance(resources.size(view.model), str)
+    shown, then = _ANOTHER if typing else view.model, choices.changing(_pick_model)
+    controls.select("Model", "model", options | {_ANOTHER: "Another model…"}, shown, then)
+    if typing:
+        controls.text("Hugging Face id, or a folder", "model-name", view.model, choices.changing(_type_model))
     size = resources.size(view.model)
     if isinstance(size, str):
         st.error(said(size))
@@ -68,18 +79,35 @@ def _model(view: View) -> None:
         )
 
 
-def _task(view: View, page: navigation.Page) -> None:
+def _task(view: View) -> None:
     tab = session.session()
 
     def pick(view: View, task: str) -> View:
-        view = view.with_task(task)
+        opened = resources.run_by_id(view.run)
+        view = choices.spelt_out(view).with_task(task)
+        if opened is not None and is_example(opened):  # its settings were not the user's choice
+            view = view.replace(settings={}, size="quick")
         if task == "pairs":
             tab.go_to = "Own_data"
-        elif page.studies and view.study not in page.studies:
-            tab.go_to = navigation.first_page(view.study)
+        elif (request := choices.request_of(view)) and not resources.examples(request):
+            view = _on_model_of_example(view, request)
         return view
 
-    controls.select("Task", "task", TASK_TITLES, view.task, choices.changing(pick))
+    controls.select("Task", "task", TASK_TITLES, view.task, pick)
+
+
+def _on_model_of_example(view: View, request: Request) -> View:
+    """A task opens on its stored example, if the user has neither chosen a model nor run the task on it."""
+    examples = resources.examples(request, any_model=True)
+    own = any(matches(run, request.settings, request.spec) for run in resources.runs())
+    came_with_example = view.model in {model_of(run).name for run in resources.runs() if is_example(run)}
+    if not examples or own or not came_with_example:
+        return view
+    name = model_of(examples[0]).name
+    session.session().tell(
+        f"This task has a stored example on {Path(name).name}, so that model is now chosen."
+    )
+    return view.with_model(name)
 
 
 def setting(form: Form, name: str, place: str = "setting", **style: Any) -> None:
@@ -122,61 +150,71 @@ def _chosen(field: str) -> controls.Then:
     return choose
 
 
+def _pick(field: str) -> controls.Then:
+    return choices.changing(lambda view, value: view.replace(**{field: value}))
+
+
 def _machine(view: View) -> None:
-    def pick(field: str) -> controls.Then:
-        return choices.changing(lambda view, value: view.replace(**{field: value}))
-
-    left, right = st.columns(2)
-    with left:
-        help = "`paper` has the papers' sizes, and wants a GPU."
-        controls.select("Size of run", "size", PRESETS, view.size, pick("size"), help=help)
-        help = "A branch, tag or commit of the model, such as a training step."
-        then = choices.changing(_chosen("revision"))
-        controls.text("Revision", "revision", view.revision, then, placeholder="the newest", help=help)
-    with right:
-        help = PRECISION_HELP
-        controls.select("Precision", "precision", PRECISIONS, view.precision, pick("precision"), help=help)
-        controls.text(
-            "Device", "device", view.device, _chosen("device"), help="auto, cpu, cuda, cuda:N or mps."
-        )
+    controls.select(
+        "Precision", "precision", PRECISIONS, view.precision, _pick("precision"), help=PRECISION_HELP
+    )
+    help = "A branch, tag or commit of the model, such as a training step."
+    then = choices.changing(_chosen("revision"))
+    controls.text("Revision", "revision", view.revision, then, placeholder="the newest", help=help)
+    controls.text("Device", "device", view.device, _chosen("device"), help="auto, cpu, cuda, cuda:N or mps.")
+    help = "Processes that each hold the model and share the work. With 0, the app computes by itself."
+    controls.number("Ray workers", "workers", view.workers, 0, 1024, help=help)
+    controls.text("Ray address", "ray", view.ray, help="That of a running Ray cluster, or auto.")
 
 
-def _cluster(view: View) -> None:
-    left, right = st.columns(2)
-    with left:
-        help = "Actors that each hold the model. 0 computes in the app."
-        controls.number("Ray workers", "workers", view.workers, 0, 1024, help=help)
-    with right:
-        controls.text("Ray address", "ray", view.ray, help="An existing cluster, such as `auto`.")
+def _changed(view: View) -> dict[str, Any]:
+    """The defaults of those of the view's own fields under Settings that are not at them."""
+    usual = dict(View())
+    return {name: usual[name] for name in _VIEW_FIELDS if dict(view)[name] != usual[name]}
 
 
 def _reset(view: View) -> View:
-    return choices.spelt_out(view).replace(settings={}, size="quick", precision="auto", revision="")
+    view = choices.spelt_out(view)
+    return view.replace(settings={}, **_changed(view))
 
 
-def _settings(view: View, form: Form) -> None:
-    changed = len(form.accepted(view.settings)) + (view.precision != "auto") + bool(view.revision)
-    label = f"Settings: {view.size}" + (f", {changed} changed" if changed else "")
-    popover = st.popover(label, icon=":material/tune:", width="stretch", key="settings", on_change="rerun")
-    if not popover.open:
-        return
-    with popover, st.container(key="fields", gap="xsmall"):
-        _machine(view)
+def _unfold(name: str, view: View) -> View:
+    tab = session.session()
+    tab.unfolded ^= {name}
+    tab.redraw = True
+    return view
+
+
+def _fold(name: str, words: str) -> bool:
+    """A button that folds and unfolds. The session keeps its state, so no change of label or page closes it."""
+    unfolded = name in session.session().unfolded
+    icon = ":material/expand_less:" if unfolded else ":material/expand_more:"
+    controls.button(words, partial(_unfold, name), key=f"unfold-{name}", icon=icon, type="tertiary")
+    return unfolded
+
+
+def settings(form_of: Callable[[View], Form]) -> None:
+    view = choices.shown()
+    form = form_of(view)
+    changed = len(form.accepted(view.settings)) + len(_changed(view))
+    with st.container(key="fields", gap="xsmall"):
+        if not _fold("settings", "Settings" + (f" ({changed} changed)" if changed else "")):
+            return
+        help = "quick gives a first answer with wide intervals. paper has the papers' sizes, and wants a GPU."
+        controls.select("Size of run", "size", PRESETS, view.size, _pick("size"), help=help)
         if form.data.get("task"):
-            then = choices.changing(lambda view, count: view.replace(count=count))
-            controls.number("Pairs to draw", "task-count", view.count, 1, MAX_ROWS, then)
-        names = sorted(form.options, key=lambda name: form.options[name].kind is bool)
-        for first in range(0, len(names), 2):
-            for column, name in zip(st.columns(2), names[first : first + 2], strict=False):
-                with column:
-                    setting(form, name)
-        _cluster(view)
-        controls.button("Back to the defaults", _reset, disabled=not changed and view.size == "quick")
+            controls.number("Pairs to draw", "task-count", view.count, 1, MAX_ROWS, _pick("count"))
+        for name in (name for name in _COMMON if name in form.options):
+            setting(form, name)
+        if _fold("more", "More settings"):
+            for name in (name for name in form.options if name not in _COMMON):
+                setting(form, name)
+            _machine(view)
+        controls.button("Back to the defaults", _reset, disabled=not changed)
 
 
-def draw(page: navigation.Page, form: Callable[[View], Form]) -> None:
+def model_and_task() -> None:
     view = choices.shown()
     with st.container(key="choices", gap="xsmall"):
         _model(view)
-        _task(view, page)
-        _settings(view, form(view))
+        _task(view)

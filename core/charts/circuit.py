@@ -27,7 +27,7 @@ def _direct(tables: Tables, receivers: Collection[str]) -> pd.DataFrame:
 
 def _column(units: pd.DataFrame, names: Any, span: tuple[float, float], rows: int, form: str) -> pd.DataFrame:
     """Boxes in the order given, centred on the drawing's rows."""
-    effects = units["effect"].map(lambda effect: f"{effect:+{form}}".replace("-", "−"))
+    effects = units["effect"].map(lambda effect: f"{effect:+z{form}}".replace("-", "−"))
     return units.assign(
         label=names + "  " + effects,
         left=span[0],
@@ -78,7 +78,7 @@ def circuit(tables: Tables, form: str, off: Collection[str] | None = None) -> Ch
         ),
     )
     numbers = ("effect", "low", "high")
-    data = boxes[["unit", "label", "left", "right", "y", *numbers]]
+    data = style.with_interval(boxes[["unit", "label", "left", "right", "y", *numbers]], fine)
     data = data.assign(top=data["y"] - 0.38, bottom=data["y"] + 0.38, x=(data["left"] + data["right"]) / 2)
     base = alt.Chart(data.assign(off=data["unit"].isin(off or ())))
     base = base.encode(tooltip=style.tooltips(data, ["unit", *numbers], fine, numbers))

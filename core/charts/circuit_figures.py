@@ -34,15 +34,15 @@ def _curves(table: pd.DataFrame) -> dict[str, Chart]:
 
 @figure(FOUND.edges, FOUND.setup)
 def edges(view: FigureData) -> Chart:
-    """The best edges of the learned order, by layer from the input at the bottom to the logits. An edge's colour
+    """The circuit's edges, by layer from the input at the bottom to the logits. An edge's colour
     is the input that it feeds, and a wider edge has a better rank. Pale ones lie on no path from input to logits."""
     return _graph(Stored(view.tables, FOUND))
 
 
 @figure(FOUND.curves)
 def faithfulness(view: FigureData) -> dict[str, Chart]:
-    """The model with only an order's best edges, on held-out pairs; every other edge carries its value from the
-    counterfactual. Faithfulness is 0 with no edges and 1 with all, as in MIB (Mueller et al. 2025). Above 1 a
+    """Each line is one way to rank the edges, and shows the model with only its best ones left in, on held-out
+    pairs. Faithfulness is 0 with no edges and 1 with all, as in MIB (Mueller et al. 2025). Above 1 a
     circuit overshoots, by leaving out edges that hold the answer back. EAP-IG is from Hanna et al. (2024)."""
     return _curves(view[FOUND.curves])
 

@@ -9,6 +9,7 @@ from scipy.stats import hypergeom
 from lesion.core.charts import plots, published, style
 from lesion.core.charts.style import WIDTH, Chart
 from lesion.core.charts.typo_figures import conditions
+from lesion.core.methods.metrics import Metric
 from lesion.core.runs.run import Run, shape_of
 from lesion.core.stages.sentences import largest_rows, unit_names
 from lesion.core.stages.tables import labelled
@@ -70,8 +71,8 @@ def _typo_paper(models: list[str], columns: list[str], name: str, value: str) ->
     return rows.assign(run=rows["model"] + _PAPER).melt("run", columns, name, value)
 
 
-def head_depths(runs: Runs, reference: bool) -> Drawn:
-    """Each run's ten strongest heads."""
+def head_depths(runs: Runs, metric: Metric, reference: bool) -> Drawn:
+    """Each run's ten strongest heads. All of the runs must give their effects by this metric and on its scale."""
     tables = {
         name: (largest_rows(run["heads"], "effect", 10), shape_of(run).layers) for name, run in runs.items()
     }
@@ -83,13 +84,15 @@ def head_depths(runs: Runs, reference: bool) -> Drawn:
         {name: rows.assign(depth=(rows["layer"] + 0.5) / layers) for name, (rows, layers) in tables.items()},
     )
     numbers = ["effect", "low", "high"]
-    base = alt.Chart(table[["run", "unit", "depth", *numbers]]).encode(
+    data = style.with_interval(table[["run", "unit", "depth", *numbers]], metric.form())
+    height = alt.Y("effect:Q", title=metric.axis, axis=alt.Axis(format=metric.form()))
+    base = alt.Chart(data).encode(
         x=alt.X("depth:Q", title="relative depth", scale=alt.Scale(domain=[0, 1])),
         color=style.colours("run", table),
-        tooltip=style.tooltips(table, ["run", "unit", *numbers], ".3f", numbers),
+        tooltip=style.tooltips(data, ["run", "unit", *numbers], metric.form(), numbers),
     )
-    points = base.mark_point(filled=True, size=80, opacity=0.9).encode(y=alt.Y("effect:Q", title="effect"))
-    chart = base.mark_rule().encode(y=alt.Y("low:Q", title="effect"), y2="high:Q") + points
+    points = base.mark_point(filled=True, size=80, opacity=0.9).encode(y=height)
+    chart = base.mark_rule().encode(y=alt.Y("low:Q", title=metric.axis), y2="high:Q") + points
     return chart.properties(
         title=style.counted("The strongest heads by relative depth", table["n"]), width=WIDTH, height=280
     ), table
@@ -115,7 +118,7 @@ def tests(runs: Runs, stage: str) -> Drawn:
         "control == 'matched' and measure == 'accuracy' and draws > 0"
     )
     table = table.assign(ablated=table.get("units", "key heads"))
-    axis = "accuracy, less that with layer-matched sets"
+    axis = "accuracy compared with other sets (lower means more harm)"
     return plots.dots(
         table, "difference", "run", "Against layer-matched sets", axis, "+.0%", "ablated"
     ), table

@@ -29,7 +29,7 @@ def _panel(tests: pd.DataFrame, draws: pd.DataFrame, title: str, measure: str) -
         rows.append(_level(part.iloc[0], "set", "set", str(name)))
         for _, test in part[part["draws"] > 0].iterrows():
             control = test["control"]
-            label = f"{test['draws']} × {CONTROL_NAMES[control]}, p\xa0=\xa0{p_value(test['p'])}"
+            label = f"{test['draws']} {CONTROL_NAMES[control]} sets, p\xa0=\xa0{p_value(test['p'])}"
             # Rows are keyed by their text, and two sets' controls can read alike.
             label += "\u200b" * sum(str(row["row"]).rstrip("\u200b") == label for row in rows)
             rows.append(_level(test, "control", control, label))

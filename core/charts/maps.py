@@ -55,14 +55,17 @@ def head_map(
         *(["basis"] if estimated else []),
         *(["text"] if "text" in data else []),
     ]
-    data = data[["layer", "head", *columns]].assign(off=data["unit"].isin(off or ()))
+    fine = ".2%" if form.endswith("%") else ".4f"
+    data = style.with_interval(data[["layer", "head", *columns]], fine).assign(
+        off=data["unit"].isin(off or ())
+    )
     base = alt.Chart(data).encode(x=_layers(), y=alt.Y("head:O", axis=_numbers()))
     colour = style.diverging(value, limit or float(data[value].abs().max()), legend, form)
     cells = base.mark_rect(
         stroke="#80808030", strokeWidth=0.5, cursor="pointer" if off is not None else "default"
     ).encode(
         color=colour.scale(scheme="blues", domain=[0, 1]) if shares else colour,
-        tooltip=style.tooltips(data, columns, ".2%" if form.endswith("%") else ".4f", (value, "low", "high")),
+        tooltip=style.tooltips(data, columns, fine, (value, "low", "high")),
     )
     layers = [cells if off is None else cells.add_params(style.picker())]
     if estimated:
@@ -131,15 +134,17 @@ def position_map(
         name for name in ("unit", "at", "layer", "effect", "low", "high", "basis", "n") if name in data
     ]
     order = list(dict.fromkeys(data["at"]))
-    base = alt.Chart(data[columns].assign(off=data["unit"].isin(off) if off else False)).encode(
+    fine = ".2%" if form.endswith("%") else ".4f"
+    data = style.with_interval(data[columns], fine)
+    base = alt.Chart(data.assign(off=data["unit"].isin(off) if off else False)).encode(
         x=_layers(),
         y=alt.Y("at:N", scale=alt.Scale(domain=order), title=None, axis=alt.Axis(labelOverlap=False)),
     )
-    cells = base.mark_rect(stroke="#80808030", strokeWidth=0.5).encode(
+    cells = base.mark_rect(
+        stroke="#80808030", strokeWidth=0.5, cursor="default" if off is None else "pointer"
+    ).encode(
         color=style.diverging("effect", limit or float(data["effect"].abs().max()), "effect", form),
-        tooltip=style.tooltips(
-            data, columns, ".2%" if form.endswith("%") else ".4f", ("effect", "low", "high")
-        ),
+        tooltip=style.tooltips(data, columns, fine, ("effect", "low", "high")),
     )
     layers = [
         cells if off is None else cells.add_params(style.picker()),

@@ -6,6 +6,7 @@ from lesion.core.charts import circuit as drawing
 from lesion.core.charts import contrasts, maps, plots, published, tokens
 from lesion.core.charts.figure import Figure, FigureData, collector, of_first
 from lesion.core.charts.style import Chart
+from lesion.core.data import arithmetic
 from lesion.core.stages.sentences import largest_rows, unit_names
 from lesion.core.stages.tables import labelled
 
@@ -20,19 +21,29 @@ CHOICES = {
 }
 
 
+def _worded(table: pd.DataFrame) -> pd.DataFrame:
+    """Return the table with each template's own words in the place of its name."""
+    texts = {
+        t.name: f"{t.text}…"
+        for task in ("addition", "unseen", "subtraction")
+        for t in arithmetic.templates(task)
+    }
+    return table.assign(template=table["template"].replace(texts))
+
+
 def _named(table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(condition=table["choice"].map(CHOICES))
 
 
 @figure("heads", clickable=True, after="Figure 3")
 def heads(view: FigureData) -> Chart:
-    """A head's effect is the change of the metric when that head alone takes its value from the other prompt
-    of a pair, with the other heads frozen. Red heads lower the metric, and blue ones raise it."""
+    """Each cell is one head. Its colour shows what patching that head alone does to the answer's score, while
+    every other head is held fixed. Red is a fall, and blue a rise."""
     target = view.settings.get("receiver") or "the logits"
     return maps.head_map(
         view["heads"],
         "effect",
-        f"Path patching from each head to {target}",
+        "Each head's direct effect" if target == "the logits" else f"Each head's effect through {target}",
         "effect",
         view.form,
         view.off,
@@ -42,8 +53,8 @@ def heads(view: FigureData) -> Chart:
 
 @figure("heads", clickable=True)
 def strongest_heads(view: FigureData) -> Chart:
-    """The heads with the largest path-patching effects, of either sign. They were picked on these samples,
-    and their intervals do not allow for that."""
+    """The heads with the largest path-patching effects, of either sign. They were picked because they are the
+    largest on these samples, so on new samples they may be smaller."""
     rows = largest_rows(view["heads"], "effect", 12)
     return plots.dots(rows, "effect", "unit", "The strongest heads", view.measure, view.form, off=view.off)
 
@@ -54,7 +65,7 @@ def heads_by_template(view: FigureData) -> Chart:
     one template are not independent, so an effect should hold in many."""
     table, top = view["heads_by_template"], largest_rows(view["heads"], "effect", 2)["unit"]
     rows = table.assign(unit=unit_names(table)).query("unit in @top", local_dict={"top": list(top)})
-    rows = rows.sort_values("template", kind="stable")
+    rows = _worded(rows.sort_values("template", kind="stable"))
     return plots.dots(
         rows,
         "effect",
@@ -77,7 +88,7 @@ def predictions(view: FigureData) -> Chart:
 def templates(view: FigureData) -> Chart:
     """How the intact model does on each template, over all the prompts that screening tried: whether the
     answer is its first choice, the answer's probability, and the probability of any digit from 1 to 9."""
-    table = view["templates"]
+    table = _worded(view["templates"])
     measures = {
         "accuracy": plots.bounded(table, "accuracy", ""),
         "probability of the answer": plots.bounded(table, "probability", "probability_"),
@@ -95,19 +106,19 @@ def templates(view: FigureData) -> Chart:
 
 @figure("knockout", ablates=True, after="Figure 6a")
 def knockout(view: FigureData) -> Chart:
-    """Accuracy with the k heads that help the answer most knocked out, with k random heads out, and with all
-    but the top k out. The heads were ranked on other prompts than these."""
+    """Accuracy as more and more of the strongest heads are switched off, as random heads are, and with only the
+    strongest left on. The heads were ranked on other prompts than these."""
 
     def named(table: pd.DataFrame) -> pd.DataFrame:
-        names = {"effect": "top k out", "random": "random k out", "keep": "only top k kept"}
+        names = {"effect": "top heads off", "random": "random heads off", "keep": "only the top heads on"}
         return table.assign(curve=table["order"].map(names), choice=table["order"].replace("effect", "top"))
 
     return plots.curves(
         named(view["knockout"]),
         "k",
         "accuracy",
-        "Accuracy as heads are knocked out",
-        ("heads, k", "held-out accuracy"),
+        "Accuracy as heads are switched off",
+        ("number of heads", "held-out accuracy"),
         colour="curve",
         meaning="choice",
         draws=named(view["knockout_draws"]).query("order == 'random'"),
@@ -137,7 +148,7 @@ def unrelated(view: FigureData) -> Chart:
     time. The prose is model-written, unless the user gave their own."""
     if "unrelated_tests" in view.tables:
         return contrasts.against_draws(view.tables, "unrelated", "On unrelated text", "key heads")["logprob"]
-    axis = "added loss a token (nats)"
+    axis = "log-probability lost per token (nats)"
     return plots.dots(
         _named(view["unrelated"]), "loss", "condition", "On unrelated text", axis, ".2f", meaning="choice"
     )
@@ -145,8 +156,8 @@ def unrelated(view: FigureData) -> Chart:
 
 @figure("circuit", ablates=True)
 def smallest_set(view: FigureData) -> Chart:
-    """Every head outside a set is knocked out. The set comes from pruning on other prompts, so held-out
-    accuracy can fall short of the share that was asked for."""
+    """Accuracy with only the heads of one set left on. The set was found on other prompts, so here it may keep
+    less of the accuracy than was asked for."""
     table, title = view["circuit"], "Keeping only a few heads"
     if "circuit_tests" in view.tables:
         found = f"the {table['heads'].iloc[1]} found"
@@ -185,7 +196,13 @@ def key_head_attention(view: FigureData) -> Chart:
     sorts = table["tokens"].map({"numbers": "number", "other": "other token"})
     table = table.assign(unit=unit_names(table), tokens=sorts)
     return plots.dots(
-        table, "value", "unit", "Where the key heads look", "attention a token", colour="tokens", off=view.off
+        table,
+        "value",
+        "unit",
+        "Where the key heads look",
+        "mean attention to one token",
+        colour="tokens",
+        off=view.off,
     )
 
 
@@ -222,7 +239,7 @@ def transfer(view: FigureData) -> Chart | dict[str, Chart]:
 def transfer_templates(view: FigureData) -> Chart:
     """Addition's key heads and random heads, knocked out on each unseen template. One that the model never
     answers has no row."""
-    table = view["transfer_templates"].query("choice in ('top', 'random')")
+    table = _worded(view["transfer_templates"].query("choice in ('top', 'random')"))
     return plots.dots(
         _named(table),
         "accuracy",
@@ -270,28 +287,32 @@ def operation_overlap(view: FigureData) -> Chart:
 
 @figure("receivers", clickable=True, after="Figure 10")
 def receivers(view: FigureData) -> dict[str, Chart]:
-    """What each earlier head does to the metric through one input of a key head: its queries (Q), keys (K) or
-    values (V)."""
+    """What each earlier head does to the metric through one input of a key head: its queries, keys or
+    values."""
     table = view["receivers"]
-    table = table.assign(path=table["receiver"] + "'s " + table["input"].str.upper())
+    table = table.assign(
+        path="the "
+        + table["input"].map({"q": "queries", "k": "keys", "v": "values"})
+        + " of head "
+        + table["receiver"]
+    )
     return maps.head_maps(
         table, "path", "effect", "Paths into {}", "effect", ".4f" if view.form == ".3f" else ".2%", view.off
     )
 
 
-@figure("mlps")
+@figure("mlps", clickable=True)
 def mlps(view: FigureData) -> Chart:
     """The change of the metric when a whole MLP's output at the last position is taken from the other prompt
     of a pair, with every head frozen."""
-    return plots.curves(
-        view["mlps"], "layer", "effect", "Path patching from each MLP", ("layer", "effect"), view.form
-    )
+    rows = view["mlps"].assign(unit=unit_names(view["mlps"]), position="last")
+    return maps.position_map(rows, "Each MLP's direct effect", view.form, view.off)
 
 
 @figure("neurons", clickable=True)
 def strongest_neurons(view: FigureData) -> Chart:
     """The neurons with the largest effects, among the 32 that a gradient estimate ranked first
-    and that were then patched exactly. Their intervals do not allow for that choice."""
+    and that were then patched exactly. On new samples, their effects may be smaller."""
     rows = largest_rows(view["neurons"], "effect", 16)
     at = f", by total effect at “{view.settings['neurons_at']}”" if "position" in rows else ""
     return plots.dots(
@@ -331,7 +352,7 @@ def neuron_tests(view: FigureData) -> dict[str, Chart]:
 @figure("dose")
 def dose(view: FigureData) -> dict[str, Chart]:
     """The key heads' outputs multiplied by a factor, beside sets with as many heads in each layer. The prompts
-    took no part in choosing the heads, and were not screened for being answered, so accuracy can rise."""
+    played no part in choosing the heads, and include some that the model gets wrong, so accuracy can rise."""
     return contrasts.dose(view.tables, "key heads")
 
 
@@ -368,10 +389,14 @@ def counterfactuals(view: FigureData) -> dict[str, Chart]:
 
 @figure("counterfactual_leak")
 def leak(view: FigureData) -> Chart:
-    """The leak is the share of counterfactuals on which the model still gives the original answer."""
+    """The share of counterfactuals after which the model still gives the original answer. Lower is better."""
     table = plots.bounded(view["counterfactual_leak"], "leak", "leak_")
     return plots.dots(
-        table.assign(n=table["leak_n"]), "value", "counterfactual", "Leak", "share that still give the answer"
+        table.assign(n=table["leak_n"]),
+        "value",
+        "counterfactual",
+        "Counterfactuals that fail to change the answer",
+        "share that still give the answer",
     )
 
 
@@ -454,8 +479,8 @@ def total_mlps(view: FigureData) -> Chart:
 
 @figure("total", clickable=True)
 def strongest_totals(view: FigureData) -> Chart:
-    """The largest exact total effects of heads, each at one named position. They were picked on these samples,
-    and their intervals do not allow for that."""
+    """The largest exact total effects of heads, each at one named position. They were picked because they are the
+    largest on these samples, so on new samples they may be smaller."""
     table = _totals(view, "head")
     named = table[table["position"] != "all"]
     rows = largest_rows(named if named["exact"].any() else table, "effect", 14)

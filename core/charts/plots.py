@@ -28,11 +28,7 @@ def _rows(data: pd.DataFrame, by: str, grouped: bool) -> alt.Y:
 
 def _note(data: pd.DataFrame, draws: pd.DataFrame | None, more: str = "") -> str:
     intervals = "95% intervals" if "low" in data and data["low"].notna().any() else "no intervals"
-    return (
-        intervals
-        if draws is None or draws.empty
-        else f"{intervals}; each ring is one draw of a control{more}"
-    )
+    return intervals if draws is None or draws.empty else f"{intervals}; each ring is one random set{more}"
 
 
 def _tint(data: pd.DataFrame, colour: str | None, meaning: str | None) -> Any:
@@ -65,7 +61,8 @@ def dots(
     columns = [
         name for name in dict.fromkeys([*labels, *numbers, "n", "text", "unit", "at"]) if name in table
     ]
-    data = table[columns]
+    fine = ".2%" if form.endswith("%") else ".4f"
+    data = style.with_interval(table[columns], fine)
     share = (
         form.endswith("%")
         and off is None
@@ -77,7 +74,7 @@ def dots(
     if groups > 1:
         place["yOffset"] = alt.YOffset(f"{colour}:N", sort=list(dict.fromkeys(data[str(colour)].tolist())))
     base = alt.Chart(data.assign(off=data["unit"].isin(off) if off else False)).encode(
-        **place, tooltip=style.tooltips(data, columns, ".2%" if form.endswith("%") else ".4f", numbers)
+        **place, tooltip=style.tooltips(data, columns, fine, numbers)
     )
     x = alt.X(
         f"{value}:Q",
@@ -106,7 +103,7 @@ def dots(
         )
     height = data[by].nunique() * (11 + 12 * groups) + 10
     return alt.layer(*layers, points).properties(
-        title=style.counted(title, data["n"], _note(data, draws, ", and the bar their median")),
+        title=style.counted(title, data["n"], _note(data, draws, ", and the bar is their median")),
         width=WIDTH,
         height=height,
     )
@@ -140,7 +137,7 @@ def curves(
     labels = [name for name in (colour, meaning) if name]
     counts = ["layer", "count"] if "count" in table else []
     columns = list(dict.fromkeys([*labels, *counts, x, y, "low", "high", "n"]))
-    data = table[columns]
+    data = style.with_interval(table[columns], ".3f")
     whole = pd.api.types.is_integer_dtype(data[x])
     axis = alt.Axis(tickMinStep=1, format="d") if whole else alt.Axis(format=".1f", tickCount=6)
     scale = alt.Scale(nice=x == "depth", type="log" if log else "linear")

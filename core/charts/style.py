@@ -28,6 +28,16 @@ OFF = "#00A878"  # marks a unit that is switched off
 WIDTH = 620
 #: The name of the selection that a click on a unit makes.
 PICK = "pick"
+#: What a tooltip calls the columns whose own names would not be understood.
+_TITLES = {
+    "interval": "95% interval",
+    "n": "samples",
+    "delta": "Δ",
+    "text": "note",
+    "at": "position",
+    "basis": "measured as",
+}
+_TITLES |= {"draw_min": "lowest set", "draw_max": "highest set", "row": "set"}
 
 
 def colours(field: str, table: pd.DataFrame, meaning: str | None = None, legend: bool = True) -> alt.Color:
@@ -64,7 +74,7 @@ def counted(title: str, n: Any, interval: str = "95% intervals") -> alt.Title:
     """A title whose second line gives the number of samples."""
     counts = pd.Series(n).dropna().astype(int)
     size = f"{counts.min():,}" if counts.min() == counts.max() else f"{counts.min():,} to {counts.max():,}"
-    return heading(title, "; ".join(filter(None, [f"n = {size}", interval])))
+    return heading(title, "; ".join(filter(None, [f"{size} sample{'s' * (size != '1')}", interval])))
 
 
 def heading(title: str, subtitle: str) -> alt.Title:
@@ -76,13 +86,31 @@ def wrapped(text: str, characters: int) -> list[str]:
     return [part for line in text.split("\n") for part in textwrap.wrap(line, characters) or [""]]
 
 
+def with_interval(table: pd.DataFrame, form: str) -> pd.DataFrame:
+    """Return the table with its bounds as one text for a tooltip, since a row may have none."""
+    if "low" not in table:
+        return table
+    texts = [
+        "none" if pd.isna(low) else f"{low:z{form}} to {high:z{form}}".replace("-", "−")
+        for low, high in zip(table["low"], table["high"], strict=True)
+    ]
+    return table.assign(interval=texts)
+
+
 def tooltips(
     table: pd.DataFrame, names: Sequence[str], form: str, numbers: Collection[str]
 ) -> list[alt.Tooltip]:
+    """Return the tooltip of these columns. One that `with_interval` made takes the place of the two bounds."""
+    if "interval" in table:
+        names = ["interval" if name in ("low", "high") else name for name in names]
     return [
-        alt.Tooltip(f"{name}:Q", format=form) if name in numbers else alt.Tooltip(f"{name}:N")
+        alt.Tooltip(
+            f"{name}:{'Q' if name in numbers else 'N'}",
+            format=form if name in numbers else alt.Undefined,
+            title=_TITLES.get(name, name),
+        )
         for name in dict.fromkeys(names)
-        if name in table
+        if name in table and table[name].notna().any()
     ]
 
 

@@ -107,7 +107,7 @@ def attention_scatter(table: pd.DataFrame, title: str) -> Chart:
         .mark_circle(opacity=0.6)
         .encode(
             x=alt.X("attention:Q", title="attention from the last position"),
-            y=alt.Y("writes:Q", title="output · unembedding"),
+            y=alt.Y("writes:Q", title="how much the head promotes that token"),
             color=style.colours("sort", data),
             tooltip=style.tooltips(data, ["token", "attention", "writes"], ".3f", ("attention", "writes")),
         )

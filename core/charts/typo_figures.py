@@ -5,7 +5,7 @@ import pandas as pd
 from lesion.core.charts import contrasts, maps, plots, published, tokens
 from lesion.core.charts.figure import Figure, FigureData, collector, of_first
 from lesion.core.charts.style import Chart
-from lesion.core.stages.sentences import largest_rows, unit_names
+from lesion.core.stages.sentences import counted, largest_rows, unit_names
 from lesion.core.stages.tables import labelled
 from lesion.core.tasks.typos.blocks import split_words
 
@@ -56,7 +56,8 @@ def neuron_bands(view: FigureData) -> Chart:
 @figure("neurons", clickable=True)
 def strongest_neurons(view: FigureData) -> Chart:
     """The neurons with the largest Δ: the rise of their activation with a typo, beyond clean and split
-    inputs. They were picked on these samples, and their intervals do not allow for that."""
+    inputs. They were picked because they are the largest on these
+    samples, so on new samples they may be smaller."""
     rows = _with_split(view["neurons"].nlargest(14, "delta"))
     return plots.dots(
         rows.assign(unit=unit_names(rows)),
@@ -80,7 +81,8 @@ def heads(view: FigureData) -> Chart:
 @figure("heads", clickable=True)
 def strongest_heads(view: FigureData) -> dict[str, Chart]:
     """The heads with the largest |Δ|: the change, with a typo, of how far their attention is from uniform.
-    They were picked on these samples, and their intervals do not allow for that. The second chart shows how far
+    They were picked because they are the largest on these
+    samples, so on new samples they may be smaller. The second chart shows how far
     a typo moves each from its clean score, and how far a split with no typo does. Where the two dots are close,
     the head responds to the cutting into tokens, and not to the misspelling."""
     rows = _with_split(largest_rows(view["heads"], "delta", 10))
@@ -147,7 +149,7 @@ def specificity(view: FigureData) -> dict[str, Chart]:
             "specificity",
             "condition",
             f"Specificity in {name}",
-            "loss on typo − loss on clean",
+            "extra loss with a typo",
             form,
             meaning="choice",
         )
@@ -168,41 +170,51 @@ def curve(view: FigureData) -> Chart:
         "made" if made else "typos",
         "accuracy",
         "Accuracy against the number of typos",
-        ("typos made, on average" if made else "typos asked for, t", "accuracy"),
+        ("typos made, on average" if made else "typos asked for", "accuracy"),
         colour="input",
     )
 
 
 @figure("many_layers", after="Figures 6 and 7")
 def many_layers(view: FigureData) -> Chart:
-    """Where the typo neurons are with few typos and with many. t is the most typos that a text gets: a
-    short one takes fewer."""
-    return plots.curves(view["many_layers"], "depth", "share", "Few typos and many", _DEPTH, colour="view")
+    """Where the typo neurons are with few typos and with many. A short text takes fewer
+    typos than were asked for."""
+    table, few, many = view["many_layers"], counted(view.settings["typos"], "typo"), view.settings["many"]
+    names = [
+        f"{few}: the top neurons",
+        f"{many} typos: the top neurons",
+        f"{many} typos: all that clear the same bar",
+    ]
+    table = table.assign(view=table["view"].map(dict(zip(table["view"].unique(), names, strict=True))))
+    return plots.curves(table, "depth", "share", "Few typos and many", _DEPTH, colour="view")
 
 
 @figure("many_neurons", after="Figure 6")
 def many_distribution(view: FigureData) -> Chart:
-    """Each neuron's Δ with many typos: the rise of its activation beyond clean and split inputs. t is the
-    most typos that a text gets: a short one takes fewer."""
-    return plots.histogram(view["many_neurons"], f"Δ of every neuron at t = {view.settings['many']}")
+    """Each neuron's Δ with many typos: the rise of its activation beyond clean and split inputs. A short text takes
+    fewer typos than were asked for."""
+    return plots.histogram(view["many_neurons"], f"Δ of every neuron, with {view.settings['many']} typos")
 
 
 @figure("many_heads", "heads", clickable=True, after="Figures 5 and 8")
 def many_heads(view: FigureData) -> dict[str, Chart]:
     """Each head's Δ, the change of how far its attention is from uniform, with few typos and with many, on
-    one colour scale. t is the most typos that a text gets: a short one takes fewer."""
+    one colour scale. A short text takes fewer
+    typos than were asked for."""
     both = labelled("t", {view.settings["typos"]: view["heads"], view.settings["many"]: view["many_heads"]})
-    return maps.head_maps(_with_split(both), "t", "delta", "Δ of every head at t = {}", "Δ", ".3f", view.off)
+    return maps.head_maps(
+        _with_split(both), "t", "delta", "Δ of every head (typos: {})", "Δ", ".3f", view.off
+    )
 
 
 @figure("many_summary", after="Tables 2 and 5")
 def many_summary(view: FigureData) -> Chart:
-    """The mean and the standard deviation over all units of Δ, their response to typos. t is the most typos
-    that a text gets: a short one takes fewer."""
+    """The mean and the standard deviation over all units of Δ, their response to typos. A short text takes fewer
+    typos than were asked for."""
     table = view["many_summary"]
     table = table.assign(
         name=table["kind"] + "s, " + table["statistic"].replace("sd", "SD"),
-        t="t = " + table["typos"].astype(str),
+        t="typos: " + table["typos"].astype(str),
     )
     return plots.dots(table, "value", "name", "Mean and SD of Δ", "Δ", ".3f", "t")
 
@@ -214,7 +226,11 @@ def kind_overlap(view: FigureData) -> Chart:
     table = view["kind_overlap"].drop(columns=["low", "high"]).sort_values("overlap", ascending=False)
     axis = f"share in common (chance: {table['chance'].iloc[0]:.1%})"
     return plots.dots(
-        table.assign(pair=table["first"] + " and " + table["second"]),
+        table.assign(
+            pair=(table["first"] + " and " + table["second"]).str.replace(
+                r"^(\w+) and \1, .*", r"two draws of \1", regex=True
+            )
+        ),
         "overlap",
         "pair",
         "Shared typo neurons",
@@ -240,17 +256,17 @@ def damage(view: FigureData) -> Chart:
 
 @figure("role_groups")
 def role_groups(view: FigureData) -> Chart:
-    """Each group of units takes its clean values during a run with a typo, or with a split. A fall means that
-    its response was compensation, and a rise that it was damage. The placebo carries one split into
-    another."""
+    """A group's response is undone by giving it its values from the clean text. If the answer then becomes less
+    likely, the response was helping (compensation); if more likely, it was hurting (damage). The placebo gives a
+    split text the values of another split, where there is no typo to undo."""
     table = view["role_groups"]
     table = table.assign(
-        group=table["count"].astype(str) + " " + table["kind"] + "s nominated for " + table["role"]
+        group=table["count"].astype(str) + " " + table["kind"] + "s, predicted " + table["role"]
     )
     measures = {
-        "typo run": plots.bounded(table, "typo_effect", "typo_").assign(meaning="typo"),
-        "split run": plots.bounded(table, "split_effect", "split_").assign(meaning="split"),
-        "typo − split": plots.bounded(table, "specific", "").assign(meaning="top"),
+        "with a typo": plots.bounded(table, "typo_effect", "typo_").assign(meaning="typo"),
+        "with a split": plots.bounded(table, "split_effect", "split_").assign(meaning="split"),
+        "typo less split": plots.bounded(table, "specific", "").assign(meaning="top"),
         "layer-matched": plots.bounded(table, "matched", "matched_").assign(meaning="matched"),
         "placebo": plots.bounded(table, "placebo", "placebo_").assign(meaning="none"),
     }
@@ -269,16 +285,16 @@ def role_groups(view: FigureData) -> Chart:
 
 @figure("roles_tests")
 def role_tests(view: FigureData) -> Chart:
-    """Each nominated group takes its clean values during a run with a typo, on held-out samples, beside sets with
+    """Each group takes its clean values during a run with a typo, on held-out samples, beside sets with
     as many units in each layer. Compensation predicts a fall, and damage a rise."""
     return contrasts.against_draws(view.tables, "roles", "Groups and controls", "{role} {kind}s")["logprob"]
 
 
 @figure("dose")
 def dose(view: FigureData) -> dict[str, Chart]:
-    """The neurons nominated for compensating a typo, multiplied by a factor at every position, beside sets with
-    as many in each layer. The samples took no part in choosing them, and were not screened for being answered, so
-    accuracy can rise."""
+    """The neurons that are predicted to compensate for a typo, multiplied by a factor at every position, beside
+    sets with as many in each layer. The samples took no part in choosing them, and include some that the model gets
+    wrong, so accuracy can rise."""
     return contrasts.dose(view.tables, "compensation neurons")
 
 

@@ -55,6 +55,13 @@ class Rows:
         return replace(self, notes=(*self.notes, note), hints=(*self.hints, hint) if hint else self.hints)
 
 
+class FaultyRows(LesionError):
+    """Some cells cannot be used. It has the `header` and `columns` of `Rows`, so that a page can offer others."""
+
+    header: tuple[str, ...]
+    columns: Mapping[str, str]
+
+
 class _Fault(Exception):
     """What is wrong with one cell, and the remedy."""
 
@@ -308,9 +315,12 @@ def checked(records: Iterable[Record], layout: Layout, named: Mapping[str, str],
                     f"row {line}: {both!r} is both a right and a wrong answer; remove it from one of them"
                 )
                 reader.problems.append((line, problem))
+    taken = {name: column.taken()[0] for name, column in reader.columns.items() if column.taken()}
     if reader.problems:
         problems = [problem for _, problem in sorted(reader.problems, key=lambda item: item[0])]
-        raise LesionError(listed(f"The {layout.name} file cannot be used as it is.", problems))
+        error = FaultyRows(listed(f"The {layout.name} file cannot be used as it is.", problems))
+        error.header, error.columns = _names(reader.headers), taken
+        raise error
     if not reader.lines:
         raise LesionError(f"The {layout.name} file has no rows. Add at least one.")
     found = reader.column_notes(
@@ -320,7 +330,7 @@ def checked(records: Iterable[Record], layout: Layout, named: Mapping[str, str],
             layout,
             header=_names(reader.headers),
             extras=tuple(reader.extras),
-            columns={name: column.taken()[0] for name, column in reader.columns.items() if column.taken()},
+            columns=taken,
         )
     )
     found = reader.with_shapes(found)

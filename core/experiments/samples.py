@@ -158,8 +158,8 @@ def unseen(
     kept = [sample for sample in held_out if not seen or sample.ids("prompt") not in seen]
     if lost := len(held_out) - len(kept):
         note(
-            f"The test leaves out {lost:,} of {len(held_out):,} held-out prompt{'s' * (len(held_out) > 1)}, since "
-            "each is a counterfactual in the half that chose the units."
+            f"The test leaves out {lost:,} of {len(held_out):,} held-out prompt{'s' * (len(held_out) > 1)}. The same "
+            "text served as a counterfactual when the units were chosen, so it would not be a fair test."
         )
     return kept
 

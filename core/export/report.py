@@ -8,16 +8,17 @@ from lesion.core.charts.catalogue import captions, catalogue, figures
 from lesion.core.data.cells import visible
 from lesion.core.export.formats import svg_or_notice
 from lesion.core.export.methods import methods_paragraph
+from lesion.core.glossary import terms_in
 from lesion.core.requests.matching import outdated
 from lesion.core.runs.integrity import require_whole
 from lesion.core.runs.run import Run, stage_tables
-from lesion.core.tasks.registry import findings
+from lesion.core.tasks.registry import TASKS, findings
 
 _STYLE = """
 body { font: 16px/1.55 system-ui, sans-serif; max-width: 54rem; margin: 2rem auto; padding: 0 1rem;
   color: #1a1a1a; background: #fff }
 img { max-width: 100% } figure { margin: 1.5rem 0 } figcaption, .note, small { color: #555; font-size: .9rem }
-h2 { margin-top: 2.5rem; text-transform: capitalize } p { white-space: pre-wrap }
+h2 { margin-top: 2.5rem } p { white-space: pre-wrap }
 """
 
 
@@ -30,9 +31,11 @@ def report(run: Run, svg: Callable[[str], bytes] | None = None) -> str:
     parts += [f'<p class="note">{escape(lack)}</p>' for lack in outdated(run)]
     said = findings(run)
     for stage, tables in stage_tables(run).items():
-        parts.append(f"<h2>{escape(stage)}</h2>")
+        known = TASKS[run.study].stages.get(stage)
+        parts.append(f"<h2>{escape(known.question if known else stage)}</h2>")
         if sentence := said.get(stage):
-            parts.append(f"<p><b>{escape(sentence)}</b></p>")
+            answer, *rest = map(escape, sentence.splitlines())
+            parts += [f"<p><b>{answer}</b></p>", *(f"<p>{paragraph}</p>" for paragraph in rest)]
         parts += [f'<p class="note">{escape(note)}</p>' for note in record["notes"].get(stage, [])]
         if "dropped" in tables:
             dropped = "; ".join(f"{row.count} {row.reason}" for row in run["dropped"].itertuples()) or "none"
@@ -44,6 +47,11 @@ def report(run: Run, svg: Callable[[str], bytes] | None = None) -> str:
                 f'<figure><img alt="{name}" '
                 f'src="data:image/svg+xml;base64,{image}"><figcaption>{caption}</figcaption></figure>'
             )
+    used = terms_in(" ".join([*said.values(), *(captioned[name] for name in charts)]))
+    parts += [
+        "<h2>Glossary</h2>",
+        *(f"<p><b>{escape(term.name)}.</b> {escape(term.meaning)}</p>" for term in used),
+    ]
     versions = ", ".join(f"{name} {number}" for name, number in record["versions"].items())
     parts.append(
         f"<hr><small>{escape(f'Run {run.id}, made ' + record['created'][:10] + f' with {versions}.')}</small>"

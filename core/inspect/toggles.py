@@ -113,4 +113,4 @@ def full_test(runner: "LiveRunner", settings: Settings) -> Iterator[Tried]:
         done.append(results)
     tests, *again = (results[first].tests()[0] for results in done)
     verdict = set_verdict(tests, again[0] if again else None, change)
-    yield Tried(done[0], 1.0, tuple(notes), f"The change takes accuracy {outcome(tests)}. {verdict}")
+    yield Tried(done[0], 1.0, tuple(notes), f"This change takes accuracy {outcome(tests)}. {verdict}")

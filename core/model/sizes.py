@@ -2,15 +2,21 @@
 
 import math
 import re
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import get_safetensors_metadata
+from huggingface_hub import get_safetensors_metadata, scan_cache_dir
+from huggingface_hub.errors import CacheNotFound
 from safetensors import safe_open
 
 from lesion.core.errors import LesionError
 from lesion.core.model import hub
+from lesion.core.model.families import FAMILIES
 from lesion.core.model.spec import DEFAULT_MODEL, GB, local_folder, memory_needed
+from lesion.core.model.units import Shape
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,8 @@ class Size:
     unquantised: float  # the parameters of embeddings and experts
     download: float  # bytes
     gated: bool = False
+    #: Its layers, heads and neurons, if its configuration gives them under the usual names.
+    shape: Shape | None = None
 
     def memory(self, precision: str) -> float:
         return memory_needed(self.parameters, self.unquantised, precision)
@@ -73,6 +81,36 @@ def _tensors(source: hub.Source) -> dict[str, tuple[int, int]]:
     }
 
 
+def _shape(config: Mapping[str, Any]) -> Shape | None:
+    """Return enough of a shape to tell which units a model has, without importing transformers."""
+    config = config.get("text_config", config)
+    layers, heads, hidden = (
+        config.get(name) or config.get(gpt2)
+        for name, gpt2 in (
+            ("num_hidden_layers", "n_layer"),
+            ("num_attention_heads", "n_head"),
+            ("hidden_size", "n_embd"),
+        )
+    )
+    if not (type(layers) is int and type(heads) is int and type(hidden) is int):
+        return None
+    neurons = config.get("intermediate_size") or config.get("n_inner") or 4 * hidden
+    return Shape(layers, heads, hidden // heads, neurons, hidden, 0)
+
+
+def downloaded() -> list[str]:
+    """Return the models of the listed families that the hub's cache holds whole."""
+    try:
+        names = sorted(repo.repo_id for repo in scan_cache_dir().repos if repo.repo_type == "model")
+    except CacheNotFound:
+        return []
+    found = []
+    for name in filter(on_disk, names):
+        with suppress(LesionError, OSError, ValueError):
+            found += [name] * (hub.locate(name, None)[-1].config.get("model_type") in FAMILIES)
+    return found
+
+
 def size_of(name: str, revision: str | None = None) -> Size | None:
     """From our list, the files on disk or the hub's headers; `None` where none of those tells.
 
@@ -82,8 +120,15 @@ def size_of(name: str, revision: str | None = None) -> Size | None:
         return LISTED[name]
     source = hub.locate(name, revision)[-1]
     with hub.explained(name):
+        kinds = source.config.get("architectures") or []
+        if source.config.get("is_encoder_decoder") or any(
+            str(kind).endswith("ForMaskedLM") for kind in kinds
+        ):
+            raise LesionError(
+                f"{name} is not a decoder that predicts the next token. Choose one, such as {DEFAULT_MODEL}."
+            )
         tensors = _tensors(source)
     used = {key: count for key, (count, _) in tensors.items() if not re.search("vision|multi_modal", key)}
     unquantised = [count for key, count in used.items() if re.search(r"embed|wte|lm_head|\.experts\.", key)]
     download = sum(size for _, size in tensors.values())
-    return Size(sum(used.values()), sum(unquantised), download) if used else None
+    return Size(sum(used.values()), sum(unquantised), download, shape=_shape(source.config)) if used else None

@@ -96,8 +96,8 @@ class Unit(NamedTuple):
 
 
 def parse_units(text: str) -> frozenset[Unit]:
-    """Read a comma-separated list of units."""
-    return frozenset(Unit.parse(part) for part in text.split(",") if part.strip())
+    """Read a list of units, with commas or spaces between them."""
+    return frozenset(map(Unit.parse, text.replace(",", " ").split()))
 
 
 def format_units(units: Iterable[Unit]) -> str:

@@ -47,17 +47,17 @@ def dose_tables(
 def doubled(tables: Tables, name: str) -> str:
     """What the tested factor does on one input, to follow "Doubling them"."""
     intact, row = (row_of(tables["dose"], input=name, choice="top", factor=factor) for factor in (1, TESTED))
-    gain = amount(row["gain"], row["gain_low"], row["gain_high"], "accuracy")
     change = amount(row["change"], row["change_low"], row["change_high"], "logprob")
+    gain = amount(row["gain"], row["gain_low"], row["gain_high"], "accuracy")
     return (
-        f"takes accuracy from {intact['accuracy']:.0%} to {row['accuracy']:.0%}, by {gain}, and changes "
-        f"log-probability by {change}"
+        f"takes accuracy from {intact['accuracy']:.1%} to {row['accuracy']:.1%}, which is {gain}, and leaves the "
+        f"answer's log-probability {change}"
     )
 
 
 def against_matched(tables: Tables, name: str) -> str:
     tests = tables["dose_tests"]
-    return tested(tests[(tests["input"] == name) & (tests["factor"] == TESTED)], "the doubled set")
+    return tested(tests[(tests["input"] == name) & (tests["factor"] == TESTED)])
 
 
 def scaled_by(tables: Tables, noun: str) -> str:

@@ -16,9 +16,12 @@ from lesion.core.stages.sentences import (
     beside_draws,
     counted,
     interval,
+    logprob_outcome,
     outcome,
+    paragraphs,
     row_of,
     tested_on,
+    with_kinds,
     writes_in,
 )
 from lesion.core.stages.set_tests import described_tests, tests_tables
@@ -27,9 +30,6 @@ from lesion.core.stages.settings import Settings
 from lesion.core.stages.stage import NARROW_INTERVALS, NO_TESTS, OTHER_CONTROLS, Sizes, Stage, condition_cost
 from lesion.core.stages.study import Study
 from lesion.core.stages.tables import by_input, described_by_input
-
-#: The finding names so many of the set's units.
-_NAMED = 8
 
 
 def set_samples(
@@ -81,11 +81,11 @@ def set_tables(study: Study[Any]) -> tuple[Tables, Results]:
 
 def _done(settings: Settings) -> str:
     """Return the change as the subject of a sentence."""
-    names, change = settings.units.split(","), settings.set_change
-    named = ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else "")
+    change = settings.set_change
+    named = with_kinds(change.units)
     if change.action == "scale":
         return f"Multiplying {'all but ' * change.keep_only}{named} by {change.amount:g} {change.at()}"
-    return f"{'Keeping only' if change.keep_only else 'Ablating'} {named} {change.at()}"
+    return f"{'Leaving on only' if change.keep_only else 'Switching off'} {named} {change.at()}"
 
 
 def _finding(tables: Tables, settings: Settings) -> str:
@@ -95,11 +95,12 @@ def _finding(tables: Tables, settings: Settings) -> str:
         intact, own = (row_of(tables["set"], input=first, choice=choice) for choice in ("none", "top"))
         return f"{done} {counted(own['n'], 'sample')} from {intact['accuracy']:.0%} to {interval(own, 'accuracy')}."
     tests = tables["set_tests"]
-    return (
+    return paragraphs(
         f"{done} {tested_on(tests.iloc[0], settings, settings.noun)} {outcome(tests)}. "
-        f"{set_verdict(tests, tables.get('set_resampled_tests'), change)}{writes_in(settings, change)}"
-        f"{side_effects.finding(tables, 'set_', settings)} If you chose these units by looking at these same "
-        "prompts, test them on new ones too."
+        f"{set_verdict(tests, tables.get('set_resampled_tests'), change)}",
+        logprob_outcome(tests) + writes_in(settings, change),
+        side_effects.finding(tables, "set_", settings),
+        "If you chose these units by looking at these same prompts, test them on new ones too.",
     )
 
 

@@ -1,12 +1,16 @@
-"""What the stages' sentences share: reading a table, and writing a number with its interval."""
+"""What the stages' sentences share: reading a table, and writing a number with its interval.
 
-from collections.abc import Sequence
+A finding is a few short paragraphs, one on each line. The first gives the answer, and the others the evidence and
+the caveats.
+"""
+
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import pandas as pd
 
 from lesion.core.model.changes import Change
-from lesion.core.model.units import UNIT_KINDS
+from lesion.core.model.units import UNIT_KINDS, Unit
 from lesion.core.stages.settings import Settings
 from lesion.core.stats.claims import CONTROL_NAMES, amount, tested
 
@@ -33,18 +37,19 @@ def row_of(table: pd.DataFrame, **labels: Any) -> pd.Series:
     return table[(table[list(labels)] == pd.Series(labels)).all(axis=1)].iloc[0]
 
 
-def ties(table: pd.DataFrame, rows: pd.DataFrame) -> str:
-    """Words for the other rows whose magnitudes the intervals do not tell from the last of these."""
+def ties(table: pd.DataFrame, rows: pd.DataFrame, noun: str = "other") -> str:
+    """Return a space and a sentence on the other rows that the intervals do not tell from the last of these."""
     last, others = rows.iloc[-1], table.drop(rows.index)
     if pd.isna(last["low"]):
-        return " (one sample gives no interval)"
+        return " One sample gives no interval."
     least = max(last["low"], -last["high"], 0)
     close = int((others[["low", "high"]].abs().max(axis=1) >= least).sum())
-    return (
-        f" (the interval of {counted(close, 'other')} reaches as far)"
-        if close == 1
-        else (f" (the intervals of {counted(close, 'other')} reach as far)" if close else "")
-    )
+    return f" With {counted(last['n'], 'pair')}, {counted(close, noun)} may be as strong." if close else ""
+
+
+def paragraphs(*parts: str | None) -> str:
+    """Return a finding from its paragraphs, without any that are empty."""
+    return "\n".join(part.strip() for part in parts if part and part.strip())
 
 
 def ablated(settings: Settings, named: bool = False) -> str:
@@ -78,23 +83,26 @@ def tested_on(test: Any, settings: Settings, noun: str) -> str:
 
 
 def outcome(tests: pd.DataFrame) -> str:
-    """What the change of a tests table does to accuracy and to log-probability, to follow "takes accuracy"."""
-    accuracy, logprob = (row_of(tests, measure=measure) for measure in ("accuracy", "logprob"))
-    change = amount(logprob["set_mean"], logprob["set_low"], logprob["set_high"], "logprob")
-    return (
-        f"from {accuracy['intact']:.0%} to {interval(accuracy, 'set_mean', prefix='set_')}, and changes the "
-        f"answer's log-probability by {change}"
-    )
+    """Return what the change of a tests table does to accuracy, to follow "takes accuracy"."""
+    accuracy = row_of(tests, measure="accuracy")
+    return f"from {accuracy['intact']:.0%} to {interval(accuracy, 'set_mean', prefix='set_')}"
 
 
-def with_tests(tables: Any, name: str, subject: str = "the set", **labels: Any) -> str:
+def logprob_outcome(tests: pd.DataFrame) -> str:
+    """Return the sentence on what that change does to the answer's log-probability."""
+    row = row_of(tests, measure="logprob")
+    change = amount(row["set_mean"], row["set_low"], row["set_high"], "logprob")
+    return f"Compared with the intact model, the answer's log-probability is {change}."
+
+
+def with_tests(tables: Any, name: str, **labels: Any) -> str:
     """A space and the verdict of a set's test, or nothing for a run that has none."""
     if f"{name}_tests" not in tables:
         return ""
     tests = tables[f"{name}_tests"]
     for column, value in labels.items():
         tests = tests[tests[column] == value]
-    return " " + tested(tests, subject) if len(tests) else ""
+    return " " + tested(tests) if len(tests) else ""
 
 
 def beside_draws(tables: Any, name: str, settings: Settings) -> str:
@@ -107,6 +115,15 @@ def beside_draws(tables: Any, name: str, settings: Settings) -> str:
         for control, (fewest, most) in zip(draws.index, draws.to_numpy(), strict=True)
     )
     return f"and ranked among {sets} sets"
+
+
+def with_kinds(units: Collection[Unit], most: int = 8) -> str:
+    """Return units by kind and name, as "heads 24.2 and 24.9 and MLP m3"."""
+    shown, parts = sorted(units)[:most], []
+    for kind in dict.fromkeys(unit.kind for unit in shown):
+        names = [str(unit) for unit in shown if unit.kind == kind]
+        parts.append(f"{UNIT_KINDS[kind].noun}{'s' * (len(names) > 1)} {listed_in_words(names)}")
+    return listed_in_words(parts + ([f"{len(units) - most:,} more"] if len(units) > most else []))
 
 
 def unit_names(table: pd.DataFrame) -> pd.Series:

@@ -3,7 +3,7 @@
 import pandas as pd
 
 from lesion.core.model.changes import Change
-from lesion.core.stages.sentences import outcome, row_of
+from lesion.core.stages.sentences import outcome, paragraphs, row_of
 from lesion.core.stages.settings import Settings
 from lesion.core.stats.claims import read_rows, tested
 from lesion.core.stats.contrasts import WORTH
@@ -38,18 +38,17 @@ def set_verdict(tests: pd.DataFrame, resampled: pd.DataFrame | None, change: Cha
     own = row_of(tests, measure="logprob")
     if own["set_low"] > 0 and own["set_mean"] >= _LOSS and not _matters(resampled):
         return "The answer is likelier without them, so these units work against it."
-    said = []
+    again = ""
     if resampled is not None:
-        said.append(
+        again = (
             f"Giving them their values on the counterfactuals instead takes accuracy {outcome(resampled)}."
         )
         if not _matters(tests) and not _harmless(resampled) and (_harmless(tests) or _matters(resampled)):
-            return " ".join([*said, tested(resampled)])
+            return f"{again} {tested(resampled)}"
     if not _harmless(tests):
-        return " ".join([tested(tests), *said])
-    said.append(
-        f"The loss is under {_LOSS} nats, so this test finds no part for these units on these prompts."
+        return paragraphs(tested(tests), again)
+    mean = "A mean leaves in what they do alike on all prompts. Setting them to zero removes that too."
+    return paragraphs(
+        f"The answer loses under {_LOSS} nats, so this test finds no part for these units on these prompts.",
+        f"{again} {mean if change.action == 'mean' else ''}",
     )
-    if change.action == "mean":
-        said.append("A mean leaves in what they do alike on all of them; ablating to zero removes that too.")
-    return " ".join(said)

@@ -54,14 +54,22 @@ class Settings(BaseModel):
     found_at: ClassVar[Where] = "all"
 
     seed: int = setting(0, "Seed", "Fixes every random choice.", low=0, high=2**32)
-    draws: int = setting(2, "Draws", "How many sets each random control draws.", low=1, high=1000)
+    draws: int = setting(
+        2,
+        "Random sets",
+        "How many random sets each control draws, where a test does not need 19.",
+        low=1,
+        high=1000,
+    )
     full_test: bool = setting(
         False,
-        "Full test",
-        "Give the tests of a study's own units at every position 19 draws too, which a p of 0.05 needs.",
+        "Always test against 19 sets",
+        "A p of 0.05 needs 19 random sets. Tests that change every position are slow, so by default they use fewer.",
     )
     ablation: Literal["mean", "resample", "zero"] | None = setting(
-        None, "Ablation", "What an ablated unit is given. By default zero for typos, and else the mean."
+        None,
+        "How to switch units off",
+        "What a unit is given when it is switched off. By default zero for typos, and else its mean.",
     )
     where: str | None = setting(
         None,
@@ -70,7 +78,9 @@ class Settings(BaseModel):
         "between them. By default, units that patching finds at the last position are ablated there, and any others "
         "at every position.",
     )
-    units: str = setting("", "Set to test", "Units such as 24.2,n30.17, for the set stage to test.")
+    units: str = setting(
+        "", "Set to test", "Units of your own choice to test against controls, such as 24.2,n30.17."
+    )
     keep_only: bool = setting(
         False, "Keep only the set", "Ablate everything of the set's kind but the set, to see if it is enough."
     )
@@ -96,7 +106,9 @@ class Settings(BaseModel):
     )
     system: str | None = setting(None, "System message", "Put before each message of a chat.")
     bos: bool | None = setting(
-        None, "Opening token", "Begin each prompt with BOS. By default, as the model's tokenizer does."
+        None,
+        "Start token (BOS)",
+        "Begin each prompt with the start token. By default, as the model's tokenizer does.",
     )
     side_text: str = setting(
         "",
@@ -291,4 +303,6 @@ def share_setting(default: float, label: str, help: str) -> Any:
     return setting(default, label, help, low=0, high=1)
 
 
-SAMPLES_SETTING = count_setting(48, "Samples", "Kept after screening, both parts together.", low=2)
+SAMPLES_SETTING = count_setting(
+    48, "Samples", "How many to use in all. Some choose the units, and the others test them.", low=2
+)

@@ -103,26 +103,26 @@ def _cost_on(tests: pd.DataFrame, what: str, each: str) -> str:
     test = tests[tests["draws"] > 0].iloc[-1] if tests["draws"].any() else tests.iloc[-1]
     change = amount(test["set_mean"], test["set_low"], test["set_high"], "logprob")
     if test["set_low"] > -WORTH["logprob"]:
-        follows = f"so it costs less than {WORTH['logprob']} nats there"
+        follows = f"So it costs less than {WORTH['logprob']} nats there."
     elif not test["set_high"] < 0:
-        follows = "which leaves open whether it does harm there"
+        follows = "That leaves open whether it does harm there."
     elif verdict(test) == "more":
-        follows = "more harm than random sets do, so the effect is not specific to the task"
+        follows = "That is more harm than other sets do, so the effect is not specific to the task."
     else:
-        follows = "so it does harm there too"
-    return f"On {what}, it changes log-probability by {change} {each}, {follows}."
+        follows = "So it does harm there too."
+    return f"On {what}, the same change leaves the log-probability of {each} {change}. {follows}"
 
 
 def finding(tables: Tables, prefix: str, settings: Settings) -> str:
-    """A space and the sentences on side effects, or nothing for a run that has no test of them."""
+    """Return the sentences on side effects, or nothing for a run that has no test of them."""
     if f"{prefix}unrelated_tests" not in tables:
         return ""
-    said = _cost_on(tables[f"{prefix}unrelated_tests"], prose_words(settings), "a token")
+    said = _cost_on(tables[f"{prefix}unrelated_tests"], prose_words(settings), "the next token")
     if f"{prefix}related" not in tables:
-        return f" {said} No related prompts were given, so harm to similar tasks was not looked for."
+        return f"{said} No related prompts were given, so harm to similar tasks was not looked for."
     table = tables[f"{prefix}related"]
     said += " " + _cost_on(
-        tables[f"{prefix}related_tests"], f"your {counted(len(table), 'related prompt')}", "an answer"
+        tables[f"{prefix}related_tests"], f"your {counted(len(table), 'related prompt')}", "the answer"
     )
     worst = table.iloc[int((table["after"] / table["before"]).fillna(1).argmin())]
     if worst["after"] < worst["before"]:
@@ -130,7 +130,7 @@ def finding(tables: Tables, prefix: str, settings: Settings) -> str:
             f" The largest fall is after “{worst['prompt']}”, where the probability of “{worst['answer']}” goes "
             f"from {worst['before']:.2g} to {worst['after']:.2g}."
         )
-    return f" {said}"
+    return said
 
 
 def prose_words(settings: Settings) -> str:

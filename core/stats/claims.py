@@ -9,23 +9,32 @@ from lesion.core.model.changes import at_words
 from lesion.core.stats.contrasts import FULL_DRAWS, LEVEL, WORTH, Measure, gain_bounds, ruled_out, verdict
 
 CONTROL_NAMES = {"random": "random", "matched": "layer-matched"}
+_SETS = {"random": "random set{}", "matched": "other set{} from the same layers"}
 _UNITS = {"accuracy": "points", "logprob": "nats"}
-_MEASURES = {"accuracy": "accuracy", "logprob": "log-probability"}
+_MEASURES = {"accuracy": "accuracy", "logprob": "the answer's log-probability"}
 
 
-def _number(value: float, measure: Measure) -> str:
-    digits = 0 if measure == "accuracy" else 2
-    scaled = 100 * value if measure == "accuracy" else value
-    # Keep a digit that shows which side of zero a value is on.
-    digits += 0 < abs(scaled) < 0.5 * 10**-digits
-    rounded = round(scaled, digits)
-    return f"{rounded:+.{digits}f}".replace("-", "−") if rounded else "0"
+def _size(value: float, measure: Measure) -> str:
+    """Return a value's magnitude, with one more digit if it would otherwise read as zero."""
+    digits, scaled = (0, 100 * abs(value)) if measure == "accuracy" else (2, abs(value))
+    digits += 0 < scaled < 0.5 * 10**-digits
+    return f"{scaled:.{digits}f}" if round(scaled, digits) else "0"
 
 
 def amount(value: float, low: float, high: float, measure: Measure) -> str:
-    """A difference, as "−12 points [−20, −4]" or "+0.31 nats [+0.10, +0.52]"."""
-    text = f"{_number(value, measure)} {_UNITS[measure]}"
-    return text if math.isnan(low) else f"{text} [{_number(low, measure)}, {_number(high, measure)}]"
+    """Return a difference in words: "12 points lower [4, 20]", or "3 points higher [2 lower, 7 higher]"."""
+
+    def way(number: float) -> str:
+        return "lower" if number < 0 else "higher"
+
+    size = _size(value, measure)
+    unit = _UNITS[measure].removesuffix("s" * (size == "1"))
+    text = "the same" if size == "0" else f"{size} {unit} {way(value)}"
+    if math.isnan(low) or (size == "0" and _size(high - low, measure) == "0"):
+        return text
+    if low * high > 0 and size != "0":
+        return f"{text} [{', '.join(_size(end, measure) for end in sorted([low, high], key=abs))}]"
+    return f"{text} [{', '.join(f'{_size(end, measure)} {way(end)}' for end in (low, high))}]"
 
 
 def p_value(p: float) -> str:
@@ -34,66 +43,64 @@ def p_value(p: float) -> str:
     return f"{math.ceil(p / step - 1e-9) * step:.3g}"
 
 
-def _seen(test: Any, control: str, does: str) -> str:
-    """The set's place among too few draws. It never says "no more than", which only an interval can show."""
-    draws = int(test["draws"])
-    beaten = draws + 1 - round(test["p"] * (draws + 1))
-    sets = f"{'other ' if test['complete'] else ''}{control} set"
-    among = f"{'the ' if test['complete'] else ''}{draws} {sets}s"
-    if draws == 1:
-        return f"{does} more than the one {sets}" if beaten else f"is equalled or passed by the one {sets}"
+def _rank(test: Any) -> str:
+    """Return the set's place among the draws. It never says "no more", which only an interval can show."""
+    draws, effect = int(test["draws"]), "good" if test["better"] else "harm"
+    beaten, sets = (
+        draws + 1 - round(test["p"] * (draws + 1)),
+        _SETS[test["control"]].format("s" * (draws > 1)),
+    )
+    every = {1: f"the one {sets}", 2: f"both {sets}"}.get(draws, f"all {draws} {sets}")
     if not beaten:
-        return f"is equalled or passed by each of {among}"
-    if beaten == draws:
-        return f"{does} more than {'either' if draws == 2 else 'any'} of {among}"
-    return f"{does} more than {beaten} of {among}"
+        return f"{every} did at least as much {effect}"
+    return f"this did more {effect} than {every if beaten == draws else f'{beaten} of {draws} {sets}'}"
 
 
 def _remedy(test: Any) -> str:
-    """What would decide an undecided test."""
+    """Return what would decide an undecided test."""
     low, high = gain_bounds(test)
     if low > 0:
-        rivals = round(test["p"] * (test["draws"] + 1)) - 1
-        return f"{rivals} of the draws did as much, so it takes more draws to decide"
-    if math.isnan(high):
-        return "it takes more than one independent sample to decide"
-    return "it takes more samples, or more draws, to decide"
+        return "More sets (draws) would decide."
+    return (
+        "It takes more than one independent sample to decide."
+        if math.isnan(high)
+        else ("More samples, or more sets (draws), would decide.")
+    )
 
 
-def claim(test: Any, subject: str = "the set") -> str:
-    """One row of a tests table as a sentence. `subject` is singular, such as "the set" or "the group"."""
-    control, measure, draws = CONTROL_NAMES[test["control"]], test["measure"], int(test["draws"])
+def claim(test: Any) -> str:
+    """Return one row of a tests table as sentences, in which "this" is the change that was just described."""
+    sets, measure, draws = _SETS[test["control"]].format("s"), test["measure"], int(test["draws"])
     if not draws:
-        return f"No other {control} set exists to test {subject} against."
-    apart = amount(test["difference"], test["low"], test["high"], measure)
-    figures = f"{apart} in {_MEASURES[measure]}"
-    ranked = f"{figures}, p = {p_value(test['p'])} from {draws} draws"
-    start, does = subject[0].upper() + subject[1:], "helps" if test["better"] else "costs"
+        return f"There are no {sets} to compare this with."
+    p = f"p = {p_value(test['p'])}"
+    seen = f"Judged by {_MEASURES[measure]}, {_rank(test)}"
     match verdict(test):
         case "more":
-            return f"{start} {'beats' if test['better'] else 'matters more than'} {control} sets: {ranked}."
+            lowest = f", the lowest that {draws} sets can give" if round(test["p"] * (draws + 1)) == 1 else ""
+            return f"These units matter more than others. {seen} ({p}{lowest})."
         case "no more":
-            margin = _number(WORTH[measure], measure).lstrip("+")
+            margin = f"{_size(WORTH[measure], measure)} {_UNITS[measure]}"
             return (
-                f"{start} {does} no more than {control} sets, to within {margin} {_UNITS[measure]}: {ranked}."
+                f"These units matter no more than others: any extra {'gain' if test['better'] else 'loss'} in "
+                f"{_MEASURES[measure]} is under "
+                f"{margin}, compared with {draws} {sets} ({p})."
             )
         case "undecided" if ruled_out(test):
             at, others = at_words(test["where"]), "Earlier" if test["where"] == "last" else "Other"
             return (
-                f"A{at[1:]}, {subject} does not stand out from {control} sets: {ranked}. {others} positions were "
-                "not tested."
+                f"A{at[1:]}, these units do not stand out from {draws} {sets} ({p}). {others} positions were not "
+                "tested."
             )
         case "undecided":
             return (
-                f"Whether {subject} {does} more than {control} sets is undecided: {ranked}; {_remedy(test)}."
+                f"It is undecided whether these units matter more than others. {seen} ({p}). {_remedy(test)}"
             )
     if test["complete"]:
-        limit = (
-            f"p = {p_value(test['p'])}, and with so few sets none can fall below {p_value(1 / (draws + 1))}"
+        return (
+            f"{seen}. No more such sets exist, and so few cannot give a p below {p_value(1 / (draws + 1))}."
         )
-    else:
-        limit = f"too few to test, as p ≤ {LEVEL} takes {FULL_DRAWS}"
-    return f"{start} {_seen(test, control, does)} ({figures}): {limit}."
+    return f"{seen}. That is too few sets for a test: a p of {LEVEL} takes {FULL_DRAWS}."
 
 
 def _leading(rows: list[Any]) -> Any:
@@ -112,17 +119,18 @@ def read_rows(tests: pd.DataFrame) -> pd.DataFrame:
     return tests[tests["control"] == ("matched" if "matched" in drawn else "random")]
 
 
-def tested(tests: pd.DataFrame, subject: str = "the set") -> str:
-    """What one set's rows of a tests table show against the control of `read_rows`.
+def tested(tests: pd.DataFrame) -> str:
+    """Return what one set's rows of a tests table show against the control of `read_rows`.
 
-    The figures of both measures are always given, so neither is hidden for its result.
+    The verdict comes first, and the figures on a line of their own. Those of both measures are always given, so
+    that neither is hidden for its result.
     """
     rows = [row for _, row in read_rows(tests).sort_values("measure").iterrows()]
-    leading = _leading(rows)
-    others = [
-        f" In {_MEASURES[row['measure']]} the difference is "
-        f"{amount(row['difference'], row['low'], row['high'], row['measure'])}, p = {p_value(row['p'])}."
+    figures = [
+        f"{_MEASURES[row['measure']]} is {amount(row['difference'], row['low'], row['high'], row['measure'])} "
+        f"(p = {p_value(row['p'])})"
         for row in rows
-        if row is not leading and row["draws"]
+        if row["draws"]
     ]
-    return claim(leading, subject) + "".join(others)
+    evidence = f"\nCompared with the mean of those sets, {', and '.join(figures)}." if figures else ""
+    return claim(_leading(rows)) + evidence

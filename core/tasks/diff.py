@@ -82,7 +82,7 @@ def _require_paired(first: Run, second: Run) -> Shape:
     if len({(shape.layers, shape.heads, shape.neurons) for shape in shapes}) > 1:
         sizes = " and ".join(f"{shape.layers} layers of {shape.heads} heads" for shape in shapes)
         raise LesionError(
-            f"The two models have different units: {sizes}. Compare them by depth, on the app's Compare page."
+            f"The two models have different units: {sizes}. Compare them by depth, on the app's Runs page."
         )
     if (first.study == "typos") != (second.study == "typos") or _texts(first) != _texts(second):
         raise LesionError(

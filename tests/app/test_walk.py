@@ -117,7 +117,7 @@ def test_a_random_walk(app, stocked, study, seed):
     preset, changed = from_record(run.record).differences()
     options = from_record(run.record).options()
     tab.open(
-        navigation.first_page(study),
+        "Find",
         **query,
         **{name: options[name].text(value) for name, value in changed.items()},
     )

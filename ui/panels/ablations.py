@@ -68,7 +68,7 @@ def top_slider(run: Run, kind: Kind) -> None:
     usual = max(20, total // 20) if kind == "head" else max(32, 4 * chosen * (chosen_kind == kind))
     exact = _count_in_force(run, kind) is not None
     controls.slider(
-        f"Top {kind}s" if exact else f"{kind.capitalize()}s, by hand",
+        f"Top {kind}s" if exact else f"{kind.capitalize()}s that you chose",
         f"top-{kind}s",
         count,
         0,
@@ -79,6 +79,8 @@ def top_slider(run: Run, kind: Kind) -> None:
 
 
 def _typed(view: View, text: str) -> View:
+    tab = session.session()
+    tab.typed = text  # if it is refused, the box keeps it
     units = parse_units(text)
     if units:
         shape = resources.shape(choices.spec_of(view))
@@ -87,6 +89,7 @@ def _typed(view: View, text: str) -> View:
         shape.require(units)
     for unit in sorted(units):
         view = view.toggled(unit, resources.top)
+    tab.typed = ""
     return view
 
 
@@ -94,7 +97,14 @@ def by_name_and_scale() -> None:
     left, right = st.columns([5, 4], gap="xsmall")
     with left:
         help = "24.2 is head 2 of layer 24, n24.700 a neuron, and m24 an MLP. Everything counts from 0."
-        controls.text("Toggle by name", "typed-units", "", _typed, placeholder="24.2, n30.17", help=help)
+        controls.text(
+            "Toggle by name",
+            "typed-units",
+            session.session().typed,
+            _typed,
+            placeholder="24.2, n30.17",
+            help=help,
+        )
     with right:
         help = "Empty: switch them off as the study does. 0 zeroes them, 1 leaves them alone, and 2 doubles them."
         controls.number(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import altair as alt
 import numpy as np
@@ -16,10 +16,12 @@ from lesion.core.inspect import details
 from lesion.core.methods.effects import shown_metric
 from lesion.core.model.units import Unit
 from lesion.core.runs.run import Run, model_of, shape_of
-from lesion.core.stages.sentences import interval
+from lesion.core.stages.pairs.settings import PatchSettings
+from lesion.core.stages.pairs.wording import Wording
+from lesion.core.stages.sentences import counted, interval, with_kinds
 from lesion.core.tasks.typos.blocks import split_words
 from lesion.ui.jobs import work
-from lesion.ui.panels.results import Results
+from lesion.ui.panels.results import Results, Slot
 from lesion.ui.state import resources, session
 from lesion.ui.state.view import View
 from lesion.ui.widgets import controls, figures, text
@@ -73,9 +75,10 @@ def _as_stored(results: Results, unit: Unit) -> str | None:
         delta = f"Δ = {interval(row, 'delta', '.3f')}, over {row['n']} samples."
         return f"{delta} Its score is {scores} inputs. {split_words(rows).iloc[0]}"
     estimated = "" if row["exact"] else " That is only an estimate."
-    form = shown_metric(results.tables, results.settings.as_json()).form(fine=abs(row["effect"]) < 0.01)
+    wording = Wording(results.tables, cast(PatchSettings, results.settings))
     effect = f"total effect at “{row['position']}”" if "position" in row else "direct effect"
-    return f"Its {effect} is {interval(row, 'effect', form)}, over {row['n']} pairs.{estimated}"
+    patching = wording.patching(row, fine=abs(row["effect"]) < 0.01)
+    return f"Its {effect} was measured on {counted(row['n'], 'pair')}: {patching}.{estimated}"
 
 
 def _computed(run: Run, function: Callable[..., pd.DataFrame], *arguments: Any) -> Any:
@@ -105,7 +108,7 @@ def _attention(results: Results, run: Run, unit: Unit) -> None:
     if (table := _computed(run, details.head_attention, unit, sample)) is None:
         return
     chart = tokens.attention_maps(table, input_labels(samples, sample), f"Attention of head {unit}")
-    typos = text.counted(results.settings.as_json()["typos"], "typo")
+    typos = counted(results.settings.as_json()["typos"], "typo")
     help = f"The same word's clean, typo and split inputs, with the run's {typos}."
     figures.show("head_attention", [chart], help, {"attention": lambda: table}, (results.key, unit, sample))
 
@@ -148,12 +151,13 @@ def _closer_look(results: Results, unit: Unit) -> Callable[[Results, Run, Unit],
     return _grid if unit.kind == "neuron" and "grid_prompts" in results.tables else _on_samples
 
 
-def _header(unit: Unit) -> None:
+def _header(unit: Unit, closes: bool) -> None:
     view = session.view()
     event: session.Event = partial(View.toggled, unit=unit, ranking=resources.top, chart=view.chart)
     with st.container(horizontal=True, vertical_alignment="center"):
-        st.subheader(f"{'MLP' if unit.kind == 'mlp' else unit.kind.capitalize()} {unit}")
-        if view.chart.startswith("edges"):
+        name = with_kinds([unit])
+        st.subheader(name[0].upper() + name[1:])
+        if view.chart.startswith("edges") and closes:
             label, event = (
                 "Put it back" if str(unit) in view.cut else "Cut it",
                 lambda view: view.with_cut_toggled(str(unit)),
@@ -163,21 +167,52 @@ def _header(unit: Unit) -> None:
         else:
             label = "Switch it on" if unit in session.active() else "Switch it off"
         controls.button(label, event, key="details-toggle")
-        controls.button("Close", lambda view: view.replace(unit=None, chart=""), type="tertiary")
+        if closes:
+            controls.button("Close", lambda view: view.replace(unit=None, chart=""), type="tertiary")
+
+
+def _shown_unit(results: Results) -> Unit | None:
+    """The unit that was chosen last. The Unit page otherwise starts from the run's strongest head."""
+    unit, run = session.view().unit, results.run
+    if unit is None and "card" in results.slots and run is not None:
+        return next(iter(resources.top(run.id, "head", 1)), None)
+    return unit
+
+
+def _choose(run: Run, view: View, name: str) -> View:
+    unit = Unit.parse(name)
+    shape_of(run).require([unit])
+    return view.replace(unit=unit, chart="card")
+
+
+def chooser(results: Results) -> None:
+    """The top of the Unit page: a unit by name, and the place for its details."""
+    if (run := results.run) is None:
+        st.info("Run this page, and then choose any head, neuron or MLP here.")
+        return
+    text.method("Name a unit here, or click one in any chart, to see its effect and what it responds to.")
+    with st.container(horizontal=True, vertical_alignment="bottom", gap="xsmall"):
+        controls.text(
+            "Unit", "card-unit", "", partial(_choose, run), placeholder="24.2, n24.700 or m24", width=190
+        )
+        for unit in [*resources.top(run.id, "head", 3), *resources.top(run.id, "neuron", 2)]:
+            controls.button(with_kinds([unit]), partial(_choose, run, name=str(unit)), type="tertiary")
+    results.slots["card"] = Slot(None, st.container(key="slot-card"))
 
 
 def panel(results: Results) -> None:
     run, view = results.run, session.view()
     for slot in results.slots.values():
         slot.place.empty()  # a fragment may only fill a container that it has always written to
-    if run is None or view.unit is None or not shape_of(run).has(view.unit) or not results.slots:
+    unit = _shown_unit(results)
+    if run is None or unit is None or not shape_of(run).has(unit) or not results.slots:
         work.drop("details")
         return
-    unit, clicked = view.unit, results.slots.get(view.chart)
+    clicked = results.slots.get(view.chart)
     slot = clicked or next(iter(results.slots.values()))
     with slot.place, st.container(border=True, key="details"), text.explained():
-        _header(unit)
-        in_main_map = view.chart == "heads-0" or clicked is None
+        _header(unit, closes=slot.chart is not None)
+        in_main_map = view.chart in ("heads-0", "card") or clicked is None
         if sentence := (None if in_main_map else _as_charted(results, slot.chart, unit)) or _as_stored(
             results, unit
         ):

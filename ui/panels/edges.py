@@ -14,7 +14,10 @@ from lesion.core.requests.request import Request
 from lesion.core.runs.run import Run, model_of
 from lesion.core.runs.store import Store
 from lesion.core.stages.circuits.stored import CONDITIONS, Stored, is_cut, stored_in
+from lesion.core.stages.sentences import counted
+from lesion.core.tasks.registry import TASKS
 from lesion.ui.jobs import work
+from lesion.ui.panels import live
 from lesion.ui.panels.results import Results, Slot
 from lesion.ui.state import choices, resources, session
 from lesion.ui.state.view import View
@@ -24,9 +27,9 @@ _NAMES = (
     "whole model",
     "no edges",
     "circuit",
-    "circuit, your cuts",
-    "circuit, random cuts",
-    "model, your cuts",
+    "circuit without what you cut",
+    "circuit without random edges",
+    "whole model without what you cut",
 )
 _HELP = (
     "Information flows upward. An edge's colour is the input that it feeds, and a wider edge has a better rank. "
@@ -59,11 +62,12 @@ def graph(results: Results) -> None:
             if len(shown) > MOST_DRAWN
             else ""
         )
-        left = partial(edge_graph, shown[~is_cut(shown, cut)], circuit.graph)
+        left = shown[~is_cut(shown, cut)]
+        title = f"A circuit of {counted(len(left), 'edge')}, of the model's {circuit.setup['edges']:,}"
         figures.footer(
             "edges",
             _HELP + more,
-            left,
+            lambda: (edge_graph(left, circuit.graph) if len(left) else chart).properties(title=title),
             {"edges": partial(circuit.marked, size, cut)},
             {"graph.json": partial(circuit.file, size, cut)},
         )
@@ -105,6 +109,9 @@ def _slider(circuit: Stored, count: int) -> None:
 
 def panel(results: Results) -> None:
     run, view, circuit = results.run, session.view(), stored_in(results.tables)
+    if view.chart and not view.chart.startswith("edges"):  # a unit was clicked in a chart of paths
+        live.panel(results)
+        return
     if run is None or circuit is None:
         work.drop("accuracy")
         st.caption("Once there is a circuit, this shows what it does, and what cutting its edges does.")
@@ -113,7 +120,7 @@ def panel(results: Results) -> None:
     shown = circuit.at(size)
     gone = int(is_cut(shown, view.cut).sum())
     with st.container(horizontal=True, vertical_alignment="center", wrap=False):
-        st.html(f'<p class="headline">{text.counted(len(shown), "edge")}, {gone or "none"} cut</p>')
+        st.html(f'<p class="headline">{counted(len(shown), "edge")}, {gone or "none"} cut</p>')
         idle = not view.cut and view.edges is None
         controls.button(
             "Reset",
@@ -147,13 +154,11 @@ def panel(results: Results) -> None:
             circuit.curves.columns
         )
     st.html(_numbers(rows, done))
-    pairs = (
-        "" if rows["circuit"] is None else f"{text.counted(rows['circuit']['n'], 'pair')}; 95% intervals. "
-    )
+    pairs = "" if rows["circuit"] is None else f"{counted(rows['circuit']['n'], 'pair')}; 95% intervals. "
     st.html(f'<p class="status">{escape(pairs + status)}</p>')
     st.caption(
-        "A cut edge carries its value from the counterfactual. The random cuts are one draw of as many of the "
-        "circuit's edges. Accuracy is that of the first token."
+        "A cut edge carries its value from the counterfactual. The random edges are one set, as many as "
+        "you cut. Accuracy is that of the first token."
     )
 
 
@@ -165,6 +170,8 @@ def _import(shown: Run | None, view: View, file: Any) -> View:
 
 
 def importer(results: Results) -> None:
+    if "edges" not in TASKS[results.study].stages:
+        return
     st.header("How faithful is another tool's circuit?")
     if name := session.view().graph:
         with st.container(horizontal=True, vertical_alignment="center", border=True):

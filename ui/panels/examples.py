@@ -1,15 +1,21 @@
 """Samples, shown as the model reads them."""
 
+from difflib import SequenceMatcher
+
 import pandas as pd
 import streamlit as st
 
+from lesion.core.experiments.samples import Sample
+from lesion.core.stages.sentences import counted
 from lesion.ui.panels.results import Results
-from lesion.ui.state import session
+from lesion.ui.state import resources, session
 from lesion.ui.widgets import controls
-from lesion.ui.widgets.text import counted, strip
+from lesion.ui.widgets.text import strip
 
 
-def _all_samples(results: Results) -> None:
+def all_samples(results: Results) -> None:
+    if "samples" not in results.tables:
+        return
     table = results.tables["samples"]
     fold = st.expander(
         f"The {counted(len(table), 'sample')}, and what was dropped", key="fold-samples", on_change="rerun"
@@ -25,27 +31,47 @@ def _all_samples(results: Results) -> None:
             st.dataframe(dropped, hide_index=True, width="content")
 
 
-def _pair(row: pd.Series) -> str:
-    parts = {name: list(row[f"{name}_tokens"]) for name in ("prompt", "counterfactual")}
-    changed = [n for n, (first, second) in enumerate(zip(*parts.values(), strict=False)) if first != second]
-    return "".join(strip(name, labels, changed) for name, labels in parts.items()) + strip(
-        "answer", row["answer_tokens"]
-    )
+def _chosen(results: Results) -> tuple[pd.Series, Sample] | None:
+    if results.run is None or "samples" not in results.run:
+        return None
+    samples = resources.samples_of(results.run)
+    place = min(session.view().example, len(samples) - 1)
+    return results.tables["samples"].iloc[place], samples[place]
 
 
-def tokenisations(results: Results) -> None:
-    """A word's clean, typo and split inputs, or a prompt beside its counterfactual."""
-    if "samples" not in results.tables:
+def first(results: Results) -> None:
+    """One sample as the model reads it: each of its inputs, and the answer that is scored."""
+    if (chosen := _chosen(results)) is None:
         return
-    samples, typos = results.tables["samples"][:500], results.study == "typos"
-    st.header("What does the model read?")
-    names = {n: f"{n + 1}. {name}" for n, name in enumerate(samples["word" if typos else "prompt"])}
-    row = samples.iloc[controls.select("Example", "example", names, session.view().example)]
-    if typos:
-        inputs = ("clean", "typo", "split")
-        st.html("".join(strip(name, row[f"{name}_tokens"], row[f"{name}_marked"]) for name in inputs))
-        st.caption("Outlined tokens count towards a neuron's score. ␣ is a space, and ↵ a new line.")
-    else:
-        st.html(_pair(row))
-        st.caption("Outlined tokens differ between the two. ␣ is a space.")
-    _all_samples(results)
+    (row, sample), table = chosen, results.tables["samples"][:500]
+    inputs = sorted(sample.inputs, key=lambda name: name != "clean")
+    with st.container(key="example", border=True, gap="xxsmall"):
+        names = {
+            n: f"Example {n + 1}: {name}"
+            for n, name in enumerate(table["word" if "word" in table else "prompt"])
+        }
+        controls.select("Example", "example", names, session.view().example, label_visibility="collapsed")
+        tokens = {name: list(row[f"{name}_tokens"]) for name in inputs}
+        marked = {name: sample.positions.get("changed", {}).get(name, ()) for name in inputs}
+        if sample.is_pair:
+            opcodes = SequenceMatcher(
+                None, tokens["prompt"], tokens["counterfactual"], autojunk=False
+            ).get_opcodes()
+            for name, side in zip(inputs, (slice(1, 3), slice(3, 5)), strict=True):
+                marked[name] = tuple(n for code in opcodes if code[0] != "equal" for n in range(*code[side]))
+        answer = row["answer_tokens"] if "answer_tokens" in row else [row["word"]] if "word" in row else []
+        strips = [strip(name, tokens[name], marked[name]) for name in inputs]
+        st.html("".join([*strips, strip("answer", answer) if len(answer) else ""]))
+        st.caption("The answer is what is scored. Outlined tokens differ. ␣ is a space, and ↵ a new line.")
+
+
+def positions(results: Results) -> None:
+    """Which tokens each named position stands for, in the example."""
+    if (chosen := _chosen(results)) is None or not chosen[1].positions:
+        return
+    row, sample = chosen
+    st.caption("The rows of these maps are named positions. In the example, they are these tokens:")
+    named = (
+        strip(name, [row["prompt_tokens"][n] for n in at["prompt"]]) for name, at in sample.positions.items()
+    )
+    st.html(f'<div class="positions">{"".join(named)}</div>')

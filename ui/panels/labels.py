@@ -1,24 +1,29 @@
 """What a result wears: whose it is, what made it, and how to make it again."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import streamlit as st
 
+from lesion.core.model.spec import ModelSpec
 from lesion.core.model.units import parse_units
 from lesion.core.requests.matching import outdated
 from lesion.core.requests.request import Request, task_title
 from lesion.core.runs import sets
 from lesion.core.runs.run import Run, model_of
 from lesion.core.runs.store import Store, is_example
+from lesion.core.stages.sentences import counted
 from lesion.core.stages.settings import Settings
 from lesion.ui.state import choices, fields, resources, session
+from lesion.ui.state.view import View
 from lesion.ui.widgets import controls
-from lesion.ui.widgets.text import counted, said, units_named
+from lesion.ui.widgets.text import said, units_named
 
 if TYPE_CHECKING:
     from lesion.ui.panels.results import Results
@@ -38,6 +43,18 @@ def settings_words(settings: Settings, model: str) -> str:
     size, changed = settings.differences()
     tested = [f"testing {set_name(settings, model)}"] if changed.pop("units", "") else []
     return ", ".join([f"{size} preset", *fields.described(changed), *tested])
+
+
+def _chosen_words(settings: Settings, spec: ModelSpec) -> list[str]:
+    """Only what the user chose: what differs from the app's own defaults for these rows."""
+    size = settings.differences()[0]
+    usual = choices.form_for(settings.study, size, fields.data_of(settings)).usual
+    chosen = {name: value for name, value in settings if name in settings.options() and value != usual(name)}
+    tested = [f"testing {set_name(settings, spec.name)}"] if chosen.pop("units", "") else []
+    others = [f"{size} size"] * (size != "quick") + [spec.precision] * (
+        spec.precision not in ("auto", "float32")
+    )
+    return [*others, *fields.described(chosen), *tested]
 
 
 def run_name(run: Run) -> str:
@@ -71,18 +88,22 @@ def label(results: "Results") -> None:
     name = Path(spec.name).name
     if revision := _asked_revision(results):
         name += f" at {revision}"
-    facts = [task_title(results.settings), name, spec.precision]
+    facts = [task_title(results.settings), name]
     if "samples" in results.tables:
         facts.append(counted(len(results.tables["samples"]), "sample"))
-    facts.append(settings_words(results.settings, spec.name))
+    everything = f"{spec.precision}, {settings_words(results.settings, spec.name)}"
+    if results.run is None or not is_example(results.run):  # an example's settings were not the user's choice
+        facts += _chosen_words(results.settings, results.request.spec)
     words, style = _badge(results)
     line = escape(" · ".join(facts))
-    if not results.asked_for:
-        yours = settings_words(results.request.settings, spec.name)
-        precision = results.request.spec.precision
-        yours += "" if precision == "auto" else f", {precision}"
-        line += f". <i>Yours ({escape(yours)}) {'is running' if results.running else 'has not been run'}.</i>"
-    st.html(f'<p class="label"><b class="{style}">{words}</b>{line}</p>')
+    yours = _chosen_words(results.request.settings, results.request.spec)
+    if not results.asked_for and (yours or results.job):
+        state = (
+            "is running" if results.running else "is not finished" if results.job else "has not been made yet"
+        )
+        chosen = escape(f" ({', '.join(yours)})") if yours else ""
+        line += f". <i>Your own run{chosen} {state}.</i>"
+    st.html(f'<p class="label" title="{escape(everything)}"><b class="{style}">{words}</b>{line}</p>')
 
 
 def copy(request: Callable[[], Request], key: str, run: Run | None = None) -> None:
@@ -121,16 +142,25 @@ def _other_example(results: "Results") -> None:
         )
 
 
+def _use_more(run: Run, name: str, view: View) -> View:
+    """Ask for this run again, with four times as many pairs."""
+    view = choices.adopting(view, run)
+    return choices.set_setting(choices.form_of(view), name, view, 4 * dict(resources.settings_of(run))[name])
+
+
 def notes(results: "Results", stage: str) -> None:
     """What was dropped, capped or guessed. The page's first stage also speaks for the samples and the run's age."""
     found = list(results.record["notes"].get(stage, []))
     if results.run is not None and stage == next(filter(results.has, results.stages), None):
         found += [*results.record["notes"].get("samples", []), *outdated(results.run)]
     found = list(dict.fromkeys(found))
-    if sum(map(len, found)) <= 200:
-        for note in found:
-            st.caption(said(note))
-        return
-    with st.expander(f"{counted(len(found), 'note')} on this result: {said(found[0][:60])}…", type="compact"):
-        for note in found:
-            st.caption(said(note))
+    for note in found:
+        st.caption(said(note))
+        # A note on a cap names the setting that lifts it.
+        flag = re.search(r"To use more, raise (--[a-z-]+)", note)
+        options = [
+            option for option in results.settings.options().values() if flag and option.flag == flag[1]
+        ]
+        if options and results.run is not None:
+            more = partial(_use_more, results.run, options[0].name)
+            controls.button("Use more pairs", more, key=f"more-{stage}-{found.index(note)}", type="tertiary")

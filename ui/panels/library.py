@@ -15,7 +15,6 @@ from lesion.core.requests.request import Request
 from lesion.core.runs import sets, space
 from lesion.core.runs.run import MEND, Run, model_of
 from lesion.core.runs.store import Store, is_example
-from lesion.ui import navigation
 from lesion.ui.panels import labels
 from lesion.ui.panels.results import Results
 from lesion.ui.state import choices, resources, session
@@ -59,7 +58,7 @@ def _downloads(run: Run) -> None:
             "run.json",
             "run.json",
             lambda: json.dumps(run.record, indent=1),
-            "What `lesion rerun` makes it again from.",
+            "The settings from which the command line can make this run again.",
         ),
     ):
         st.download_button(label, make, file, help=help, on_click="ignore", icon=":material/download:")
@@ -69,7 +68,7 @@ def _actions(run: Run) -> None:
     """Each widget's key names the run, so that none can pass to another when this one is gone."""
     own = next((other for other in resources.runs() if other.id == run.id and not is_example(other)), None)
     with st.container(horizontal=True, key=f"actions-{run.id}"):
-        opening = session.going(navigation.first_page(run.study), partial(choices.open_run, run))
+        opening = session.going("Find", partial(choices.open_run, run))
         controls.button("Open", opening, type="primary", key=f"open-{run.id}")
         _downloads(run)
         with st.popover("Rename", disabled=own is None, key=f"rename-{run.id}"):
@@ -134,7 +133,8 @@ def storage() -> None:
         st.caption(plain(str(space.usage(Store()))))
         with st.popover("Free space", key="confirm-free"):
             st.markdown(
-                "Shards only spare computing again. Without them a stopped run starts its stage afresh."
+                "Lesion keeps partial results, called shards, so that it need not compute them twice. Deleting "
+                "them loses no run."
             )
             controls.button("Delete the shards", _free, key="free")
     for run_id, files in Store().damaged().items():
@@ -156,7 +156,7 @@ def saved_sets() -> None:
     st.header("Test a saved set on other data")
     saved, view = {named.name: named for named in sets.saved(Store())}, session.view()
     if not saved:
-        st.caption("Switch some units off on a study's page, then name them under Sets in its panel.")
+        st.caption("Switch some units off in the panel, and save them under Sets.")
         return
     named = saved[controls.select("Set", "named", list(saved), view.named)]
     with st.container(horizontal=True, vertical_alignment="center"):
@@ -177,5 +177,5 @@ def saved_sets() -> None:
         settings = resources.settings_of(run).changed(**named.settings)
         results = Results(Request(settings, model_of(run, view.device)), ["set"], examples=False)
         results.heading("Test the set")
-        if results.finding("set"):
+        if results.answer("set"):
             results.figure("named_set")

@@ -13,11 +13,12 @@ from lesion.core.inspect.toggles import Tried
 from lesion.core.model.changes import Change
 from lesion.core.model.sizes import Size
 from lesion.core.model.spec import ModelSpec
-from lesion.core.model.units import Kind, Unit
+from lesion.core.model.units import KINDS, Kind, Unit
 from lesion.core.requests import cost
 from lesion.core.requests.request import Request
 from lesion.core.runs.run import Run, model_of, shape_of
 from lesion.core.stages.named_set import set_samples
+from lesion.core.stages.sentences import with_kinds
 from lesion.core.stages.settings import Settings
 from lesion.ui.jobs import work
 from lesion.ui.panels import ablations, labels, live_tables
@@ -52,7 +53,8 @@ def _how(change: Change) -> str:
     """Which units, and what they are given."""
     given = {"mean": "set to the mean", "resample": "resampled", "zero": "zeroed"}
     done = f"{given.get(change.action, f'scaled by {change.amount:g}')} {change.at()}"
-    names = text.units_named(change.units, 4)
+    names = with_kinds(change.units, 4)
+    names = names[0].upper() + names[1:]
     return f"{names} kept; the rest {done}." if change.keep_only else f"{names}: {done}."
 
 
@@ -98,7 +100,7 @@ def _full_test(
         tab.tested = key
         return view
 
-    label = "Test against all draws"
+    label = "Test against all other sets"
     if seconds is not None:
         label += f" ({'under a minute' if seconds < 45 else 'about ' + cost.duration(seconds)})"
     help = "Rank these units among other sets from the same layers, on the same samples, and give a verdict."
@@ -127,15 +129,26 @@ def _full_test(
 
 def role_buttons(results: Results) -> None:
     """Choose a nominated group, to ask for instance whether stronger compensating neurons help."""
-    st.caption("Try a whole group. Scale it by more than 1, in the panel, to strengthen it.")
+    st.caption("Try a whole group in the panel. Scale it by more than 1 to strengthen it.")
     with st.container(horizontal=True, gap="xsmall"):
         for (kind, role), rows in results.tables["role_members"].groupby(["kind", "nominated"], sort=False):
             units = [Unit(*row) for row in rows[["kind", "layer", "index"]].itertuples(index=False)]
             controls.button(f"{str(role).capitalize()} {kind}s", partial(ablations.using, units))
 
 
-def panel(results: Results, *kinds: Kind) -> None:
-    """Each of `kinds` gets a top-k slider. Nothing here changes its height when a unit is toggled."""
+def smallest_set_button(results: Results) -> None:
+    heads = [
+        Unit("head", *row) for row in results.tables["circuit_heads"][["layer", "head"]].to_numpy().tolist()
+    ]
+    st.caption(text.plain(f"The set is {with_kinds(heads, 60)}."))
+    at = results.settings.change().positions
+    controls.button(
+        "Try it: leave only these heads on", lambda view: view.with_only(heads).replace(only=True, at=at)
+    )
+
+
+def panel(results: Results) -> None:
+    """Nothing here changes its height when a unit is toggled."""
     run, view, models = results.run, session.view(), resources.models()
     if run is None or "samples" not in run:
         work.drop(*_WORK)
@@ -153,7 +166,7 @@ def panel(results: Results, *kinds: Kind) -> None:
         ablations.header("")
         with st.container(key="ask"):
             work.may_load(spec, "See the effect")
-    sliders = [kind for kind in kinds if f"{kind}s" in run]
+    sliders: list[Kind] = [kind for kind in KINDS if kind != "mlp" and f"{kind}s" in run]
     for column, kind in zip(st.columns(len(sliders) or 1), sliders, strict=False):
         with column:
             ablations.top_slider(run, kind)

@@ -149,4 +149,4 @@ def tokens(preview: pd.DataFrame | None) -> str:
 
 
 def verdict(sentences: str) -> str:
-    return f'<div id="live-test"><p>{escape(sentences)}</p></div>'
+    return f'<div id="live-test">{"".join(f"<p>{escape(line)}</p>" for line in sentences.splitlines())}</div>'

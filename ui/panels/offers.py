@@ -52,32 +52,32 @@ def _done(results: "Results") -> list[str]:
     return [] if results.own is None else results.own.record["stages"]
 
 
-def _button(results: "Results", label: str, stages: Sequence[str], kind: Any) -> None:
+def _button(results: "Results", label: str, stages: Sequence[str], kind: Any, key: str = "") -> None:
     request = results.request
     if cost_words := price(request, stages, _done(results)):
         label += f" ({cost_words})"
     unusable = isinstance(resources.size(request.spec.name), str)
-    controls.button(
-        label, starting(request, stages, results.on_start), key=f"run-{kind}", type=kind, disabled=unusable
+    event = starting(request, stages, results.on_start)
+    controls.button(label, event, key=f"run-{key or kind}", type=kind, disabled=unusable)
+
+
+def _wanted(results: "Results", stage: str) -> list[str]:
+    """A stage, after the map of heads that the panel's sliders need. It is empty if the run cannot have it."""
+    settings = results.request.settings
+    if stage not in all_stages(settings):
+        return []
+    first = finding_stages(settings)
+    return (
+        [stage]
+        if stage in ("set", "graph")
+        else list(dict.fromkeys([*first[: None if stage in first[:1] else 1], stage]))
     )
 
 
-def _wanted(results: "Results") -> list[str]:
-    """The page's stages, after the map that live toggles need."""
-    settings = results.request.settings
-    first = finding_stages(settings)
-    own = [stage for stage in results.stages if stage in all_stages(settings)]
-    if own in (["set"], ["graph"], []):
-        return own
-    return list(dict.fromkeys([*(first if first[0] in own else first[:1]), *own]))
-
-
 def offer(results: "Results", label: str) -> None:
-    """A button for what the user's own run lacks of this page, and one for the rest of the study."""
-    if results.running:
-        return
-    settings, wanted, done = results.request.settings, _wanted(results), _done(results)
-    if not set(wanted) - set(done):
+    """A button for the stage that opens this page, if the user's own run lacks it, and one for the whole study."""
+    settings, wanted, done = results.request.settings, _wanted(results, results.main), _done(results)
+    if results.running or not results.stages or not set(wanted) - set(done):
         return
     if all(map(results.has, wanted)):
         _button(results, "Run it yourself", wanted, "secondary")
@@ -88,6 +88,14 @@ def offer(results: "Results", label: str) -> None:
         _button(results, "Run the whole study", everything, "tertiary")
 
 
+def section(results: "Results", stage: str) -> None:
+    """A button for one of the page's later sections, which has not been run."""
+    if results.running:
+        st.caption("This can be run when the present run has finished.")
+    elif wanted := _wanted(results, stage):
+        _button(results, "Run this", wanted, "secondary", stage)
+
+
 def trouble(results: "Results") -> None:
     """Why the last job did not finish, or why none can start."""
     job, done = results.job, _done(results)
@@ -96,5 +104,5 @@ def trouble(results: "Results") -> None:
             st.error(said(job.error))
         elif job.cancelled.is_set():
             st.caption("The run was cancelled. Finished work is kept, so running again goes on from there.")
-    if not _wanted(results):
+    if not _wanted(results, results.main):
         st.info("A run whose paths end at receivers has no effects on the answer for this page to build on.")

@@ -10,12 +10,13 @@ import streamlit as st
 from lesion.core.data import cells, slots, sources
 from lesion.core.data.decoding import ENCODINGS, MAX_BYTES, MAX_ROWS
 from lesion.core.data.layouts import PAIRS, WORDS, Layout, MissingColumns
-from lesion.core.data.rows import Rows
+from lesion.core.data.rows import FaultyRows, Rows
 from lesion.core.errors import LesionError
 from lesion.core.methods.metrics import metric_of
 from lesion.core.requests import inputs
 from lesion.core.requests.request import Request
-from lesion.core.stats import contrasts
+from lesion.core.stages.sentences import counted
+from lesion.core.tasks.registry import finding_stages
 from lesion.ui import navigation, sidebar
 from lesion.ui.jobs import work
 from lesion.ui.panels.results import Results
@@ -108,7 +109,9 @@ def form_of(view: View) -> Form:
 
 def _with_upload(view: View, upload: Upload | None) -> View:
     others = {source: kept for source, kept in view.uploads.items() if source != view.source}
-    return view.replace(uploads=others | {view.source: upload} if upload else others)
+    if upload is None:
+        return view.replace(uploads=others, file="")
+    return view.replace(uploads=others | {view.source: upload}, file=upload.name[:200])
 
 
 def _reading(option: str, view: View, value: Any) -> View:
@@ -123,7 +126,7 @@ def _naming(column: str, view: View, name: str) -> View:
 
 def _picker(upload: Upload, layout: Layout, found: Rows | LesionError) -> None:
     """Which column is which, and the other choices that reading made."""
-    if isinstance(found, Rows | MissingColumns):
+    if isinstance(found, Rows | MissingColumns | FaultyRows):
         names = {"": "none"} | {name: name for name in found.header}
         taken = {**found.columns, **dict(upload.columns)}
         for place, column in zip(st.columns(len(layout.columns)), layout.columns, strict=True):
@@ -158,6 +161,9 @@ def _picker(upload: Upload, layout: Layout, found: Rows | LesionError) -> None:
 def _file(view: View, found: Rows | LesionError | None) -> None:
     upload = view.uploads.get(view.source)
     if upload is None or found is None:
+        if view.file and not view.uploads:
+            lost = f"An upload lasts only until the page is reloaded, so choose {view.file} again."
+            st.info(text.plain(f"{lost} Any run that you made of it is on the Runs page."))
         controls.upload(
             "CSV, TSV, JSON, JSON Lines, Parquet or xlsx",
             "upload",
@@ -197,9 +203,7 @@ def source() -> bool:
         st.error(text.said(found.sentence if isinstance(found, MissingColumns) else str(found)))
     if not isinstance(found, Rows):
         return False
-    st.header(
-        f"{text.counted(len(found.rows), 'row')} were read" if len(found.rows) > 1 else "1 row was read"
-    )
+    st.header(f"{counted(len(found.rows), 'row')} were read" if len(found.rows) > 1 else "1 row was read")
     for note in found.notes:
         st.caption(text.said(note))
     rows = [[cells.shown(cell) for cell in row] for row in found.rows[:_SHOWN]]
@@ -215,7 +219,14 @@ def options() -> Request:
         for name in ("metric", "hold_out", "only_correct", "add_spaces", "keep_copies", "chat"):
             if name in form.options:
                 sidebar.setting(form, name, "own", **({"width": 180} if name == "metric" else {}))
-    return Request(form.settings(choices.spelt_out(view).settings), choices.spec_of(view))
+    settings = form.settings(choices.spelt_out(view).settings)
+    needs_wrong = settings.metric_name and metric_of(settings.metric_name).needs == "wrong answer"
+    if needs_wrong and (bare := sum(row[3] == "" for row in settings.given_rows)):
+        raise LesionError(
+            f"The metric {settings.metric_name} needs a wrong answer in every row, and {bare:,} of "
+            f"{counted(len(settings.given_rows), 'row')} have none. Add them, or choose the metric logprob."
+        )
+    return Request(settings, choices.spec_of(view))
 
 
 def tokens(request: Request) -> None:
@@ -232,17 +243,15 @@ def tokens(request: Request) -> None:
     if (found := work.result("own", request.spec, request.settings, compute)) is None:
         return
     table, has_template = found
-    accuracy = contrasts.level(table["correct"].to_numpy(), "accuracy")
-    interval = f"{accuracy.value:.0%} [{accuracy.low:.0%}, {accuracy.high:.0%}]"
-    text.finding(f"The model answers {interval} of the first {text.counted(len(table), 'row')}.")
+    text.finding(f"The model gets {table['correct'].sum()} of the first {counted(len(table), 'row')} right.")
     if has_template and not request.settings.chat:
         st.caption("This model has a chat template. Turn Chat on to put each prompt to it as a message.")
     _table(table, hide_index=True)
 
 
 def run(request: Request) -> None:
-    page = navigation.PAGES[navigation.first_page(request.settings.study)]
-    results = Results(request, page.stages)
+    page = navigation.PAGES["Find"]
+    results = Results(request, finding_stages(request.settings))
     st.header(page.title)
     tab = session.session()
 
@@ -251,8 +260,7 @@ def run(request: Request) -> None:
         return choices.spelt_out(view).with_task(request.settings.study)
 
     results.heading("Run", follow)
-    if results.run is not None and results.finding(results.stages[0]) and results.has(results.stages[0]):
-        results.finding("total")
+    if results.run is not None and results.answer(results.main) and results.has(results.main):
         controls.button(
             "Open the results",
             session.going(page.name, partial(choices.on_rows_of, results.run)),

@@ -181,21 +181,28 @@ def _changes(view: View, shape: Shape) -> None:
 
 
 _VIEWS = {
-    "tokens": ("Next", _next_tokens),
+    "tokens": ("Next token", _next_tokens),
     "reply": ("Reply", _replies),
-    "lens": ("Lens", _lens),
+    "lens": ("By layer", _lens),
     "attention": ("Attention", _attention),
     "neuron": ("Neuron", _activations),
     "patching": ("Patching", _patching),
-    "changes": ("What moves", _changes),
+    "changes": ("Compare", _changes),
 }
+
+
+def _with_prompt(view: View, text: str) -> View:
+    """The opening example's answer and second prompt do not belong to a new prompt."""
+    usual = View()
+    stale = {name: "" for name in ("answer", "other") if dict(view)[name] == dict(usual)[name]}
+    return view.replace(text=text, **(stale if view.text == usual.text else {}))
 
 
 def prompts() -> None:
     view = session.view()
     left, right = st.columns(2)
     with left:
-        controls.area("Prompt", "text", view.text, height=68)
+        controls.area("Prompt", "text", view.text, _with_prompt, height=68)
     with right:
         controls.area(
             "Second prompt", "other", view.other, height=68, help="A counterfactual, or a misspelling."

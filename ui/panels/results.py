@@ -14,12 +14,13 @@ from lesion.core.requests.request import Request
 from lesion.core.runs.run import Run, Tables
 from lesion.core.runs.store import is_example
 from lesion.core.tasks.registry import TASKS, finding
+from lesion.ui.navigation import START, Page
 from lesion.ui.panels import labels, offers
 from lesion.ui.state import choices, resources
 from lesion.ui.state.session import Event
 from lesion.ui.state.view import View
 from lesion.ui.widgets import figures, text
-from lesion.ui.widgets.text import explained, said
+from lesion.ui.widgets.text import explained
 
 #: The per-sample rows behind a table.
 _ROWS = {
@@ -55,13 +56,21 @@ class Results:
     """What a page shows for a request: the user's own run if it has any of `stages`, and else the example."""
 
     def __init__(
-        self, request: Request, stages: Sequence[str], pinned: str = "", examples: bool = True
+        self,
+        request: Request,
+        stages: Sequence[str],
+        pinned: str = "",
+        examples: bool = True,
+        page: Page = START,
     ) -> None:
+        self.page = page
         self.request, self.study = request, request.settings.study
         known = TASKS[self.study].stages
         self.stages = [name for name in stages if name in known and known[name].exists_with(request.settings)]
         if "graph" in self.stages:  # an imported circuit takes the place of a search
             self.stages = ["graph"]
+        #: The stage whose answer opens the page. A page of which the task has no stage shows its samples.
+        self.main = next(iter(self.stages), "samples")
         self.job = resources.jobs().get(request)
         self.running = self.job is not None and self.job.active
         version, partial_tables = (self.job.version, self.job.tables) if self.job else (0, {})
@@ -102,7 +111,7 @@ class Results:
 
     def _held(self, run: Run | None) -> int:
         """How many of the page's stages a run has."""
-        return 0 if run is None else len(set(self.stages) & set(run.record["stages"]))
+        return 0 if run is None else len({self.main, *self.stages} & set(run.record["stages"]))
 
     def has(self, stage: str) -> bool:
         return stage in self.record["stages"]
@@ -117,25 +126,28 @@ class Results:
                 labels.actions(self)
         offers.trouble(self)
 
-    def finding(self, stage: str, heading: str = "") -> bool:
-        """A stage's answer in a sentence. False if there is nothing of it to draw, and then its notes say why."""
-        if stage not in TASKS[self.study].stages:
-            return False
-        sentence = None
-        with explained():
-            sentence = _finding(self.tables, self.settings, self.key, stage)
-        if sentence in self._said:  # why nothing was found is said once
-            return False
-        self._said.update(filter(None, [sentence]))
-        if heading and (sentence or stage in self.record["notes"]):
-            st.header(heading)
-        if sentence:
-            text.finding(sentence if self.has(stage) else f"So far: {sentence}")
-            labels.notes(self, stage)
-        else:
-            for note in self.record["notes"].get(stage, []):
-                st.info(said(note))
-        return sentence is not None
+    def partial_has(self, stage: str) -> bool:
+        """Whether the stage is running, and has a table of its samples so far."""
+        return self.partial and TASKS[self.study].stages[stage].made(self.tables)
+
+    def finding(self, stage: str) -> str | None:
+        """A stage's finding, if it has one."""
+        return _finding(self.tables, self.settings, self.key, stage)
+
+    def repeats(self, finding: str) -> bool:
+        """Whether the page has said this already."""
+        repeated = finding in self._said
+        self._said.add(finding)
+        return repeated
+
+    def answer(self, stage: str) -> bool:
+        """Draw a stage's whole finding with its notes, for a page that has no section of it. False if it has none."""
+        if found := self.finding(stage):
+            answer, *evidence = found.splitlines()
+            text.finding(answer if self.has(stage) else f"So far: {answer}")
+            text.evidence(evidence)
+        labels.notes(self, stage)
+        return bool(found)
 
     def panels(self, name: str) -> list[Chart]:
         if name not in catalogue(self.study):

@@ -4,8 +4,8 @@ import streamlit as st
 
 from lesion.core.model.units import Kind
 from lesion.core.runs.run import Run, model_of, shape_of
-from lesion.core.stats.intervals import top_count
-from lesion.ui import navigation
+from lesion.core.stages.sentences import counted
+from lesion.core.tasks.registry import TASKS
 from lesion.ui.jobs import work
 from lesion.ui.panels import labels
 from lesion.ui.panels.results import Results
@@ -16,10 +16,7 @@ from lesion.ui.widgets import controls, figures, text
 
 def _key_count(run: Run, kind: Kind) -> int:
     """As many units as the study itself ablates."""
-    settings, total = run.record["settings"], shape_of(run).count(kind)
-    return (
-        min(total, settings["top"]) if run.study != "typos" else top_count(settings[f"{kind}_share"], total)
-    )
+    return min(TASKS[run.study].chosen(run)[1], shape_of(run).count(kind))
 
 
 def card(task: str, question: str, stage: str, kind: Kind) -> None:
@@ -27,7 +24,7 @@ def card(task: str, question: str, stage: str, kind: Kind) -> None:
         return view if choices.spelt_out(view).task == task else choices.spelt_out(view).with_task(task)
 
     st.subheader(question)
-    page, results = navigation.first_page(task), Results.of(on_task(session.view()), stage)
+    page, results = "Find", Results.of(on_task(session.view()), stage)
     assert results is not None
     run = results.run
     if run is None or not results.has(stage):
@@ -42,7 +39,7 @@ def card(task: str, question: str, stage: str, kind: Kind) -> None:
     agree = work.agreeing(model)
     labels.label(results)
     with st.container(horizontal=True, vertical_alignment="center", gap="xsmall"):
-        label = f"Switch off the top {text.counted(count, kind)} ({work.loading_cost(model)})"
+        label = f"Switch off the top {counted(count, kind)} ({work.loading_cost(model)})"
         controls.button(label, session.going(page, ablate), key=f"ablate-{task}", type="primary")
         controls.button("Only read", session.going(page, on_task), key=f"open-{task}", type="tertiary")
     with text.explained():
@@ -51,4 +48,4 @@ def card(task: str, question: str, stage: str, kind: Kind) -> None:
     session.session().after_click[task] = session.going(
         page, lambda view: on_task(view).replace(chart="heads-0")
     )
-    results.finding(stage)
+    text.finding((results.finding(stage) or "").partition("\n")[0])

@@ -10,7 +10,7 @@ import streamlit as st
 
 from lesion.core.errors import LesionError
 from lesion.core.experiments.samples import Sample, read_targets
-from lesion.core.model.sizes import Size, size_of
+from lesion.core.model.sizes import Size, downloaded, size_of
 from lesion.core.model.spec import ModelSpec
 from lesion.core.model.units import Kind, Shape, Unit
 from lesion.core.requests.request import Request
@@ -96,10 +96,11 @@ def samples_of(run: Run) -> list[Sample]:
 
 
 def shape(spec: ModelSpec) -> Shape | None:
-    """A model's shape, if it is loaded or has a stored run."""
+    """A model's shape, if it is loaded, has a stored run, or has a configuration that tells."""
     if model := models().held(spec):
         return model.shape
-    return next((shape_of(run) for run in runs() if model_of(run).name == spec.name), None)
+    stored = next((shape_of(run) for run in runs() if model_of(run).name == spec.name), None)
+    return stored or (found.shape if isinstance(found := size(spec.name), Size) else None)
 
 
 @st.cache_data(show_spinner=False, max_entries=64)
@@ -146,3 +147,8 @@ def size(name: str) -> Size | str | None:
         return size_of(name)
     except LesionError as error:
         return str(error)
+
+
+@st.cache_data(show_spinner=False, ttl=60)
+def models_on_disk() -> list[str]:
+    return downloaded()

@@ -48,6 +48,10 @@ class Session:
     mounts: int = 0  # of the bridge, so that each one is news to the browser
     pages: int = 0  # how often the whole page was drawn
     after_click: dict[str, Event] = field(default_factory=dict)  # by figure, on this page
+    glossed: set[str] = field(default_factory=set)  # the terms that this page has explained
+    typing_model: bool = False  # whether the sidebar offers a box for any model's name
+    unfolded: set[str] = field(default_factory=set)  # the parts of the sidebar that are open
+    typed: str = ""  # names of units that were refused, kept so that they can be corrected
     generations: dict[str, int] = field(default_factory=dict)  # by widget
     sent: dict[str, tuple[str, Any]] = field(
         default_factory=dict

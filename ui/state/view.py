@@ -116,6 +116,7 @@ class View(BaseModel):
 
     # Own data.
     source: Literal["pairs", "template", "words"] = "pairs"
+    file: Annotated[str, Field(max_length=200)] = ""  # the last upload's name, to say that a reload lost it
     template: str | None = Field(default=None, exclude=True)
     uploads: dict[str, Upload] = Field(default={}, exclude=True)  # by source
 
@@ -175,7 +176,17 @@ class View(BaseModel):
 
     def with_task(self, task: str) -> Self:
         return self.replace(
-            task=task, data="", at="", graph="", sample=0, example=0, word=0, cut=frozenset(), edges=None
+            task=task,
+            data="",
+            at="",
+            graph="",
+            unit=None,
+            chart="",
+            sample=0,
+            example=0,
+            word=0,
+            cut=frozenset(),
+            edges=None,
         )
 
     def toggled(self, unit: Unit, ranking: Ranking, chart: str = "") -> Self:
@@ -213,4 +224,8 @@ class View(BaseModel):
         return self.with_only(()).replace(scale=None, only=False, action="", at="", unit=None, chart="")
 
     def with_cut_toggled(self, part: str) -> Self:
-        return self.replace(cut=self.cut ^ {part})
+        """An edge that is out because its sender or its receiver is cut comes back with that node."""
+        ends = (
+            self.cut & {name.partition(":")[0] for name in part.split("->")} if "->" in part else frozenset()
+        )
+        return self.replace(cut=self.cut - ends - {part} if ends else self.cut ^ {part})

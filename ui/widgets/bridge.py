@@ -18,7 +18,7 @@ def _clicked(tab: session.Session, click: dict[str, Any], view: View) -> View:
     unit = Unit.parse(click["unit"]) if click["unit"] else None
     if click["part"]:
         view = view.with_cut_toggled(click["part"])
-        return view.replace(unit=unit, chart=click["chart"]) if unit else view
+        return view.replace(unit=unit, chart=click["chart"]) if unit else view.replace(unit=None, chart="")
     assert unit is not None
     if position := click.get("position"):
         view = view.toggled_at(unit, position, resources.top, click["chart"])

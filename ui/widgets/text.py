@@ -7,11 +7,14 @@ from html import escape
 
 import streamlit as st
 
+from lesion.core import glossary
 from lesion.core.errors import LesionError
-from lesion.core.model.units import Unit
-from lesion.ui.state import fields
+from lesion.core.model.units import UNIT_KINDS, Unit
+from lesion.core.stages.sentences import counted
+from lesion.ui.state import fields, session
 
-NOUNS = {"head": "head", "neuron": "neuron", "mlp": "MLP"}
+#: A command that a message tells the user to run. Any other backticks are the user's own text.
+_COMMAND = re.compile(r"(`(?:lesion|hf|pip|ray|make|apt|apt-get) [^`\n]+`)")
 
 
 def plain(text: str) -> str:
@@ -24,18 +27,19 @@ def plain(text: str) -> str:
 
 
 def said(message: str) -> str:
-    """Markdown for one of the library's messages, with each flag called what the app calls it."""
-    return plain(re.sub(r"(?<![\w-])--[a-z-]+", lambda flag: fields.by_flag(flag[0]), message))
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+    """Markdown for one of the library's messages: each flag as the app calls it, and each command as code."""
+    parts = _COMMAND.split(message)
+    for place in range(0, len(parts), 2):
+        parts[place] = plain(
+            re.sub(r"(?<![\w-])--[a-z-]+", lambda flag: fields.by_flag(flag[0]), parts[place])
+        )
+    return "".join(parts)
 
 
 def units_counted(units: Collection[Unit]) -> str:
     """Such as "1 head", "2 MLPs" or, of mixed kinds, "3 units"."""
     kinds = {unit.kind for unit in units}
-    return counted(len(units), NOUNS[kinds.pop()] if len(kinds) == 1 else "unit")
+    return counted(len(units), UNIT_KINDS[kinds.pop()].noun if len(kinds) == 1 else "unit")
 
 
 def units_named(units: Collection[Unit], most: int = 8) -> str:
@@ -43,8 +47,30 @@ def units_named(units: Collection[Unit], most: int = 8) -> str:
     return names if len(units) <= most else f"{names} and {len(units) - most:,} more"
 
 
-def finding(sentence: str) -> None:
-    st.html(f'<p class="finding">{escape(sentence)}</p>')
+def _glossed(sentences: str) -> str:
+    """HTML for some sentences, in which a term that is new on this page has its meaning as a tooltip."""
+    seen, parts = session.session().glossed, []
+    for piece, term in glossary.pieces(sentences):
+        if term and term.name not in seen:
+            seen.add(term.name)
+            parts.append(f'<abbr title="{escape(term.meaning)}">{escape(piece)}</abbr>')
+        else:
+            parts.append(escape(piece))
+    return "".join(parts)
+
+
+def method(sentences: str) -> None:
+    st.html(f'<p class="method">{_glossed(sentences)}</p>')
+
+
+def finding(sentences: str) -> None:
+    if sentences:
+        st.html(f'<p class="finding">{_glossed(sentences)}</p>')
+
+
+def evidence(paragraphs: Sequence[str]) -> None:
+    if paragraphs:
+        st.html("".join(f'<p class="evidence">{_glossed(paragraph)}</p>' for paragraph in paragraphs))
 
 
 def token(label: str, marked: bool = False, attributes: str = "") -> str:

@@ -20,7 +20,7 @@ from lesion.core.stages.circuits.evaluator import (
 from lesion.core.stages.circuits.stored import FOUND, Stored
 from lesion.core.stages.pairs.ranking import PairStudy
 from lesion.core.stages.pairs.settings import PatchSettings
-from lesion.core.stages.sentences import counted, interval, row_of
+from lesion.core.stages.sentences import counted, interval, paragraphs, row_of
 from lesion.core.stages.stage import Sizes, Stage, Table
 from lesion.core.stages.tables import PAIR_TARGETS, labelled
 from lesion.core.stats.intervals import Arrays
@@ -125,21 +125,26 @@ def _kept(circuit: Stored, summary: pd.DataFrame, settings: PatchSettings) -> st
     count = circuit.setup["circuit"]
     own, baseline = (row_of(circuit.curves, order=name, edges=count) for name in ("learned", "eap-ig"))
     if pd.isna(own["faithfulness"]):
-        return (
-            f"{words.no_faithfulness(circuit, settings.metric)} With the best {words.size(circuit)}, "
-            f"{words.kl(circuit, own)}."
+        return paragraphs(
+            words.no_faithfulness(circuit, settings.metric),
+            f"The circuit has the best {words.size(circuit)}. {words.kl(circuit, own)}",
         )
-    near_from = row_of(summary, order="learned")["near_from"]
+    near_from, near = (
+        row_of(summary, order="learned")["near_from"],
+        f"between {1 - NEAR:.0%} and {1 + NEAR:.0%}",
+    )
     if near_from == count:
-        stays = f"That is the smallest size measured from which it stays within {NEAR} of 1."
+        stays = f"This circuit and every larger one that was measured recover {near}."
     elif near_from < circuit.setup["edges"]:
-        stays = f"It stays within {NEAR} of 1 only from {near_from:,.0f} edges on."
+        stays = f"It takes {near_from:,.0f} edges or more to stay {near}."
     else:
-        stays = f"It stays within {NEAR} of 1 from no size measured but the whole graph."
-    return (
-        f"Alone, the best {words.size(circuit)} have a faithfulness of {interval(own, 'faithfulness', '.2f')} on "
-        f"{counted(circuit.setup['n'], 'held-out pair')}; as many of EAP-IG's have "
-        f"{interval(baseline, 'faithfulness', '.2f')}. {stays} Their {words.kl(circuit, own)}."
+        stays = f"No size that was measured, short of the whole graph, stays {near}."
+    return paragraphs(
+        f"With only the best {words.size(circuit)} left in, {words.recovered(own)} on "
+        f"{counted(circuit.setup['n'], 'held-out pair')}.",
+        f"{stays} The same number of edges chosen by EAP-IG, a quicker method, recover "
+        f"{interval(baseline, 'faithfulness')}.",
+        words.kl(circuit, own),
     )
 
 
@@ -157,9 +162,9 @@ def finding(tables: Tables, settings: PatchSettings) -> str | None:
         shares = agreement.loc[agreement["edges"] == circuit.setup["circuit"], "overlap"]
         each = " and ".join(f"{share:.0%}" for share in shares)
         who = (
-            "Another seed, on the same pairs, finds"
+            "Searching the same pairs again, with another seed, finds"
             if len(shares) == 1
-            else "Other seeds, on the same pairs, find"
+            else "Searching the same pairs again, with other seeds, finds"
         )
         sentences += [f"{who} {each} of these edges."] if len(shares) else []
     if (hard := _hard_steps(circuit, settings)) < orders.hard_steps(settings.edge_steps):
@@ -167,7 +172,7 @@ def finding(tables: Tables, settings: PatchSettings) -> str | None:
             f"An earlier Lesion made this search, with hard masks in {hard} of its {settings.edge_steps} steps and "
             "not in half. To search with half, delete the run and run it again."
         )
-    return " ".join(sentences)
+    return paragraphs(*sentences)
 
 
 def methods(tables: Tables, settings: PatchSettings) -> str:

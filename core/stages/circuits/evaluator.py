@@ -53,8 +53,8 @@ def chosen(study: PairStudy, samples: Sequence[Sample], equal: set[int], use: st
     if len(fitting) <= most:
         return fitting
     study.notes.append(
-        f"A random {most:,} of {len(fitting):,} pairs are used to {use} the circuit. For more, raise the pairs "
-        "for a circuit (--edge-samples)."
+        f"A random {most:,} of {len(fitting):,} pairs are used to {use} the circuit. To use more, raise "
+        "--edge-samples."
     )
     picks = rng(study.settings.seed, "edges", use).sample(range(len(fitting)), most)
     return [fitting[pick] for pick in sorted(picks)]

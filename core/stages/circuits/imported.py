@@ -13,7 +13,7 @@ from lesion.core.stages.circuits.evaluator import CircuitEvaluator, chosen, draw
 from lesion.core.stages.circuits.stored import IMPORTED, Stored
 from lesion.core.stages.pairs.ranking import PairStudy
 from lesion.core.stages.pairs.settings import PatchSettings
-from lesion.core.stages.sentences import counted, interval
+from lesion.core.stages.sentences import counted, interval, paragraphs
 from lesion.core.stages.stage import Sizes, Stage, Table
 from lesion.core.stages.tables import PAIR_TARGETS
 from lesion.core.stats.intervals import Arrays
@@ -102,29 +102,28 @@ def finding(tables: Tables, settings: PatchSettings) -> str | None:
     circuit = Stored(tables, IMPORTED)
     row = circuit.measured()
     assert row is not None
-    if circuit.has_marks:
-        sentences = [f"The file marks {words.size(circuit)}."]
-    else:
-        sentences = [f"The file marks no circuit, so this is of its best {words.size(circuit)}."]
+    opening = "The file marks" if circuit.has_marks else "The file marks no circuit, so these are its best"
+    opening, cuts = f"{opening} {words.size(circuit)}.", words.cut_out(circuit, tables[IMPORTED.cuts])
     if pd.isna(row["faithfulness"]):
-        sentences += [f"Their {words.kl(circuit, row)}.", words.cut_out(circuit, tables[IMPORTED.cuts])]
-        return " ".join([words.no_faithfulness(circuit, settings.metric), *sentences])
-    sentences += [
-        f"Alone they have a faithfulness of {interval(row, 'faithfulness', '.2f')} on "
-        f"{counted(circuit.setup['n'], 'pair')}, and their {words.kl(circuit, row)}.",
-        words.cut_out(circuit, tables[IMPORTED.cuts]),
+        return paragraphs(
+            words.no_faithfulness(circuit, settings.metric), f"{opening} {words.kl(circuit, row)}", cuts
+        )
+    said = [
+        f"{opening} Alone, {words.recovered(row)} on {counted(circuit.setup['n'], 'pair')}.",
+        words.kl(circuit, row),
+        cuts,
     ]
     if IMPORTED.summary in tables and pd.notna((summary := tables[IMPORTED.summary].iloc[0])["cpr"]):
         cpr, cmd = interval(summary, "cpr", ".2f", "cpr_"), interval(summary, "cmd", ".3f", "cmd_")
-        stays = f"stays within {NEAR} of 1 from {summary['near_from']:,.0f} edges on"
-        sentences.append(
-            f"Ranked by its signed scores, highest first, it has a CPR of {cpr} (higher is better). Ranked by their "
-            f"magnitude, it has a CMD of {cmd} (lower is better), and its faithfulness {stays}."
-            if _is_signed(circuit)
-            else f"Ranked by the magnitude of its scores, it has a CPR of {cpr} (higher is better) and a CMD of "
-            f"{cmd} (lower is better), and its faithfulness {stays}."
+        by_sign = " CPR ranks the edges by their signed scores, and CMD by their magnitudes." * _is_signed(
+            circuit
         )
-    return " ".join(sentences)
+        said.append(
+            f"Over all sizes, the file's ranking has a CPR of {cpr} (higher is better) and a CMD of {cmd} (lower is "
+            f"better).{by_sign} From {summary['near_from']:,.0f} edges on, it recovers between {1 - NEAR:.0%} and "
+            f"{1 + NEAR:.0%}."
+        )
+    return paragraphs(*said)
 
 
 def methods(tables: Tables, settings: PatchSettings) -> str:

@@ -15,7 +15,7 @@ PASS = (
 
 
 def number(value: float, form: str = ".2f") -> str:
-    return f"{value:{form}}".replace("-", "−")
+    return f"{value:z{form}}".replace("-", "−")
 
 
 def size(circuit: Stored) -> str:
@@ -35,8 +35,15 @@ def no_faithfulness(circuit: Stored, metric: str) -> str:
 
 def kl(circuit: Stored, row: pd.Series) -> str:
     return (
-        f"KL from the whole model is {interval(row, 'kl', '.3f', 'kl_')} nats, against "
-        f"{circuit.setup['kl_none']:.3f} with no edges"
+        f"Their prediction differs from the whole model's by a KL divergence of {interval(row, 'kl', '.3f', 'kl_')} "
+        f"nats, where lower is better and no edges at all give {circuit.setup['kl_none']:.3f}."
+    )
+
+
+def recovered(row: pd.Series) -> str:
+    return (
+        f"they recover {interval(row, 'faithfulness')} of the model's behaviour (a faithfulness of "
+        f"{number(row['faithfulness'])})"
     )
 
 
@@ -45,14 +52,14 @@ def cut_out(circuit: Stored, cuts: pd.DataFrame) -> str:
     count = circuit.setup["circuit"]
     own, control = cuts[cuts["edges"] == count].iloc[0], row_of(cuts, order="random")
     text = (
-        f"With them cut out of the whole model, the first token is right in "
-        f"{interval(own, 'accuracy', prefix='accuracy_')} of the pairs, from {circuit.setup['accuracy_all']:.0%}"
+        f"Cutting these edges out of the whole model takes its accuracy on the first token from "
+        f"{circuit.setup['accuracy_all']:.0%} to {interval(own, 'accuracy', prefix='accuracy_')}."
     )
     if pd.isna(own["faithfulness"]):
-        return f"{text}; with one set of as many random edges cut out, in {control['accuracy']:.0%}."
+        return f"{text} Cutting one set of as many random edges leaves {control['accuracy']:.0%}."
     return (
-        f"{text}, and faithfulness is {interval(own, 'faithfulness', '.2f')}; one set of as many random edges "
-        f"leaves {number(control['faithfulness'])}."
+        f"{text} It leaves a faithfulness of {interval(own, 'faithfulness', '.2f')}, where cutting one set of as "
+        f"many random edges leaves {number(control['faithfulness'])}."
     )
 
 

@@ -78,7 +78,7 @@ def cannot_do(tables: Tables) -> bool:
 
 
 def _answers(row: Any) -> str:
-    return f"The model answers {round(row['accuracy'] * row['n']):,} of {counted(row['n'], 'prompt')}"
+    return f"The model gets {round(row['accuracy'] * row['n']):,} of {counted(row['n'], 'prompt')} right"
 
 
 def _means(row: Any) -> str:
@@ -88,8 +88,8 @@ def _means(row: Any) -> str:
         amount(row["contrast"], row["contrast_low"], row["contrast_high"], "logprob"),
     )
     return (
-        f"{words[0].upper()}{words[1:]} averages {prompt} on the prompts and {other} on the counterfactuals, a gap "
-        f"of {gap}."
+        f"{words[0].upper()}{words[1:]} averages {prompt} on the prompts and {other} on the counterfactuals, so on "
+        f"the prompts it is {gap}."
     )
 
 

@@ -10,7 +10,15 @@ from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
 from lesion.core.stages.pairs.ranking import CHOOSING_SAMPLES, PairStudy, head_effects
 from lesion.core.stages.pairs.settings import PatchSettings
-from lesion.core.stages.sentences import ablated, beside_draws, counted, interval, row_of, with_tests
+from lesion.core.stages.sentences import (
+    ablated,
+    beside_draws,
+    counted,
+    interval,
+    paragraphs,
+    row_of,
+    with_tests,
+)
 from lesion.core.stages.set_tests import against_controls, described_tests, held_out_tests
 from lesion.core.stages.stage import NARROW_INTERVALS, NO_TESTS, Sizes, Stage, Table, condition_cost
 
@@ -49,10 +57,10 @@ def _finding(tables: Tables, settings: PatchSettings) -> str:
     accuracy = interval(row, "accuracy")
     if "circuit_tests" in tables:
         accuracy = interval(row_of(tables["circuit_tests"], measure="accuracy"), "set_mean", prefix="set_")
-    return (
-        f"The smallest set found that keeps {row['share']:.0%} of the accuracy has {counted(row['heads'], 'head')}. "
-        f"With every other head knocked out {settings.change().at()}, held-out accuracy is {accuracy}."
-        f"{with_tests(tables, 'circuit')}"
+    return paragraphs(
+        f"With only {counted(row['heads'], 'head')} left on {settings.change().at()}, held-out accuracy is "
+        f"{accuracy}.{with_tests(tables, 'circuit')}",
+        f"That is the smallest set found that kept {row['share']:.0%} of the accuracy on the prompts of the search.",
     )
 
 

@@ -6,7 +6,7 @@ from lesion.core.runs.run import Tables
 from lesion.core.stages.dose import DOSE_TABLES, FACTORS, against_matched, dose_tables, doubled, scaled_by
 from lesion.core.stages.pairs.ranking import PairStudy, key_heads
 from lesion.core.stages.pairs.settings import PatchSettings
-from lesion.core.stages.sentences import counted
+from lesion.core.stages.sentences import counted, paragraphs
 from lesion.core.stages.stage import Sizes, Stage, condition_cost
 
 
@@ -20,9 +20,11 @@ def dose(study: PairStudy) -> Tables:
 
 def _finding(tables: Tables, settings: PatchSettings) -> str:
     row = tables["dose"].iloc[0]
-    return (
-        f"On {counted(row['n'], 'unscreened prompt')}, doubling the top {counted(row['units'], 'head')} "
-        f"{doubled(tables, 'prompt')}. {against_matched(tables, 'prompt')}"
+    return paragraphs(
+        f"Doubling the top {counted(row['units'], 'head')} {doubled(tables, 'prompt')}. "
+        + against_matched(tables, "prompt"),
+        f"This was measured on {counted(row['n'], 'new prompt')}, taken whether or not the model answers them, so "
+        "that accuracy has room to rise.",
     )
 
 

@@ -15,7 +15,9 @@ from lesion.core.stages.sentences import (
     beside_draws,
     counted,
     interval,
+    logprob_outcome,
     outcome,
+    paragraphs,
     row_of,
     tested_on,
     with_tests,
@@ -77,13 +79,16 @@ def _finding(tables: Tables, settings: PatchSettings) -> str:
         tests = tables["knockout_tests"]
         result = f"{tested_on(tests.iloc[0], settings, 'held-out prompt')} {outcome(tests)}"
         on = f" on all {intact['n']:,} held-out prompts" if tests["n"].iloc[0] != intact["n"] else ""
-    elsewhere = {"all": "", "last": "; at earlier positions every head still runs"}.get(
-        change.positions, "; at other positions every head still runs"
+    elsewhere = {"all": "", "last": " At earlier positions, every head still runs."}.get(
+        change.positions, " At other positions, every head still runs."
     )
-    return (
-        f"Knocking out the top {counted(k, 'head')} {change.at()} takes accuracy on {result}."
-        f"{with_tests(tables, 'knockout')}{writes_in(settings, change)}{side_effects.finding(tables, '', settings)} "
-        f"With only these heads left on {change.at()}, accuracy{on} is {kept}{elsewhere}."
+    return paragraphs(
+        f"Switching off the top {counted(k, 'head')} {change.at()} takes accuracy on {result}."
+        + with_tests(tables, "knockout"),
+        (logprob_outcome(tables["knockout_tests"]) if "knockout_tests" in tables else "")
+        + writes_in(settings, change),
+        side_effects.finding(tables, "", settings),
+        f"With only these heads left on {change.at()}, accuracy{on} is {kept}.{elsewhere}",
     )
 
 

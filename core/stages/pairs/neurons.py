@@ -20,7 +20,15 @@ from lesion.core.stages.pairs.ranking import (
 from lesion.core.stages.pairs.settings import PatchSettings
 from lesion.core.stages.pairs.total import position_names, total_effects, total_samples
 from lesion.core.stages.pairs.wording import Wording
-from lesion.core.stages.sentences import ablated, beside_draws, counted, outcome, with_tests
+from lesion.core.stages.sentences import (
+    ablated,
+    beside_draws,
+    counted,
+    logprob_outcome,
+    outcome,
+    paragraphs,
+    with_tests,
+)
 from lesion.core.stages.set_tests import against_controls, described_tests, held_out_tests
 from lesion.core.stages.stage import (
     NARROW_INTERVALS,
@@ -93,28 +101,26 @@ def neurons(study: PairStudy) -> Tables:
 
 def _finding(tables: Tables, settings: PatchSettings) -> str:
     wording, mlps = Wording(tables, settings), tables["mlps"]
-    said = (
-        f"Over {counted(mlps['n'].iloc[0], 'pair')}, the MLP with the largest direct effect, at the last position, is "
-        f"{wording.largest(mlps).removeprefix('MLP ')}."
-    )
+    said = [wording.largest(mlps, "has the largest direct effect of any MLP", "other MLP")]
+    direct = f"This was measured at the last position, on {counted(mlps['n'].iloc[0], 'pair')}."
     if len(notable := wording.notable(mlps)) > 1:
-        said += f" Directly, {wording.roles(notable, 5)}."
+        direct += f" Directly, {wording.roles(notable, 5)}."
     if "total" not in tables:
-        said += " An MLP that acts at an earlier token has no direct effect; the stage total finds those."
+        direct += " An MLP that acts at an earlier token has no direct effect. Total effects find those."
     elif len(totals := tables["total"].query("kind == 'mlp' and position != 'all' and exact")):
-        said += f" Through every path, the strongest is {wording.largest(totals)}."
+        direct += f" {wording.largest(totals, 'is the strongest through every path')}"
+    said.append(direct)
     if "neurons" in tables and tables["neurons"]["exact"].any():
-        effect = "total" if settings.neurons_at else "direct"
-        largest = wording.largest(tables["neurons"])
-        said += f" Of {len(tables['neurons']):,} neurons, the largest {effect} effect is that of {largest}."
+        most = f"has the largest {'total' if settings.neurons_at else 'direct'} effect"
+        said.append(wording.largest(tables["neurons"], f"{most} of the {len(tables['neurons']):,} neurons"))
     if "neurons_tests" in tables:
         tests = tables["neurons_tests"]
-        said += (
-            f" Knocking out the {counted(tests['count'].iloc[0], 'neuron')} that help most, "
+        said.append(
+            f"Switching off the {counted(tests['count'].iloc[0], 'neuron')} that help most, "
             f"{at_words(tests['where'].iloc[0])}, takes held-out accuracy {outcome(tests)}."
-            f"{with_tests(tables, 'neurons')}"
+            f"{with_tests(tables, 'neurons')} {logprob_outcome(tests)}"
         )
-    return said
+    return paragraphs(*said)
 
 
 def _methods(tables: Tables, settings: PatchSettings) -> str:

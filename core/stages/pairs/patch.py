@@ -22,7 +22,7 @@ from lesion.core.stages.pairs.ranking import (
 from lesion.core.stages.pairs.receivers import into
 from lesion.core.stages.pairs.settings import PatchSettings
 from lesion.core.stages.pairs.wording import Wording
-from lesion.core.stages.sentences import counted, largest_rows
+from lesion.core.stages.sentences import counted, largest_rows, paragraphs
 from lesion.core.stages.stage import NARROW_INTERVALS, Stage, Table
 from lesion.core.stages.tables import labelled
 from lesion.core.stats.intervals import Bootstrap, largest
@@ -81,43 +81,49 @@ def patch(study: PairStudy) -> Tables:
 
 
 def _sides(tables: Tables, settings: PatchSettings, wording: Wording) -> str:
-    """The finding's opening, with the metric on the two plain runs, which every effect is read against."""
-    over = f"Over {counted(tables['heads']['n'].iloc[0], 'pair')}, "
+    """Return the sentence on the two plain runs, which every effect is read against."""
+    over = f"This was measured on {counted(tables['heads']['n'].iloc[0], 'pair')}."
     if "head_samples" not in tables or not wording.metric.signed:
-        return f"{over}the"
+        return over
     sides = tables["head_samples"].drop_duplicates("sample")[["reference", "other"]].mean()
     prompt, other = (f"{value:z.2f}".replace("-", "−") for value in sides[:: -1 if settings.reverse else 1])
-    return f"{over}{wording.metric.words} averages {prompt} on the prompts and {other} on the counterfactuals. The"
+    return (
+        f"{over} With no patch, {wording.metric.words} averages {prompt} on the prompts and {other} on the "
+        "counterfactuals."
+    )
+
+
+def _others(heads: pd.DataFrame, wording: Wording) -> str:
+    """Return the sentences on how the effect is spread over the heads."""
+    among = "" if heads["exact"].all() else ", counting estimates"
+    among = f", among the {heads['exact'].sum()} that were patched" if heads["effect"].isna().any() else among
+    effects, signed = heads["effect"].fillna(0), wording.metric.signed
+    helping = np.sort(wording.support(effects).clip(lower=0) if signed else effects.abs())[::-1]
+    if not helping.any():
+        return "No head supports the answer."
+    count = int(np.searchsorted(np.cumsum(helping), helping.sum() / 2)) + 1
+    whole = "all the support that heads give the answer" if signed else "the effect of all heads together"
+    said = f"{count} of the {len(heads):,} heads {'gives' if count == 1 else 'give'} half of {whole}{among}."
+    if len(notable := wording.notable(heads)) > 1:
+        return f"{said} In all, {wording.roles(notable, 5)}."
+    leading = largest_rows(heads, "effect", 5)
+    others = leading[1:][leading["effect"].abs()[1:] >= leading["effect"].abs().max() / 10]
+    return said + (
+        f" Next come {wording.named(others, 4)}, whose effects are small or uncertain." * bool(len(others))
+    )
 
 
 def _finding(tables: Tables, settings: PatchSettings) -> str:
     heads, wording = tables["heads"], Wording(tables, settings)
     if heads["raw"].abs().max() < 1e-5:
         return "No head changes the answer. Check that the counterfactuals differ from their prompts."
-    among = "" if heads["exact"].all() else ", counting estimates"
-    among = f", among the {heads['exact'].sum()} that were patched" if heads["effect"].isna().any() else among
-    effect = f"effect through {receiver}" if (receiver := settings.paths_end_at) else "direct effect"
-    opening = baseline.rarely_answers(tables) + _sides(tables, settings, wording)
-    said = f"{opening} largest {effect} is that of {wording.largest(heads)}."
-    effects = heads["effect"].fillna(0)
-    helping = np.sort(wording.support(effects).clip(lower=0) if wording.metric.signed else effects.abs())[
-        ::-1
-    ]
-    if not helping.any():
-        return f"{said} No head supports the answer."
-    count = int(np.searchsorted(np.cumsum(helping), helping.sum() / 2)) + 1
-    summed = "support" if wording.metric.signed else "effect"
-    verb = "carries" if count == 1 else "carry"
-    said += f" {count} of {len(heads):,} heads {verb} half of the summed {summed}{among}."
-    notable = wording.notable(heads)
-    if len(notable) > 1:
-        return f"{said} In all, {wording.roles(notable, 5)}."
-    leading = largest_rows(heads, "effect", 5)
-    others = leading[1:][leading["effect"].abs()[1:] >= leading["effect"].abs().max() / 10]
-    return (
-        f"{said} Next come {wording.named(others, 4)}, whose effects are small or uncertain."
-        if len(others)
-        else said
+    most = (
+        f"matters most through {settings.paths_end_at}" if settings.paths_end_at else "matters most directly"
+    )
+    return paragraphs(
+        baseline.rarely_answers(tables) + wording.largest(heads, most, "other head"),
+        _others(heads, wording),
+        _sides(tables, settings, wording),
     )
 
 

@@ -78,10 +78,14 @@ def _finding(tables: Tables, settings: PatchSettings) -> str:
     leading = table.loc[table["effect"].abs().groupby(table["layer"]).idxmax()].set_index("layer")["position"]
     elsewhere, pairs = leading.index[leading != last], counted(table["n"].max(), "pair")
     if len(elsewhere) and elsewhere.max() == leading.index.max():
-        return f"On {pairs}, even at the last layer, patching another {others} does more than patching the last token."
+        return (
+            f"The difference between prompt and counterfactual does not gather at the last token. Even at the last "
+            f"layer, patching another {others} does more, on {pairs}."
+        )
     return (
-        f"On {pairs}, from layer {elsewhere.max() + 1 if len(elsewhere) else 0} on, patching the last token has a "
-        f"larger mean effect than patching any other {others}."
+        f"From layer {elsewhere.max() + 1 if len(elsewhere) else 0} on, the difference between prompt and "
+        f"counterfactual sits mostly at the last token: patching it does more than patching any other {others}, on "
+        f"average over {pairs}."
     )
 
 

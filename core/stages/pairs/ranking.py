@@ -29,7 +29,7 @@ NONE_HELD_OUT = (
 
 #: With `estimate`, this many samples choose this many units to compute exactly.
 CHOOSING_SAMPLES, EXACT_UNITS = 64, 32
-TRACED = "the pairs to trace (--receiver-samples)"
+TRACED = "--receiver-samples"
 #: The columns that `samples_table` always has.
 PAIR = (
     {
@@ -52,7 +52,7 @@ def first_samples(study: PairStudy, most: int, setting: str) -> list[Sample]:
     """The first finding samples, for a stage that is too slow for all."""
     if len(study.identify) > most:
         study.notes.append(
-            f"This uses the first {most:,} of {len(study.identify):,} pairs. For more, raise {setting}."
+            f"This uses the first {most:,} of {len(study.identify):,} pairs. To use more, raise {setting}."
         )
     return study.identify[:most]
 

@@ -8,14 +8,15 @@ import pandas as pd
 from lesion.core.errors import LesionError, Unavailable
 from lesion.core.experiments.samples import Sample
 from lesion.core.methods import routines
-from lesion.core.methods.effects import shown_metric, unit_columns
+from lesion.core.methods.effects import unit_columns
 from lesion.core.model.units import Receiver
 from lesion.core.runs.run import Tables
 from lesion.core.runs.shards import stacked, summed
 from lesion.core.stages import columns as c
 from lesion.core.stages.pairs.ranking import TRACED, PairStudy, first_samples, key_heads, scaled_effects
 from lesion.core.stages.pairs.settings import PatchSettings
-from lesion.core.stages.sentences import counted, interval, largest_rows, ties
+from lesion.core.stages.pairs.wording import Wording
+from lesion.core.stages.sentences import counted, largest_rows, paragraphs, ties
 from lesion.core.stages.stage import NARROW_INTERVALS, Sizes, Stage, Table
 from lesion.core.stages.tables import labelled
 from lesion.core.stats.intervals import largest
@@ -84,15 +85,13 @@ def receivers(study: PairStudy) -> Tables:
 def _finding(tables: Tables, settings: PatchSettings) -> str:
     table = tables["receivers"]
     rows = largest_rows(table, "effect", 1)
-    row = rows.iloc[0]
-    effect = interval(
-        row, "effect", ".2%" if shown_metric(tables, settings.as_json()).scale != "raw" else ".4f"
-    )
-    return (
-        f"Of {len(table):,} paths into key heads, the largest on {counted(row['n'], 'pair')} runs from "
-        f"{row['unit']} to "
-        f"{row['receiver']}'s {row['input'].upper()}, at {effect}{ties(table, rows)}. It was picked on those same "
-        "pairs, so others may well give less."
+    row, wording = rows.iloc[0], Wording(tables, settings)
+    into = {"q": "queries", "k": "keys", "v": "values"}[row["input"]]
+    return paragraphs(
+        f"The strongest path into a key head runs from head {row['unit']} to the {into} of head {row['receiver']}: "
+        f"{wording.patching(row, fine=True)}.{ties(table, rows, 'other path')}",
+        f"It was picked from {len(table):,} paths on the same {counted(row['n'], 'pair')} that measure it, so its "
+        "effect on new pairs may well be smaller.",
     )
 
 

@@ -14,7 +14,7 @@ def metric_setting(default: str, help: str) -> Any:
 def mean_setting(default: str) -> Any:
     return setting(
         default,
-        "Mean over",
+        "Take means over",
         "Which prompts an ablated unit's mean comes from. If all counterfactuals are of one class, their mean alone "
         "writes that class in.",
     )
@@ -44,23 +44,38 @@ class PatchSettings(Settings):
         0.9, "Accuracy to keep", "The share that the smallest set of heads must keep."
     )
     estimate: bool = setting(
-        False, "Estimate", "Rank all heads by a gradient, and compute only the strongest 32 exactly."
+        False,
+        "Estimate weak heads (faster)",
+        "Rank all heads by a gradient, and patch only the strongest 32.",
     )
-    reverse: bool = setting(False, "Reverse", "Patch the prompt's values into the counterfactual run.")
+    reverse: bool = setting(
+        False, "Patch in reverse", "Patch the prompt's values into the counterfactual run."
+    )
     receivers: int = count_setting(1, "Heads to trace", "How many key heads have their inputs traced.")
     receiver_samples: int = count_setting(
-        4, "Pairs to trace", "How many the receivers and positions stages use."
+        4,
+        "Pairs to trace",
+        "How many pairs are used to trace paths into heads, and to patch by layer and token.",
     )
     receiver_exact: int | None = count_setting(
-        12, "Exact senders", "How many of a traced head's senders are computed exactly. With none, all are."
+        12,
+        "Paths to measure exactly",
+        "How many of the paths into a traced head are patched. The rest are estimated. Leave it empty to patch all.",
     )
-    total_samples: int = count_setting(64, "Pairs for total effects", "The most that the total stage uses.")
+    total_samples: int = count_setting(
+        64, "Pairs for total effects", "The most pairs that total effects are measured on."
+    )
     edge_samples: int = count_setting(
-        50, "Pairs for a circuit", "The most that the edges stage takes of each half."
+        50, "Pairs for a circuit", "The most pairs that find a circuit, and the most that test it."
     )
-    edge_steps: int = count_setting(400, "Steps of the search", "How long the order of edges is learned.")
+    edge_steps: int = count_setting(
+        400, "Steps of the circuit search", "How long the order of edges is learned."
+    )
     edge_seeds: int = count_setting(
-        2, "Searches", "How many seeds search for a circuit, to be compared.", high=10
+        2,
+        "Repeats of the circuit search",
+        "How many times the search is made, each with its own seed, to see how far they agree.",
+        high=10,
     )
     drop_unequal: bool = setting(
         False, "Leave out unequal pairs", "Let the edges stage leave out pairs whose token counts differ."

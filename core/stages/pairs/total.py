@@ -15,7 +15,7 @@ from lesion.core.stages import columns as c
 from lesion.core.stages.pairs.ranking import PairStudy, first_samples, scaled_effects
 from lesion.core.stages.pairs.settings import PatchSettings
 from lesion.core.stages.pairs.wording import NOTABLE, Wording
-from lesion.core.stages.sentences import counted
+from lesion.core.stages.sentences import counted, paragraphs
 from lesion.core.stages.stage import Stage, Table
 from lesion.core.stats.intervals import largest
 
@@ -74,7 +74,7 @@ def total_effects(
 
 
 def total_samples(study: PairStudy) -> list[Sample]:
-    return first_samples(study, study.settings.total_samples, "the pairs for total effects (--total-samples)")
+    return first_samples(study, study.settings.total_samples, "--total-samples")
 
 
 def total(study: PairStudy) -> Tables:
@@ -88,15 +88,15 @@ def _finding(tables: Tables, settings: PatchSettings) -> str:
     named = table[table["position"] != "all"]
     if not named["exact"].any():
         return "No unit changes the answer at any position. Check that the counterfactuals differ from their prompts."
-    said = [f"Through every path, the largest effect is that of {wording.largest(named)}."]
+    said = [wording.largest(named, "matters most when every path counts")]
     positions = list(wording.notable(named).groupby("position", sort=False))
     for name, rows in positions[:_SAID]:
         said.append(f"At “{name}” ({counted(rows['n'].iloc[0], 'pair')}), {wording.roles(rows, 12)}.")
     if len(positions) > _SAID:
         said.append(f"Weaker effects are at {counted(len(positions) - _SAID, 'more position')}.")
-    limit = f"whose effect is at least {NOTABLE:.0%} of the gap"
+    limit = f"whose effect is at least {NOTABLE:.0%} of the gap between prompt and counterfactual"
     limit += ", with an interval that excludes 0" if named["low"].notna().any() else " on this one prompt"
-    return " ".join([*said, f"These are the units {limit}." if positions else f"There is no unit {limit}."])
+    return paragraphs(*said, f"These are the units {limit}." if positions else f"There is no unit {limit}.")
 
 
 def _methods(tables: Tables, settings: PatchSettings) -> str:

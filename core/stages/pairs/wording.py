@@ -31,24 +31,24 @@ class Wording:
     def support(self, effects: Any) -> Any:
         return support(effects, self._reverse)
 
-    def _role(self, row: pd.Series) -> str:
-        if not self.metric.signed:
-            return ""
-        if row["low"] * row["high"] <= 0:
-            return ", whose sign is uncertain"
-        return f", which {'supports' if self.support(row['effect']) > 0 else 'works against'} the answer"
+    def patching(self, row: pd.Series, fine: bool = False) -> str:
+        """Return what patching a row's unit does, such as "patching it lowers the answer's logit by 6.8%"."""
+        metric, sign = self.metric, -1 if row["effect"] < 0 else 1
+        low, high = sorted([sign * row["low"], sign * row["high"]])
+        size = interval({"effect": abs(row["effect"]), "low": low, "high": high}, "effect", metric.form(fine))
+        of = {"gap": " of the gap between prompt and counterfactual", "mean": "", "raw": f" {metric.unit}"}
+        return f"patching it {'lowers' if sign < 0 else 'raises'} {metric.words} by {size}{of[metric.scale].rstrip()}"
 
-    def largest(self, table: pd.DataFrame) -> str:
-        """The unit of largest exact effect, what patching it does, and how many others may be as strong."""
+    def largest(self, table: pd.DataFrame, most: str = "matters most", noun: str = "other") -> str:
+        """Return sentences on the unit of largest exact effect, and on how many others may be as strong."""
         rows = largest_rows(table, "effect", 1)
-        row, metric = rows.iloc[0], self.metric
-        at = f" at “{row['position']}”" if "position" in row else ""
-        of = {"gap": " of the gap between the two sides", "mean": "", "raw": f" {metric.unit}"}
-        return (
-            f"{with_kind(row['unit'])}{at}{self._role(row)}: patching it changes "
-            f"{metric.words} by {interval(row, 'effect', '+' + metric.form())}{of[metric.scale].rstrip()}"
-            f"{ties(table, rows)}"
-        )
+        row, role = rows.iloc[0], ""
+        name = with_kind(row["unit"]) + (f" at “{row['position']}”" if "position" in row else "")
+        if self.metric.signed and row["low"] * row["high"] <= 0:
+            role = " Whether it supports the answer or works against it is uncertain."
+        elif self.metric.signed:
+            role = f" So it {'supports' if self.support(row['effect']) > 0 else 'works against'} the answer."
+        return f"{name[0].upper()}{name[1:]} {most}: {self.patching(row)}.{role}{ties(table, rows, noun)}"
 
     def notable(self, table: pd.DataFrame) -> pd.DataFrame:
         """The exact rows, largest first, whose effect is not tiny and, if any has an interval, excludes 0."""
@@ -58,9 +58,7 @@ class Wording:
         return rows[(share >= NOTABLE) & clear]
 
     def named(self, rows: pd.DataFrame, most: int) -> str:
-        names = pd.Series(
-            [f"{effect:+z{self.metric.form()}}".replace("-", "−") for effect in rows["effect"]], rows.index
-        )
+        names = pd.Series([f"{abs(effect):{self.metric.form()}}" for effect in rows["effect"]], rows.index)
         names = (unit_names(rows) + " (" + names + ")")[:most]
         parts = []
         for noun, some in names.groupby(names.map(_noun), sort=False):

@@ -15,7 +15,7 @@ from lesion.core.runs.run import Tables
 from lesion.core.runs.shards import stacked
 from lesion.core.stages import columns as c
 from lesion.core.stages.pairs.ranking import key_heads
-from lesion.core.stages.sentences import interval, unit_names
+from lesion.core.stages.sentences import interval, listed_in_words, unit_names
 from lesion.core.stages.stage import NARROW_INTERVALS, Stage, Table
 from lesion.core.stages.tables import labelled
 from lesion.core.stats.intervals import Arrays, Bootstrap
@@ -107,11 +107,10 @@ def _finding(tables: Tables, settings: ArithmeticSettings) -> str:
     first = tables["behaviour_tokens"].iloc[0]
     shares = tables["attention_share"]
     rows = shares[(shares["layer"] == first["layer"]) & (shares["head"] == first["head"])]
-    parts = ", ".join(
-        f"{interval(row, 'numbers')} in {row['sentences']} sentences" for _, row in rows.iterrows()
-    )
+    parts = [f"{interval(row, 'numbers')} in {row['sentences']} sentences" for _, row in rows.iterrows()]
     return (
-        f"The first key head, {unit_names(rows).iloc[0]}, gives numbers this share of its attention: {parts}."
+        f"The strongest head, head {unit_names(rows).iloc[0]}, gives numbers this much of its attention from the "
+        f"last position: {listed_in_words(parts)}."
     )
 
 

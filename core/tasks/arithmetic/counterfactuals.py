@@ -10,7 +10,7 @@ from lesion.core.model.changes import INTACT
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
 from lesion.core.stages.pairs.ranking import head_effects, key_heads, patch_units, patched_heads, sweep_cost
-from lesion.core.stages.sentences import counted, interval
+from lesion.core.stages.sentences import counted, interval, paragraphs
 from lesion.core.stages.stage import NARROW_INTERVALS, Sizes, Stage, Table
 from lesion.core.stages.study import Study
 from lesion.core.stages.tables import labelled
@@ -68,13 +68,14 @@ def counterfactuals(study: ArithmeticStudy) -> Tables:
 
 def _finding(tables: Tables, settings: ArithmeticSettings) -> str:
     row, leaks = tables["counterfactual_overlap"].iloc[0], tables["counterfactual_leak"]
-    parts = " and ".join(
-        f"{interval(leak, 'leak', prefix='leak_')} for {leak['counterfactual']}"
+    parts = " and after ".join(
+        f"{interval(leak, 'leak', prefix='leak_')} of those that change the {leak['counterfactual']}"
         for _, leak in leaks.iterrows()
     )
-    return (
-        f"The two kinds of counterfactual share {round(row['overlap'] * row['units'])} of their top "
-        f"{row['units']} heads, on at least {counted(row['n'], 'pair')} each. The leak is {parts}."
+    return paragraphs(
+        f"Changing the numbers and changing the words lead to {round(row['overlap'] * row['units'])} of the same top "
+        f"{row['units']} heads, on at least {counted(row['n'], 'pair')} each.",
+        f"A good counterfactual changes the answer. The model still gives the original answer after {parts}.",
     )
 
 

@@ -7,7 +7,7 @@ from lesion.core.errors import Unavailable
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
 from lesion.core.stages.pairs.ranking import patch_units, sweep_cost, unit_effects
-from lesion.core.stages.sentences import counted
+from lesion.core.stages.sentences import counted, listed_in_words, paragraphs
 from lesion.core.stages.stage import NARROW_INTERVALS, Stage, Table
 from lesion.core.stages.tables import labelled
 from lesion.core.tasks.arithmetic.build import SUMMARY, ArithmeticStudy, screen, screening_summary
@@ -50,13 +50,16 @@ def operations(study: ArithmeticStudy) -> Tables:
 
 def _finding(tables: Tables, settings: ArithmeticSettings) -> str:
     table = tables["operation_overlap"]
-    shared = ", ".join(
-        f"{row['first']} and {row['second']} {round(row['overlap'] * row['units'])}"
-        for _, row in table.iterrows()
-    )
-    return (
-        f"Of their top {table['units'].iloc[0]} heads, each found on at least {counted(table['n'].min(), 'pair')}, "
-        f"two operations share this many: {shared}."
+    shared = (table["overlap"] * table["units"]).round().astype(int)
+    each = [
+        f"{one} and {other} share {n}"
+        for one, other, n in zip(table["first"], table["second"], shared, strict=True)
+    ]
+    span = f"{shared.min()}" if shared.min() == shared.max() else f"{shared.min()} to {shared.max()}"
+    return paragraphs(
+        f"Any two operations have {span} of their top {table['units'].iloc[0]} heads in common.",
+        f"{listed_in_words(each).capitalize()}. Each operation's heads were found on at least "
+        f"{counted(table['n'].min(), 'pair')}.",
     )
 
 

@@ -32,7 +32,7 @@ def sample_tables(study: ArithmeticStudy) -> Tables:
     samples, tried = pairs_table(study), pd.DataFrame(screened_sums(study).tried)
     if len(samples) < study.settings.samples:
         study.notes.append(
-            f"Screening gave {len(samples)} of the {study.settings.samples} samples asked for."
+            f"Only {len(samples)} of the {study.settings.samples} samples asked for could be found."
         )
     if tried["correct"].mean() < 0.25:
         study.notes.append(
@@ -67,10 +67,10 @@ def sample_tables(study: ArithmeticStudy) -> Tables:
 def _finding(tables: Tables, settings: ArithmeticSettings) -> str:
     tried, templates = tables["screening"].iloc[0], tables["templates"]
     used = (templates["kept"] > 0).sum()
-    lost = f"; screening left none from the other {_TEMPLATES - used}" if used < _TEMPLATES else ""
+    lost = f" The other {_TEMPLATES - used} gave no usable sum." if used < _TEMPLATES else ""
     return (
-        f"The model answers {interval(tried, 'accuracy')} of the {counted(int(tried['n']), 'sum')} tried. Those kept "
-        f"come from {used} of the {_TEMPLATES} templates{lost}."
+        f"The model gets {interval(tried, 'accuracy')} of {counted(int(tried['n']), 'sum')} right. Those kept "
+        f"come from {used} of the {_TEMPLATES} templates.{lost}"
     )
 
 

@@ -20,12 +20,17 @@ class ArithmeticSettings(PatchSettings):
     samples: int = SAMPLES_SETTING
     group: Literal["prompt", "template", "operands"] = setting(
         "prompt",
-        "Hold out and resample by",
-        "What is kept whole: samples of one template are not independent.",
+        "Samples that belong together",
+        "Samples that share this are held out together, and count as one in an interval.",
     )
     keep_leaks: bool = setting(
-        False, "Keep leaks", "Keep counterfactuals on which the model still gives the answer."
+        False,
+        "Keep weak counterfactuals",
+        "Keep counterfactuals after which the model still gives the original answer.",
     )
     side_samples: int = count_setting(
-        8, "Samples of side stages", "For each transfer template, operation and kind of sentence.", low=2
+        8,
+        "Samples for each other kind of sum",
+        "How many are used for each new wording, each operation and each kind of sentence.",
+        low=2,
     )

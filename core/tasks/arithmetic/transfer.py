@@ -15,7 +15,7 @@ from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
 from lesion.core.stages.pairs.predictions import top_tokens
 from lesion.core.stages.pairs.ranking import key_heads
-from lesion.core.stages.sentences import beside_draws, counted, interval, row_of, with_tests
+from lesion.core.stages.sentences import beside_draws, counted, interval, paragraphs, row_of, with_tests
 from lesion.core.stages.set_tests import against_controls, described_tests, tests_tables
 from lesion.core.stages.stage import NARROW_INTERVALS, NO_TESTS, OTHER_CONTROLS, Stage, Table, condition_cost
 from lesion.core.stages.tables import labelled
@@ -80,12 +80,14 @@ def transfer(study: ArithmeticStudy) -> Tables:
 
 
 def _finding(tables: Tables, settings: ArithmeticSettings) -> str:
-    table, names = tables["transfer"], {"unseen": "unseen addition", "subtraction": "subtraction"}
-    return " ".join(
-        f"On {counted(row['n'], names[task] + ' prompt')} that the model answers, knocking out addition's key heads "
-        f"leaves {interval(row, 'accuracy')}.{with_tests(tables, 'transfer', task=task)}"
-        for task in table["task"].unique()
-        for row in [row_of(table, task=task, choice="top")]
+    table, names = tables["transfer"], {"unseen": "newly worded addition", "subtraction": "subtraction"}
+    return paragraphs(
+        *(
+            f"On {counted(row['n'], names[task] + ' prompt')} that the model gets right, switching off addition's key "
+            f"heads leaves an accuracy of {interval(row, 'accuracy')}.{with_tests(tables, 'transfer', task=task)}"
+            for task in table["task"].unique()
+            for row in [row_of(table, task=task, choice="top")]
+        )
     )
 
 

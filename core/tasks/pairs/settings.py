@@ -29,9 +29,11 @@ class PairSettings(PatchSettings):
     )
     mean_over: Literal["both", "counterfactuals"] = mean_setting("both")
     hold_out: bool = setting(
-        False, "Hold out", "Keep half of the pairs to test on, and run every usual stage."
+        False, "Hold out half", "Keep half of the pairs to test on, and run every usual stage."
     )
-    only_correct: bool = setting(False, "Only correct", "Drop the pairs that the model answers wrongly.")
+    only_correct: bool = setting(
+        False, "Only prompts that the model gets right", "Drop the pairs that the model answers wrongly."
+    )
     add_spaces: bool = setting(
         True,
         "Add spaces",

@@ -11,7 +11,15 @@ from lesion.core.model.changes import INTACT
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
 from lesion.core.stages.named_set import SET, set_tables
-from lesion.core.stages.sentences import ablated, beside_draws, counted, interval, row_of, with_tests
+from lesion.core.stages.sentences import (
+    ablated,
+    beside_draws,
+    counted,
+    interval,
+    paragraphs,
+    row_of,
+    with_tests,
+)
 from lesion.core.stages.set_tests import described_tests, tests_tables
 from lesion.core.stages.stage import NARROW_INTERVALS, NO_TESTS, OTHER_CONTROLS, Sizes, Stage, Table
 from lesion.core.stages.tables import by_input, described_by_input
@@ -70,21 +78,20 @@ def named_set(study: TypoStudy) -> Tables:
 
 
 def _finding(tables: Tables, settings: TypoSettings) -> str:
-    table = tables["ablation"]
+    table, said = tables["ablation"], []
     intact = {name: row_of(table, units="none", input=name) for name in ("typo", "clean")}
-    said = (
-        f"With typos the model answers {interval(intact['typo'], 'accuracy')} of "
-        f"{counted(intact['typo']['n'], 'held-out sample')}, each of which it answers without them."
-    )
     for units in table["units"].unique()[1:]:
         typo, clean = (row_of(table, units=units, choice="top", input=name) for name in ("typo", "clean"))
-        said += (
-            f" Ablating the {counted(typo['count'], 'typo ' + units[:-1])} (by Δ) leaves "
-            f"{interval(typo, 'accuracy')}, and takes "
-            f"clean accuracy from {intact['clean']['accuracy']:.0%} to {interval(clean, 'accuracy')}."
-            f"{with_tests(tables, 'ablation', units=units)}"
+        said.append(
+            f"Switching off the {counted(typo['count'], units[:-1])} with the largest Δ takes accuracy with typos from "
+            f"{intact['typo']['accuracy']:.0%} to {interval(typo, 'accuracy')}, and without typos from "
+            f"{intact['clean']['accuracy']:.0%} to {interval(clean, 'accuracy')}."
+            + with_tests(tables, "ablation", units=units)
         )
-    return said
+    samples = counted(intact["typo"]["n"], "held-out sample")
+    return paragraphs(
+        *said, f"This was measured on {samples}, which were chosen because the model gets them right."
+    )
 
 
 def _methods(tables: Tables, settings: TypoSettings) -> str:

@@ -56,8 +56,8 @@ def _finding(tables: Tables, settings: TypoSettings) -> str:
     most = table["typos"].max()
     typo, split = (interval(row_of(table, typos=most, input=name), "accuracy") for name in ("typo", "split"))
     return (
-        f"With {typos_words(tables, 'curve_typos', most)}, accuracy is {typo}; with the same cuts and no "
-        f"misspelling it is {split}."
+        f"With {typos_words(tables, 'curve_typos', most)}, accuracy is {typo}. If the text is only split into as "
+        f"many tokens, with no misspelling, accuracy is {split}."
     )
 
 

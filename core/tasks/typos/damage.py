@@ -42,8 +42,8 @@ def _finding(tables: Tables, settings: TypoSettings) -> str:
         for view in ("damaged", "undamaged")
     )
     return (
-        f"The middle layers hold {damaged} of the typo neurons where the typo did damage, and "
-        f"{spared} where it did not."
+        f"On samples that the typo makes wrong, {damaged} of the typo neurons are in the middle layers. On samples "
+        f"that the model still gets right, {spared} are."
     )
 
 

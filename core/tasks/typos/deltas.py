@@ -11,7 +11,7 @@ from lesion.core.model.units import NEEDS_DENSE, Kind, Unit
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
 from lesion.core.stages.block_sums import DELTA_SUMS
-from lesion.core.stages.sentences import counted, interval, largest_rows, row_of
+from lesion.core.stages.sentences import counted, interval, largest_rows, listed_in_words, paragraphs, row_of
 from lesion.core.stages.stage import NARROW_INTERVALS, Stage, Table
 from lesion.core.stats.intervals import Arrays
 from lesion.core.tasks.typos.blocks import (
@@ -69,32 +69,44 @@ def deltas(study: TypoStudy) -> Tables:
 
 
 def _without_typo(tables: Tables) -> str:
-    """How much of the typo units' response comes with the cutting into tokens, and needs no typo."""
-    strongest = largest_rows(tables["heads"], "delta", 1)
-    row = strongest.iloc[0]
-    said = [
-        f"Head {row['unit']} has the strongest Δ, {interval(row, 'delta', '.3f')}.",
-        *split_words(strongest),
-    ]
+    """Return how many typo units respond mostly to the cutting into tokens, which needs no typo."""
     counts = [
         f"{(shares > 0.5).sum():,} of the {len(shares):,} typo {kinds}"
         for kinds in ("heads", "neurons")
         if kinds in tables and len(shares := split_shares(tables[kinds].query("top"))) > 1
     ]
-    if counts:
-        said.append(f"A split with no typo makes more than half of the change in {' and in '.join(counts)}.")
-    return " ".join(said)
+    return (
+        f"For {' and '.join(counts)}, a split with no typo causes more than half of the change."
+        if counts
+        else ""
+    )
 
 
 def _finding(tables: Tables, settings: TypoSettings) -> str:
-    heads = row_of(tables["delta_summary"], kind="head", statistic="mean")
-    said = f"Over {counted(heads['n'], 'sample')}, the heads' mean Δ is {interval(heads, 'value', '.4f')}."
-    said += f" {_without_typo(tables)}"
-    if "neuron_bands" not in tables:
-        return said
-    bands = tables["neuron_bands"]
-    shares = ", ".join(f"{interval(row, 'share')} {row['band']}" for _, row in bands.iterrows())
-    return f"By layer, the {bands['count'].sum():,} typo neurons are {shares}. {said}"
+    heads, strongest = (
+        row_of(tables["delta_summary"], kind="head", statistic="mean"),
+        largest_rows(tables["heads"], "delta", 1),
+    )
+    row, where = strongest.iloc[0], ""
+    if "neuron_bands" in tables:
+        bands = tables["neuron_bands"]
+        shares = [f"{interval(band, 'share')} in the {band['band']} layers" for _, band in bands.iterrows()]
+        spread = listed_in_words(shares).replace(" in", " are in", 1)
+        where = f"Of the {bands['count'].sum():,} typo neurons, which are those that respond most, {spread}."
+    how = (
+        "more focused than on both the clean and"
+        if row["delta"] > 0
+        else "more spread out than on the clean or"
+    )
+    how += " the split text"
+    return paragraphs(
+        f"Of the heads, head {row['unit']} has the strongest Δ, {interval(row, 'delta', '.3f')}: with a typo, its "
+        f"attention is {how}. {split_words(strongest).iloc[0]}",
+        where,
+        _without_typo(tables),
+        f"This was measured on {counted(heads['n'], 'sample')}. The mean Δ of all heads is "
+        f"{interval(heads, 'value', '.4f')}.",
+    )
 
 
 def _methods(tables: Tables, settings: TypoSettings) -> str:

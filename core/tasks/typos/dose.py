@@ -3,7 +3,7 @@
 from lesion.core.errors import Unavailable
 from lesion.core.runs.run import Tables
 from lesion.core.stages.dose import DOSE_TABLES, FACTORS, against_matched, dose_tables, doubled, scaled_by
-from lesion.core.stages.sentences import counted
+from lesion.core.stages.sentences import counted, paragraphs
 from lesion.core.stages.stage import Sizes, Stage
 from lesion.core.tasks.typos.build import TypoStudy, require_neurons, unscreened
 from lesion.core.tasks.typos.roles import nominate
@@ -20,12 +20,13 @@ def dose(study: TypoStudy) -> Tables:
 
 def _finding(tables: Tables, settings: TypoSettings) -> str:
     row = tables["dose"].iloc[0]
-    return (
-        f"On {counted(row['n'], 'unscreened sample')} with typos, doubling the "
-        f"{counted(row['units'], 'compensation neuron')} {doubled(tables, 'typo')}. {against_matched(tables, 'typo')} "
-        f"Without typos it {doubled(tables, 'clean')}. These samples were drawn whether or not the model answers "
-        "them, so accuracy starts lower than in the ablation. The neurons are those whose response to a typo is "
-        "estimated to help most, and not the typo neurons, which respond most."
+    return paragraphs(
+        f"With typos, doubling the {counted(row['units'], 'compensation neuron')} {doubled(tables, 'typo')}. "
+        + against_matched(tables, "typo"),
+        f"Without typos, doubling them {doubled(tables, 'clean')}.",
+        f"This was measured on {counted(row['n'], 'new sample')}, taken whether or not the model answers them, so "
+        "accuracy starts lower than in the test of the typo neurons. The neurons differ too. These are the ones "
+        "whose response to a typo is estimated to help most, and the typo neurons are the ones that respond most.",
     )
 
 

@@ -10,7 +10,7 @@ from lesion.core.data import typo_kinds
 from lesion.core.errors import Unavailable
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
-from lesion.core.stages.sentences import counted, row_of
+from lesion.core.stages.sentences import counted, paragraphs, row_of
 from lesion.core.stages.stage import Stage, Table
 from lesion.core.stats.intervals import wilson
 from lesion.core.tasks.typos.blocks import delta_blocks, overlap, overlap_row
@@ -61,10 +61,10 @@ def _finding(tables: Tables, settings: TypoSettings) -> str:
     table, again = tables["kind_overlap"], f"{settings.kind}, drawn again"
     between = table.loc[table["second"] != again, "overlap"]
     same = row_of(table, first=settings.kind, second=again)
-    return (
-        f"On {counted(same['n'], 'sample')}, different kinds of typo share {between.min():.0%} to "
-        f"{between.max():.0%} of their typo "
-        f"neurons; two draws of one kind share {same['overlap']:.0%}."
+    return paragraphs(
+        f"Two kinds of typo have {between.min():.0%} to {between.max():.0%} of their typo neurons in common.",
+        f"For comparison, two random draws of the same kind of typo have {same['overlap']:.0%} in common. This was "
+        f"measured on {counted(same['n'], 'sample')}.",
     )
 
 

@@ -53,9 +53,8 @@ def many(study: TypoStudy) -> Tables:
 def _finding(tables: Tables, settings: TypoSettings) -> str:
     counts = tables["many_bands"].groupby("view", sort=False)["count"].sum()
     return (
-        f"With {typos_words(tables, 'many_typos', settings.many)}, {counts.iloc[-1]:,} neurons reach the Δ "
-        f"that the top {counts.iloc[0]:,} "
-        f"reach with {settings.typos}."
+        f"With {counted(settings.typos, 'typo')}, the {counts.iloc[0]:,} neurons that respond most set a bar for Δ. "
+        f"With {typos_words(tables, 'many_typos', settings.many)}, {counts.iloc[-1]:,} neurons clear that bar."
     )
 
 

@@ -17,10 +17,11 @@ from lesion.core.model.units import Unit
 from lesion.core.runs.run import Tables
 from lesion.core.runs.shards import summed
 from lesion.core.stages import columns as c
-from lesion.core.stages.sentences import beside_draws, with_tests
+from lesion.core.stages.sentences import beside_draws, counted, paragraphs, with_tests
 from lesion.core.stages.set_tests import described_tests, tests_tables
 from lesion.core.stages.stage import NARROW_INTERVALS, NO_TESTS, OTHER_CONTROLS, Sizes, Stage, Table
 from lesion.core.stats import intervals
+from lesion.core.stats.claims import amount
 from lesion.core.tasks.typos.blocks import scored_kinds
 from lesion.core.tasks.typos.build import KeptWord, TypoStudy, words_of
 from lesion.core.tasks.typos.settings import TypoSettings
@@ -139,12 +140,28 @@ def _finding(tables: Tables, settings: TypoSettings) -> str:
     groups, counts = tables["role_groups"], tables["roles"]["role"].value_counts()
     held = np.where(groups["role"] == "compensation", groups["typo_high"] < 0, groups["typo_low"] > 0)
     specific = held & np.where(groups["role"] == "compensation", groups["high"] < 0, groups["low"] > 0)
-    singles = ", ".join(f"{role} {counts.get(role, 0)}" for role in ("compensation", "damage", "undecided"))
-    return (
-        f"On {groups['n'].iloc[0]:,} held-out samples, {held.sum()} of the {len(groups)} nominated groups have the "
-        f"predicted effect with an interval clear of zero; in {specific.sum()} of those it is clearly larger with "
-        f"a typo than with a split. Roles of the {counts.sum()} units tested singly: {singles}."
-        + with_tests(tables, "roles", "the group of compensation neurons", kind="neuron", role="compensation")
+    said = []
+    for (_, group), clear, typo_only in zip(groups.iterrows(), held, specific, strict=True):
+        change = amount(group["typo_effect"], group["typo_low"], group["typo_high"], "logprob")
+        helps = group["role"] == "compensation"
+        verdict = (
+            f"So their response to a typo {'helps' if helps else 'hurts'}"
+            if clear
+            else "That does not confirm it"
+        )
+        more = ", and clearly more than their response to a split with no typo does" if typo_only else ""
+        said.append(
+            f"{counted(group['count'], group['kind'])} {'was' if group['count'] == 1 else 'were'} predicted to "
+            f"{'compensate for' if helps else 'be damaged by'} a typo. Undoing their response leaves the answer's "
+            f"log-probability {change}. {verdict}{more}."
+        )
+        if helps and group["kind"] == "neuron":
+            said[-1] += with_tests(tables, "roles", kind="neuron", role="compensation")
+    return paragraphs(
+        *said,
+        f"Of {counts.sum()} units that were also tested one by one, {counts.get('compensation', 0)} compensate, "
+        f"{counts.get('damage', 0)} are damaged and {counts.get('undecided', 0)} are undecided. All of this was "
+        f"measured on {counted(groups['n'].iloc[0], 'held-out sample')}.",
     )
 
 

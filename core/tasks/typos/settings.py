@@ -47,28 +47,44 @@ class TypoSettings(Settings):
     head_score: Literal["mean", "sum"] = setting(
         "mean",
         "Head score",
-        "Over an attention map's rows. The paper prints a sum, but its tables fit the mean.",
+        "Whether a head's score is the mean or the sum over the tokens. The paper writes a sum, but its tables "
+        "fit the mean.",
     )
     prompt: str = setting(DEFAULT_PROMPT, "Prompt", "Each definition takes the place of {definition}.")
     importance_from: str | None = setting(
-        None, "Importance from", "A smaller model with the same tokenizer, to rank the tokens."
+        None,
+        "Model that places the typos",
+        "Typos go into the most important tokens. A smaller model with the same tokenizer can rank those.",
     )
     samples_from: str | None = setting(
         None, "Share samples with", "A model with the same tokenizer, whose samples are tried first."
     )
-    keep_copies: bool = setting(False, "Keep copies", "Keep definitions that contain their own word.")
-    screen_all: bool = setting(False, "Screen all", "Score every word, and keep the likeliest.")
-    many: int = count_setting(16, "Many typos", "The most typos in an input of the many stage.", high=1000)
+    keep_copies: bool = setting(
+        False,
+        "Allow a word in its own definition",
+        "Keep definitions that contain their own word, which the model could simply copy.",
+    )
+    screen_all: bool = setting(
+        False,
+        "Try every word",
+        "Score every word and keep the likeliest, and do not stop when there are enough.",
+    )
+    many: int = count_setting(
+        16, "Many typos", "The most typos that a text gets when many are compared with few.", high=1000
+    )
     curve: tuple[int, ...] = setting(
         (0, 1, 2, 4, 8, 16), "Typos on the curve", "The numbers of typos to try.", low=0, high=1000
     )
     role_units: int = count_setting(
-        2, "Units tested singly", "From each of the four nominated groups.", high=1000
+        2,
+        "Units tested singly",
+        "How many units of each predicted role are also tested one by one.",
+        high=1000,
     )
     neuron_draws: int | None = count_setting(
         None,
-        "Draws for the typo neurons",
-        "Layer-matched sets in their test, if not as many as draws.",
+        "Random sets for the typo neurons",
+        "How many sets from the same layers they are tested against, if more than usual.",
         high=1000,
     )
     #: The user's own words and definitions, in the place of `words`.

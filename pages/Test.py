@@ -1,0 +1,7 @@
+"""Whether the units that were found matter more than others."""
+
+from lesion.ui import frame
+from lesion.ui.panels import live, sections
+
+with frame.study("Test") as results:
+    sections.draw(results, after={"roles": live.role_buttons, "circuit": live.smallest_set_button})

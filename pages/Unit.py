@@ -1,0 +1,9 @@
+"""What one head, neuron or MLP does."""
+
+from lesion.ui import frame
+from lesion.ui.panels import details, examples, sections
+
+with frame.study("Unit", also=("patch", "deltas")) as results:
+    details.chooser(results)
+    examples.first(results)
+    sections.draw(results, first=False)
