@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test quick lint docs examples benchmarks
+.PHONY: run test quick lint docs pictures examples benchmarks
 
 run: $(INSTALLED)
 	$(BIN)/streamlit run app.py
@@ -24,6 +24,9 @@ lint: $(INSTALLED)-dev
 	$(BIN)/mypy -p lesion.core -p lesion.ui
 	$(BIN)/mypy --scripts-are-modules --explicit-package-bases $(addprefix .typing/lesion/,app.py $(wildcard pages/*.py tools/*.py benchmarks/*.py))
 	$(BIN)/lint-imports --no-cache
+
+pictures: $(INSTALLED)-dev
+	$(BIN)/python tools/make_pictures.py
 
 examples: $(INSTALLED)
 	$(BIN)/python tools/make_examples.py

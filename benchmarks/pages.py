@@ -26,14 +26,17 @@ from .versions import Version, versions
 
 #: Qwen 2.5 32B.
 LARGE = {"layers": 64, "heads": 40, "neurons": 27648}
-PAGES = {"typos": ("Typos", "Variations", "Ablation"), "arithmetic": ("Heads", "Circuit", "Transfer")}
-#: Seconds for which the user reads the first page before the first click.
+#: For each task, the pages to open, each with the page that comes nearest to it in release a212b1c.
+PAGES = {
+    "typos": {"Find": "Typos", "Test": "Ablation", "Transfer": "Variations"},
+    "arithmetic": {"Find": "Heads", "Test": "Knockout", "Transfer": "Transfer"},
+}
 _READING = 10
 _IDLE = """() => document.querySelector('[data-test-script-state="notRunning"]')
     && !document.querySelector('[data-stale="true"], [data-testid="stSkeleton"], body[data-busy]')
     && [...document.querySelectorAll('.stVegaLiteChart')].every(chart => chart.querySelector('svg, canvas'))"""
 _CHANGED = "before => (document.querySelector('#live-preview')?.innerText ?? before) != before"
-_BEGUN = "() => document.querySelector('#live-draws')"
+_BEGUN = "() => document.querySelector('#live-draws, #live-difference b')"
 _MEASURED = "() => document.querySelector('#live-accuracy')"
 
 
@@ -128,21 +131,28 @@ def plain_loading() -> float:
     return time.perf_counter() - began
 
 
+def _page(version: Version, address: str, name: str, study: str) -> str:
+    name = name if (version.root / "pages/Find.py").exists() else PAGES[study][name]
+    return f"{address}/{name}?task={study}"
+
+
 def session(page: Page, version: Version, root: Path) -> dict[str, float]:
     """A new server, on a store that is new but for any passed self-check."""
     with served(version, root) as (address, _):
-        found = {"the first page": opening(page, f"{address}/Heads")}
+        found = {"the first page": opening(page, _page(version, address, "Find", "arithmetic"))}
         page.wait_for_timeout(1000 * _READING)
         found |= {f"first click: {name}": took for name, took in clicking(page, "24.2").items()}
         later = pd.DataFrame(clicking(page, unit) for unit in ("24.9", "26.2", "24.10")).median()
         found |= {f"later clicks: {name}": took for name, took in later.items()}
         for study, names in PAGES.items():
-            found |= {f"open {name}": opening(page, f"{address}/{name}?task={study}") for name in names}
+            found |= {
+                f"open {name}, {study}": opening(page, _page(version, address, name, study)) for name in names
+            }
         for run in Store(root).runs() if version.root == PACKAGE else ():
             if is_example(run) and run.study in PAGES:
                 large = enlarged(run, Store(root))
                 for name in PAGES[run.study]:
-                    found[f"open {name}, 32B"] = opening(page, f"{address}/{name}?run={large}")
+                    found[f"open {name}, {run.study}, 32B"] = opening(page, f"{address}/{name}?run={large}")
                 shutil.rmtree(Store(root).run_folder(large))
         return found
 

@@ -72,14 +72,14 @@ def test_the_previous_token_head_is_found_where_the_counterfactual_changes_the_f
 @pytest.mark.parametrize("units", ["0.1,3.0,4.11,5.5,6.9,5.8,5.9", "0.1,0.10,3.0"])
 def test_the_upstream_heads_matter_when_they_are_named(model, units):
     said = run_pairs(own("ioi", 10), model, units=units).findings["set"]
-    assert "The set matters more than layer-matched sets" in said and "no more than" not in said
+    assert "did more harm than all 19 other sets from the same layers" in said and "no more than" not in said
 
 
 def test_the_late_mlps_carry_greater_than(model):
     run = run_pairs(own("greater-than", 8), model)
     mlps = [unit for unit in named(run.findings["total"], at="last") if unit.startswith("m")]
     assert set(mlps[:4]) == {"m8", "m9", "m10", "m11"}
-    assert "that of head 9.1, which supports" in run.findings["patch"]
+    assert re.search(r"Head 9.1 matters most[^\n]* So it supports", run.findings["patch"])
     assert "begin it with a space" not in str(run)
 
 
@@ -95,7 +95,7 @@ def test_agreement_names_the_heads_that_logit_diff_names_with_or_without_wrong_a
     for width, metric in ((4, "logit-diff"), (3, "logprob")):
         run = run_pairs(as_file(row[:width] for row in rows), model, stages=["patch"])
         assert run.record["settings"]["metric"] == metric
-        said = re.findall(r"(?<=head )\d+\.\d+|\d+\.\d+(?= \(−)", run.findings["patch"])
+        said = named(run.findings["patch"])
         assert set(said) == {"7.4", "8.5", "10.5", "10.9", "11.10"}
 
 
@@ -107,8 +107,8 @@ def test_an_idle_mlp_is_acquitted_though_its_first_position_is_huge(model):
 def test_a_fact_is_traced_to_the_first_mlp_at_its_subject_and_its_heads_harm_a_related_prompt(model):
     rows, sushi = languages(lambda _, other: SPEAKS.format(other)), "Sushi is a traditional dish from"
     run = run_pairs(rows, model, stages=["patch", "total", "neurons"])
-    assert "the largest effect is that of MLP m0 at “difference 1”, which supports" in run.findings["total"]
-    assert "the strongest is MLP m0 at “difference 1”" in run.findings["neurons"]
+    assert re.search("MLP m0 at “difference 1” matters most[^\n]* So it supports", run.findings["total"])
+    assert "MLP m0 at “difference 1” is the strongest" in run.findings["neurons"]
     before, after = (
         ask(sushi, model, **given).set_index("token")["probability"].get(" Japan", 0)
         for given in ({}, {"run": run})
@@ -123,5 +123,5 @@ def test_counterfactuals_that_keep_the_answer_find_nothing(model):
 
 def test_sums_that_the_model_cannot_do_find_nothing(model):
     run = run_pairs(own("two-digit-sums", 4), model)
-    assert next(iter(run.findings.values())).startswith("The model answers 0 of 4 prompts")
+    assert next(iter(run.findings.values())).startswith("The model gets 0 of 4 prompts right")
     assert "SmolLM2-360M" in run.findings["samples"] and names_no_unit(run)

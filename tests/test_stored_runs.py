@@ -75,7 +75,7 @@ def test_a_run_has_its_findings_its_figures_and_its_report(run_id):
     assert all(chart.to_dict(validate=False)["datasets"] for chart in charts.values())
     page = report(run, lambda name: b"")
     assert page.count("<figure>") == len(charts)
-    assert all(escape(finding) in page for finding in findings.values())
+    assert all(escape(line) in page for finding in findings.values() for line in finding.splitlines())
 
 
 @each_run

@@ -1,7 +1,9 @@
 """Write the manual's reference pages from the records of the settings and the stages (`make docs`)."""
 
+from collections import Counter
 from pathlib import Path
 
+from lesion.core.glossary import TERMS
 from lesion.core.runs.store import PACKAGE
 from lesion.core.stages.columns import BOUND
 from lesion.core.stages.settings import PRESETS, Settings
@@ -44,54 +46,87 @@ def settings_page() -> str:
         "A setting has one name in Python and in a URL, and a flag on the command line. Three defaults are those of "
         "the presets `quick`, `standard` and `paper`.",
     ]
-    for study, task in TASKS.items():
+    common = list(Settings.options())
+    lines += ["", "## Every task", "", *_settings(Settings, common)]
+    for task in TASKS.values():
         kind = task.settings
-        lines += ["", f"## {TASKS[study].title}: `lesion {TASKS[study].command}`", ""]
-        lines += _settings(kind, list(kind.options()))
+        presets = {name for preset in kind.presets.values() for name in preset}
+        lines += ["", f"## {task.title}: `lesion {task.command}`", ""]
+        lines += _settings(kind, [name for name in kind.options() if name not in common or name in presets])
     return "\n".join(lines) + "\n"
 
 
-def _table(name: str, table: Table) -> list[str]:
-    """An interval's two columns are named beside the column that they bound."""
-    lines = ["", f"**`{name}`**: {table.about}.", ""]
+def _columns(table: Table) -> dict[str, str]:
+    """Each column's line. An interval's two columns are named beside the column that they bound."""
+    lines = {}
     for column, line in table.columns.items():
         bounds = [f"`{other}`" for other, about in table.columns.items() if about == f"{BOUND}`{column}`"]
         if not line.startswith(BOUND):
-            lines.append(f"- `{column}`" + (f" [{', '.join(bounds)}]" if bounds else "") + f": {line}")
+            lines[f"`{column}`" + (f" [{', '.join(bounds)}]" if bounds else "")] = line
     return lines
 
 
+def _when(stage: Stage) -> str:
+    if stage.given:
+        return f" Runs when `{'--units' if stage.name == 'set' else '--graph'}` is given."
+    usual = ", except in `lesion patch`" if stage.name in TASKS["pairs"].finding else ""
+    return "" if stage.default else f" Runs only when named{usual}."
+
+
 def tables_page() -> str:
-    lines = [
-        "# Stages and their tables",
-        "",
-        _MADE,
-        "",
-        "Each table is `run[NAME]` in Python, and `NAME.csv` in an export. Two columns in brackets bound a 95% "
-        "interval. A run that an earlier Lesion made lacks the newer tables.",
-    ]
     users: dict[int, tuple[Stage, list[str]]] = {}
-    for kind in TASKS.values():
-        for stage in kind.stages.values():
-            users.setdefault(id(stage), (stage, []))[1].append(f"`lesion {kind.command}`")
+    for task in TASKS.values():
+        for stage in task.stages.values():
+            users.setdefault(id(stage), (stage, []))[1].append(f"`lesion {task.command}`")
+    tables = {
+        (name, table.about): table for stage, _ in users.values() for name, table in stage.tables.items()
+    }
+    counts = Counter(item for table in tables.values() for item in _columns(table).items())
+    shared: dict[str, str] = {}
+    for (column, line), count in counts.most_common():  # a column's commonest meaning is the shared one
+        if count > 1:
+            shared.setdefault(column, line)
+    lines = ["# Stages and their tables", "", _MADE, ""]
+    lines += [
+        "Each table is `run[NAME]` in Python, and `NAME.csv` in an export. Two columns in brackets bound a 95% "
+        "interval. A column that is only named under a table is explained in [Shared columns](#shared-columns). A "
+        "run that an earlier Lesion made lacks the newer tables."
+    ]
     for stage, commands in users.values():
-        when = (
-            f" Runs when `{'--units' if stage.name == 'set' else '--graph'}` is given."
-            if stage.given
-            else ""
-            if stage.default
-            else " Runs only when named, except in `lesion patch`."
-            if stage.name in TASKS["pairs"].finding
-            else " Runs only when named."
-        )
-        lines += ["", f"## `{stage.name}`: {stage.question}", "", f"In {' and '.join(commands)}.{when}"]
+        lines += [
+            "",
+            f"## `{stage.name}`: {stage.question}",
+            "",
+            f"In {' and '.join(commands)}.{_when(stage)}",
+            "",
+        ]
         for name, table in stage.tables.items():
-            lines += _table(name, table)
+            columns = _columns(table)
+            common = [column.split(" ")[0] for column, line in columns.items() if shared.get(column) == line]
+            lines += [
+                f"- **`{name}`**: {table.about}."
+                + (f" Shared columns: {', '.join(common)}." if common else "")
+            ]
+            lines += [
+                f"  - {column}: {line}" for column, line in columns.items() if shared.get(column) != line
+            ]
+    lines += [
+        "",
+        "## Shared columns",
+        "",
+        *(f"- {column}: {line}" for column, line in sorted(shared.items())),
+    ]
     return "\n".join(lines) + "\n"
 
 
+def glossary_page() -> str:
+    lines = ["# Glossary", "", _MADE, "", "The app shows these as tooltips, on words with a dotted line.", ""]
+    return "\n".join([*lines, *(f"- **{term.name}.** {term.meaning}" for term in TERMS)]) + "\n"
+
+
 def pages() -> dict[Path, str]:
-    return {PACKAGE / "docs/settings.md": settings_page(), PACKAGE / "docs/tables.md": tables_page()}
+    made = {"settings": settings_page(), "tables": tables_page(), "glossary": glossary_page()}
+    return {PACKAGE / f"docs/{name}.md": text for name, text in made.items()}
 
 
 if __name__ == "__main__":

@@ -143,4 +143,8 @@ def edge_graph(
         hover = alt.selection_point(name="hover", fields=["part"], on="pointerover", clear="pointerout")
         wide = edge.mark_rule(**ends, **pointer, strokeWidth=8, opacity=0.001).encode(tooltip=about)
         layers = [wide, drawn, boxes.add_params(hover), names]
-    return alt.layer(*layers).properties(width=style.WIDTH, height=height)
+    # A crowded layer has more columns, and each must be as wide as a node.
+    nearest = np.diff(np.unique(nodes["x"])).min(initial=1)
+    return alt.layer(*layers).properties(
+        width=max(style.WIDTH, round((NODE_WIDTH + 2) / nearest)), height=height
+    )

@@ -73,16 +73,16 @@ def claim(test: Any) -> str:
     sets, measure, draws = _SETS[test["control"]].format("s"), test["measure"], int(test["draws"])
     if not draws:
         return f"There are no {sets} to compare this with."
-    p = f"p = {p_value(test['p'])}"
+    p, matter = f"p = {p_value(test['p'])}", "help" if test["better"] else "matter"
     seen = f"Judged by {_MEASURES[measure]}, {_rank(test)}"
     match verdict(test):
         case "more":
             lowest = f", the lowest that {draws} sets can give" if round(test["p"] * (draws + 1)) == 1 else ""
-            return f"These units matter more than others. {seen} ({p}{lowest})."
+            return f"These units {matter} more than others. {seen} ({p}{lowest})."
         case "no more":
             margin = f"{_size(WORTH[measure], measure)} {_UNITS[measure]}"
             return (
-                f"These units matter no more than others: any extra {'gain' if test['better'] else 'loss'} in "
+                f"These units {matter} no more than others: any extra {'gain' if test['better'] else 'loss'} in "
                 f"{_MEASURES[measure]} is under "
                 f"{margin}, compared with {draws} {sets} ({p})."
             )
@@ -93,9 +93,7 @@ def claim(test: Any) -> str:
                 "tested."
             )
         case "undecided":
-            return (
-                f"It is undecided whether these units matter more than others. {seen} ({p}). {_remedy(test)}"
-            )
+            return f"It is undecided whether these units {matter} more than others. {seen} ({p}). {_remedy(test)}"
     if test["complete"]:
         return (
             f"{seen}. No more such sets exist, and so few cannot give a p below {p_value(1 / (draws + 1))}."

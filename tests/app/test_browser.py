@@ -24,9 +24,9 @@ MARKUP = "Pay $4 or $9 for <b>a_b_c</b> *now* :red[x] :smile: :material/home: ->
 
 @pytest.mark.real
 def test_a_newcomer_clicks_a_head_and_sees_the_answer_fall_without_scrolling(app):
-    tab = app().open().go("Knockout")
+    tab = app().open().go("Test")
     tab.says(".label", "Stored example").has_query({})
-    head = tab.go("Heads").mark("24.2")
+    head = tab.go("Find").mark("24.2")
     before = head.bounding_box()
     tab.click("24.2")
     expect(tab.button("See the effect").or_(tab.page.locator("#live-preview")).first).to_be_visible()
@@ -42,12 +42,12 @@ def test_a_newcomer_clicks_a_head_and_sees_the_answer_fall_without_scrolling(app
 def test_a_link_changes_nothing_in_the_query_and_a_bad_value_is_named(app, trained):
     tab = app()
     for path, query, link in (
-        ("Heads", {"model": trained, "seed": "3"}, "Knockout"),
-        ("Heads", {"off": "24.2", "scale": "0.5"}, "Circuit"),
-        ("Typos", {"task": "typos", "kind": "swap"}, "Ablation"),
+        ("Find", {"model": trained, "seed": "3"}, "Test"),
+        ("Find", {"off": "24.2", "scale": "0.5"}, "Circuit"),
+        ("Find", {"task": "typos", "kind": "swap"}, "Transfer"),
     ):
         assert tab.open(path, **query).go(link).has_query(query).settle().query == query
-    tab.open("Heads", seed="-1", revision="step 1000", scale="nan", off="99.99", top="3").has_query(
+    tab.open("Find", seed="-1", revision="step 1000", scale="nan", off="99.99", top="3").has_query(
         {"top": "3"}
     )
     assert "24.2" not in tab.says(
@@ -56,23 +56,23 @@ def test_a_link_changes_nothing_in_the_query_and_a_bad_value_is_named(app, train
 
 
 def test_each_click_toggles_once_and_scaling_is_not_called_off(app, stocked, trained):
-    tab = app().open("Heads", run=stocked["arithmetic"].id)
+    tab = app().open("Find", run=stocked["arithmetic"].id)
     for unit in ("0.1", "1.2", "2.3", "1.2"):
         tab.mark(unit).click()  # with no wait between
     assert tab.has_query(lambda query: query.get("off") == "0.1,2.3").settle().query["off"] == "0.1,2.3"
-    tab.go("Circuit").click("m1", "circuit-0").go("Heads").click("0.1")
+    tab.go("Circuit").click("m1", "circuit-0").go("Find").click("0.1")
     assert tab.has_query(lambda query: query.get("off") == "2.3,m1").settle().query["off"] == "2.3,m1"
     tab.type("Scale them by", "1.5").reads(tab.page.locator(".headline").first, ["2 units × 1.5"])
     tab.type("Toggle by name", "9.9").says(".st-key-message", "has no 9.9")
     verdict = Panel(load_model(trained), stocked["arithmetic"]).verdict(parse_units("2.3,m1"), scale_by=1.5)
-    tab.press("Test against all draws").says("#live-test", verdict).settle()
+    tab.press("Test against all other sets").says("#live-test", *verdict.splitlines()).settle()
     expect(tab.page.locator("#live-draws .drawn")).to_have_count(3)  # the other heads of layer 2
     tab.press("Clear").has_query({"run": stocked["arithmetic"].id})
 
 
 def test_a_click_in_the_map_of_many_typos_opens_that_maps_value(app, stocked):
     run = stocked["typos"]
-    tab = app().open("Variations", run=run.id)
+    tab = app().open("Transfer", run=run.id)
     row = (
         (run["heads"]["delta"] - run["many_heads"]["delta"]).abs().idxmax()
     )  # where the two maps differ most
@@ -86,7 +86,7 @@ def test_a_click_in_the_map_of_many_typos_opens_that_maps_value(app, stocked):
 
 def test_edges_are_cut_and_put_back_and_the_graph_is_saved_and_imported(app, stocked):
     run = stocked["arithmetic"]
-    tab = app().open("Edges", run=run.id, edges=16)
+    tab = app().open("Circuit", run=run.id, edges=16)
 
     def faithfulness(row):
         return tab.page.locator("table.live tr", has_text=row).locator(".big").first
@@ -99,7 +99,7 @@ def test_edges_are_cut_and_put_back_and_the_graph_is_saved_and_imported(app, sto
         tab.page.locator("#live-circuit")
     ).to_be_visible()  # the table gets this id when its numbers are final
     tab.reads(faithfulness("circuit"), [f"{stored:.2f}".replace("-", "−")])
-    expect(faithfulness("circuit, your cuts")).to_have_text(re.compile(r"^−?0\.00$"))
+    expect(faithfulness("circuit without what you cut")).to_have_text(re.compile(r"^−?0\.00$"))
     tab.settle()
     node.click()
     tab.has_query(lambda query: "cut" not in query).settle()
@@ -109,7 +109,7 @@ def test_edges_are_cut_and_put_back_and_the_graph_is_saved_and_imported(app, sto
     assert sum(edge["in_graph"] for edge in json.loads(graph)["edges"].values()) == 16
     tab.page.keyboard.press("Escape")
     tab.upload("graph.json", graph).press("Run this page")
-    tab.says(".finding", "The file marks 16", f"faithfulness of {stored:.2f}".replace("-", "−"))
+    tab.says(".finding", "The file marks 16", f"faithfulness of {stored:z.2f}".replace("-", "−"))
     tab.page.reload()
     tab.settle().says(".finding", "The file marks 16")
 
@@ -127,16 +127,18 @@ def test_edges_csv_marks_what_is_on_screen_and_an_imported_circuit_returns_at_it
 
 def test_a_click_at_a_position_switches_the_head_off_there_and_the_whole_change_is_saved(app, stocked):
     run = stocked["arithmetic"]
-    tab = app().open("Positions", run=run.id)
+    tab = app().open("Find", run=run.id)
     cell = tab.page.locator('.st-key-chart-total_heads-0 [data-at="A"][data-unit^="0."]').first
     head = cell.get_attribute("data-unit")
     tab.reach(cell).click(force=True)
     tab.has_query({"run": run.id, "off": head, "at": "A", "unit": head, "chart": "total_heads-0"})
-    tab.settle().says(".st-key-live .status", f"{head}: set to the mean at “A”").type("Scale them by", "2")
-    tab.press("Sets").type("Save this change as", "doubled")
+    tab.settle().says(".st-key-live .status", f"Head {head}: set to the mean at “A”").type(
+        "Scale them by", "2"
+    )
+    tab.press(re.compile(r"\bSets")).type("Save this change as", "doubled")
     assert sets.find(Store(), "doubled").settings == {"units": head, "where": "A", "scale_by": 2}
     tab.page.keyboard.press("Escape")
-    tab.press("Clear").has_query({"run": run.id}).press("Sets").press("Use “doubled”")
+    tab.press("Clear").has_query({"run": run.id}).press(re.compile(r"\bSets")).press("Use “doubled”")
     tab.has_query({"run": run.id, "off": head, "at": "A", "scale": "2.0"})
 
 
@@ -149,7 +151,7 @@ def test_the_run_of_a_second_file_is_the_one_that_the_pages_show(app, trained):
             name, f"prompt,counterfactual,answer\n3 plus {number} is,3 plus 1 is,{3 + number}".encode()
         )
         tab.press(re.compile(r"^Run \(")).says(".label", "Your run")
-        tab.go("Heads").says(".label", "Your run", name).go("Own data")
+        tab.go("Find").says(".label", "Your run", name).go("Own data")
     assert {run.title.split(":")[0] for run in Store().runs()} >= {"first.csv", "second.csv"}
 
 
@@ -204,7 +206,6 @@ def test_upload_pairs_run_toggle_reload_and_take_the_results_away(app, serve, tr
     assert tab.download("heads.csv").startswith(b"layer,head,effect")
     tab.page.keyboard.press("Escape")
     tab.press("Settings").choose("Metric", "answer-logprob")
-    tab.page.keyboard.press("Escape")
     assert tab.says(".label", "Not run yet").settle().query["task"] == "pairs"
     assert b"Methods" in tab.go("Runs").download("Report")
 
@@ -230,3 +231,32 @@ def test_replies_stream_side_by_side_and_the_server_stops_cleanly_after_a_toggle
     tab.page.wait_for_url(re.compile("length=1000"))
     tab.server.terminate()
     assert tab.server.wait(60) == 0
+
+
+def test_settings_stay_open_and_a_refused_value_is_named_beside_them(app, trained):
+    tab = app().open("Find", model=trained).press("Settings").type("Seed", "3").type("Samples", "12")
+    tab.has_query({"model": trained, "seed": "3", "samples": "12"}).type("Seed", "-1")
+    assert tab.says(".st-key-message", "seed").in_sight(tab.page.locator(".st-key-message"))
+    tab.go("Test").press("More settings").type("Device", "cuda:7").has_query(lambda query: "device" in query)
+    tab.press("Back to the defaults").has_query({"model": trained})
+
+
+def test_a_models_name_can_be_corrected_and_a_task_opens_on_its_stored_example(app, trained):
+    tab = app().open("Find", off="24.2", unit="24.2").choose("Task", "Indirect objects")
+    tab.says(".label", "Stored example", "gpt2").has_query({"task": "ioi", "model": "openai-community/gpt2"})
+    tab.choose("Model", "Another model").type("Hugging Face id, or a folder", trained[:-1])
+    tab.type("Hugging Face id, or a folder", trained).has_query({"task": "ioi", "model": trained})
+    tab.open("Find", model=trained, off="24.2").says(".st-key-message", "has no 24.2")
+    tab.type("Toggle by name", "1.2 m9").says(".st-key-message", "has no m9")
+    expect(tab.page.get_by_label("Toggle by name", exact=True)).to_have_value("1.2 m9")
+    tab.type("Toggle by name", "1.2 m1").has_query(lambda query: query.get("off") == "1.2,m1")
+
+
+def test_own_data_keeps_its_pickers_and_says_what_is_wrong_before_a_run(app, trained):
+    tab = app().open("Own_data", model=trained)
+    tab.upload("mine.csv", b"prompt,counterfactual,answer,note\n1 plus 1 is,1 plus 2 is,2,\n")
+    tab.choose("Column for answer", "note").says('[data-testid="stAlertContentError"]', "it is empty")
+    tab.choose("Column for answer", "answer").choose("Metric", "logit-diff")
+    tab.says('[data-testid="stAlertContentError"]', "needs a wrong answer in every row")
+    tab.page.reload()
+    tab.settle().says('[data-testid="stAlertContentInfo"]', "choose mine.csv again")

@@ -70,7 +70,7 @@ def assert_one_experiment(run, model, view, capsys, asked=None):
         assert set(stage["set_samples"]["sample"]) == set(rows["sample"])
         np.testing.assert_allclose(both["logprob_x"], both["logprob_y"], atol=1e-4)
         assert both["correct_x"].equals(both["correct_y"])
-    assert shown.verdict.removeprefix("The change takes accuracy") in stage.findings["set"]
+    assert shown.verdict.removeprefix("This change takes accuracy") in stage.findings["set"]
     return stage
 
 

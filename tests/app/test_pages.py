@@ -40,8 +40,13 @@ def sound(app):
     return app
 
 
-def shown(app):
+def markup(app):
     return "\n".join(element.proto.body for element in app.get("html"))
+
+
+def shown(app):
+    """The page's HTML, without the tooltips that cut its sentences up."""
+    return re.sub("</?abbr[^>]*>", "", markup(app))
 
 
 def errors(app):
@@ -74,7 +79,12 @@ def captions(app):
     return " ".join(caption.value for caption in app.caption).replace("\\", "")
 
 
-STUDY_PAGES = [(study, page.name) for study in TASKS for page in navigation.pages_of(study)]
+STUDY_PAGES = [
+    (study, page.name)
+    for study, task in TASKS.items()
+    for page in navigation.PAGES.values()
+    if set(page.stages) & set(task.stages)
+]
 
 
 @pytest.mark.parametrize(("study", "page"), STUDY_PAGES)
@@ -82,7 +92,7 @@ def test_a_stored_run_opens_with_its_answer_and_charts_and_no_model(stocked, stu
     monkeypatch.delattr(Models, "load")
     app = opened(page, run=stocked[study].id, off="1.2", unit="1.2")
     assert 'class="finding"' in shown(app) and "Your run" in shown(app)
-    assert app.get("vega_lite_chart")
+    assert app.get("vega_lite_chart") and "<b>answer</b>" in shown(app) and "<abbr" in markup(app)
     assert not app.error
     assert not re.search(
         r"(?<![\w-])--[a-z]|\b1 (units|heads|pairs)", shown(app).rpartition("</style>")[2] + captions(app)
@@ -92,8 +102,22 @@ def test_a_stored_run_opens_with_its_answer_and_charts_and_no_model(stocked, stu
 def test_every_file_in_pages_is_in_the_navigation_and_every_figure_on_a_page():
     sources = {path.stem: path.read_text(encoding="utf-8") for path in (PACKAGE / "pages").glob("*.py")}
     assert set(sources) == set(navigation.PAGES) - {"app"}
-    named = set(re.findall(r'"(\w+)"', "".join(sources.values())))
-    assert {*catalogue("typos"), *catalogue("pairs")} - named == {"imported_edges"}
+    sections = [section for page in navigation.PAGES.values() for section in page.sections]
+    named = {name for section in sections for name in (*section.figures, *dict(section.folded).values())}
+    assert {*catalogue("typos"), *catalogue("pairs")} - named == {
+        "edges",
+        "imported_edges",
+    }  # drawn to be clicked
+    stages = {name for task in TASKS.values() for name in task.stages}
+    assert stages - {section.stage for section in sections} == {"samples"}
+
+
+@pytest.mark.parametrize("page", ["Unit", "Circuit", "Transfer"])
+@pytest.mark.parametrize("study", ["typos", "pairs"])
+def test_a_page_of_which_a_task_has_no_section_keeps_the_task_and_says_something(stocked, study, page):
+    app = opened(page, run=stocked[study].id)
+    assert not app.error and dict(app.query_params) == {"run": stocked[study].id}
+    assert app.info or 'class="finding"' in shown(app)
 
 
 @pytest.mark.parametrize("page", navigation.PAGES)
@@ -131,47 +155,49 @@ def test_a_job_can_be_cancelled_and_resumed_and_hides_no_example(
         return compute(model, routine, arguments)
 
     monkeypatch.setattr(runner, "compute", held_up)
-    app = press(opened("Heads", model=trained, samples=12), "Run it yourself")
+    app = press(opened("Find", model=trained, samples=12), "Run it yourself")
     assert reached.wait(120)
     assert "So far:" in shown(sound(app.run()))
     press(app, "Cancel")
     go_on.set()
     assert "cancelled" in captions(settle(app))
-    assert "Stored example" in shown(app) and "Over 12 pairs" in shown(app)
-    assert "Over 6 pairs" in shown(settle(press(app, "Run it yourself")))
+    assert "Stored example" in shown(app) and "measured on 12 pairs" in shown(app)
+    assert "measured on 6 pairs" in shown(settle(press(app, "Run it yourself")))
 
 
-@pytest.mark.parametrize("page", ["Heads", "Typos"])
-def test_a_first_look_is_drawn_before_anything_is_stored(trained, monkeypatch, page):
+@pytest.mark.parametrize("task", ["arithmetic", "typos"])
+def test_a_first_look_is_drawn_before_anything_is_stored(trained, monkeypatch, task):
     partial, reached, go_on = StudyJob.partial, threading.Event(), threading.Event()
     monkeypatch.setattr(StudyJob, "partial", lambda *given: partial(*given) or reached.set() or go_on.wait())
     monkeypatch.setattr("lesion.core.tasks.typos.build.starter_words", lambda: tiny.WORDS)
-    app = press(opened(page, model=trained, samples=12, off="1.2", unit="1.2"), "Run this page")
+    app = press(opened("Find", task=task, model=trained, samples=12, off="1.2", unit="1.2"), "Run this page")
     try:
         assert reached.wait(120)
-        assert re.search("So far: .*Over 4 ", shown(sound(app.run()))) and app.get("vega_lite_chart")
+        assert re.search("(?s)So far: .*measured on 4 ", shown(sound(app.run()))) and app.get(
+            "vega_lite_chart"
+        )
     finally:
         go_on.set()
     assert "So far" not in shown(settle(app)) and not app.error
 
 
 def test_a_run_on_ray_workers_from_the_app(trained):
-    app = settle(press(opened("Heads", model=trained, samples=12, workers=1), "Run this page"))
-    assert "Over 6 pairs" in shown(app), errors(app)
+    app = settle(press(opened("Find", model=trained, samples=12, workers=1), "Run this page"))
+    assert "measured on 6 pairs" in shown(app), errors(app)
     assert resources.models().held(ModelSpec(trained)) is None
 
 
 def test_failures_are_sentences(folder_of, tmp_path):
-    app = settle(press(opened("Heads", model=folder_of("llama")), "Run this page"))
+    app = settle(press(opened("Find", model=folder_of("llama")), "Run this page"))
     assert "Too few samples" in errors(app)
     assert not app.get("vega_lite_chart")
-    assert "has no config.json" in errors(opened("Typos", model=tmp_path))
-    assert "no slot" in opened("Typos", prompt="no slot").warning[0].value
+    assert "has no config.json" in errors(opened("Find", task="typos", model=tmp_path))
+    assert "no slot" in opened("Find", task="typos", prompt="no slot").warning[0].value
 
 
 def test_ablations_are_a_top_k_with_hand_toggles_and_follow_the_user(stocked):
     run = stocked["typos"]
-    app = opened("Typos", run=run.id)
+    app = opened("Find", task="typos", run=run.id)
     settle(field(app.slider, "Top neurons").set_value(12).run())
     stored = (
         run["ablation"].query("units == 'neurons' and choice == 'top' and input == 'typo'")["accuracy"].item()
@@ -184,7 +210,7 @@ def test_ablations_are_a_top_k_with_hand_toggles_and_follow_the_user(stocked):
     assert {"neurons": "12", "off": "1.2", "on": strongest, "ranking": run.id}.items() <= dict(
         app.query_params
     ).items()
-    assert "12 units off" in shown(settle(app.switch_page("pages/Roles.py").run()))
+    assert "12 units off" in shown(settle(app.switch_page("pages/Test.py").run()))
     settle(field(press(app, "Compensation neurons").number_input, "Scale them by").set_value(2).run())
     assert "scaled by 2 at every position" in shown(app)
 
@@ -192,11 +218,11 @@ def test_ablations_are_a_top_k_with_hand_toggles_and_follow_the_user(stocked):
 @pytest.mark.parametrize(
     ("study", "page", "unit", "sign"),
     [
-        ("typos", "Typos", "n1.3", "excites it most"),
-        ("typos", "Typos", "1.3", "same word"),
-        ("arithmetic", "Heads", "0.3", "copies what"),
-        ("arithmetic", "Circuit", "n1.3", "Its activation"),
-        ("pairs", "Heads", "1.3", "Its attention from the last position"),
+        ("typos", "Unit", "n1.3", "excites it most"),
+        ("typos", "Find", "1.3", "same word"),
+        ("arithmetic", "Find", "0.3", "copies what"),
+        ("arithmetic", "Unit", "n1.3", "Its activation"),
+        ("pairs", "Find", "1.3", "Its attention from the last position"),
     ],
 )
 def test_any_units_details(stocked, study, page, unit, sign):
@@ -207,6 +233,9 @@ def test_any_units_details(stocked, study, page, unit, sign):
 def test_the_playgrounds_views(trained):
     app = settle(press(opened("Playground", model=trained, off="1.2"), "Load the model"))
     settle(field(app.text_area, "Prompt").set_value("Pay $4 for <b>a_b</b> and 3").run())
+    assert "the answer has" not in shown(app)  # the opening example's answer is not this prompt's
+    field(app.text_area, "Second prompt").set_value("Pay 5").run()
+    settle(field(app.text_input, "Answer").set_value("7").run())
     assert shown(app).count("the answer has") == 2
     assert "<b>a_b" not in shown(app)
     for view in ("reply", "lens", "attention", "neuron", "patching", "changes"):
@@ -221,24 +250,28 @@ def test_a_template_is_previewed_checked_and_run(trained):
     assert len(app.dataframe[0].value) == 64
     assert "of the first 32 rows" in shown(settle(press(app, "Check with the model")))
     press(settle(press(app, "Run (")), "Open the results")
-    assert app.title[0].value == "Which heads carry the answer?"
-    assert "The model answers 0 of 64 prompts" in shown(app) and "no unit is said to do the job" in shown(app)
-    assert "n = 32" in str(app.get("vega_lite_chart")[0].proto)
+    assert app.title[0].value == "Which units do the job?"
+    assert "The model gets 0 of 64 prompts right" in shown(app) and "no unit is said to do the job" in shown(
+        app
+    )
+    assert "32 samples" in str(app.get("vega_lite_chart")[0].proto)
 
 
 def test_runs_are_compared_and_a_set_is_tested_on_another_runs_samples(stocked, trained):
     other = run_arithmetic(trained, samples=24, estimate=True, stages=["patch"])
     app = opened(
-        "Compare", compared=",".join(run.id for run in (stocked["arithmetic"], other, stocked["typos"]))
+        "Runs", compared=",".join(run.id for run in (stocked["arithmetic"], other, stocked["typos"]))
     )
     assert "in common" in shown(app) and "of the difference excludes 0" in shown(app)
     assert "estimate (False and True)" in shown(app)
     assert not app.error
-    app = opened("Heads", run=stocked["arithmetic"].id, off="1.2,2.1")
+    app = opened("Find", run=stocked["arithmetic"].id, off="1.2,2.1")
     sound(field(app.text_input, "Save this change as").set_value("*mine*").run())
     assert sets.find(Store(), "*mine*").units == "1.2,2.1"
-    app = settle(press(opened("Runs"), "Test the set"))
-    assert "Ablating 1.2, 2.1 at every position" in shown(app) and "the set “*mine*”" in shown(app)
+    app = settle(press(opened("Transfer"), "Test the set"))
+    assert "Switching off heads 1.2 and 2.1 at every position" in shown(app) and "the set “*mine*”" in shown(
+        app
+    )
 
 
 def test_changing_model_frees_the_old_one_and_sweeps_keep_nothing(folder_of):

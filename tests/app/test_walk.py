@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 STEPS, *SEEDS = map(int, os.environ.get("LESION_WALK", "6,0").split(","))
 #: The keys of the URL that hold the ablations, and what is looked at.
-ABLATIONS = {"off", "on", "ranking", "heads", "neurons", "unit", "chart"}
+ABLATIONS = {"off", "on", "ranking", "heads", "neurons", "unit", "chart", "at"}
 SEEN = ".st-key-heading h1, .label, .headline, .st-key-charts .finding"
 
 
@@ -48,11 +48,13 @@ class Walker:
         # Dots can overlap, and the one on top is the one that is clicked.
         box = mark.bounding_box()
         point = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
-        unit = self.tab.page.evaluate("([x, y]) => document.elementFromPoint(x, y)?.dataset.unit", point)
-        if not unit:
+        found = self.tab.page.evaluate("([x, y]) => ({...document.elementFromPoint(x, y)?.dataset})", point)
+        if "unit" not in found:
             return None
+        unit, at = parse_units(found["unit"]), self.tab.query.get("at")
         self.tab.page.mouse.click(*point)
-        self.active ^= parse_units(unit)
+        # A click at another position moves a unit that is off, and leaves it off.
+        self.active = self.active | unit if found.get("at", at) != at else self.active ^ unit
         return ABLATIONS
 
     def name_unit(self):
@@ -90,13 +92,24 @@ class Walker:
         self.active = set()
         return ABLATIONS | {"scale", "only"}
 
+    def hurry(self):
+        """Move the slider, and clear it and name a unit while the panel is still measuring."""
+        slider = self.tab.page.locator('[class*="st-key-top-heads"]').get_by_role("slider")
+        if not slider.count():
+            return None
+        before = self.tab.query
+        slider.press("ArrowLeft" if sum(unit.kind == "head" for unit in self.active) > 6 else "ArrowRight")
+        self.tab.has_query(lambda query: query != before).page.locator(".st-key-clear button").first.click()
+        self.tab.has_query(lambda query: not self.active_in(query))
+        self.active = set()
+        self.name_unit()
+        return ABLATIONS | {"scale", "only"}
+
     def set_setting(self):
         """A seed that has no run, and then back again."""
         had = "seed" in self.tab.query
-        self.tab.press("Settings").type("Seed", "0" if had else "7").has_query(
-            lambda query: ("seed" in query) != had
-        )
-        self.tab.page.keyboard.press("Escape")
+        self.tab.press("Settings").type("Seed", "0" if had else "7")
+        self.tab.has_query(lambda query: ("seed" in query) != had).press("Settings")
         return {"seed"}
 
     def active_in(self, query):
@@ -127,9 +140,9 @@ def test_a_random_walk(app, stocked, study, seed):
     runs = {stocked[name].id: stocked[name] for name in ("arithmetic", "typos", "pairs")}
     walker, path = Walker(tab, runs, random.Random(seed)), []
     actions = [walker.follow_link, walker.click_unit] * 3
-    actions += [walker.name_unit, walker.slide, walker.scale, walker.clear, walker.set_setting]
+    actions += [walker.name_unit, walker.slide, walker.scale, walker.clear, walker.set_setting, walker.hurry]
     while len(path) < STEPS:
-        before, action = tab.query, walker.random.choice(actions)
+        before, action = tab.query, walker.random.choice(actions) if path else walker.hurry
         if (allowed := action()) is None:
             continue
         print(action.__name__, "on", tab.page.url)  # shown if a wait below fails

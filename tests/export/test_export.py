@@ -48,7 +48,7 @@ def test_every_figure_of_a_study_draws_and_every_stage_has_its_sentence(finished
             assert counts and counts <= set(table["n"]) | tested | traced, name
         assert not re.search(r"(?i)\b(hover|click|nan)\b", shown), name
     for stage in run.record["stages"][1:]:
-        assert re.fullmatch(r"(?!.*\bnan\b).*\d.*\.", run.findings[stage])
+        assert re.fullmatch(r"(?s)(?!.*\bnan\b).*\d.*\.", run.findings[stage])
     for caption in captions(run).values():
         assert not re.search(r"(?i)\b(hover|click)", caption)
 
@@ -58,14 +58,17 @@ def test_a_sentence_and_its_figure_give_the_numbers_of_their_table(finished):
     heads, knockout = run["heads"], run["knockout"]
     top = heads.loc[heads["effect"].abs().idxmax()]
     name, sentence = f"{int(top['layer'])}.{int(top['head'])}", run.findings["patch"]
-    assert f"that of head {name}," in sentence
-    assert f"by {top['effect']:+.1%} [{top['low']:+.1%}, {top['high']:+.1%}]" in sentence.replace("−", "-")
-    assert f"Over {(run['samples']['role'] == 'identify').sum()} pairs" in sentence
+    assert sentence.startswith(f"Head {name} matters most")
+    assert (
+        f"lowers the answer's logit by {-top['effect']:.1%} [{-top['high']:.1%}, {-top['low']:.1%}]"
+        in sentence
+    )
+    assert f"measured on {(run['samples']['role'] == 'identify').sum()} pairs" in sentence
     last = knockout[knockout["order"] == "effect"].sort_values("k").iloc[-1]
     sentence = run.findings["knockout"]
     assert f"top {last['k']} heads" in sentence
     assert f"{last['accuracy']:.0%} [{last['low']:.0%}, {last['high']:.0%}]" in sentence
-    assert any(f"n = {heads['n'].iloc[0]}" in text for text in texts(figures(run)["heads"]))
+    assert any(f"{heads['n'].iloc[0]} samples" in text for text in texts(figures(run)["heads"]))
 
 
 def test_any_name_that_a_file_can_have_names_a_stage_or_a_table(finished, store, tmp_path):

@@ -11,7 +11,7 @@ import torch
 from panel import Panel
 from reference import Reference
 
-from lesion.core import LesionError, ask, load_model, run_arithmetic, run_pairs, run_typos
+from lesion.core import LesionError, ask, glossary, load_model, run_arithmetic, run_pairs, run_typos
 from lesion.core.experiments.controls import control_sets
 from lesion.core.experiments.samples import ids_of, read_targets
 from lesion.core.model.units import Unit, parse_units
@@ -270,7 +270,7 @@ def test_neurons_are_ranked_by_their_total_effect_at_a_named_position(trained, r
         for a in (1, 2, 3)
     ]
     run = run_pairs(rows, trained, stages=["neurons"], neurons_at="difference 1", metric="kl")
-    assert "the largest total effect is that of neuron" in run.findings["neurons"]
+    assert re.search("Neuron n\\S+ at “difference 1” has the largest total effect", run.findings["neurons"])
     assert "supports" not in run.findings["neurons"] and "against" not in run.findings["neurons"]
     run = run_pairs(rows, trained, stages=["neurons"], neurons_at="difference 1")
     best = run["neurons"].query("exact").nsmallest(1, "effect").iloc[0]
@@ -311,10 +311,10 @@ def made_up(table, harm, draws=19, n=400, spread=0.0):
 TESTED = [("arithmetic", stage) for stage in ("knockout", "transfer", "neurons", "circuit", "dose")]
 TESTED += [("typos", stage) for stage in ("ablation", "roles", "dose")]
 WORDS = {
-    "more": r"matters more than|beats",
+    "more": "These units (matter|help) more than",
     "no more": "no more than",
     "undecided": "is undecided",
-    "few": "too few to test",
+    "few": "too few sets for a test",
 }
 
 
@@ -340,12 +340,33 @@ def test_a_p_just_above_the_level_is_not_shown_as_the_level():
 
 
 def test_the_strongest_names_its_ties():
-    table = pd.DataFrame({"layer": 0, "head": range(3), "effect": [-0.5, 0.45, 0.1]})
+    table = pd.DataFrame({"layer": 0, "head": range(3), "effect": [-0.5, 0.45, 0.1], "n": 10})
     clear, close = (
         table.assign(low=table["effect"] - half, high=table["effect"] + half) for half in (0.01, 0.1)
     )
     assert ties(clear, largest_rows(clear, "effect", 1)) == ""
-    assert ties(close, largest_rows(close, "effect", 1)) == " (the interval of 1 other reaches as far)"
+    assert ties(close, largest_rows(close, "effect", 1)) == " With 10 pairs, 1 other may be as strong."
+
+
+@pytest.mark.parametrize(
+    ("estimate", "words"),
+    [
+        ((-0.12, -0.2, -0.04, "accuracy"), "12 points lower [4, 20]"),
+        ((0.01, -0.02, 0.07, "accuracy"), "1 point higher [2 lower, 7 higher]"),
+        ((-0.003, -0.004, -0.002, "logprob"), "0.003 nats lower [0.002, 0.004]"),
+        ((0.0, 0.0, 0.0, "logprob"), "the same"),
+        ((0.5, np.nan, np.nan, "logprob"), "0.50 nats higher"),
+    ],
+)
+def test_a_difference_says_which_way_it_goes(estimate, words):
+    assert claims.amount(*estimate) == words
+
+
+def test_the_glossary_finds_its_words_and_leaves_the_text_whole():
+    text = "Head 24.2, on held-out pairs: <b>62%</b> [51%, 73%], p = 0.05. A repair is no circuit-breaker."
+    pieces = glossary.pieces(text)
+    assert "".join(piece for piece, _ in pieces) == text
+    assert [term.name for _, term in pieces if term] == ["Head", "Held out", "Pair", "95% interval", "p"]
 
 
 def test_typos_are_counted_as_made(finished):

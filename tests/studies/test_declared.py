@@ -51,7 +51,7 @@ def test_a_set_stage_is_declared_too(finished, trained, words_file, study):
     run = RUN[study](model=trained, units="1.2,m0", **given)
     assert run.record["stages"] == ["samples", "set"]
     assert_declared(run)
-    assert "Ablating 1.2, m0 at every position" in run.findings["set"]
+    assert "Switching off head 1.2 and MLP m0 at every position" in run.findings["set"]
     assert (
         set(run["set_tests"].query("control == 'random'")["draws"]) == {19}
         and "unrelated, model-written prose" in run.findings["set"]

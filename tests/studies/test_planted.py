@@ -1,5 +1,6 @@
 """With no setting, Lesion finds a circuit that was written into a model by hand, and nothing else."""
 
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -26,9 +27,12 @@ def model(tmp_path_factory):
 
 def test_exactly_the_planted_heads_are_found_each_where_it_acts(model):
     found = run_pairs(planted.pairs(), model).findings
-    assert found["samples"].startswith("The model answers 24 of 24 prompts.")
-    assert f"direct effect is that of head {FETCHER}, which supports the answer" in found["patch"]
-    assert "1 of 72 heads carries half" in found["patch"] and "In all" not in found["patch"]
+    assert found["samples"].startswith("The model gets 24 of 24 prompts right.")
+    assert (
+        found["patch"].startswith(f"Head {FETCHER} matters most")
+        and "So it supports the answer" in found["patch"]
+    )
+    assert "1 of the 72 heads gives half" in found["patch"] and "In all" not in found["patch"]
     assert named(found["total"], at="after difference 1") == [COPIER]
     assert named(found["total"], at="last") == [FETCHER]
     assert len(named(found["total"])) == 2 and not named(found["total"], "opposed")
@@ -45,7 +49,7 @@ def test_a_head_that_carries_everything_has_an_effect_of_the_whole_gap(model):
 def test_a_planted_head_that_the_user_names_matters(model, unit):
     run = run_pairs(planted.pairs(), model, units=unit)
     assert "at every position" in run.findings["set"]
-    assert "The set matters more than layer-matched sets" in run.findings["set"]
+    assert "did more harm than all 19 other sets from the same layers" in run.findings["set"]
     assert set(run["set_tests"]["draws"]) == {19}
 
 
@@ -59,8 +63,8 @@ def test_idle_units_are_acquitted(model, units):
 def test_the_panel_gives_the_stages_verdict(model, units):
     run = run_pairs(planted.pairs(), model, units=units, side_text=PROSE)
     verdict = Panel(model, run).verdict(parse_units(units))
-    assert verdict.removeprefix("The change takes accuracy") in run.findings["set"]
-    assert ("matters more" if units == COPIER else "finds no part") in verdict
+    assert verdict.removeprefix("This change takes accuracy") in run.findings["set"]
+    assert ("matter more than others" if units == COPIER else "finds no part") in verdict
 
 
 def test_a_head_that_was_ablated_at_the_last_position_only_is_not_cleared(model):
@@ -117,7 +121,7 @@ def test_a_task_that_the_model_cannot_do_finds_nothing(model):
         for a, b in zip(COLOURS, COLOURS[::-1], strict=True)
     ]
     run = run_pairs(rows, model)
-    assert next(iter(run.findings.values())).startswith("The model answers 0 of 6 prompts")
+    assert next(iter(run.findings.values())).startswith("The model gets 0 of 6 prompts right")
     assert "SmolLM2-360M" in run.findings["patch"] and names_no_unit(run)
 
 
@@ -134,7 +138,7 @@ def test_side_effects_are_measured_on_the_users_own_prompts_and_the_sentence_fol
         "not specific to the task" in harmful.findings["set"]
         and "On your own text" in harmful.findings["set"]
     )
-    assert "an answer, so it costs less than 0.1 nats there" in idle.findings["set"]
+    assert re.search(r"related prompts, [^\n]*? So it costs less than 0.1 nats there", idle.findings["set"])
     assert harmful["set_unrelated"]["sentences"].iloc[0] == 2
 
 

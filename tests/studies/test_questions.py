@@ -155,7 +155,7 @@ def test_a_finding_opens_with_how_few_prompts_are_answered(trained):
     assert (
         run_pairs(rows(answer="farm"), trained)
         .findings["patch"]
-        .startswith("The model answers 0 of 1 prompt")
+        .startswith("The model gets 0 of 1 prompt right")
     )
 
 
@@ -362,7 +362,7 @@ def test_the_difference_of_two_runs_is_paired(trained, tmp_path):
 def test_a_run_displays_its_findings_as_text(trained):
     run = run_pairs(rows(prompt="<b>3</b> 4", answer="5"), trained)
     assert "heads" in run._repr_html_() and "<b>3" not in run._repr_html_()
-    assert run.findings["patch"] in str(run)
+    assert " ".join(run.findings["patch"].splitlines()) in str(run)
 
 
 def test_a_hooked_model_gets_its_own_results_and_none_are_stored(trained):

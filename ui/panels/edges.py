@@ -56,7 +56,7 @@ def graph(results: Results) -> None:
     shown = circuit.at(size)
     chart = edge_graph(shown, circuit.graph, cut, 520)
     with st.container(key="figure-edges", gap="xsmall"):
-        figures.panel("edges-0", chart, (results.key, size, cut))
+        figures.panel("edges-0", chart, (results.key, size, cut), stretch=False)
         more = (
             f" Only the best {MOST_DRAWN} of its {len(shown):,} edges are drawn."
             if len(shown) > MOST_DRAWN
@@ -94,7 +94,7 @@ def _numbers(rows: dict[str, Any], done: bool) -> str:
         for name, row in zip(_NAMES, map(rows.get, CONDITIONS), strict=True)
         if name != "no edges"
     )
-    head = "<tr><th></th><th>faithfulness</th><th>KL</th><th>accuracy</th></tr>"
+    head = '<tr><th style="width: 31%"></th><th>faithfulness</th><th>KL</th><th>accuracy</th></tr>'
     marked = ' id="live-circuit"' if done else ""
     return f'<table class="live"{marked}><thead>{head}</thead><tbody>{body}</tbody></table>'
 

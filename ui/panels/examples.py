@@ -54,11 +54,10 @@ def first(results: Results) -> None:
         tokens = {name: list(row[f"{name}_tokens"]) for name in inputs}
         marked = {name: sample.positions.get("changed", {}).get(name, ()) for name in inputs}
         if sample.is_pair:
-            opcodes = SequenceMatcher(
-                None, tokens["prompt"], tokens["counterfactual"], autojunk=False
-            ).get_opcodes()
-            for name, side in zip(inputs, (slice(1, 3), slice(3, 5)), strict=True):
-                marked[name] = tuple(n for code in opcodes if code[0] != "equal" for n in range(*code[side]))
+            matcher = SequenceMatcher(None, tokens["prompt"], tokens["counterfactual"], autojunk=False)
+            apart = [stretch for stretch in matcher.get_opcodes() if stretch[0] != "equal"]
+            marked["prompt"] = tuple(n for _, start, end, _, _ in apart for n in range(start, end))
+            marked["counterfactual"] = tuple(n for _, _, _, start, end in apart for n in range(start, end))
         answer = row["answer_tokens"] if "answer_tokens" in row else [row["word"]] if "word" in row else []
         strips = [strip(name, tokens[name], marked[name]) for name in inputs]
         st.html("".join([*strips, strip("answer", answer) if len(answer) else ""]))

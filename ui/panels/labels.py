@@ -125,7 +125,13 @@ def copy(request: Callable[[], Request], key: str, run: Run | None = None) -> No
 def actions(results: "Results") -> None:
     if (run := results.run) is not None:
         stages = tuple(filter(results.has, results.stages)) or tuple(results.stages)
-        copy(lambda: replace(Request.of_run(run), stages=stages), "copy", run)
+        copy(
+            lambda: replace(Request.of_run(run), stages=stages),
+            f"copy-{results.page.name}-{results.main}",
+            run,
+        )
+    if not results.page.sections:  # a result within another page
+        return
     if session.view().run:
         help = "Close this run, and go back to the model and settings that you had chosen."
         controls.button("Close this run", lambda view: view.replace(run=""), type="tertiary", help=help)

@@ -58,7 +58,13 @@ def _button(results: "Results", label: str, stages: Sequence[str], kind: Any, ke
         label += f" ({cost_words})"
     unusable = isinstance(resources.size(request.spec.name), str)
     event = starting(request, stages, results.on_start)
-    controls.button(label, event, key=f"run-{key or kind}", type=kind, disabled=unusable)
+    controls.button(
+        label,
+        event,
+        key=f"run-{results.page.name}-{results.main}-{key or kind}",
+        type=kind,
+        disabled=unusable,
+    )
 
 
 def _wanted(results: "Results", stage: str) -> list[str]:

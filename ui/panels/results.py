@@ -119,7 +119,7 @@ class Results:
     def heading(self, button: str = "Run this page", on_start: Event | None = None) -> None:
         """The label of what is shown, and the buttons that compute what is not."""
         self.on_start = on_start or (lambda view: view)
-        with st.container(key="source", gap="xxsmall"):
+        with st.container(gap="xxsmall"):
             labels.label(self)
             with st.container(horizontal=True, vertical_alignment="center", gap="small"):
                 offers.offer(self, button)

@@ -11,6 +11,7 @@ from lesion.ui.panels.results import Results
 from lesion.ui.widgets import text
 
 Extras = Mapping[str, Callable[[Results], None]]
+_PATCHING = ("patch", "total", "neurons", "positions", "receivers")
 _NOTHING = {
     "Circuit": "A circuit is found by comparing a prompt with its counterfactual, and this task has none. Choose "
     "another task in the sidebar to see one.",
@@ -26,7 +27,11 @@ def _section(results: Results, section: Section, first: bool, before: Extras, af
         return
     if not first:
         st.header(TASKS[results.study].stages[stage].question)
-    text.method(section.method)
+    backwards = results.settings.as_json().get("reverse") and stage in _PATCHING
+    text.method(
+        section.method
+        + " This run patches in reverse, from the prompt into the counterfactual." * bool(backwards)
+    )
     if not said and not results.partial_has(stage):
         for note in results.record["notes"].get(stage, []):
             st.info(text.said(note))

@@ -17,8 +17,8 @@ Files = dict[str, Callable[[], bytes]]
 _NARROW = 300  # a chart that asks for no more is square, and is not stretched
 
 
-def _draw(chart: Chart) -> None:
-    if isinstance(chart, alt.HConcatChart | alt.VConcatChart | alt.FacetChart):
+def _draw(chart: Chart, stretch: bool) -> None:
+    if not stretch or isinstance(chart, alt.HConcatChart | alt.VConcatChart | alt.FacetChart):
         st.altair_chart(chart, width="content")
         return
     fitted = chart.properties(autosize=alt.AutoSizeParams(type="fit-x", contains="padding"))
@@ -27,18 +27,21 @@ def _draw(chart: Chart) -> None:
 
 
 @st.cache_resource(show_spinner=False, max_entries=256)
-def _draw_once(_chart: Chart, key: object) -> None:
+def _draw_once(_chart: Chart, key: object, stretch: bool) -> None:
     """Streamlit replays what this drew, which saves turning the chart into JSON again."""
-    _draw(_chart)
+    _draw(_chart, stretch)
 
 
-def panel(name: str, chart: Chart, key: object = None) -> None:
-    """One chart. A click on it is reported under `name`. `key` says all that it was drawn from."""
+def panel(name: str, chart: Chart, key: object = None, stretch: bool = True) -> None:
+    """One chart. A click on it is reported under `name`. `key` says all that it was drawn from.
+
+    Without `stretch` it keeps its own proportions, and shrinks as a whole if it must.
+    """
     with st.container(key=f"chart-{name}"):
         if key is None:
-            _draw(chart)
+            _draw(chart, stretch)
         else:
-            _draw_once(chart, (name, key))
+            _draw_once(chart, (name, key), stretch)
 
 
 def _csv(read: Callable[[], pd.DataFrame]) -> bytes:

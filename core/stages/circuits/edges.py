@@ -140,7 +140,7 @@ def _kept(circuit: Stored, summary: pd.DataFrame, settings: PatchSettings) -> st
     else:
         stays = f"No size that was measured, short of the whole graph, stays {near}."
     return paragraphs(
-        f"With only the best {words.size(circuit)} left in, {words.recovered(own)} on "
+        f"Alone, the best {words.size(circuit)} {words.recovered(own)} on "
         f"{counted(circuit.setup['n'], 'held-out pair')}.",
         f"{stays} The same number of edges chosen by EAP-IG, a quicker method, recover "
         f"{interval(baseline, 'faithfulness')}.",

@@ -109,7 +109,7 @@ def finding(tables: Tables, settings: PatchSettings) -> str | None:
             words.no_faithfulness(circuit, settings.metric), f"{opening} {words.kl(circuit, row)}", cuts
         )
     said = [
-        f"{opening} Alone, {words.recovered(row)} on {counted(circuit.setup['n'], 'pair')}.",
+        f"{opening} Alone, they {words.recovered(row)} on {counted(circuit.setup['n'], 'pair')}.",
         words.kl(circuit, row),
         cuts,
     ]

@@ -42,7 +42,7 @@ def kl(circuit: Stored, row: pd.Series) -> str:
 
 def recovered(row: pd.Series) -> str:
     return (
-        f"they recover {interval(row, 'faithfulness')} of the model's behaviour (a faithfulness of "
+        f"recover {interval(row, 'faithfulness')} of the model's behaviour (a faithfulness of "
         f"{number(row['faithfulness'])})"
     )
 

@@ -7,7 +7,7 @@ from lesion.core.errors import Unavailable
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
 from lesion.core.stages.pairs.ranking import patch_units, sweep_cost, unit_effects
-from lesion.core.stages.sentences import counted, listed_in_words, paragraphs
+from lesion.core.stages.sentences import counted, paragraphs
 from lesion.core.stages.stage import NARROW_INTERVALS, Stage, Table
 from lesion.core.stages.tables import labelled
 from lesion.core.tasks.arithmetic.build import SUMMARY, ArithmeticStudy, screen, screening_summary
@@ -58,7 +58,7 @@ def _finding(tables: Tables, settings: ArithmeticSettings) -> str:
     span = f"{shared.min()}" if shared.min() == shared.max() else f"{shared.min()} to {shared.max()}"
     return paragraphs(
         f"Any two operations have {span} of their top {table['units'].iloc[0]} heads in common.",
-        f"{listed_in_words(each).capitalize()}. Each operation's heads were found on at least "
+        f"{'; '.join(each).capitalize()}. Each operation's heads were found on at least "
         f"{counted(table['n'].min(), 'pair')}.",
     )
 

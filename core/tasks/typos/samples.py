@@ -65,7 +65,9 @@ def sample_tables(study: TypoStudy) -> Tables:
             "that they share no answer with those that are held out. They all have one answer."
         )
     if len(rows) < study.settings.samples:
-        study.notes.append(f"The {noun}s gave {len(rows)} of the {study.settings.samples} samples asked for.")
+        study.notes.append(
+            f"Only {len(rows)} of the {study.settings.samples} samples asked for could be found."
+        )
     if correct < 0.06 * tried:
         study.notes.append(
             f"This model can hardly do the task: it got {correct} of {tried} {noun}s right, so the samples may be "
