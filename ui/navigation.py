@@ -255,6 +255,6 @@ def links() -> None:
 
 
 def next_step(page: Page) -> None:
-    """After the start page, and after the last, comes Find."""
+    """Draw a link to the next page. After the start page, and after the last one, that is Find."""
     following = _LINKED[_LINKED.index(page) + 1] if page in _LINKED[:-1] else PAGES["Find"]
     link(following, f"Next, **{following.label}**: {following.title}", ":material/arrow_forward:")

@@ -97,7 +97,7 @@ def _task(view: View) -> None:
 
 
 def _on_model_of_example(view: View, request: Request) -> View:
-    """A task opens on its stored example, if the user has neither chosen a model nor run the task on it."""
+    """Move to the model of the task's stored example, unless the user has chosen a model or run the task."""
     examples = resources.examples(request, any_model=True)
     own = any(matches(run, request.settings, request.spec) for run in resources.runs())
     came_with_example = view.model in {model_of(run).name for run in resources.runs() if is_example(run)}
@@ -139,7 +139,7 @@ def setting(form: Form, name: str, place: str = "setting", **style: Any) -> None
 
 
 def _chosen(field: str) -> controls.Then:
-    """For a field of the view that the user types, checked as it is in a URL."""
+    """Return the event for a field that the user types. Its value is checked as it is in a URL."""
 
     def choose(view: View, text: str) -> View:
         try:

@@ -26,7 +26,7 @@ def _gathered(runs: Runs, table: str) -> pd.DataFrame:
 
 
 def _in_colours(table: pd.DataFrame, runs: Runs) -> pd.DataFrame:
-    """A run keeps its colour in a chart from which others are missing."""
+    """Fix each run's colour, so that it stays the same in a chart from which other runs are missing."""
     return table.assign(run=pd.Categorical(table["run"], list(dict.fromkeys([*runs, *table["run"]]))))
 
 
@@ -133,7 +133,7 @@ def differences(table: pd.DataFrame) -> Drawn:
 
 
 def shared_heads(typos: Run, patching: Run, count: int) -> tuple[str, Drawn]:
-    """For one model: whether its typo heads are the heads that patching finds."""
+    """Draw whether one model's typo heads are the heads that patching finds."""
     first, second = (set(top_units(run, "head", count)) for run in (typos, patching))
     shared, total = sorted(first & second), shape_of(typos).count("head")
     chance = hypergeom.sf(len(shared) - 1, total, len(first), len(second))

@@ -16,7 +16,7 @@ _HIDDEN = 0.25
 
 
 def depth(node: Node) -> float:
-    """A layer's MLP comes half a layer after its heads."""
+    """Return a node's depth in layers. An MLP comes half a layer after its heads."""
     if isinstance(node, Unit):
         return node.layer + (0.5 if node.kind == "mlp" else 0)
     return -1 if node == INPUT else np.inf
@@ -32,7 +32,7 @@ def _behind(
 
 
 def _heights(depths: np.ndarray, tails: np.ndarray, tips: np.ndarray) -> np.ndarray:
-    """From 0 to 1. Short edges run almost level, so two depths that many of them join stand further apart."""
+    """Return each depth's height, from 0 to 1. Two depths that many short edges join stand further apart."""
     level = np.unique(depths, return_inverse=True)[1]
     gaps = np.arange(level.max())[:, None]
     crossing = (level[tails] <= gaps) & (gaps < level[tips])

@@ -12,7 +12,7 @@ from lesion.core.charts.style import NEUTRAL, PALETTE, WIDTH, Chart
 
 
 def bounded(table: pd.DataFrame, value: str, prefix: str) -> pd.DataFrame:
-    """A table's other interval, put in the place of its main one."""
+    """Return a table with another of its intervals in the columns `low` and `high`."""
     return table.assign(value=table[value], low=table[f"{prefix}low"], high=table[f"{prefix}high"])
 
 
@@ -32,7 +32,7 @@ def _note(data: pd.DataFrame, draws: pd.DataFrame | None, more: str = "") -> str
 
 
 def _tint(data: pd.DataFrame, colour: str | None, meaning: str | None) -> Any:
-    """By a column with a legend, by what each row means with none, or else all alike."""
+    """Return the marks' colour: by a column, with a legend; by each row's meaning, with none; or one for all."""
     if colour or meaning:
         return style.colours(colour or str(meaning), data, meaning, legend=bool(colour))
     return alt.value(style.BLUE)

@@ -28,7 +28,7 @@ def input_labels(samples: pd.DataFrame, number: int) -> dict[str, list[str]]:
 
 
 def _with_split(units: pd.DataFrame) -> pd.DataFrame:
-    """For the tooltips: how much of each unit's change also happens with a split and no typo."""
+    """Add a tooltip that says how much of each unit's change also happens with a split and no typo."""
     return units.assign(text=split_words(units))
 
 

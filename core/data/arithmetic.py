@@ -99,7 +99,7 @@ class Problem:
         return replace(self, fills={**self.fills, "A": str(a), "B": str(b), "C": str(c)})
 
     def query(self, tokens: Tokens) -> Query | None:
-        """`None` if the answer digit does not get a token of its own."""
+        """Return the problem as a query, or `None` if the answer's digit does not get a token of its own."""
         prompt, answer, _ = cut(tokens, tokens.prompt(self.prompt), self.answer)
         alone = len(answer) == 1 and tokens.text(answer[0]).strip() == self.answer
         return Query(prompt, answer) if alone else None

@@ -11,6 +11,6 @@ BARE: Side = ((), "")
 
 
 def whole_text(message: str, side: Side) -> str:
-    """All that a side says, in order. Two prompts are the same only if this is."""
+    """Return all the text of one side of a pair, in order. Prompts are compared by this text."""
     turns, reply_start = side
     return "\n".join(filter(None, (*(content for _, content in turns), message, reply_start)))

@@ -146,7 +146,7 @@ def parse(
 
 
 def read_bytes(path: Path | str) -> bytes:
-    """At most one byte past the limit, so that a huge file is refused without being read."""
+    """Return a file's bytes. A file over the limit is refused without being read to its end."""
     try:
         with Path(path).expanduser().open("rb") as file:
             return file.read(MAX_BYTES + 1)

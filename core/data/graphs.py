@@ -47,7 +47,7 @@ class Imported(NamedTuple):
             )
 
     def packed(self) -> str:
-        """As one text, which a run's settings keep in the place of the file."""
+        """Return the graph as one text, which a run's settings keep in the place of the file."""
         shape = (self.graph.layers, self.graph.heads, int(self.graph.parallel), self.hidden)
         numbers = np.concatenate(
             [shape, [len(self.circuit)], self.circuit, self.order + _NEGATIVE * self.negative]

@@ -99,7 +99,10 @@ def _member(tokens: Tokens, text: str, member: str | int) -> Ids:
 
 
 def _apart(prompt: _Side, other: _Side, answer: Cell, wrong: Cell, add_spaces: bool) -> Pair:
-    """Each side keeps its own tokens. What all the answers begin with joins it, if blank or if some are wrong."""
+    """Tokenise the two sides separately.
+
+    A start that all answers share joins the prompt, if it is blank or some are wrong.
+    """
     # A space at a side's end belongs to the first token of an answer that is text.
     tokens, words = prompt.tokens, [m for m in members(answer) if isinstance(m, str)]
     moved = " " if words and prompt.ending.endswith(" ") else ""

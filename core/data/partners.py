@@ -32,7 +32,7 @@ def _partners(
     """Each of these rows that lacks a counterfactual, with its partner among them or else `None`."""
 
     def suits(row: int, other: int) -> bool:
-        """An answer that begins another does not differ from it: the model can give both at once."""
+        """Return whether a row can be this one's partner. It cannot if one answer begins with the other."""
         ours, theirs = _answers(found.rows[row][2]), _answers(found.rows[other][2])
         alike = any(a.startswith(b) or b.startswith(a) for a in ours for b in theirs)
         return bool(theirs) and prompts[row] != prompts[other] and not alike

@@ -46,7 +46,7 @@ class TypoInputs:
         return tuple(sorted({p for start, end in ranges for p in range(start, end)}))
 
     def marked(self, name: str) -> list[int]:
-        """Those tokens, and the prompt's last."""
+        """Return the tokens that the typos changed, and the prompt's last token."""
         return sorted({*self.changed(name), len(self.ids(name)) - 1})
 
     def query(self, name: str) -> Query:

@@ -101,7 +101,7 @@ def _places(text: Text) -> dict[int, str]:
 
 
 def _numbered(mentions: dict[int, str]) -> dict[int, str]:
-    """A slot that is mentioned twice has the names `name #1` and `name #2`."""
+    """Name each mention of a slot. One that is mentioned twice gives `name #1` and `name #2`."""
     counts, seen, names = Counter(mentions.values()), Counter[str](), {}
     for place, name in mentions.items():
         seen[name] += 1

@@ -10,7 +10,7 @@ from lesion.core.model.hub import Source
 
 
 def require_lora(name: str, config: dict[str, Any]) -> None:
-    """Other kinds add tokens or switch on midway through a prompt, which our passes would leave out."""
+    """Refuse any adapter but LoRA. Others add tokens or switch on within a prompt, which our passes would miss."""
     kind = "activated LoRA" if config.get("alora_invocation_tokens") else config.get("peft_type")
     if kind != "LORA":
         raise LesionError(

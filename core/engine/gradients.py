@@ -24,7 +24,7 @@ class Tape:
         self.values: dict[Any, Tensor] = {}
 
     def watch(self, key: Hashable, value: Tensor) -> Tensor:
-        """Returns the tensor that the pass must go on with."""
+        """Record a value, and return the tensor that the pass must use in its place."""
         self.values[key] = value if value.requires_grad else value.detach().requires_grad_()
         return self.values[key]
 

@@ -44,7 +44,7 @@ def choose_device(wanted: str) -> str:
 
 
 def capacity(device: str) -> int:
-    """A device's whole memory. Free memory would let `auto` change precision from one run to the next."""
+    """Return a device's total memory. With its free memory, `auto` could pick another precision on each run."""
     if device.startswith("cuda"):
         gpus = range(torch.cuda.device_count()) if device == "cuda" else [int(device[5:])]
         return sum(torch.cuda.get_device_properties(n).total_memory for n in gpus)

@@ -64,7 +64,7 @@ class Parts:
     def _head_outputs(
         self, layer: int, z: Float[Tensor, "nodes columns"]
     ) -> Float[Tensor, "heads nodes hidden"]:
-        """Each head takes an equal share of the bias, and the scale of any norm after them, so that they add up."""
+        """Return what each head adds to the stream. The heads share the bias and any norm's scale, so they add up."""
         projection: Any = self._model.projection(layer)
         outputs = _by_head(
             z.unflatten(1, (self._heads, -1)).transpose(0, 1),

@@ -83,7 +83,7 @@ def as_image(chart: Chart, kind: str, columns: int = 2) -> bytes:
 
 
 def svg_or_notice(chart: Chart) -> bytes:
-    """For a report, which is worth having even without one of its figures."""
+    """Return a chart as SVG, or a notice if it cannot be drawn, so that a report is still written."""
     try:
         return as_image(chart, "svg")
     except NotDrawn:

@@ -14,7 +14,7 @@ _EXPORTED = re.compile(r"(figures/)?[^/\\:.][^/\\:]*")  # never a path out of th
 
 
 def checksum(path: Path) -> str | None:
-    """A plain file's SHA-256. A link is the user's doing, and has none."""
+    """Return a plain file's SHA-256, or `None` for a symlink or a missing file."""
     if path.is_symlink() or not path.is_file():
         return None
     with path.open("rb") as file:
@@ -28,7 +28,7 @@ def sealed(record: Mapping[str, Any], checksums: Mapping[str, str | None]) -> di
 
 
 def _by_checksum(folder: Path, record: dict[str, Any]) -> set[str]:
-    """An edited `run.json` is the user's, but a checksum in it that still fits is proof all the same."""
+    """Return the files whose checksums in `run.json` still fit, even if the user has edited that file."""
     listed = {name: found for name, found in record["sha256"].items() if _EXPORTED.fullmatch(name)}
     proven = {name for name, found in listed.items() if found and checksum(folder / name) == found}
     is_unchanged = record.pop("seal") == digest(record)

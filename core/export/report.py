@@ -23,7 +23,7 @@ h2 { margin-top: 2.5rem } p { white-space: pre-wrap }
 
 
 def report(run: Run, svg: Callable[[str], bytes] | None = None) -> str:
-    """`svg` supplies figures that are already drawn."""
+    """Return a run's report as HTML. `svg` can supply figures that are already drawn."""
     if svg is None:
         require_whole(run)
     record, charts, listed, captioned = run.record, figures(run), catalogue(run.study), captions(run)

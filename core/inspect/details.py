@@ -27,7 +27,7 @@ _LATEST: WeakKeyDictionary["Model", "LastPositions"] = WeakKeyDictionary()
 
 
 def _last_rows(model: "Model", rows: Sequence[Ids], head: Unit) -> Arrays:
-    """One pass serves every head that is clicked, until the rows change."""
+    """Return `last_rows` for one head. The pass is kept for other heads, until the rows change."""
     kept = _LATEST.get(model)
     if kept is None or kept.rows != rows:
         kept = _LATEST[model] = routines.behaviour.LastPositions(model, rows)

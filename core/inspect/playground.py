@@ -64,7 +64,10 @@ class Playground:
         )
 
     def next_tokens(self, prompt: str, answer: str) -> Prediction:
-        """With an answer, the prompt is cut as it is before that answer, for the tables and the probability alike."""
+        """Return the likeliest next tokens and the answer's probability.
+
+        The prompt is cut as it is before that answer.
+        """
         ids, note = self.tokens.encode_prompt(prompt), ending_space(self.tokens, prompt)
         labels, probabilities = [], []
         if answer and prompt:

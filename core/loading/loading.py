@@ -121,7 +121,7 @@ def _device_map(info: ModelInfo) -> str:
 
 @contextmanager
 def _no_progress_bars() -> Iterator[None]:
-    """A download deserves its bar; reading from the disk does not."""
+    """Hide transformers' progress bars while weights are read from the disk."""
     shown = transformers.logging.is_progress_bar_enabled()
     if shown:
         transformers.logging.disable_progress_bar()

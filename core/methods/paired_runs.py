@@ -47,7 +47,7 @@ class PairedRuns:
 
     @property
     def everywhere(self) -> Position:
-        """All positions: token by token if the lengths are equal, and else those of the named positions."""
+        """Pair every token with its counterpart. If the two lengths differ, only named positions are paired."""
         pair = self.pair
         if len(pair.prompt) == len(pair.counterfactual):
             return Position("all", tuple(range(len(pair.prompt))), tuple(range(len(pair.prompt))))

@@ -47,7 +47,7 @@ class Change:
 
     @property
     def first_layer(self) -> int:
-        """No layer before this one is changed."""
+        """The first layer that the change can affect."""
         return 0 if self.keep_only else min((unit.layer for unit in self.units), default=0)
 
     @property

@@ -90,7 +90,10 @@ FAMILIES = {
 
 
 def find_family(base: Any) -> Family | None:
-    """A listed type's own row, or else the first whose names fit. The self-check has the last word."""
+    """Return a listed type's own row, or else the first row whose module names fit.
+
+    The self-check then tests it.
+    """
     own = FAMILIES.get(base.config.model_type)
     rows = [own, *FAMILIES.values()] if own else FAMILIES.values()
     return next((family for family in rows if family.fits(base)), None)

@@ -16,7 +16,7 @@ class Room(NamedTuple):
 
 
 def ram() -> int:
-    """All of it, or a container's limit."""
+    """Return the machine's memory in bytes, or the container's limit if that is lower."""
     limit = Path("/sys/fs/cgroup/memory.max")
     text = limit.read_text().strip() if limit.is_file() else ""
     total = int(psutil.virtual_memory().total)

@@ -69,7 +69,7 @@ def small_studies() -> list[Settings]:
 
 
 def _error(ours: np.ndarray | None, theirs: np.ndarray) -> float:
-    """It is infinite if the device's array is missing, has another shape, or holds a NaN."""
+    """Return how far a device's array is from the CPU's. It is infinite if that is missing, misshapen or NaN."""
     if ours is None or ours.shape != theirs.shape or not np.isfinite(ours).all():
         return np.inf
     ours, theirs = ours.astype(float), theirs.astype(float)
@@ -105,7 +105,7 @@ class _Both:
 
 
 def compared(model: Model, reference: Model, settings: Settings) -> Iterator[Agreement]:
-    """A shard that several stages share is judged with the first of them."""
+    """Compare the shards that are new since the last call, so that a shared one counts for its first stage."""
     kind, pool, stages = TASKS[settings.study], _Both(model, reference), all_stages(settings)
     with tempfile.TemporaryDirectory() as folder:
         runner = Runner(reference.info, pool, Store(folder), set())

@@ -16,7 +16,7 @@ _LIBRARIES = [version(name) for name in ("torch", "transformers", "bitsandbytes"
 
 
 def _key(info: ModelInfo) -> str:
-    """All that the outcome depends on. Lesion's version number does not change with its code, so that is read."""
+    """Return a digest of all that the self-check depends on, which includes Lesion's own source code."""
     folders = [PACKAGE / "core" / name for name in ("model", "engine", "loading")]
     code = [path.read_bytes() for folder in folders for path in sorted(folder.glob("*.py"))]
     gpus = (

@@ -20,7 +20,7 @@ from lesion.core.runs.run import (
 
 
 def _fails(read: Callable[[Path], object], path: Path) -> bool:
-    """What a newer Lesion wrote is not damaged, and raises."""
+    """Return whether a file cannot be read. Raise if a newer version wrote it, since that is not damage."""
     try:
         read(path)
     except NewerFormat:
@@ -40,7 +40,7 @@ def damaged_in_stage(folder: Path, thorough: bool = True) -> list[str]:
 
 
 def damaged_files(folder: Path, stages: Sequence[str] | None = None, thorough: bool = True) -> list[str]:
-    """The same for a run: for all of its stages, or for those that are named."""
+    """Return the names of a run's damaged files, in all of its stages or in those that are named."""
     if stages is None:
         holding = [*folder.glob("[!.]*/stage.json"), *folder.glob("[!.]*/*.parquet")]
         stages = sorted({"samples", *(path.parent.name for path in holding)})

@@ -61,7 +61,7 @@ def save(
 
 
 def _read(path: Path) -> NamedSet | None:
-    """`None` for a damaged file, which saving the set again mends."""
+    """Return a saved set, or `None` if its file is damaged. Saving the set again mends it."""
     try:
         record = read_versioned(path)
     except NewerFormat:

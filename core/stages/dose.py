@@ -61,7 +61,7 @@ def against_matched(tables: Tables, name: str) -> str:
 
 
 def scaled_by(tables: Tables, noun: str) -> str:
-    """For the methods, to follow "were"."""
+    """Return the part of a methods sentence that follows "The units were"."""
     factors, test = ", ".join(f"{factor:g}" for factor in FACTORS), tables["dose_tests"].iloc[0]
     return (
         f"multiplied by {factors} on {counted(test['n'], noun)} that took no part in choosing them and were not "

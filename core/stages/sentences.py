@@ -28,7 +28,7 @@ def interval(row: Any, value: str, form: str = ".0%", prefix: str = "") -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    """As "1 pair" or "1,000 pairs"."""
+    """Return a number with its noun, such as "1 pair" or "1,000 pairs"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
@@ -58,20 +58,20 @@ def ablated(settings: Settings, named: bool = False) -> str:
 
 
 def writes_in(settings: Settings, change: Change) -> str:
-    """A space and a sentence, if the change puts the counterfactual in and does not only take the prompt out."""
+    """Return a space and a caveat if the change writes the counterfactual in, and else ""."""
     if change.action != "resample" or "counterfactual" not in settings.averaged_inputs:
         return ""
     return " Resampling writes the counterfactual in, so it does more than remove what these units carry."
 
 
 def framing(settings: Settings) -> str:
-    """A space and the sentence that says how a text became a prompt, in a chat."""
+    """Return a space and a sentence on how texts became chat prompts, or "" if they did not."""
     system = f", after the system message {settings.system!r}" if settings.system else ""
     return f" Each text was the user's message in the model's chat template{system}." if settings.chat else ""
 
 
 def listed_in_words(items: Sequence[str]) -> str:
-    """As "a, b and c"."""
+    """Return names as a list in a sentence, such as "a, b and c"."""
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
@@ -96,7 +96,7 @@ def logprob_outcome(tests: pd.DataFrame) -> str:
 
 
 def with_tests(tables: Any, name: str, **labels: Any) -> str:
-    """A space and the verdict of a set's test, or nothing for a run that has none."""
+    """Return a space and the verdict of a set's test, or "" for a run that has no test."""
     if f"{name}_tests" not in tables:
         return ""
     tests = tables[f"{name}_tests"]
@@ -106,7 +106,7 @@ def with_tests(tables: Any, name: str, **labels: Any) -> str:
 
 
 def beside_draws(tables: Any, name: str, settings: Settings) -> str:
-    """For the methods: the controls that a set was ablated beside."""
+    """Return the part of a methods sentence that names the controls of a set."""
     if f"{name}_tests" not in tables:
         return f"beside {counted(settings.draws, 'draw')} each of uniform and of layer-matched controls"
     draws = tables[f"{name}_tests"].groupby("control", sort=False)["draws"].agg(["min", "max"])

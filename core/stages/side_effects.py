@@ -148,7 +148,7 @@ def methods(tables: Tables, prefix: str, settings: Settings) -> str:
 
 
 def cost(settings: Settings, conditions: int, everywhere: bool) -> float:
-    """In tokens through the whole model."""
+    """Return what measuring side effects costs, in tokens through the whole model."""
     texts = len(side_texts.lines(settings.side_text)) or 8 * settings.draws
     related = len(side_texts.lines(settings.related))
     return (texts + related) * 16 * (2 + conditions * (0.3 if everywhere else _TOKENS / 16))

@@ -102,7 +102,7 @@ def claim(test: Any) -> str:
 
 
 def _leading(rows: list[Any]) -> Any:
-    """Of a set's two measures, the one whose verdict is said. One that shows nothing does not clear the set."""
+    """Return the test, of accuracy or of log-probability, whose verdict is reported. An effect in either counts."""
     if found := [row for row in rows if verdict(row) == "more"]:
         return found[0]
     gains = [row["difference"] if row["better"] else -row["difference"] for row in rows]

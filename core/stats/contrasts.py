@@ -29,7 +29,7 @@ class Estimate(NamedTuple):
 
 
 def _by_draw(values: np.ndarray) -> np.ndarray:
-    """As samples × draws, from that or from the samples of one condition."""
+    """Return scores as samples × draws. A condition without draws becomes one column."""
     return np.asarray(values, float).reshape(len(values), -1)
 
 

@@ -45,7 +45,7 @@ def numbered(groups: int | Sequence[Hashable]) -> np.ndarray:
 
 
 def skewness(deviations: np.ndarray) -> np.ndarray:
-    """Of each column of values that are centred on 0. One that never varies has none."""
+    """Return the skewness of each column of values that are centred on 0. It is 0 for a constant column."""
     variance = np.mean(deviations**2, axis=0)
     return np.asarray(np.mean(deviations**3, axis=0) / np.maximum(variance, 1e-24) ** 1.5)
 
@@ -76,7 +76,7 @@ def _error(pulls: np.ndarray) -> np.ndarray:
 
 
 def mean_interval(values: np.ndarray, group_of: np.ndarray) -> Interval:
-    """Of the mean over samples (the first axis). Samples of one group count as one."""
+    """Return the 95% interval of the mean over samples (the first axis). Samples of one group count as one."""
     values = np.asarray(values, dtype=float)
     pulls = _pulls(values, group_of)
     return skewed_t(values.mean(axis=0), _error(pulls), skewness(pulls) / np.sqrt(len(pulls)), len(pulls))
@@ -131,12 +131,15 @@ class Bootstrap:
         return means if self.groups > 1 else means * np.nan
 
     def interval(self, value: np.ndarray | float, resampled: np.ndarray) -> Interval:
-        """Of a statistic, from its value in each resample. Their plain percentiles are too narrow for few samples."""
+        """Return a statistic's 95% interval from its resamples.
+
+        Plain percentiles would be too narrow for few samples.
+        """
         error = resampled.std(axis=0) * np.sqrt(self.groups / max(self.groups - 1, 1))
         return skewed_t(np.asarray(value), error, skewness(resampled - resampled.mean(axis=0)), self.groups)
 
     def ratio(self, above: np.ndarray, below: np.ndarray) -> Interval:
-        """Of mean(above) / |mean(below)|, by the delta method. `above` is samples × columns."""
+        """Return the 95% interval of one mean divided by another, both over the same samples."""
         above, below = np.asarray(above, dtype=float), np.asarray(below, dtype=float)
         residuals = above - np.multiply.outer(below, above.mean(axis=0) / below.mean())
         low, high = mean_interval(residuals, self.group_of)

@@ -104,7 +104,10 @@ class Models:
         return self._kept((run.id, circuit.names), model, lambda: LiveCircuit(model, run, circuit))
 
     def _kept(self, key: object, model: "Model", make: Callable[[], Any]) -> Any:
-        """One runner at a time, as each holds its samples' passes."""
+        """Return the runner for this key, making it if need be.
+
+        Only one is kept, since each holds its samples' passes.
+        """
         kept = self._runner
         if kept is None or kept[0] != key or kept[1].model is not model:
             kept = self._runner = key, make()

@@ -81,7 +81,7 @@ def drop(*purposes: str) -> None:
 
 
 def doing(spec: ModelSpec, otherwise: str) -> str:
-    """What unfinished work is waiting for, truthfully."""
+    """Return what unfinished work is waiting for: the download, the loading, or else its own computing."""
     if resources.models().held(spec):
         return f"{otherwise}…"
     return "Downloading the model…" if download(spec.name) else "Loading the model…"
@@ -114,7 +114,7 @@ def download(name: str) -> str:
 
 
 def loading_cost(name: str) -> str:
-    """For a button that loads a model."""
+    """Return the words that a button which loads this model has in brackets."""
     return f"downloads {size}" if (size := download(name)) else "no download"
 
 
@@ -131,7 +131,10 @@ def agreeing(name: str) -> session.Event:
 
 
 def allowed(spec: ModelSpec) -> bool:
-    """A link loads nothing. A click on a unit loads a model that is on disk; a download takes a button."""
+    """Return whether the model may be loaded now.
+
+    Opening a link never loads one. A click on a unit loads one that is on disk, and a download needs a button.
+    """
     tab = session.session()
     if isinstance(resources.size(spec.name), str):
         return False

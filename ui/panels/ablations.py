@@ -48,7 +48,7 @@ def header(status: str) -> None:
 
 
 def reminder() -> None:
-    """For a page without the panel."""
+    """Say which units are off, on a page that has no panel."""
     if units := session.active():
         with st.container(key="reminder", horizontal=True, vertical_alignment="center", wrap=False):
             st.caption(f"{headline(session.view(), units)}: {units_named(units, 4)}")
@@ -62,7 +62,7 @@ def _count_in_force(run: Run, kind: Kind) -> int | None:
 
 
 def top_slider(run: Run, kind: Kind) -> None:
-    """It stands at the number of units of its kind that are off, and says if those are not the strongest."""
+    """Draw the slider that switches off a run's top units. Its label changes if the user chose other units."""
     total, count = shape_of(run).count(kind), sum(unit.kind == kind for unit in session.active())
     chosen_kind, chosen = TASKS[run.study].chosen(run)
     usual = max(20, total // 20) if kind == "head" else max(32, 4 * chosen * (chosen_kind == kind))

@@ -16,7 +16,7 @@ Runs = dict[str, Run]
 
 
 def chosen_runs() -> Runs:
-    """By a name that is short enough for a legend."""
+    """Return the runs to compare, each under a name that is short enough for a legend."""
     stored = {run_id: run for run_id, run in resources.distinct_runs().items() if "heads" in run}
     names = {run_id: labels.run_name(run) for run_id, run in stored.items()}
     compared = session.view().compared

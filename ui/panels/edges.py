@@ -87,7 +87,7 @@ def _cell(row: Any, value: str, form: str, prefix: str) -> str:
 
 
 def _numbers(rows: dict[str, Any], done: bool) -> str:
-    """As tall without numbers as with them."""
+    """Return the panel's table as HTML. It has the same height before its numbers arrive."""
     body = "".join(
         f"<tr><th>{name}</th><td>{_cell(row, 'faithfulness', '.2f', '')}</td><td>{_cell(row, 'kl', '.2f', 'kl_')}</td>"
         f"<td>{_cell(row, 'accuracy', '.0%', 'accuracy_')}</td></tr>"

@@ -1,4 +1,4 @@
-"""What a result wears: whose it is, what made it, and how to make it again."""
+"""A result's label: whose it is, what made it, and how to make it again."""
 
 import json
 import re
@@ -58,14 +58,14 @@ def _chosen_words(settings: Settings, spec: ModelSpec) -> list[str]:
 
 
 def run_name(run: Run) -> str:
-    """Its title with all that tells it from a run like it, for a list."""
+    """Return a run's title with the settings that tell it from similar runs."""
     model = run.record["model"]
     words = settings_words(resources.settings_of(run), model["name"])
     return f"{run.title} ({model['precision']}, {words}; {run.id[-4:]})"
 
 
 def _badge(results: "Results") -> tuple[str, str]:
-    """Its words and its style."""
+    """Return the words and the style of the badge that says whose result this is."""
     if results.partial or (results.running and results.run is results.own):
         return "Running", "own"
     if results.run is None:

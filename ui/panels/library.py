@@ -65,7 +65,10 @@ def _downloads(run: Run) -> None:
 
 
 def _actions(run: Run) -> None:
-    """Each widget's key names the run, so that none can pass to another when this one is gone."""
+    """Draw a run's buttons.
+
+    Each key names the run, so that a click cannot reach another after this one is deleted.
+    """
     own = next((other for other in resources.runs() if other.id == run.id and not is_example(other)), None)
     with st.container(horizontal=True, key=f"actions-{run.id}"):
         opening = session.going("Find", partial(choices.open_run, run))

@@ -148,7 +148,7 @@ def smallest_set_button(results: Results) -> None:
 
 
 def panel(results: Results) -> None:
-    """Nothing here changes its height when a unit is toggled."""
+    """Draw the live panel. Nothing in it changes its height when a unit is toggled."""
     run, view, models = results.run, session.view(), resources.models()
     if run is None or "samples" not in run:
         work.drop(*_WORK)

@@ -37,7 +37,7 @@ def starting(request: Request, stages: Sequence[str], then: session.Event) -> se
 
 
 def price(request: Request, stages: Sequence[str], done: Sequence[str] = ()) -> str:
-    """Such as "about 2 minutes, downloads 0.7 GB"."""
+    """Return what running these stages costs, such as "about 2 minutes, downloads 0.7 GB"."""
     spec, size, parts = request.spec, resources.size(request.spec.name), []
     if isinstance(size, Size):
         todo = [stage for stage in chosen_stages(request.settings, stages) if stage not in done]
@@ -68,7 +68,7 @@ def _button(results: "Results", label: str, stages: Sequence[str], kind: Any, ke
 
 
 def _wanted(results: "Results", stage: str) -> list[str]:
-    """A stage, after the map of heads that the panel's sliders need. It is empty if the run cannot have it."""
+    """Return the stages to run for this one: first the map of heads, which the sliders need. It may be empty."""
     settings = results.request.settings
     if stage not in all_stages(settings):
         return []

@@ -25,7 +25,10 @@ if TYPE_CHECKING:
 
 
 def _change(view: View) -> Change:
-    """One prompt has no means or donors, so units are zeroed here unless they are scaled."""
+    """Return the Playground's change.
+
+    One prompt has no means or donors, so units are zeroed unless they are scaled.
+    """
     return Change(session.active(), "scale", amount=view.scale or 0.0, keep_only=view.only)
 
 

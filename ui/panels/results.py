@@ -160,7 +160,7 @@ class Results:
         return {name: partial(source.__getitem__, name) for name in names}
 
     def figure(self, name: str) -> None:
-        """Draws nothing if the run lacks its tables."""
+        """Draw a figure, or nothing if the run lacks its tables."""
         with explained():
             if not (panels := self.panels(name)):
                 return

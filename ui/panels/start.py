@@ -15,7 +15,7 @@ from lesion.ui.widgets import controls, figures, text
 
 
 def _key_count(run: Run, kind: Kind) -> int:
-    """As many units as the study itself ablates."""
+    """Return how many units the study itself switches off."""
     return min(TASKS[run.study].chosen(run)[1], shape_of(run).count(kind))
 
 

@@ -97,7 +97,7 @@ def form_of(view: View) -> Form:
 
 
 def request_of(view: View) -> Request | None:
-    """`None` if it needs the user's pairs, and has none."""
+    """Return what a view asks to be computed, or `None` if it needs the user's pairs and has none."""
     if (run := resources.run_by_id(view.run)) is not None:
         return Request(resources.settings_of(run), model_of(run, view.device))
     form = form_of(view)
@@ -112,7 +112,7 @@ def changing(change: Callable[[View, Any], View]) -> Callable[[View, Any], View]
 
 
 def set_setting(form: Form, name: str, view: View, value: Any) -> View:
-    """Refused, with the reason, if the study cannot have that value beside its other settings."""
+    """Change one setting. Raise, with the reason, if the task cannot have that value beside its other settings."""
     view = spelt_out(view)
     form.check(form.accepted(view.settings) | {name: value})
     return view.with_setting(name, value, form.usual(name))

@@ -61,7 +61,7 @@ def runs() -> list[Run]:
 
 
 def run_by_id(run_id: str) -> Run | None:
-    """Of an example and the user's own run of it, the one with more stages."""
+    """Return the user's run of this id, unless the stored example has more stages."""
     found = [run for run in runs() if run.id == run_id] if run_id else []
     return max(found, key=lambda run: len(version(run)), default=None)
 

@@ -60,7 +60,7 @@ class Session:
     work: dict[str, Any] = field(default_factory=dict)  # the latest job, by what it is for
 
     def send(self, event: Event) -> None:
-        """An event that fails says why, and leaves the view as it was."""
+        """Apply an event to the view. If it fails, its message is shown and the view stays as it was."""
         before, self.message = self.view, None
         try:
             self.view = event(before)

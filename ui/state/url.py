@@ -19,7 +19,7 @@ def _text(given: Any) -> str:
 
 
 def write(view: View) -> dict[str, str]:
-    """Only what is not at its default."""
+    """Return the query of a URL, with each field that is not at its default."""
     query = {key: _text(given) for key, default in KEYS.items() if (given := getattr(view, key)) != default}
     return query | {name: fields.OPTIONS[name].text(given) for name, given in sorted(view.settings.items())}
 

@@ -140,7 +140,7 @@ class View(BaseModel):
         return self.heads if kind == "head" else self.neurons
 
     def without_live(self) -> Self:
-        """All but what only the live panel and the details show."""
+        """Return this view without the fields that only the live panel and the details show."""
         return self.cleared().replace(word=0, sample=0, input="typo")
 
     def _ranked(self, ranking: Ranking) -> frozenset[Unit]:
@@ -157,16 +157,16 @@ class View(BaseModel):
         return self.replace(ray=other.ray, template=other.template, uploads=other.uploads)
 
     def replace(self, **fields: Any) -> Self:
-        """The event of a choice that bears on no other."""
+        """Return this view with some fields changed, and nothing else."""
         return self.model_copy(update=fields)
 
     def with_setting(self, name: str, value: Any, usual: Any) -> Self:
-        """A setting at its `usual` value goes back to following the preset."""
+        """Change a setting. At its `usual` value it is left out, so that it follows the preset."""
         others = {key: given for key, given in self.settings.items() if key != name}
         return self.replace(settings=others if value == usual else others | {name: value})
 
     def with_model(self, name: str) -> Self:
-        """One model's units mean nothing in another, so they are cleared."""
+        """Choose a model. The units are cleared, since one model's mean nothing in another."""
         if name == self.model:
             return self
         return self.without_units().replace(model=name, revision="")
@@ -204,7 +204,7 @@ class View(BaseModel):
         return view.replace(at=position if view.active(ranking) else "")
 
     def with_top(self, run: str, kind: Kind, count: int, ranking: Ranking) -> Self:
-        """Of this kind, exactly the run's strongest units are off. Other kinds stay as they are."""
+        """Switch off exactly a run's strongest units of one kind. Units of other kinds stay as they are."""
         view = self if run == self.ranking else self.spelt_out(ranking)
         view = view.replace(
             off=frozenset(unit for unit in view.off if unit.kind != kind),
@@ -224,7 +224,7 @@ class View(BaseModel):
         return self.with_only(()).replace(scale=None, only=False, action="", at="", unit=None, chart="")
 
     def with_cut_toggled(self, part: str) -> Self:
-        """An edge that is out because its sender or its receiver is cut comes back with that node."""
+        """Cut an edge or a node, or put it back. Putting an edge back also puts back its two ends."""
         ends = (
             self.cut & {name.partition(":")[0] for name in part.split("->")} if "->" in part else frozenset()
         )

@@ -60,7 +60,7 @@ def listen() -> None:
 
 
 def connect() -> None:
-    """Goes last, when it is known whether the page waits for anything."""
+    """Tell the browser what the page shows and whether it waits for anything. Call this after all else is drawn."""
     tab = session.session()
     _mount(
         "redraw",

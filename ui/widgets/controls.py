@@ -28,7 +28,7 @@ def reading(key: str, use: Callable[[Any], None]) -> Callable[[], None]:
 
 
 def _bound(field: str, value: Any, then: Then | None) -> dict[str, Any]:
-    """A widget that holds anything but the view's value is replaced by a new one, which starts from it."""
+    """Return a widget's key and callback. A widget that holds another value than the view's is replaced."""
     tab = session.session()
     generation = tab.generations.get(field, 0)
     if st.session_state.get(f"{field}-{generation}", value) != value:

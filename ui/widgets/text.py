@@ -37,7 +37,7 @@ def said(message: str) -> str:
 
 
 def units_counted(units: Collection[Unit]) -> str:
-    """Such as "1 head", "2 MLPs" or, of mixed kinds, "3 units"."""
+    """Return a count of units in words, such as "1 head", "2 MLPs" or, of mixed kinds, "3 units"."""
     kinds = {unit.kind for unit in units}
     return counted(len(units), UNIT_KINDS[kinds.pop()].noun if len(kinds) == 1 else "unit")
 

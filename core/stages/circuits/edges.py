@@ -197,7 +197,7 @@ def methods(tables: Tables, settings: PatchSettings) -> str:
 
 
 def cost(settings: PatchSettings, sizes: Sizes) -> float:
-    """Only the tokens from a pair's first difference on run through circuits: about half."""
+    """Return the stage's cost. Only tokens from a pair's first difference on, about half, run through circuits."""
     find, test = (min(count, settings.edge_samples) for count in (sizes.identify, sizes.evaluate))
     recorded, edge_pass = 1.5 * sizes.length, 0.85 * sizes.length
     step = 0.5 * sizes.length + 2 * edge_pass * (orders.PAIRS_A_STEP + 1.5)  # few tokens wait on memory

@@ -19,7 +19,7 @@ def number(value: float, form: str = ".2f") -> str:
 
 
 def size(circuit: Stored) -> str:
-    """As "64 of the 32,491 edges (0.2%)"."""
+    """Return a circuit's size in words, such as "64 of the 32,491 edges (0.2%)"."""
     count, total = circuit.setup["circuit"], circuit.setup["edges"]
     return f"{count:,} of the {total:,} edges ({100 * count / total:.2g}%)"
 

@@ -137,7 +137,7 @@ def finding(tables: Tables, settings: Settings) -> str | None:
 
 
 def rarely_answers(tables: Tables) -> str:
-    """A sentence and a space, if effects are on answers that the model favours but seldom gives."""
+    """Return a warning and a space if the model favours the right answers but seldom gives them, and else ""."""
     if (row := _row(tables)) is None or row["verdict"] != "contrast" or row["accuracy"] >= 0.5:
         return ""
     return f"{_answers(row)}, so these effects are on how much it favours the answer, not on what it says. "

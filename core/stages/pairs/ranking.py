@@ -135,7 +135,7 @@ def scaling_of(study: PairStudy, samples: Sequence[Sample]) -> Scaling:
 
 @once
 def run_scaling(study: PairStudy) -> Scaling:
-    """One for the whole run, so that all of its tables can be read side by side."""
+    """Return what effects are divided by. All of a run's tables use the same, so that they can be compared."""
     return scaling_of(study, study.identify)
 
 

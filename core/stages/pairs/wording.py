@@ -18,7 +18,7 @@ def _noun(name: str) -> str:
 
 
 def with_kind(name: str) -> str:
-    """As "head 9.9" or "MLP m0"."""
+    """Return a row's unit with its kind, such as "head 9.9" or "MLP m0"."""
     return f"{_noun(name)} {name}"
 
 

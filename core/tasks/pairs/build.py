@@ -63,7 +63,7 @@ def _scored(study: OwnPairsStudy, pairs: Sequence[Pair]) -> Arrays:
 
 @once
 def _pairs(study: OwnPairsStudy) -> list[Pair]:
-    """A row with no answer takes the intact model's next token for one."""
+    """Return the rows as pairs. A row with no answer takes the intact model's next token as its answer."""
     pairs = [row.pair for row in tokenised(study)]
     if bare := [n for n, pair in enumerate(pairs) if not pair.answer]:
         likeliest = _scored(study, [replace(pairs[n], answer=(0,)) for n in bare])["top"][:, 0]
@@ -79,7 +79,7 @@ def prompt_scores(study: OwnPairsStudy) -> Arrays:
 
 @once
 def all_samples(study: OwnPairsStudy) -> list[Sample]:
-    """One for each row, answered or not."""
+    """Return a sample for each row, whether or not the model answers it."""
     settings, made = study.settings, []
     for n, (pair, row) in enumerate(zip(_pairs(study), settings.rows, strict=True)):
         cells = dict(zip(PAIRS.columns, row, strict=True))
@@ -117,7 +117,7 @@ def side_scores(study: OwnPairsStudy) -> tuple[np.ndarray, np.ndarray]:
 
 @once
 def _halves(study: OwnPairsStudy) -> list[Sample]:
-    """All rows in their halves, but for finding ones whose counterfactual is a held-out prompt."""
+    """Return the samples with their roles. One that would choose units is dropped if it has a held-out prompt."""
     settings = study.settings
     if not settings.hold_out:
         return all_samples(study)

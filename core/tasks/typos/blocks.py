@@ -42,7 +42,7 @@ LAYER_SHARE = c.LAYER | {"depth": "The layer's middle, as a share of the depth"}
 
 
 def scored_kinds(shape: Shape) -> tuple[Kind, ...]:
-    """A mixture of experts has no neurons to score."""
+    """Return the kinds of unit that have a Δ. A mixture of experts has no neurons."""
     return ("neuron", "head") if shape.neurons else ("head",)
 
 

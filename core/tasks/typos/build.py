@@ -101,7 +101,7 @@ def screening_of(study: TypoStudy) -> Screening:
 
 @once
 def _usable(study: TypoStudy) -> list[Word]:
-    """In the order in which they are tried."""
+    """Return the words that can be used, in the order in which they are tried."""
     settings, screening = study.settings, screening_of(study)
     words = list({(word.word, word.definition, word.misspelt): word for word in _listed(study)}.values())
     screening.dropped["listed twice"] = len(_listed(study)) - len(words)

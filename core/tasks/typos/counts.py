@@ -31,7 +31,7 @@ def made_table(study: TypoStudy, asked: Iterable[tuple[KeptWord, int]]) -> pd.Da
 
 
 def typos_words(tables: Tables, name: str, asked: int) -> str:
-    """As "16 typos", or "4 to 11 typos (7.0 on average; 16 were asked for)"."""
+    """Return a count of typos in words, such as "4 to 11 typos (7.0 on average; 16 were asked for)"."""
     if name not in tables:
         return f"up to {counted(asked, 'typo')}"
     row = row_of(tables[name], typos=asked)

@@ -74,6 +74,6 @@ class Screening:
                 return
 
     def best_first(self, words: Sequence[Word]) -> Iterator[tuple[Question, float]]:
-        """As they come or, if all are to be screened, likeliest first."""
+        """Yield the words that the model answers, in their order or, if all are screened, likeliest first."""
         found = self.in_order(words)
         return iter(sorted(found, key=lambda item: -item[1])) if self.settings.screen_all else found
