@@ -50,7 +50,7 @@ def test_arithmetic_exports_samples_that_patch_reads_and_a_record_that_reruns(
         "--out",
         out,
     )
-    assert "Knocking out the top 10" in printed
+    assert "Switching off the top 10" in printed
     assert columns(out / "knockout.csv", 5) == "order,k,accuracy,low,high"
     samples = pd.read_csv(out / "samples.csv", dtype=str)
     samples[samples["role"] == "identify"].to_csv(tmp_path / "half.csv", index=False)
@@ -159,7 +159,7 @@ def test_a_set_saved_from_one_run_is_tested_on_other_data(lesion, trained, words
     assert re.search(r"my heads .* (\d\.\d,){3}n1\.5", lesion("sets", "list"))
     for command in (["arithmetic", "--samples", 12], ["typos", "--words", words_file]):
         assert re.search(
-            r"set: Ablating .*n1\.5 at every position takes accuracy",
+            r"set: Switching off .*n1\.5 at every position takes accuracy",
             lesion(*command, "--model", trained, "--set", "my heads"),
         )
     assert "means nothing in" in lesion("typos", "--model", folder_of("llama"), "--set", "my heads", status=2)

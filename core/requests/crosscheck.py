@@ -105,7 +105,7 @@ class _Both:
 
 
 def compared(model: Model, reference: Model, settings: Settings) -> Iterator[Agreement]:
-    """Compare the shards that are new since the last call, so that a shared one counts for its first stage."""
+    """Yield how well each stage agrees with the CPU. A shard that several stages share counts for the first."""
     kind, pool, stages = TASKS[settings.study], _Both(model, reference), all_stages(settings)
     with tempfile.TemporaryDirectory() as folder:
         runner = Runner(reference.info, pool, Store(folder), set())

@@ -15,6 +15,7 @@ from lesion.core.charts.catalogue import captions, catalogue
 from lesion.core.export import archive
 from lesion.core.export.formats import as_image
 from lesion.core.export.report import report
+from lesion.core.methods.effects import shown_metric
 from lesion.core.runs.run import Run, folder_of, stage_tables, write_stage
 from lesion.core.runs.store import Store
 
@@ -41,7 +42,7 @@ def test_every_figure_of_a_study_draws_and_every_stage_has_its_sentence(finished
     for name, chart in drawn.items():
         chart.to_dict()
         shown = " ".join(texts(chart))
-        counts = set(map(int, re.findall(r"n = (\d+)", shown)))
+        counts = set(map(int, re.findall(r"(\d+)(?= (?:to \d+ )?samples?(?:;| |$))", shown)))
         table = run[catalogue(study)[name].tables[0]]
         traced = set(run["receivers"]["n"]) if name == "circuit" else set()
         if "n" in table and name != "leak":
@@ -61,7 +62,7 @@ def test_a_sentence_and_its_figure_give_the_numbers_of_their_table(finished):
     assert sentence.startswith(f"Head {name} matters most")
     assert (
         f"lowers the answer's logit by {-top['effect']:.1%} [{-top['high']:.1%}, {-top['low']:.1%}]"
-        in sentence
+        in sentence.replace("−", "-")
     )
     assert f"measured on {(run['samples']['role'] == 'identify').sum()} pairs" in sentence
     last = knockout[knockout["order"] == "effect"].sort_values("k").iloc[-1]
@@ -201,5 +202,6 @@ def test_a_run_keeps_its_colour_in_a_comparison_that_lacks_another(finished):
         scale = drawn[0].to_dict()["layer"][-1]["encoding"]["color"]["scale"]
         return dict(zip(scale["domain"], scale["range"], strict=True))
 
-    everyone, some = colours(compare.head_depths(runs, True)), colours(compare.knockouts(runs, True))
+    metric = shown_metric(lacking, lacking.record["settings"])
+    everyone, some = colours(compare.head_depths(runs, metric, True)), colours(compare.knockouts(runs, True))
     assert len(some) == 2 and some.items() < everyone.items()
