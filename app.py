@@ -11,6 +11,8 @@ with frame.page("app"):
         start.card("arithmetic", "Which heads add two numbers?", "patch", "head")
     with typos:
         start.card("typos", "Which neurons respond to a typo?", "deltas", "neuron")
+    with st.container(border=True):
+        start.explanation_card()
     st.header("Ask your own question")
     st.caption("Pick another model or task in the sidebar, or:")
     for name, words, icon in (

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lesion.core.api import (
         diff_runs,
+        explain,
         export_run,
         open_run,
         rerun,
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     )
     from lesion.core.charts.catalogue import figures
     from lesion.core.errors import LesionError
-    from lesion.core.probes import activations, ask, generate, load_model, patch_heads
+    from lesion.core.probes import activations, ask, describe_unit, generate, load_model, patch_heads
     from lesion.core.runs.run import Run
 
 __all__ = [
@@ -24,7 +25,9 @@ __all__ = [
     "Run",
     "activations",
     "ask",
+    "describe_unit",
     "diff_runs",
+    "explain",
     "export_run",
     "figures",
     "generate",
@@ -38,7 +41,9 @@ __all__ = [
     "run_typos",
 ]
 _HOMES = {"LesionError": "errors", "Run": "runs.run", "figures": "charts.catalogue"}
-_HOMES |= dict.fromkeys(("activations", "ask", "generate", "load_model", "patch_heads"), "probes")
+_HOMES |= dict.fromkeys(
+    ("activations", "ask", "describe_unit", "generate", "load_model", "patch_heads"), "probes"
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -95,6 +95,23 @@ def run_pairs(
     return run_task("pairs", model, data=pairs, preset=preset, stages=stages, **settings)
 
 
+def explain(
+    prompt: str,
+    model: Any = DEFAULT_MODEL,
+    *,
+    answer: str | None = None,
+    versus: str | None = None,
+    token: int = 0,
+    **settings: Any,
+) -> Run:
+    """Find the heads and neurons that made one token follow a prompt, with the links between them.
+
+    That token is number `token` of `answer`, or of the model's own reply. It is contrasted with `versus`, or else with
+    the ten likeliest other tokens.
+    """
+    return run_task("explain", model, prompt=prompt, answer=answer, versus=versus, token=token, **settings)
+
+
 def rerun(
     record: str | Path, *, device: str = "auto", workers: int | None = None, ray: str | None = None
 ) -> Run:

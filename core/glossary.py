@@ -104,6 +104,12 @@ TERMS = (
         "One output of an MLP's activation function. Neuron n24.700 is number 700 of layer 24.",
     ),
     Term(
+        "Node",
+        r"[Nn]odes?",
+        "One head or neuron at one position of one prompt. Cutting it gives it its mean over unrelated sentences, "
+        "or zero.",
+    ),
+    Term(
         "p",
         r"p(?= [=o])",
         "The share of all the sets, the chosen one included, that did at least as much as the chosen one. At "

@@ -1,4 +1,4 @@
-"""The Python interface to a model itself: loading it, and questions whose answers are not stored."""
+"""The Python interface to a model itself: loading it, and questions whose answers are not runs."""
 
 import warnings
 from collections.abc import Callable, Iterable
@@ -10,11 +10,14 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from lesion.core.data import sources
+from lesion.core.data.corpus import corpus_of
 from lesion.core.data.layouts import PAIRS
 from lesion.core.data.pairs import tokenise_pairs
 from lesion.core.data.spacing import ending_space
+from lesion.core.data.texts import TextSource
 from lesion.core.engine.model import Model
 from lesion.core.errors import LesionError
 from lesion.core.export import archive
@@ -28,6 +31,7 @@ from lesion.core.model.changes import Change
 from lesion.core.model.spec import DEFAULT_MODEL, ModelSpec
 from lesion.core.model.tokens import Ids
 from lesion.core.model.units import KINDS, Unit, parse_units
+from lesion.core.requests import cards
 from lesion.core.runs.run import Run
 from lesion.core.runs.shards import chunks, stacked
 from lesion.core.stats.intervals import Bootstrap
@@ -210,3 +214,21 @@ def activations(
     return Activations(
         loaded.tokens.labels(ids), (values.transpose(1, 2) if kind == "attention" else values).numpy()
     )
+
+
+def describe_unit(
+    unit: str, model: Any = DEFAULT_MODEL, *, text: TextSource | None = None, encoding: str | None = None
+) -> dict[str, Any]:
+    """A unit's card: the tokens that it `promotes` and `suppresses`, its `examples`, and for a head its `scores`.
+
+    `text` is a file or a list of texts, "wordnet" or "packaged". By default it is WordNet's example sentences if
+    they are on this machine, and else the packaged texts. They are read once, for all of the model's units.
+    """
+    if not isinstance(unit, str):
+        raise LesionError(f"The unit is {unit!r:.60}. Give its name as a text, such as '9.10'.")
+    chosen, corpus, loaded = Unit.parse(unit), corpus_of(text, encoding), load_model(model)
+    loaded.shape.require([chosen])
+    with tqdm(desc="Reading texts", total=len(corpus.texts), disable=None, leave=False, delay=0.5) as bar:
+        for step in cards.surveying(loaded, corpus):
+            bar.update(step[0] - bar.n)
+    return cards.card(loaded, chosen, corpus, step[1])

@@ -50,7 +50,7 @@ def summary(run: Run) -> str:
     lines = [
         f"Run {run.id}: {record['model']['name']} in {record['model']['precision']}",
         f"samples: {len(run['samples'])} kept. Dropped: {dropped}.",
-    ]
+    ][: 1 if run.study == "explain" else 2]
     said = findings(run)
     for stage in record["stages"]:
         sentences = [said.get(stage), *record["notes"].get(stage, [])]

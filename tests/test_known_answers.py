@@ -52,7 +52,7 @@ def test_the_command_finds_the_classes_of_the_indirect_object_circuit(tmp_path, 
         csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
     assert main(["patch", str(tmp_path / "pairs.csv"), "--model", GPT2]) == 0
     found = open_run(Store().runs()[0].id).findings
-    assert found["total"] in capsys.readouterr().out
+    assert found["total"].replace("\n", " ") in capsys.readouterr().out
     assert {"9.9", "9.6", "10.0"} <= set(named(found["patch"]))  # name movers
     assert named(found["patch"], "opposed")[:2] == ["10.7", "11.10"]  # negative name movers
     assert {"7.3", "7.9", "8.6", "8.10"} <= set(named(found["total"], at="last"))  # S-inhibition
@@ -95,7 +95,7 @@ def test_agreement_names_the_heads_that_logit_diff_names_with_or_without_wrong_a
     for width, metric in ((4, "logit-diff"), (3, "logprob")):
         run = run_pairs(as_file(row[:width] for row in rows), model, stages=["patch"])
         assert run.record["settings"]["metric"] == metric
-        said = named(run.findings["patch"])
+        said = re.findall(r"(?<![\w.])(\d+\.\d+)(?= \(| matters most)", run.findings["patch"])
         assert set(said) == {"7.4", "8.5", "10.5", "10.9", "11.10"}
 
 

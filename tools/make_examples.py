@@ -14,6 +14,7 @@ from lesion.core.runs.run import Run, folder_of
 from lesion.core.runs.store import EXAMPLES
 from lesion.core.stages.settings import Settings
 from lesion.core.tasks.arithmetic.settings import ArithmeticSettings
+from lesion.core.tasks.explain.settings import ExplainSettings
 from lesion.core.tasks.registry import all_stages
 from lesion.core.tasks.typos.settings import TypoSettings
 from lesion.core.terminal import TerminalProgress
@@ -40,6 +41,7 @@ def examples() -> list[tuple[Settings, ModelSpec]]:
     return [
         (TypoSettings(samples=300, neuron_draws=19), ModelSpec()),
         (pairs, ModelSpec(ioi.model)),
+        (ExplainSettings(prompt="The sum of 3 and 4 is ", answer="7"), ModelSpec()),
         (ArithmeticSettings.preset("standard", edge_steps=200, edge_seeds=1, total_samples=24), ModelSpec()),
     ]
 

@@ -219,7 +219,7 @@ PAGES = {
         Page(
             "Playground",
             "Why did it say that?",
-            "Type any prompt, look inside the model, and switch units off.",
+            "Type any prompt, see which heads and neurons made the next token, and cut them.",
         ),
         Page("Find", "Which units do the job?", sections=_FIND),
         Page("Test", "Do they matter more than others?", sections=_TEST),

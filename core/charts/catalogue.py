@@ -6,7 +6,7 @@ from typing import Any
 
 import altair as alt
 
-from lesion.core.charts import circuit_figures, contrasts, pair_figures, plots, typo_figures
+from lesion.core.charts import circuit_figures, contrasts, explain_figures, pair_figures, plots, typo_figures
 from lesion.core.charts.figure import Figure, FigureData, collector
 from lesion.core.charts.style import Chart
 from lesion.core.methods.effects import shown_metric
@@ -15,6 +15,8 @@ from lesion.core.stages.pairs.baseline import shows_nothing
 from lesion.core.tasks.registry import from_record
 
 _COMMON: dict[str, Figure] = {}
+#: The figures of the tasks that share none with the others.
+_OWN = {"explain": explain_figures.FIGURES}
 
 
 @collector(_COMMON)("set", ablates=True)
@@ -43,6 +45,8 @@ def _set_name(units: str) -> str:
 
 def catalogue(study: str) -> dict[str, Figure]:
     """A study's figures. Those of the user's own pairs follow no paper's."""
+    if study in _OWN:
+        return _OWN[study]
     found = typo_figures.FIGURES if study == "typos" else pair_figures.FIGURES | circuit_figures.FIGURES
     if study == "pairs":
         found = found | {
@@ -91,7 +95,7 @@ def captions(run: Run) -> dict[str, str]:
             parts.append(
                 f"{'A scaled' if change.action == 'scale' else 'An ablated'} unit is {chosen.change_words(change)}."
             )
-        elif "effect" in run[figure.tables[0]]:
+        elif chosen.metric_name and "effect" in run[figure.tables[0]]:
             parts.append(_metric_words(run, settings))
         parts.append(f"The model is {model['name']}, in {model['precision']}.")
         if figure.paper:

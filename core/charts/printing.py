@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lesion.core.charts.style import WIDTH, wrapped
+from lesion.core.charts.style import FIXED_LAYOUT, WIDTH, wrapped
 from lesion.core.errors import LesionError
 
 Spec = dict[str, Any]
@@ -109,6 +109,8 @@ def _lay_out(spec: Spec, page: float) -> list[Spec]:
     """Wrap the text and set the heights. Returns the plots whose widths can change."""
     room = page / _arrange(spec, page) - 12
     plots = [view for view in _views(spec) if isinstance(view.get("width"), int | float)]
+    if spec.get("usermeta") == FIXED_LAYOUT:
+        plots, page = [], spec["width"]
     for view in _views(spec):
         view.pop("params", None)
         if "title" in view:

@@ -26,6 +26,8 @@ COLOURS = {
 NEUTRAL = "#888888"  # legible on both themes
 OFF = "#00A878"  # marks a unit that is switched off
 WIDTH = 620
+#: Marks a chart that is laid out in pixels, so that for print it is shrunk and not narrowed.
+FIXED_LAYOUT = {"layout": "fixed"}
 #: The name of the selection that a click on a unit makes.
 PICK = "pick"
 #: What a tooltip calls the columns whose own names would not be understood.

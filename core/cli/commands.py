@@ -12,7 +12,7 @@ from lesion.core.data import sources
 from lesion.core.data.cells import visible
 from lesion.core.errors import LesionError
 from lesion.core.model.spec import DEFAULT_MODEL, ModelSpec
-from lesion.core.model.units import format_units, parse_units
+from lesion.core.model.units import Unit, format_units, parse_units
 from lesion.core.requests import inputs
 from lesion.core.requests.request import Request
 from lesion.core.runs import sets
@@ -59,7 +59,8 @@ def _execute(arguments: Namespace, request: Request, keep: Sequence[Path] = ()) 
 def _given(arguments: Namespace, kind: type[Settings]) -> dict[str, Any]:
     """The settings whose flags were given, and the choices for reading a file."""
     flags = vars(arguments)
-    given = {name: flags[name] for name in ("task", "samples", "graph", *inputs.READING) if name in flags}
+    data = [name for name, field in kind.model_fields.items() if not field.title and name != "source"]
+    given = {name: flags[name] for name in (*data, "task", "samples", *inputs.READING) if name in flags}
     for name, option in kind.options().items():
         if name in flags:
             text = ",".join(flags[name]) if isinstance(flags[name], list) else flags[name]
@@ -145,6 +146,26 @@ def ask(arguments: Namespace) -> None:
         print(json.dumps(table.to_dict("records")))
     else:
         print("\n".join(f"{row.probability:7.2%}  {row.token!r}" for row in table.itertuples()))
+
+
+def unit(arguments: Namespace) -> None:
+    from lesion.core import probes
+    from lesion.core.data.corpus import corpus_of
+    from lesion.core.inspect.card_words import as_text
+    from lesion.core.loading import loading
+    from lesion.core.runs.checks import load_checked
+
+    chosen, corpus = Unit.parse(arguments.unit), corpus_of(arguments.text, arguments.encoding)
+    info = loading.describe(_spec(arguments))
+    info.shape.require([chosen])
+    print(loading.announcement(info), file=sys.stderr)
+    print(
+        f"The examples come from {counted(len(corpus.texts), 'text')}, which are read once for all units.",
+        file=sys.stderr,
+    )
+    model = load_checked(info, Store())
+    card = probes.describe_unit(arguments.unit, model, text=arguments.text, encoding=arguments.encoding)
+    print(json.dumps(card) if arguments.json else visible(as_text(card)))
 
 
 def check(arguments: Namespace) -> None:

@@ -92,10 +92,12 @@ def _study(add: Any, study: str) -> Parser:
     parser: Parser = add(kind.command, kind.help, partial(commands.study, study))
     _model(parser)
     _placement(parser)
-    parser.add_argument("--preset", choices=PRESETS, default="quick")
-    names = [name for name, stage in kind.stages.items() if name != "samples" and not stage.given]
-    parser.add_argument("--stages", type=_names, metavar="A,B", help="any of " + ", ".join(names))
-    parser.add_argument("--set", metavar="NAME", help="test this saved set of units against its controls")
+    parser.set_defaults(preset="quick", stages=None)
+    if kind.tests_sets:
+        parser.add_argument("--preset", choices=PRESETS, default="quick")
+        names = [name for name, stage in kind.stages.items() if name != "samples" and not stage.given]
+        parser.add_argument("--stages", type=_names, metavar="A,B", help="any of " + ", ".join(names))
+        parser.add_argument("--set", metavar="NAME", help="test this saved set of units against its controls")
     for option in kind.settings.options().values():
         if option.name != "words":  # its flag takes a file too
             _option(parser, option)
@@ -157,6 +159,17 @@ def _studies(add: Any) -> None:
     typos.add_argument("--task", choices=TEMPLATES, default=_ABSENT, help="put typos into a built-in task")
     _reading(typos)
 
+    explain = parsers["explain"]
+    explain.add_argument("prompt", metavar="PROMPT")
+    for flag, help in (
+        ("--answer", "what to explain (default: the model's own reply)"),
+        ("--versus", "what to contrast it with (default: the ten likeliest other tokens)"),
+    ):
+        explain.add_argument(flag, metavar="TEXT", default=_ABSENT, help=help)
+    help = "which token of the answer or the reply, from 0; the earlier ones join the prompt"
+    explain.add_argument("--token", type=int, metavar="N", default=_ABSENT, help=help)
+    _prefill(explain)
+
 
 def parser() -> Parser:
     top = Parser(prog="lesion", description="Find the heads and neurons that do a job, and switch them off.")
@@ -188,6 +201,14 @@ def parser() -> Parser:
     generate.add_argument(
         "--json", action="store_true", help="print a list of {condition, text, tokens, finished}"
     )
+
+    unit = add("unit", "show what one head, neuron or MLP responds to and promotes", commands.unit)
+    unit.add_argument("unit", metavar="UNIT", help="such as 24.2, n24.700 or m24")
+    _model(unit)
+    help = "the texts to look in (default: WordNet's sentences if they are on this machine, else the packaged ones)"
+    unit.add_argument("--text", metavar="FILE|wordnet|packaged", help=help)
+    unit.add_argument("--encoding", metavar="NAME", help="the file's, in the place of a guess")
+    unit.add_argument("--json", action="store_true", help="print {examples, promotes, suppresses, scores}")
 
     check = add("check", "run the self-check on a model", commands.check)
     _model(check)

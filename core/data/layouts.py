@@ -158,6 +158,15 @@ PROMPTS = Layout(
     },
     optional=("misspelt",),
 )
+#: Texts by themselves, for a unit's card or a direction. A class says to which of two sets a text belongs.
+TEXTS = Layout(
+    "texts",
+    {
+        "text": ("sentence", "prompt content", "input review message line"),
+        "class": ("label", "set group category"),
+    },
+    optional=("class",),
+)
 
 
 class MissingColumns(LesionError):

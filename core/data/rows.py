@@ -187,7 +187,7 @@ class _Reader:
                 return NotText(f"the columns {tied} could each be {column}; keep one, or say which it is")
             return cells[places[0]] if places and places[0] < len(cells) else ""
 
-        if self.layout != WORDS and "answer" not in self.named:
+        if "prompt" in found and "answer" not in self.named:
             chat = cell_of("prompt")
             if (
                 isinstance(chat, Conversation)
@@ -196,7 +196,7 @@ class _Reader:
             ):
                 found = {**found, "answer": found["prompt"]}
         taken, others = {column: cell_of(column) for column in found}, _other_cells(names, cells, found)
-        if self.layout != WORDS:
+        if "prompt" in found:
             if (
                 found["answer"] == found["prompt"]
                 and "answer" not in self.named

@@ -1,4 +1,4 @@
-"""Word and definition pairs from Princeton WordNet, through NLTK."""
+"""Words with their definitions, and example sentences, from Princeton WordNet, through NLTK."""
 
 import io
 import os
@@ -41,13 +41,24 @@ def _nltk_copy() -> Any:
     return None
 
 
-def _locate() -> Any:
+def _installed() -> Any:
     if found := _nltk_copy():
         return found
     for folder in filter(None, (os.environ.get("WNSEARCHDIR"), *SYSTEM_FOLDERS)):
         if (Path(folder) / "data.noun").is_file():
             nltk.data.path.append(folder)  # NLTK refuses to read outside these
             return folder
+    return None
+
+
+@cache
+def is_installed() -> bool:
+    return _installed() is not None
+
+
+def _locate() -> Any:
+    if found := _installed():
+        return found
     try:
         nltk.download("wordnet", quiet=True, raise_on_error=True)
     except (OSError, ValueError):
@@ -57,7 +68,7 @@ def _locate() -> Any:
             return found
     raise LesionError(
         "WordNet is not on this machine and could not be downloaded. Run `python -m nltk.downloader wordnet` "
-        "with a network, install Debian's wordnet-base, or use the starter words."
+        "with a network, install Debian's wordnet-base, or use what comes with Lesion."
     )
 
 
@@ -80,3 +91,14 @@ def wordnet_words() -> list[Word]:
             if re.fullmatch("[a-z]+", lemma.name()):
                 pairs.append((lemma.name(), synset.definition().strip("; "), lemma.key() in seen))
     return [Word(word, gloss, tagged and senses[word] <= 2) for word, gloss, tagged in pairs if gloss]
+
+
+def example_sentences() -> list[str]:
+    """Return WordNet's examples of use that have at least six words, in order."""
+    with _READING, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of the multilingual data, which we do not load
+        reader, found = _Reader(_locate(), None), set()
+        for part in ("noun", "verb", "adj", "adv"):  # making every synset takes ten times as long
+            with reader.open(f"data.{part}") as file:
+                found |= set(re.findall(r'; "([^"\n]+)"', file.read()))
+    return sorted(text.strip() for text in found if len(text.split()) >= 6)

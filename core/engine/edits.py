@@ -11,6 +11,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lesion.core.engine.attention import Place, Tap
+from lesion.core.model.answers import BETWEEN, FIRST
+from lesion.core.model.nodes import Node
 from lesion.core.model.units import Shape, Unit
 
 EVERY = slice(None)
@@ -86,3 +88,24 @@ def of_means(shape: Shape, units: Iterable[Unit], nodes: Index, means: Means, ro
         nodes,
         source=lambda place, columns: torch.tensor(means[place[0]][place[1]][:, columns.numpy()])[rows],
     )
+
+
+def cut_value(shape: Shape, node: Node, means: Means | None) -> Tensor:
+    """Return what a node becomes when it is cut: its mean, or zero if there are no means."""
+    (unit, position), columns = node, shape.columns(node.unit)
+    if not means:
+        return torch.zeros(columns.stop - columns.start)
+    return torch.tensor(means[unit.kind][unit.layer][BETWEEN if position else FIRST, columns])
+
+
+def of_nodes(shape: Shape, nodes: Iterable[Node], means: Means | None) -> list[Edit]:
+    """Return the edits that cut some nodes, in a pass over their prompt alone."""
+    return [
+        Edit(
+            (unit.kind, unit.layer),
+            slice(at, at + 1),
+            shape.columns(unit),
+            new=cut_value(shape, Node(unit, at), means),
+        )
+        for unit, at in nodes
+    ]

@@ -97,8 +97,11 @@ class Model:
         """Return the layer's output projection, whose input is the heads' `z`."""
         return self.layers[layer].get_submodule(UNIT_KINDS["head"].module(self.info.family))
 
-    def _hook(self, place: Place, tap: Tap) -> Any:
-        """Attach a tap to a layer's input or to a kind of unit, and return the handle that removes it."""
+    def _hook(self, place: Place, tap: Tap, first: bool = False) -> Any:
+        """Attach a tap to a layer's input or to a kind of unit, and return the handle that removes it.
+
+        With `first`, a tap on an input goes ahead of those that are there already.
+        """
         site, module = place[0], self.layers[place[1]]
         if site in UNIT_KINDS:
             kind = UNIT_KINDS[site]
@@ -110,7 +113,9 @@ class Model:
             module = module.get_submodule(kind.module(self.info.family))
             if kind.side == "output":
                 return module.register_forward_hook(lambda _, args, output: _tapped(tap, output))
-        return module.register_forward_pre_hook(lambda _, args: (_tapped(tap, args[0]), *args[1:]))
+        return module.register_forward_pre_hook(
+            lambda _, args: (_tapped(tap, args[0]), *args[1:]), prepend=first
+        )
 
     @contextmanager
     def _arithmetic(self) -> Iterator[None]:
@@ -175,7 +180,7 @@ class Model:
             if resume is not None:
                 first, state = resume
                 skip = StubModule(lambda: state[None])
-                stack.enter_context(self._hook(("resid", first), lambda _: state))
+                stack.enter_context(self._hook(("resid", first), lambda _: state, first=True))
                 for layer in range(first):
                     stack.enter_context(swapped(self.layers, str(layer), skip))
             if through is not None:

@@ -21,7 +21,7 @@ from lesion.core.model.units import Kind, Unit
 Values = Mapping[Place, Tensor]
 
 
-def _frozen_layer(model: Model, layer: int, resid: Tensor, attention_output: Tensor) -> Tensor:
+def frozen_layer(model: Model, layer: int, resid: Tensor, attention_output: Tensor) -> Tensor:
     """The layer's own forward, so that each family keeps its norms and its order of additions."""
     frozen = StubModule(lambda: (attention_output[None], None))
     with swapped(model.layers[layer], model.info.family.attention, frozen):
@@ -49,7 +49,7 @@ class Replay:
         with self.model.hooked({}), Differences() as differences:
             for layer, output in enumerate(self._outputs):
                 self.model.projection(layer)(self.reference["head", layer])
-                _frozen_layer(self.model, layer, self.reference["resid", layer], output)
+                frozen_layer(self.model, layer, self.reference["resid", layer], output)
         return differences
 
     def patched(self, senders: Sequence[Unit | None], donor: Values) -> Float[Tensor, "senders n hidden"]:
@@ -83,7 +83,7 @@ class Replay:
                 if in_z:
                     z = edited(in_z, self.reference["head", layer].repeat(len(joining), 1))
                     outputs[earlier * len(resid) :] = model.projection(layer)(z)
-                state = _frozen_layer(model, layer, state.flatten(0, 1), outputs).view_as(state)
+                state = frozen_layer(model, layer, state.flatten(0, 1), outputs).view_as(state)
         return state
 
     def watched(self, tape: Tape, kind: Kind) -> Float[Tensor, "n hidden"]:
@@ -95,5 +95,5 @@ class Replay:
                 output = self._outputs[layer]
                 if kind == "head":
                     output = model.projection(layer)(tape.watch((kind, layer), self.reference[kind, layer]))
-                state = _frozen_layer(model, layer, state, output)
+                state = frozen_layer(model, layer, state, output)
         return state

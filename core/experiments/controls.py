@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Literal, NamedTuple
 
+from lesion.core.model.nodes import Node
 from lesion.core.model.units import Kind, Shape, Unit
 from lesion.core.seeds import rng
 from lesion.core.stats.contrasts import FULL_DRAWS
@@ -86,3 +87,14 @@ def control_sets(
     while len(found) <= draws:
         found[next(candidates)] = None
     return ControlSets(list(found)[1:], complete=False)
+
+
+def matched_nodes(shape: Shape, nodes: Collection[Node], seed: int, draws: int) -> list[frozenset[Node]]:
+    """Return control sets of nodes, with as many of each kind at each layer and position as these have."""
+    # Each position's layers are numbered on from those of the one before, so that matching layers matches both.
+    layers = shape.layers
+    units = [unit._replace(layer=position * layers + unit.layer) for unit, position in nodes]
+    return [
+        frozenset(Node(unit._replace(layer=unit.layer % layers), unit.layer // layers) for unit in drawn)
+        for drawn in control_sets(shape, units, "matched", seed, draws).sets
+    ]

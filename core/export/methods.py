@@ -5,7 +5,7 @@ from typing import Any
 from lesion.core.requests.matching import outdated
 from lesion.core.runs.run import Run
 from lesion.core.stages.stage import NARROW_INTERVALS
-from lesion.core.tasks.registry import methods_sentences
+from lesion.core.tasks.registry import TASKS, methods_sentences
 
 _INTERVALS = (
     "Unless said otherwise, intervals are at 95%: Wilson's for accuracies, and for means and effects a t interval "
@@ -29,14 +29,14 @@ def _opening(record: dict[str, Any]) -> list[str]:
 
 def methods_paragraph(run: Run) -> str:
     record = run.record
-    model = record["model"]
+    model, intervals = record["model"], _OLD_INTERVALS if NARROW_INTERVALS in outdated(run) else _INTERVALS
     return " ".join(
         [
             f"We studied {model['name']} (revision {model['revision'][:10]}) in {model['precision']}, with Lesion "
             f"{record['versions']['lesion']} and seed {record['settings']['seed']}.",
             *_opening(record),
             *methods_sentences(run),
-            _OLD_INTERVALS if NARROW_INTERVALS in outdated(run) else _INTERVALS,
+            *([intervals] if TASKS[run.study].tests_sets else []),
             *([_TESTS] if any(name.endswith("_tests") for name in run) else []),
         ]
     )

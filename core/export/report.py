@@ -37,7 +37,7 @@ def report(run: Run, svg: Callable[[str], bytes] | None = None) -> str:
             answer, *rest = map(escape, sentence.splitlines())
             parts += [f"<p><b>{answer}</b></p>", *(f"<p>{paragraph}</p>" for paragraph in rest)]
         parts += [f'<p class="note">{escape(note)}</p>' for note in record["notes"].get(stage, [])]
-        if "dropped" in tables:
+        if "dropped" in tables and len(run["samples"]) + len(run["dropped"]) > 1:
             dropped = "; ".join(f"{row.count} {row.reason}" for row in run["dropped"].itertuples()) or "none"
             parts.append(f"<p>{len(run['samples']):,} samples were kept. Dropped: {escape(dropped)}.</p>")
         for name in (name for name in charts if listed[name].tables[0] in tables):

@@ -19,6 +19,7 @@ from lesion.core.engine.packing import Row, pack
 from lesion.core.errors import LesionError
 from lesion.core.model.answers import LAST, UNCHANGED, Query
 from lesion.core.model.changes import INTACT, Change
+from lesion.core.model.nodes import Node
 from lesion.core.model.tokens import Ids
 
 
@@ -29,6 +30,8 @@ class Applied(NamedTuple):
     means: Means | None = None
     #: `Change.sources` for the prompt's tokens. They can be left out unless it takes means or names positions.
     sources: Ids = ()
+    #: Nodes of the prompt to cut, in the place of the change.
+    nodes: frozenset[Node] = frozenset()
 
 
 _UNCHANGED_MODEL = Applied()
@@ -37,6 +40,8 @@ _UNCHANGED_MODEL = Applied()
 def _edits(model: Model, ids: Ids, past: int, applied: Applied) -> list[edits.Edit]:
     """Return the edits for a pass over a whole prompt or, after `past` tokens, over one token of the reply."""
     change = applied.change
+    if applied.nodes:
+        return [] if past else edits.of_nodes(model.shape, applied.nodes, applied.means)
     if past:
         sources = (LAST if {"all", "last"} & set(change.positions.split(",")) else UNCHANGED,)
     rows = torch.tensor(sources if past else applied.sources or change.sources(Query(ids, (0,))))

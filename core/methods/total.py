@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lesion.core.engine.attention import Place
 from lesion.core.engine.batches import everywhere, in_batches
-from lesion.core.engine.edits import EVERY, Edit, edited, taps
+from lesion.core.engine.edits import EVERY, Edit, taps
 from lesion.core.engine.gradients import first_order, taped
 from lesion.core.engine.model import Model
 from lesion.core.methods.metrics import Metric
@@ -45,7 +45,6 @@ def _changes(twins: PairedRuns, patches: Sequence[_Patch]) -> np.ndarray:
             nodes, slots = links[position]
             edits.append(Edit(place, nodes + end - twins.nodes, columns, new=trace[place][slots][:, columns]))
         state = torch.cat([twins.reference["resid", layer][start:] for start in firsts])
-        state = edited([edit for edit in edits if edit.place == ("resid", layer)], state)
         final = model.run(tree, taps(edits), cache=trace.cache, resume=(layer, state))
         return twins.measure(final[read])[:, 0].cpu().numpy()
 

@@ -33,6 +33,11 @@ def _byte_of_character() -> dict[str, int]:
 _BYTE_OF = _byte_of_character()
 
 
+def shown(text: str) -> str:
+    """Return a token's text with its white space made visible."""
+    return text.translate(_VISIBLE)
+
+
 def _require_short(text: str) -> None:
     if len(text) > MAX_TEXT:
         raise LesionError(
@@ -214,7 +219,7 @@ class Tokens:
 
     def label(self, token: int) -> str:
         """A token's text with its white space made visible."""
-        return self.text(token).translate(_VISIBLE)
+        return shown(self.text(token))
 
     def labels(self, ids: Ids) -> list[str]:
         """Labels for the tokens of one text, in order. The second of a character's three pieces is `雪(2/3)`."""
@@ -224,10 +229,10 @@ class Tokens:
         spellings = [character.encode(errors="surrogateescape") for character in characters]
         labels = [""] * len(ids)
         for spelling, end in zip(spellings, accumulate(map(len, spellings)), strict=True):
-            shown = spelling.decode(errors="backslashreplace").translate(_VISIBLE)
+            text = shown(spelling.decode(errors="backslashreplace"))
             sharing = sorted(set(owners[end - len(spelling) : end]))
             for part, position in enumerate(sharing, start=1):
-                labels[position] += shown if len(sharing) == 1 else f"{shown}({part}/{len(sharing)})"
+                labels[position] += text if len(sharing) == 1 else f"{text}({part}/{len(sharing)})"
         return labels
 
     def continues_word(self, token: int) -> bool:

@@ -171,6 +171,10 @@ class Shape:
         width = UNIT_KINDS[unit.kind].width(self)
         return slice(unit.number * width, (unit.number + 1) * width)
 
+    def columns_of(self, kind: Kind) -> int:
+        """Return how many columns that tensor has."""
+        return self.per_layer(kind) * UNIT_KINDS[kind].width(self)
+
     def has(self, unit: Unit) -> bool:
         return 0 <= unit.layer < self.layers and 0 <= unit.number < self.per_layer(unit.kind)
 

@@ -69,6 +69,16 @@ def _unkept() -> Store:
     return Store(Path(folder))
 
 
+def store_for(model: Model) -> Store:
+    """Return the store that may hold this model's results."""
+    return Store() if model.info.identity.storable else _unkept()
+
+
+def runner_for(model: Model) -> Runner:
+    """Return a runner that stores the shards of a loaded model, for work that belongs to no run."""
+    return Runner(model.info, LocalPool(lambda: model), store_for(model), set())
+
+
 def run_study(
     settings: Settings,
     model: ModelSpec | Model,

@@ -23,13 +23,14 @@ from lesion.core.tasks.registry import TASKS, chosen_stages, from_record
 #: The file that holds a whole request, if a table cannot hold all that is known of its rows.
 _WHOLE = "request.json"
 
-#: The tasks that have a Python function of their own.
-_OWN_FUNCTIONS = ("arithmetic", "typos", "pairs")
-
 
 class File(NamedTuple):
     name: str
     data: bytes
+
+
+def _flag(flag: str, text: str) -> list[str]:
+    return [f"{flag}={text}"] if text.startswith("-") else [flag, text]
 
 
 @dataclass(frozen=True)
@@ -116,26 +117,36 @@ class Request:
         words = ["lesion", TASKS[settings.study].command]
         if file:
             words += [file.name] if isinstance(settings, PairSettings) else ["--words", file.name]
-        words += [word for name, value in given.items() for word in (f"--{name}", str(value))]
+        operand, others = list(settings.arguments.values())[:1], list(settings.arguments.items())[1:]
+        dashed = [text for text in operand if text.startswith("-")]  # it goes last, after "--"
+        words += [] if dashed else operand
+        words += [
+            word for name, value in (*others, *given.items()) for word in _flag(f"--{name}", str(value))
+        ]
         for name, value in changed.items():
             option = settings.options()[name]
             if option.kind is bool:
                 words += [flag for flag, switched in option.switches().items() if switched == value]
             else:
-                text = option.text(value)
-                words += [f"{option.flag}={text}"] if text.startswith("-") else [option.flag, text]
-        return shlex.join(words + (["--stages", ",".join(self.stages)] if self.stages else []))
+                words += _flag(option.flag, option.text(value))
+        words += ["--stages", ",".join(stages)] if (stages := self._named_stages()) else []
+        return shlex.join([*words, "--", *dashed] if dashed else words)
+
+    def _named_stages(self) -> tuple[str, ...]:
+        """Return the stages to print. A task that tests no sets always runs all of its own."""
+        return (self.stages or ()) if TASKS[self.settings.study].tests_sets else ()
 
     def python(self) -> str:
         study, file, (given, changed) = self.settings.study, self.file(), self._arguments()
-        function, written = (f"run_{study}", []) if study in _OWN_FUNCTIONS else ("run_task", [repr(study)])
+        function, written = (own, []) if (own := TASKS[study].function) else ("run_task", [repr(study)])
         if file and file.name == _WHOLE:
             function, written = "rerun", [repr(_WHOLE)]
         else:
             arguments = (
                 ({"pairs" if study == "pairs" else "words": file.name} if file else {}) | given | changed
             )
-            arguments |= {"stages": list(self.stages)} if self.stages else {}
+            arguments = self.settings.arguments | arguments
+            arguments |= {"stages": list(stages)} if (stages := self._named_stages()) else {}
             written += [f"{name}={value!r}" for name, value in arguments.items()]
         return f"from lesion.core import {function}\n\nrun = {function}({', '.join(written)})"
 
@@ -144,4 +155,4 @@ def task_title(settings: Settings) -> str:
     """Return what a label calls the task: its title, and the name of the user's file if it has one."""
     if template := builtin.TEMPLATES.get(settings.template or ""):
         return template.title
-    return TASKS[settings.study].title + (f" from {settings.source}" if settings.source else "")
+    return TASKS[settings.study].title + settings.subject

@@ -74,6 +74,8 @@ class Run(Tables):
             return read_title(self._folder)
         settings = self._record["settings"]
         task = settings.get("task") or settings.get("source") or self.study.capitalize()
+        if self.study == "explain":
+            return f"Why, after “{settings['prompt'][-40:]}”: {Path(self._record['model']['name']).name}"
         title = f"{task}: {Path(self._record['model']['name']).name}"
         with suppress(OSError, pa.ArrowException):  # those kept, which may be fewer than were asked for
             title += f", {pq.read_metadata(self._folder / 'samples' / 'samples.parquet').num_rows:,} samples"

@@ -9,7 +9,8 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, cached_property
-from typing import Any, Protocol
+from inspect import signature
+from typing import Any, Concatenate, ParamSpec, Protocol
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from lesion.core.seeds import digest
 from lesion.core.stats.intervals import Arrays
 
 Routine = Callable[..., Arrays]
+Arguments = ParamSpec("Arguments")
 #: Waits for a shard's arrays and the id of the process that computed them.
 Pending = Callable[[], tuple[Arrays, int]]
 
@@ -121,6 +123,16 @@ class Runner:
                 yield self._finish(waiting.popleft())
         while waiting:
             yield self._finish(waiting.popleft())
+
+    def call(
+        self,
+        routine: Callable[Concatenate[Model, Arguments], Arrays],
+        *given: Arguments.args,
+        **named: Arguments.kwargs,
+    ) -> Arrays:
+        """Return the result of work that is one shard."""
+        _, *arguments = signature(routine).bind(None, *given, **named).arguments.items()
+        return self._finish(self._start(routine, dict(arguments)))
 
     def _start(self, routine: Routine, arguments: dict[str, Any]) -> Pending:
         key = shard_key(self.info.identity, routine, arguments)

@@ -52,6 +52,8 @@ class Settings(BaseModel):
     #: How units are ablated unless the user says, and where the task's own method finds them.
     usual_ablation: ClassVar[Ablation] = "mean"
     found_at: ClassVar[Where] = "all"
+    #: The settings of this class that the task has, if it does not have them all.
+    only: ClassVar[tuple[str, ...] | None] = None
 
     seed: int = setting(0, "Seed", "Fixes every random choice.", low=0, high=2**32)
     draws: int = setting(
@@ -127,7 +129,13 @@ class Settings(BaseModel):
     source: str = ""
 
     def __init__(self, **values: Any) -> None:
-        if unknown := sorted(set(values) - set(type(self).model_fields)):
+        fields = type(self).model_fields
+        lacked = {name for name, field in fields.items() if field.title} - set(self.options())
+        if unknown := sorted(
+            name
+            for name in values
+            if name not in fields or (name in lacked and values[name] != fields[name].default)
+        ):
             known = ", ".join(self.options())
             raise LesionError(f"The {self.study} study has no setting {', '.join(unknown)}. It has {known}.")
         try:
@@ -146,6 +154,11 @@ class Settings(BaseModel):
         """The settings that users choose, the study's own first. The others hold their data."""
         names = sorted(cls.model_fields, key=lambda name: name not in cls.__annotations__)
         names.sort(key=lambda name: name in Settings.model_fields)
+        names = [
+            name
+            for name in names
+            if cls.only is None or name in cls.only or name not in Settings.model_fields
+        ]
         return {
             name: Option.of(name, cls.model_fields[name]) for name in names if cls.model_fields[name].title
         }
@@ -214,6 +227,16 @@ class Settings(BaseModel):
     def given_rows(self) -> tuple[Any, ...]:
         """The rows that the settings hold. A task that makes its own samples has none."""
         return ()
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """What the task's command and function take besides settings. The first needs no flag."""
+        return {}
+
+    @property
+    def subject(self) -> str:
+        """What a label says after the task's title."""
+        return f" from {self.source}" if self.source else ""
 
     def change(self, units: Collection[Unit] = (), named: bool = False) -> Change:
         """Return the ablation of some units. Unlike those that the task found, `named` units may act anywhere."""

@@ -23,6 +23,8 @@ class Task:
     #: The command that runs it, and that command's line of help.
     command: str
     help: str
+    #: Its own function in Python, if it has one.
+    function: str = ""
     #: They also give its name, its inputs, and its usual metric and change.
     settings: type[Settings]
     build: Callable[["Study[Any]"], list[Sample]]
@@ -41,6 +43,11 @@ class Task:
     #: Held-out samples that were not chosen for being answered.
     unscreened: Callable[["Study[Any]"], list[Sample]] = lambda study: study.evaluate
     none_held_out: str = "No sample is held out to test on."
+
+    @property
+    def tests_sets(self) -> bool:
+        """Whether its samples have answers on which any set of units can be tested. The sidebar lists such tasks."""
+        return "set" in self.stages
 
     @cached_property
     def stages(self) -> dict[str, Stage]:

@@ -29,6 +29,8 @@ from lesion.core.tasks.arithmetic import build as sums
 from lesion.core.tasks.arithmetic.neurons import NEURONS_WITH_GRIDS
 from lesion.core.tasks.arithmetic.samples import SAMPLES as SUM_SAMPLES
 from lesion.core.tasks.arithmetic.settings import ArithmeticSettings
+from lesion.core.tasks.explain import cuts, nodes, prompt
+from lesion.core.tasks.explain.settings import ExplainSettings
 from lesion.core.tasks.pairs import build as pairs
 from lesion.core.tasks.pairs.samples import SAMPLES as PAIR_SAMPLES
 from lesion.core.tasks.pairs.settings import PairSettings
@@ -42,6 +44,7 @@ _ON_REQUEST = (dose.DOSE, edges.STAGE, imported.STAGE)
 ARITHMETIC = Task(
     title="Arithmetic",
     command="arithmetic",
+    function="run_arithmetic",
     help="run the arithmetic study",
     settings=ArithmeticSettings,
     build=sums.build,
@@ -71,6 +74,7 @@ ARITHMETIC = Task(
 TYPOS = Task(
     title="Typos",
     command="typos",
+    function="run_typos",
     help="run the typo study",
     settings=TypoSettings,
     build=words.build,
@@ -98,6 +102,7 @@ OWN_PAIRS = replace(
     ARITHMETIC,
     title="Own pairs",
     command="patch",
+    function="run_pairs",
     help="path-patch your own pairs, or a built-in task",
     settings=PairSettings,
     build=pairs.build,
@@ -118,7 +123,17 @@ OWN_PAIRS = replace(
     finding=("patch", "total"),
     unscreened=pairs.unscreened,
 )
-TASKS = {task.settings.study: task for task in (ARITHMETIC, TYPOS, OWN_PAIRS)}
+EXPLAIN = Task(
+    title="Explanation",
+    command="explain",
+    function="explain",
+    help="find the heads and neurons that made one token follow one prompt",
+    settings=ExplainSettings,
+    build=prompt.build,
+    steps=(prompt.SAMPLES, nodes.NODES, cuts.CUTS, prompt.REPLY),
+    sizes=prompt.sizes,
+)
+TASKS = {task.settings.study: task for task in (ARITHMETIC, TYPOS, OWN_PAIRS, EXPLAIN)}
 
 
 def from_record(record: dict[str, Any]) -> Settings:

@@ -231,7 +231,7 @@ def test_any_units_details(stocked, study, page, unit, sign):
 
 
 def test_the_playgrounds_views(trained):
-    app = settle(press(opened("Playground", model=trained, off="1.2"), "Load the model"))
+    app = settle(press(opened("Playground", model=trained, off="1.2", show="tokens"), "Load the model"))
     settle(field(app.text_area, "Prompt").set_value("Pay $4 for <b>a_b</b> and 3").run())
     assert "the answer has" not in shown(app)  # the opening example's answer is not this prompt's
     field(app.text_area, "Second prompt").set_value("Pay 5").run()

@@ -21,6 +21,7 @@ from lesion.core.stages.pairs.wording import Wording
 from lesion.core.stages.sentences import counted, interval, with_kinds
 from lesion.core.tasks.typos.blocks import split_words
 from lesion.ui.jobs import work
+from lesion.ui.panels import cards
 from lesion.ui.panels.results import Results, Slot
 from lesion.ui.state import resources, session
 from lesion.ui.state.view import View
@@ -206,7 +207,7 @@ def panel(results: Results) -> None:
         slot.place.empty()  # a fragment may only fill a container that it has always written to
     unit = _shown_unit(results)
     if run is None or unit is None or not shape_of(run).has(unit) or not results.slots:
-        work.drop("details")
+        work.drop("details", "card")
         return
     clicked = results.slots.get(view.chart)
     slot = clicked or next(iter(results.slots.values()))
@@ -221,4 +222,5 @@ def panel(results: Results) -> None:
         if look and work.allowed(spec):
             look(results, run, unit)
         elif look:
-            work.may_load(spec, "See what it responds to", "load-details")
+            work.may_load(spec, "See what it does on these samples", "load-details")
+        cards.draw(spec, unit)

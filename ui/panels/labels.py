@@ -89,7 +89,7 @@ def label(results: "Results") -> None:
     if revision := _asked_revision(results):
         name += f" at {revision}"
     facts = [task_title(results.settings), name]
-    if "samples" in results.tables:
+    if "samples" in results.tables and results.study != "explain":
         facts.append(counted(len(results.tables["samples"]), "sample"))
     everything = f"{spec.precision}, {settings_words(results.settings, spec.name)}"
     if results.run is None or not is_example(results.run):  # an example's settings were not the user's choice

@@ -15,6 +15,7 @@ from lesion.core.requests.request import Request
 from lesion.core.runs import sets, space
 from lesion.core.runs.run import MEND, Run, model_of
 from lesion.core.runs.store import Store, is_example
+from lesion.core.tasks.registry import TASKS
 from lesion.ui.panels import labels
 from lesion.ui.panels.results import Results
 from lesion.ui.state import choices, resources, session
@@ -71,7 +72,7 @@ def _actions(run: Run) -> None:
     """
     own = next((other for other in resources.runs() if other.id == run.id and not is_example(other)), None)
     with st.container(horizontal=True, key=f"actions-{run.id}"):
-        opening = session.going("Find", partial(choices.open_run, run))
+        opening = session.going(choices.page_of(run), partial(choices.open_run, run))
         controls.button("Open", opening, type="primary", key=f"open-{run.id}")
         _downloads(run)
         with st.popover("Rename", disabled=own is None, key=f"rename-{run.id}"):
@@ -170,7 +171,9 @@ def saved_sets() -> None:
     others = {
         run_id: run
         for run_id, run in resources.distinct_runs().items()
-        if model_of(run).name == named.model and not resources.settings_of(run).units
+        if model_of(run).name == named.model
+        and TASKS[run.study].tests_sets
+        and not resources.settings_of(run).units
     }
     if not others:
         st.caption("Run a study on that model, and its samples can be chosen here.")

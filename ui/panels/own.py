@@ -263,6 +263,8 @@ def run(request: Request) -> None:
     if results.run is not None and results.answer(results.main) and results.has(results.main):
         controls.button(
             "Open the results",
-            session.going(page.name, partial(choices.on_rows_of, results.run)),
+            session.going(
+                "Test" if request.settings.units else page.name, partial(choices.on_rows_of, results.run)
+            ),
             type="primary",
         )

@@ -1,6 +1,7 @@
 """The playground's views of one prompt. Each is computed behind the page."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from html import escape
 from typing import TYPE_CHECKING, Any
@@ -10,12 +11,13 @@ import streamlit as st
 
 from lesion.core.charts import maps, tokens
 from lesion.core.data.cells import visible
+from lesion.core.errors import LesionError
 from lesion.core.model.changes import INTACT, Change
 from lesion.core.model.units import NEEDS_DENSE, Kind, Shape, Unit
 from lesion.core.stages.sentences import SUGGEST_CHAT, unit_names
 from lesion.ui import sidebar
 from lesion.ui.jobs import work
-from lesion.ui.panels import ablations
+from lesion.ui.panels import ablations, explanation
 from lesion.ui.state import choices, resources, session
 from lesion.ui.state.view import View
 from lesion.ui.widgets import controls, figures, text
@@ -198,33 +200,54 @@ def _with_prompt(view: View, text: str) -> View:
     """The opening example's answer and second prompt do not belong to a new prompt."""
     usual = View()
     stale = {name: "" for name in ("answer", "other") if dict(view)[name] == dict(usual)[name]}
-    return view.replace(text=text, **(stale if view.text == usual.text else {}))
+    return view.asking(text=text, **(stale if view.text == usual.text else {}))
+
+
+def _asking(field: str) -> controls.Then:
+    return lambda view, text: view.asking(**{field: text})
 
 
 def prompts() -> None:
-    view = session.view()
-    left, right = st.columns(2)
-    with left:
+    view, form = session.view(), choices.form_of(session.view())
+    why = _shown(view) == "why"
+    places = st.columns(1 if why else 2)
+    with places[0]:
         controls.area("Prompt", "text", view.text, _with_prompt, height=68)
-    with right:
-        controls.area(
-            "Second prompt", "other", view.other, height=68, help="A counterfactual, or a misspelling."
-        )
-    with st.container(horizontal=True, vertical_alignment="bottom"):
-        controls.text("Answer", "answer", view.answer, width=200)
-        for name in ("chat", "bos"):
-            sidebar.setting(
-                choices.form_of(view), name, "playground", **({"width": 140} if name == "bos" else {})
+    if not why:
+        with places[1]:
+            controls.area(
+                "Second prompt", "other", view.other, height=68, help="A counterfactual, or a misspelling."
             )
+    with st.container(horizontal=True, vertical_alignment="bottom", gap="xsmall"):
+        controls.text(
+            "Answer", "answer", view.answer, _asking("answer"), width=130, placeholder="its own" * why
+        )
+        if why:
+            help = "Explain why the model prefers the answer to this. By default, to its ten likeliest other tokens."
+            controls.text("Rather than", "versus", view.versus, _asking("versus"), width=130, help=help)
+        sidebar.setting(form, "bos", "playground", width=150)
+        sidebar.setting(form, "chat", "playground")
+        if why and form.value(choices.shown().settings, "chat"):
+            controls.text("The reply begins", "prefill", view.prefill, _asking("prefill"), width=300)
+
+
+def _shown(view: View) -> str:
+    return view.show if view.show in _VIEWS else "why"
 
 
 def views() -> None:
     view, spec = session.view(), choices.spec_of(session.view())
     shown = controls.segments(
-        "What to show", "show", {name: label for name, (label, _) in _VIEWS.items()}, view.show
+        "What to show",
+        "show",
+        {"why": "Why"} | {name: label for name, (label, _) in _VIEWS.items()},
+        view.show,
     )
     if not view.text:
         st.info("Type a prompt.")
+        return
+    if shown == "why":
+        explanation.draw()
         return
     if not work.may_load(spec):
         return
@@ -239,6 +262,10 @@ def views() -> None:
 
 
 def panel() -> None:
+    if _shown(session.view()) == "why" and session.view().text:
+        with suppress(LesionError):  # the page itself says what is wrong with the question
+            explanation.panel()
+        return
     units = session.active()
     doing = f"scaled by {session.view().scale:g}" if session.view().scale else "zeroed"
     which = (

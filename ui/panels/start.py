@@ -1,9 +1,13 @@
 """The start page's cards: a study's answer, and the one click that tests it."""
 
+from functools import partial
+
 import streamlit as st
 
 from lesion.core.model.units import Kind
+from lesion.core.requests.request import Request
 from lesion.core.runs.run import Run, model_of, shape_of
+from lesion.core.runs.store import is_example
 from lesion.core.stages.sentences import counted
 from lesion.core.tasks.registry import TASKS
 from lesion.ui.jobs import work
@@ -49,3 +53,15 @@ def card(task: str, question: str, stage: str, kind: Kind) -> None:
         page, lambda view: on_task(view).replace(chart="heads-0")
     )
     text.finding((results.finding(stage) or "").partition("\n")[0])
+
+
+def explanation_card() -> None:
+    """Draw the stored explanation, which opens in the Playground without a model."""
+    examples = [run for run in resources.runs() if is_example(run) and run.study == "explain"]
+    for run in examples[:1]:
+        st.subheader("Why did it say that?")
+        results = Results(Request.of_run(run), ["nodes", "cuts"], run.id, examples=False)
+        labels.label(results)
+        text.finding((results.finding("cuts") or "").partition("\n")[0])
+        opening = session.going("Playground", partial(choices.open_run, run))
+        controls.button("See the graph, and cut it", opening, key="open-explanation", type="primary")

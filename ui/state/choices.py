@@ -15,6 +15,7 @@ from lesion.core.requests.matching import matches
 from lesion.core.requests.request import Request
 from lesion.core.runs.run import Run, model_of
 from lesion.core.runs.store import Store
+from lesion.core.tasks.explain.settings import ExplainSettings
 from lesion.core.tasks.pairs.settings import usual_metric
 from lesion.ui.state import fields, resources, session
 from lesion.ui.state.fields import Form
@@ -118,8 +119,35 @@ def set_setting(form: Form, name: str, view: View, value: Any) -> View:
     return view.with_setting(name, value, form.usual(name))
 
 
+def explanation_of(view: View) -> Request:
+    """Return the explanation that the Playground shows."""
+    chosen = spelt_out(view).settings
+    shared = Form("explain").accepted(chosen)
+    asked: dict[str, Any] = {"answer": view.answer, "versus": view.versus, "token": view.token}
+    asked["prefill"] = view.prefill if shared.get("chat") else ""
+    return Request(ExplainSettings(prompt=view.text, **asked, **shared), spec_of(view))
+
+
+def _open_explanation(run: Run, view: View) -> View:
+    """Put a stored explanation's model, prompt and settings into the Playground."""
+    settings, spec = resources.settings_of(run), Request.of_run(run).spec
+    view = (
+        spelt_out(view).with_model(spec.name).replace(precision=spec.precision, revision=spec.revision or "")
+    )
+    for name, option in settings.options().items():
+        view = view.with_setting(name, dict(settings)[name], option.default)
+    asked = {name: dict(settings)[name] for name in ("answer", "versus", "token", "prefill")}
+    return view.asking(text=dict(settings)["prompt"], **asked, show="why", explained=run.id)
+
+
+def page_of(run: Run) -> str:
+    return "Playground" if run.study == "explain" else "Find"
+
+
 def open_run(run: Run, view: View) -> View:
     """Show a stored run. Ablations stay if it is of the same model."""
+    if run.study == "explain":
+        return _open_explanation(run, view)
     name = run.record["model"]["name"]
     if spec_of(view).name != name:
         view = view.without_units()
@@ -129,10 +157,12 @@ def open_run(run: Run, view: View) -> View:
 def mended(view: View) -> tuple[View, list[str]]:
     """The view without what this store or its model lacks, and a sentence on each thing left out."""
     said = []
-    for key in ("run", "data", "ranking"):
+    for key in ("run", "data", "ranking", "explained"):
         if (run_id := getattr(view, key)) and not _usable(run_id):
             said.append(f"This store has no run {run_id[:60]} that can be read, so {key}= was ignored.")
             view = view.replace(**{key: ""})
+    if (run := resources.run_by_id(view.run)) is not None and run.study == "explain":
+        view = _open_explanation(run, view.replace(run="")).replace(cuts=view.cuts, unit=view.unit)
     try:
         if view.graph:
             Store().graph(view.graph)

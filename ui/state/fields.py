@@ -10,8 +10,9 @@ from lesion.core.stages.options import Option
 from lesion.core.stages.settings import Settings
 from lesion.core.tasks.registry import TASKS
 
+_STUDIES = [name for name, task in TASKS.items() if task.tests_sets]
 #: Each setting of any study, by name.
-OPTIONS = {name: option for task in TASKS.values() for name, option in task.settings.options().items()}
+OPTIONS = {name: option for study in _STUDIES for name, option in TASKS[study].settings.options().items()}
 #: What the app calls the flags that are not settings.
 _FLAGS = {
     "--model": "“Model”",
@@ -28,7 +29,11 @@ _FLAGS = {
     "--set": "“Set to test”",
     "--out": "an export",
 }
-_ANY_PAIR = {"rows": (("a", "b", "c", "d"),)}
+#: Data that a task accepts, with which its other settings can be checked.
+_ANY_DATA: dict[str, dict[str, Any]] = {
+    "pairs": {"rows": (("a", "b", "c", "d"),)},
+    "explain": {"prompt": "a"},
+}
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,7 @@ class Form:
 
     def check(self, chosen: Mapping[str, Any]) -> None:
         """Raises a `LesionError` unless the study can have these settings together."""
-        TASKS[self.study].settings.preset(self.size, **chosen, **(_ANY_PAIR if self.study == "pairs" else {}))
+        TASKS[self.study].settings.preset(self.size, **chosen, **_ANY_DATA.get(self.study, {}))
 
     def accepted(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
         """Those of the user's choices that this study has, and can have together."""
@@ -76,7 +81,7 @@ class Form:
 
 def usable(size: str, chosen: Mapping[str, Any]) -> dict[str, Any]:
     """The choices that some study accepts."""
-    return {name: value for study in TASKS for name, value in Form(study, size).accepted(chosen).items()}
+    return {name: value for study in _STUDIES for name, value in Form(study, size).accepted(chosen).items()}
 
 
 def data_of(settings: Settings) -> dict[str, Any]:

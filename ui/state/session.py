@@ -49,6 +49,7 @@ class Session:
     pages: int = 0  # how often the whole page was drawn
     after_click: dict[str, Event] = field(default_factory=dict)  # by figure, on this page
     glossed: set[str] = field(default_factory=set)  # the terms that this page has explained
+    surveyed: set[object] = field(default_factory=set)  # the models and texts that were asked for, for cards
     typing_model: bool = False  # whether the sidebar offers a box for any model's name
     unfolded: set[str] = field(default_factory=set)  # the parts of the sidebar that are open
     typed: str = ""  # names of units that were refused, kept so that they can be corrected
@@ -68,7 +69,9 @@ class Session:
             self.message = "error", str(error)
         if self.view.active(resources.top) - before.active(resources.top) or self.view.scale != before.scale:
             self.acted = True
-        self.acted |= bool(self.view.cut - before.cut) or self.view.edges not in (None, before.edges)
+        self.acted |= bool(
+            self.view.cut - before.cut or self.view.cuts - before.cuts
+        ) or self.view.edges not in (None, before.edges)
 
     def tell(self, sentence: str) -> None:
         """Say what an event did to the store."""

@@ -10,14 +10,18 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from lesion.core.data import builtin, slots
 from lesion.core.data.decoding import MAX_ROWS
+from lesion.core.methods.node_lists import SHOWN
 from lesion.core.model.changes import parse_positions
+from lesion.core.model.nodes import Node, parse_nodes
 from lesion.core.model.spec import DEFAULT_MODEL, PRECISIONS, ModelSpec
 from lesion.core.model.units import Kind, Unit, parse_units
 from lesion.core.stages.settings import MAX_SCALE, PRESETS
+from lesion.core.tasks.explain.nodes import USUAL_NODES
+from lesion.core.tasks.explain.settings import MAX_TOKEN
 from lesion.core.tasks.registry import TASKS
 
 TASK_TITLES = {
-    **{name: task.title for name, task in TASKS.items() if name != "pairs"},
+    **{name: task.title for name, task in TASKS.items() if task.tests_sets and name != "pairs"},
     **{name: template.title for name, template in builtin.TEMPLATES.items()},
     "pairs": "Your own pairs",
 }
@@ -97,6 +101,7 @@ class View(BaseModel):
     example: _Count = 0
     sample: _Count = 0  # of the live panel
     input: Literal["typo", "clean", "split"] = "typo"
+    texts: Literal["", "wordnet", "packaged", "own"] = ""  # in which a unit's card looks for examples
 
     # Edges.
     graph: Annotated[str, Field(pattern=r"^[0-9a-f]{0,16}$")] = (
@@ -109,7 +114,13 @@ class View(BaseModel):
     text: str = "The sum of 3 and 4 is "
     other: str = "The sum of 1 and 2 is "
     answer: str = "7"
-    show: str = "tokens"
+    show: str = "why"
+    versus: str = ""
+    prefill: str = ""
+    token: Annotated[int, Field(ge=0, le=MAX_TOKEN)] = 0  # of the reply, or of the answer, to explain
+    explained: str = ""  # a stored explanation that was opened
+    nodes: Annotated[int, Field(ge=1, le=SHOWN)] = USUAL_NODES  # how many its graph shows
+    cuts: Annotated[frozenset[Node], PlainValidator(parse_nodes)] = frozenset()
     length: Annotated[int, Field(ge=1, le=1000)] = 40  # of a reply, in tokens
     head: _Unit = None
     neuron: _Unit = None
@@ -172,7 +183,7 @@ class View(BaseModel):
         return self.without_units().replace(model=name, revision="")
 
     def without_units(self) -> Self:
-        return self.cleared().replace(head=None, neuron=None, graph="", cut=frozenset())
+        return self.cleared().replace(head=None, neuron=None, graph="", cut=frozenset(), cuts=frozenset())
 
     def with_task(self, task: str) -> Self:
         return self.replace(
@@ -222,6 +233,13 @@ class View(BaseModel):
 
     def cleared(self) -> Self:
         return self.with_only(()).replace(scale=None, only=False, action="", at="", unit=None, chart="")
+
+    def with_node_toggled(self, node: Node, chart: str) -> Self:
+        return self.replace(cuts=self.cuts ^ {node}, unit=node.unit, chart=chart)
+
+    def asking(self, **fields: Any) -> Self:
+        """Change what the Playground explains. The nodes of one prompt mean nothing in another, so none stays cut."""
+        return self.replace(**{"token": 0, "cuts": frozenset(), "unit": None, "explained": ""} | fields)
 
     def with_cut_toggled(self, part: str) -> Self:
         """Cut an edge or a node, or put it back. Putting an edge back also puts back its two ends."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import streamlit as st
 
+from lesion.core.model.nodes import Node
 from lesion.core.model.units import Unit
 from lesion.ui.state import resources, session
 from lesion.ui.state.view import View
@@ -15,6 +16,9 @@ _SCRIPT = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
 
 
 def _clicked(tab: session.Session, click: dict[str, Any], view: View) -> View:
+    if "@" in (click["part"] or ""):
+        view = view.with_node_toggled(Node.parse(click["part"]), click["chart"])
+        return tab.after_click.get(click["chart"].rpartition("-")[0], lambda view: view)(view)
     unit = Unit.parse(click["unit"]) if click["unit"] else None
     if click["part"]:
         view = view.with_cut_toggled(click["part"])

@@ -1,0 +1,1 @@
+"""Why the model said one token after one prompt."""

@@ -1,0 +1,142 @@
+"""A unit's card, which is the same wherever the unit is clicked."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import streamlit as st
+
+from lesion.core.data.corpus import WORDNET_SENTENCES, Corpus, corpus_of
+from lesion.core.data.decoding import MAX_BYTES
+from lesion.core.data.texts import NamedBytes
+from lesion.core.inspect import card_words
+from lesion.core.inspect.card_words import Card
+from lesion.core.model.sizes import Size
+from lesion.core.model.spec import ModelSpec
+from lesion.core.model.units import Unit
+from lesion.core.requests import cost
+from lesion.ui.jobs import work
+from lesion.ui.state import resources, session
+from lesion.ui.state.view import Upload, View
+from lesion.ui.widgets import controls, text
+
+_SOURCES = {
+    "": "automatic",
+    "wordnet": f"{WORDNET_SENTENCES:,} WordNet sentences",
+    "packaged": "the packaged texts",
+    "own": "your own file",
+}
+#: How many tokens are shown before and after the marked one.
+_BEFORE, _AFTER = 24, 6
+
+
+@st.cache_resource(show_spinner=False, max_entries=4)
+def _corpus(source: str, upload: Upload | None) -> Corpus:
+    return corpus_of(NamedBytes(upload.name, upload.data) if upload else source or None)
+
+
+def _chosen_corpus(view: View) -> Corpus | None:
+    """Draw the choice of texts, and return them unless a file is still to come."""
+    controls.select("Look for examples in", "texts", _SOURCES, view.texts, width=260)
+    if view.texts != "own":
+        return _corpus(view.texts, None)
+
+    def keep(view: View, file: Any) -> View:
+        return view.replace(uploads=view.uploads | {"texts": Upload(file.name, file.getvalue())})
+
+    label = "One text on each line, or a table with a column text"
+    controls.upload(label, "texts-file", keep, max_upload_size=MAX_BYTES // 10**6)
+    return _corpus("own", view.uploads["texts"]) if "texts" in view.uploads else None
+
+
+def _steps(model: Any, unit: Unit, corpus: Corpus, asked: bool) -> Iterator[Card | float | None]:
+    """Yield the share of the texts that has been read, and at last the card. Unless `asked`, read none."""
+    from lesion.core.requests import cards
+
+    if (state := cards.stored_survey(model, corpus)) is None and asked:
+        for step in cards.surveying(model, corpus):
+            yield step[0] / len(corpus.texts)
+        state = step[1]
+    yield None if state is None else cards.card(model, unit, corpus, state)
+
+
+def _offer(spec: ModelSpec, corpus: Corpus, key: object) -> None:
+    price, tab = [], session.session()
+    if isinstance(size := resources.size(spec.name), Size):
+        operations = 2 * size.parameters * sum(map(len, corpus.texts)) / 4
+        price.append(f"about {cost.duration(operations / cost.machine_rate(spec.device))}")
+    price += [f"downloads {download}"] if (download := work.download(spec.name)) else []
+    label = f"Read {len(corpus.texts):,} texts for its card" + f" ({', '.join(price)})" * bool(price)
+    event = session.doing(lambda: tab.surveyed.add(key), work.agreeing(spec.name))
+    controls.button(
+        label, event, key="survey", help="That is done once for each model, and serves all of its units."
+    )
+
+
+def _example(example: dict[str, Any], limit: float) -> str:
+    at = example["position"]
+    part = slice(max(0, at - _BEFORE), at + 1 + _AFTER)
+    shades = example.get("attention") or [0, *example["activations"][1:]]
+    tokens = example["tokens"][part]
+    return text.strip(
+        f"{example['activation']:.2f}".replace("-", "−"),
+        ["…" * bool(part.start) + tokens[0], *tokens[1:]],
+        [at - part.start],
+        shades[part],
+        1 if "attention" in example else limit,
+    )
+
+
+def _show(card: Card) -> None:
+    st.html(
+        "".join(
+            text.strip(name.capitalize(), card_words.tokens_of(card, name))
+            for name in ("promotes", "suppresses")
+        )
+    )
+    st.caption(card_words.DIRECT_PATH)
+    text.evidence(list(filter(None, [card_words.scores_sentence(card)])))
+    limit = max(abs(example["activation"]) for example in card["examples"])
+    for group, heading in card_words.GROUPS.items():
+        if strips := [_example(example, limit) for example in card["examples"] if example["group"] == group]:
+            st.html(f'<p class="evidence"><b>{heading}</b></p>{"".join(strips)}')
+    shading = (
+        "Blue shows where the head looks from there."
+        if "scores" in card
+        else "Blue is positive, and red negative."
+    )
+    st.caption(
+        text.plain(
+            f"The number is its activation on the outlined token. {shading} {card_words.source_sentence(card)}"
+        )
+    )
+
+
+def draw(spec: ModelSpec, unit: Unit) -> None:
+    place = st.container(key="card", gap="xsmall")
+    if (corpus := _chosen_corpus(session.view())) is None:
+        work.drop("card")
+        return
+    key, models = (spec, hash(corpus)), resources.models()
+    asked = key in session.session().surveyed
+    with place:
+        if not work.allowed(spec):
+            _offer(spec, corpus, key)
+            return
+        job = work.run_in_background(
+            "card",
+            spec,
+            (key, unit, asked),
+            lambda: _steps(models.get(spec), unit, corpus, asked),
+            "accuracy",
+        )
+        active, found = job.active, job.value
+        if job.error:
+            work.failed(job, "card")
+        elif isinstance(found, dict):
+            _show(found)
+        elif not active:
+            _offer(spec, corpus, key)
+        else:
+            st.progress(
+                found or 0.0, work.doing(spec, "Reading the texts" if asked else "Looking for its card")
+            )
