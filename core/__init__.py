@@ -8,6 +8,7 @@ if TYPE_CHECKING:
         diff_runs,
         explain,
         export_run,
+        find_direction,
         open_run,
         rerun,
         run_arithmetic,
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from lesion.core.errors import LesionError
     from lesion.core.probes import activations, ask, describe_unit, generate, load_model, patch_heads
     from lesion.core.runs.run import Run
+    from lesion.core.saving import save_model
 
 __all__ = [
     "LesionError",
@@ -30,6 +32,7 @@ __all__ = [
     "explain",
     "export_run",
     "figures",
+    "find_direction",
     "generate",
     "load_model",
     "open_run",
@@ -39,8 +42,9 @@ __all__ = [
     "run_pairs",
     "run_task",
     "run_typos",
+    "save_model",
 ]
-_HOMES = {"LesionError": "errors", "Run": "runs.run", "figures": "charts.catalogue"}
+_HOMES = {"LesionError": "errors", "Run": "runs.run", "figures": "charts.catalogue", "save_model": "saving"}
 _HOMES |= dict.fromkeys(
     ("activations", "ask", "describe_unit", "generate", "load_model", "patch_heads"), "probes"
 )

@@ -112,6 +112,22 @@ def explain(
     return run_task("explain", model, prompt=prompt, answer=answer, versus=versus, token=token, **settings)
 
 
+def find_direction(
+    first: Any = None,
+    second: Any = None,
+    model: Any = DEFAULT_MODEL,
+    *,
+    name: str | None = None,
+    **settings: Any,
+) -> Run:
+    """Find the direction from the second set of texts to the first, save it as `d:NAME`, and test whether it steers.
+
+    Each set is a file or a list of texts. `first` alone can be a table with a column of classes. In their place,
+    `example` can be "glad" or "french".
+    """
+    return run_task("direction", model, data=first, second=second, name=name, **settings)
+
+
 def rerun(
     record: str | Path, *, device: str = "auto", workers: int | None = None, ray: str | None = None
 ) -> Run:

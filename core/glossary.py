@@ -28,6 +28,11 @@ TERMS = (
         "The share of prompts for which the model's likeliest continuation is the right answer.",
     ),
     Term(
+        "AUC",
+        r"AUC",
+        "How often a text of the first set lies further along the direction than a text of the second. 1 is always.",
+    ),
+    Term(
         "Circuit",
         r"[Cc]ircuits?",
         "A set of edges. Every edge outside it carries its value from the counterfactual.",
@@ -41,6 +46,16 @@ TERMS = (
         "A prompt changed just enough to have another answer, such as the same sum with other numbers.",
     ),
     Term("CPR", r"CPR", "Faithfulness, averaged over circuits of all sizes. Higher is better."),
+    Term(
+        "Control direction",
+        r"control directions?|label-shuffled",
+        "A direction that was found in the same way, but with the texts' labels shuffled. It has the same length.",
+    ),
+    Term(
+        "Direction",
+        r"[Dd]irections?",
+        "A vector in the residual stream: the model's mean state on one set of texts, less that on another.",
+    ),
     Term(
         "Direct effect",
         r"[Dd]irect effects?|[Dd]irectly",
@@ -135,11 +150,16 @@ TERMS = (
         "cutting alone does.",
     ),
     Term(
+        "Steering score",
+        r"steering score",
+        "A token's mean log-probability in the first set's held-out texts, less that in the second's.",
+    ),
+    Term(
         "Total effect",
         r"[Tt]otal effects?|every path",
         "What a unit does to the answer when everything after it is computed again.",
     ),
-    Term("Unit", r"[Uu]nits?", "An attention head, a neuron or a whole MLP."),
+    Term("Unit", r"[Uu]nits?", "An attention head, a neuron, a whole MLP or a direction."),
     Term(
         "Δ",
         r"Δ",

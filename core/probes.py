@@ -1,8 +1,9 @@
 """The Python interface to a model itself: loading it, and questions whose answers are not runs."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,8 +31,11 @@ from lesion.core.methods.patching import patch_to_logits
 from lesion.core.model.changes import Change
 from lesion.core.model.spec import DEFAULT_MODEL, ModelSpec
 from lesion.core.model.tokens import Ids
-from lesion.core.model.units import KINDS, Unit, parse_units
+from lesion.core.model.units import KINDS, Unit
 from lesion.core.requests import cards
+from lesion.core.requests.asked_change import Added, Units, asked_change
+from lesion.core.requests.execute import store_for
+from lesion.core.runs import directions
 from lesion.core.runs.run import Run
 from lesion.core.runs.shards import chunks, stacked
 from lesion.core.stats.intervals import Bootstrap
@@ -97,10 +101,6 @@ def patch_heads(
     )
 
 
-def _units(names: str | Iterable[str]) -> frozenset[Unit]:
-    return parse_units(names if isinstance(names, str) else ",".join(names))
-
-
 def _encoded(
     model: Model, prompt: str, chat: bool, system: str | None, bos: bool | None, prefill: str | None
 ) -> Ids:
@@ -112,19 +112,35 @@ def _encoded(
     return tokens.encode_prompt(prompt)
 
 
-def _applied(
-    model: Model, run: Run | str | Path | None, ids: Ids, units: frozenset[Unit], scale: float = 0.0
-) -> prompting.Applied:
-    if run is None:
-        return prompting.Applied(Change(units, "scale", amount=scale))
-    return as_run_changes(model, run if isinstance(run, Run) else archive.opened(run), ids, units)
+def _applied(model: Model, run: Run | str | Path | None, ids: Ids, change: Change) -> prompting.Applied:
+    """Return a change, or else that of a run, with all that it needs to act on one prompt."""
+    model.shape.require(change.units)
+    if run is not None:
+        if change.amount or change.strengths:
+            raise LesionError(
+                "A run says how its units are changed. Give either a run or a scale, and no strength."
+            )
+        applied = as_run_changes(
+            model, run if isinstance(run, Run) else archive.opened(run), ids, change.units
+        )
+    elif change.action in ("mean", "resample") or change.named_positions:
+        raise LesionError(
+            "That set is changed with values or positions from a task's samples, and one prompt has none. Give the run "
+            "that tested it (--run), or zero its units (--zero)."
+        )
+    else:
+        applied = prompting.Applied(change)
+    find = partial(directions.find, store_for(model), model.info.identity)
+    return applied._replace(change=applied.change.with_directions(find))
 
 
 def ask(
     prompt: str,
     model: Any = DEFAULT_MODEL,
     *,
-    zero: str | Iterable[str] = (),
+    zero: Units = (),
+    add: Added = None,
+    set: str | None = None,
     run: Run | str | Path | None = None,
     top: int = 10,
     chat: bool = False,
@@ -134,14 +150,15 @@ def ask(
 ) -> pd.DataFrame:
     """The likeliest next tokens, with the units in `zero` (such as "24.2,n30.17") zeroed at every position.
 
+    A direction in `zero` is removed, and `add={"d:glad": 2}` adds one with a strength. `set` names a saved set.
     With `run`, units are ablated just as that run ablates them: those in `zero`, or else the ones that it tested.
     """
-    units = _units(zero)
     if top < 1:
         raise LesionError(f"The top {top} tokens are none. Ask for at least 1.")
     loaded = load_model(model)
     ids = _encoded(loaded, prompt, chat, system, bos, prefill)
-    probabilities = prompting.next_probabilities(loaded, ids, _applied(loaded, run, ids, units))
+    change = asked_change(loaded.info.identity.name, zero, add, set)
+    probabilities = prompting.next_probabilities(loaded, ids, _applied(loaded, run, ids, change))
     return prompting.likeliest(loaded, probabilities, top)
 
 
@@ -149,7 +166,9 @@ def generate(
     prompt: str,
     model: Any = DEFAULT_MODEL,
     *,
-    zero: str | Iterable[str] = (),
+    zero: Units = (),
+    add: Added = None,
+    set: str | None = None,
     run: Run | str | Path | None = None,
     scale: float = 0.0,
     tokens: int = 64,
@@ -158,21 +177,19 @@ def generate(
     bos: bool | None = None,
     prefill: str | None = None,
 ) -> pd.DataFrame:
-    """The greedy reply of the `intact` model and, if `zero` names units, of the `ablated` one.
+    """The greedy reply of the `intact` model and, if any units are changed, of the `ablated` one.
 
-    Those units are multiplied by `scale` at every position, or ablated as in `run` (see `ask`).
+    The units in `zero` are multiplied by `scale` at every position. `add`, `set` and `run` are as for `ask`.
     A row has `condition`, `text`, `tokens`, and
     `finished`, which is false if the reply was cut off at `tokens` or at the end of the context.
     """
     if type(tokens) is not int or tokens < 1:
         raise LesionError(f"A reply of {tokens!r} tokens is none. Ask for at least 1.")
-    units, loaded, rows = _units(zero), load_model(model), []
-    loaded.shape.require(units)
+    loaded, rows = load_model(model), []
+    change = asked_change(loaded.info.identity.name, zero, add, set, scale)
     ids = _encoded(loaded, prompt, chat, system, bos, prefill)
-    if run is not None and scale:
-        raise LesionError("A run says how its units are ablated. Give either a run or a scale.")
     conditions = {"intact": prompting.Applied()}
-    if (applied := _applied(loaded, run, ids, units, scale)).change.units:
+    if (applied := _applied(loaded, run, ids, change)).change.units:
         conditions["ablated"] = applied
     for condition, applied in conditions.items():
         reply = tuple(prompting.continuation(loaded, ids, tokens, applied))

@@ -73,6 +73,14 @@ class Reference:
             given = {"input_ids": torch.tensor([ids])} if inputs is None else {"inputs_embeds": inputs[None]}
             return self.net(**given, use_cache=False).logits[0], seen
 
+    def writers(self, layer):
+        """The two modules whose outputs a layer adds to the residual stream."""
+        if hasattr(layer, "post_feedforward_layernorm"):
+            return layer.post_attention_layernorm, layer.post_feedforward_layernorm
+        if hasattr(layer, "post_mlp_layernorm"):
+            return layer.post_self_attn_layernorm, layer.post_mlp_layernorm
+        return layer.get_submodule(self.z), layer.get_submodule(self.act.rpartition(".")[0])
+
     def columns(self, unit, x):
         width = {"head": x.shape[-1] // self.heads, "neuron": 1, "mlp": x.shape[-1]}[unit.kind]
         return slice(unit.number * width, (unit.number + 1) * width)

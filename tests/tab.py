@@ -183,7 +183,7 @@ class Tab:
 
     def upload(self, name, data):
         with self.page.expect_response(lambda response: response.request.method == "PUT"):
-            self.page.locator("input[type=file]").set_input_files(
+            self.page.locator("input[type=file]").first.set_input_files(
                 {"name": name, "mimeType": "text/plain", "buffer": data}
             )
         return self.settle()

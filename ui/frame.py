@@ -15,7 +15,7 @@ from streamlit.runtime.scriptrunner import get_script_run_ctx
 from lesion.core.requests.request import Request
 from lesion.core.runs.store import Store
 from lesion.ui import dock, navigation, sidebar
-from lesion.ui.panels import ablations, details, live
+from lesion.ui.panels import ablations, details, live, steering
 from lesion.ui.panels.results import Results
 from lesion.ui.state import choices, session, url
 from lesion.ui.state.fields import Form
@@ -149,6 +149,10 @@ def page(
         st.fragment(frame._redraw)()
 
 
+def _usual_panel(results: Results) -> None:
+    (steering.panel if results.study == "direction" else live.panel)(results)
+
+
 @contextmanager
 def study(
     name: str,
@@ -167,12 +171,12 @@ def study(
             results = Results(
                 changed, [*also, *frame.page.stages], view.run if changed == asked else "", page=frame.page
             )
-            frame.panel = lambda: panel(results) if panel else live.panel(results)
+            frame.panel = lambda: panel(results) if panel else _usual_panel(results)
             frame.details = lambda: details.panel(results)
             results.heading()
             yield results
             return
-        st.info("This page shows a run on your own pairs, and none is open.")
+        st.info("This page shows a run on your own data, and none is open.")
         navigation.link(navigation.PAGES["Own_data"], "Bring them on **Own data**", ":material/upload:")
         navigation.link(
             navigation.PAGES["Runs"], "Or open a stored run on **Runs**", ":material/folder_open:"

@@ -68,6 +68,12 @@ _FIND = (
         ),
     ),
     Section(
+        "layers",
+        "At each layer, the direction is the model's mean state on the first set of texts, less that on the second. "
+        "Other texts, which are held out, are then placed along it.",
+        ("separation", "differing_neurons", "differing_heads"),
+    ),
+    Section(
         "total",
         "A head or an MLP is patched at one position, and everything after it is computed again. That gives its "
         "total effect, so it also finds units that work through other heads.",
@@ -93,6 +99,12 @@ _FIND = (
     ),
 )
 _TEST = (
+    Section(
+        "steering",
+        "The direction is added to the model's states while it reads held-out texts of both sets, and so are 19 "
+        "control directions. If it steers, it should favour the first set's texts more than they do.",
+        ("steering", "steering_cost"),
+    ),
     Section(
         "set",
         "The units that you chose are changed, and so are random sets of as many units.",

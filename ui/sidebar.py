@@ -87,8 +87,11 @@ def _task(view: View) -> None:
         view = choices.spelt_out(view).with_task(task)
         if opened is not None and is_example(opened):  # its settings were not the user's choice
             view = view.replace(settings={}, size="quick")
-        if task == "pairs":
+        if task in ("pairs", "direction"):
             tab.go_to = "Own_data"
+            view = view.replace(
+                source="texts" if task == "direction" else "pairs" if view.source == "texts" else view.source
+            )
         elif (request := choices.request_of(view)) and not resources.examples(request):
             view = _on_model_of_example(view, request)
         return view

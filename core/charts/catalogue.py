@@ -6,17 +6,27 @@ from typing import Any
 
 import altair as alt
 
-from lesion.core.charts import circuit_figures, contrasts, explain_figures, pair_figures, plots, typo_figures
+from lesion.core.charts import (
+    circuit_figures,
+    contrasts,
+    direction_figures,
+    explain_figures,
+    pair_figures,
+    plots,
+    typo_figures,
+)
 from lesion.core.charts.figure import Figure, FigureData, collector
 from lesion.core.charts.style import Chart
 from lesion.core.methods.effects import shown_metric
 from lesion.core.runs.run import Run, Tables
 from lesion.core.stages.pairs.baseline import shows_nothing
+from lesion.core.stages.sentences import with_directions_in_words
+from lesion.core.stats.claims import CONTROL_NAMES
 from lesion.core.tasks.registry import from_record
 
 _COMMON: dict[str, Figure] = {}
 #: The figures of the tasks that share none with the others.
-_OWN = {"explain": explain_figures.FIGURES}
+_OWN = {"explain": explain_figures.FIGURES, "direction": direction_figures.FIGURES}
 
 
 @collector(_COMMON)("set", ablates=True)
@@ -26,12 +36,14 @@ def named_set(view: FigureData) -> Chart | dict[str, Chart]:
     title = "Keeping only a chosen set" if only else "Ablating a chosen set"
     if (factor := view.settings.get("scale_by")) is not None:
         title = f"Multiplying {'all but ' if only else ''}a chosen set by {factor:g}"
+    if "d:" in view.settings["units"]:
+        title = f"Adding {view.settings['add']}" if view.settings["add"] else "Removing a direction"
     panels = {}
     if "set_tests" in view.tables:
         panels = contrasts.against_draws(view.tables, "set", title, _set_name(view.settings["units"]))
     inputs = view["set"]["input"].nunique() > 1
     if inputs or not panels:
-        names = {"none": "nothing out", "top": "the set", "random": "random", "matched": "layer-matched"}
+        names = {"none": "nothing out", "top": "the set"} | CONTROL_NAMES
         table = view["set"].assign(condition=view["set"]["choice"].map(names))
         tint: dict[str, Any] = {"colour": "input"} if inputs else {"meaning": "choice"}
         panels["inputs"] = plots.dots(table, "accuracy", "condition", title, "accuracy", **tint)
@@ -92,9 +104,9 @@ def captions(run: Run) -> dict[str, str]:
         if figure.ablates:
             named = name.startswith("neuron") and bool(settings.get("neurons_at"))
             change = chosen.set_change if name == "named_set" else chosen.change(named=named)
-            parts.append(
-                f"{'A scaled' if change.action == 'scale' else 'An ablated'} unit is {chosen.change_words(change)}."
-            )
+            unit = "A scaled unit" if change.action == "scale" else "An ablated unit"
+            done = f"The change is {with_directions_in_words(change)}."
+            parts.append(done if change.has_directions else f"{unit} is {chosen.change_words(change)}.")
         elif chosen.metric_name and "effect" in run[figure.tables[0]]:
             parts.append(_metric_words(run, settings))
         parts.append(f"The model is {model['name']}, in {model['precision']}.")

@@ -158,6 +158,7 @@ def node_graph(
         title=title,
         width=width,
         height=height,
+        autosize=alt.AutoSizeParams(type="pad"),
         usermeta=style.FIXED_LAYOUT,
         view=alt.ViewBackground(stroke=None),
     )

@@ -17,7 +17,16 @@ BLUE, RED, GREEN, PINK, ORANGE, SKY, GREY = PALETTE = [
 ]
 #: What has the same colour in every chart.
 COLOURS = {
-    **{"none": GREY, "intact": GREY, "top": RED, "set": RED, "random": SKY, "matched": BLUE, "keep": GREEN},
+    **{
+        "none": GREY,
+        "intact": GREY,
+        "top": RED,
+        "set": RED,
+        "random": SKY,
+        "matched": BLUE,
+        "shuffled": BLUE,
+        "keep": GREEN,
+    },
     **{"clean": GREEN, "typo": ORANGE, "split": PINK},
     **{"compensation": RED, "damage": BLUE, "undecided": GREY},
     **{"before": GREY, "after": RED, "prompt": GREY, "counterfactual": PINK},

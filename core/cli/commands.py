@@ -5,6 +5,8 @@ import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,9 @@ from lesion.core.errors import LesionError
 from lesion.core.model.spec import DEFAULT_MODEL, ModelSpec
 from lesion.core.model.units import Unit, format_units, parse_units
 from lesion.core.requests import inputs
+from lesion.core.requests.asked_change import asked_change
 from lesion.core.requests.request import Request
-from lesion.core.runs import sets
+from lesion.core.runs import directions, sets
 from lesion.core.runs.files import read_versioned, writing
 from lesion.core.runs.run import Run, model_of
 from lesion.core.runs.store import PACKAGE, Store
@@ -60,7 +63,11 @@ def _given(arguments: Namespace, kind: type[Settings]) -> dict[str, Any]:
     """The settings whose flags were given, and the choices for reading a file."""
     flags = vars(arguments)
     data = [name for name, field in kind.model_fields.items() if not field.title and name != "source"]
-    given = {name: flags[name] for name in (*data, "task", "samples", *inputs.READING) if name in flags}
+    given = {
+        name: flags[name]
+        for name in (*data, "task", "samples", "toward", "example", *inputs.READING)
+        if name in flags
+    }
     for name, option in kind.options().items():
         if name in flags:
             text = ",".join(flags[name]) if isinstance(flags[name], list) else flags[name]
@@ -77,12 +84,11 @@ def _given(arguments: Namespace, kind: type[Settings]) -> dict[str, Any]:
 def study(task: str, arguments: Namespace) -> None:
     source, given = vars(arguments).get("source"), _given(arguments, TASKS[task].settings)
     settings, found = inputs.read_settings(task, source, arguments.preset, arguments.stages, given)
-    for sentence in (*found.notes, *found.hints) if found else ():
+    for sentence in (*found.notes, *found.hints) if found else settings.reading:
         print(sentence, file=sys.stderr)
     stages = None if arguments.stages is None else tuple(arguments.stages)
-    _execute(
-        arguments, Request(settings, _spec(arguments), stages), [Path(source)] if found and source else []
-    )
+    read = [Path(path) for path in (source, vars(arguments).get("second")) if path]
+    _execute(arguments, Request(settings, _spec(arguments), stages), read)
 
 
 def rerun(arguments: Namespace) -> None:
@@ -99,28 +105,41 @@ def rerun(arguments: Namespace) -> None:
             )
 
 
+def _changed(arguments: Namespace, *more: str) -> tuple[ModelSpec, dict[str, Any]]:
+    """Return the model, and the arguments that say how it is changed. A run or a saved set brings its own model."""
+    from lesion.core.export import archive
+
+    spec, zero = _spec(arguments), format_units(parse_units(",".join([*arguments.zero, *more])))
+    run = archive.opened(arguments.run) if arguments.run else None
+    if arguments.model is None and run is not None:
+        spec = model_of(run, arguments.device)
+    elif arguments.model is None and arguments.saved:
+        spec = replace(spec, name=sets.find(Store(), arguments.saved).model)
+    return spec, {"zero": zero, "add": ",".join(arguments.added), "set": arguments.saved, "run": run}
+
+
 def _probe(arguments: Namespace, function: Callable[..., Any], **options: Any) -> Any:
     """Call one of `probes` on the prompt, with the units and the framing that the flags give."""
     neurons = [
         "n" + name.strip().removeprefix("n") for name in arguments.zero_neurons.split(",") if name.strip()
     ]
-    units = parse_units(",".join([arguments.zero_heads, *neurons]))
-    from lesion.core.export import archive
+    (spec, changed), framing = (
+        _changed(arguments, arguments.zero_heads, *neurons),
+        _given(arguments, Settings),
+    )
+    change = asked_change(spec.name, changed["zero"], changed["add"], changed["set"])
     from lesion.core.loading import loading
 
-    spec, framing = _spec(arguments), _given(arguments, Settings)
-    if arguments.run:
-        options["run"] = archive.opened(arguments.run)
-        spec = model_of(options["run"], arguments.device) if arguments.model is None else spec
     info = loading.describe(spec)
-    info.shape.require(units)
+    info.shape.require(change.units)
+    change.with_directions(partial(directions.find, Store(), info.identity))
     info.tokens.framed(**framing)
     if info.tokens.has_template and "chat" not in framing:
         print(SUGGEST_CHAT, file=sys.stderr)
     print(loading.announcement(info), file=sys.stderr)
     model = loading.load(info)
     with warnings.catch_warnings(record=True) as notes:
-        table = function(arguments.prompt, model, zero=format_units(units), **options, **framing)
+        table = function(arguments.prompt, model, **changed, **options, **framing)
     for note in notes:
         print(note.message, file=sys.stderr)
     return table
@@ -146,6 +165,23 @@ def ask(arguments: Namespace) -> None:
         print(json.dumps(table.to_dict("records")))
     else:
         print("\n".join(f"{row.probability:7.2%}  {row.token!r}" for row in table.itertuples()))
+
+
+def save_model(arguments: Namespace) -> None:
+    spec, changed = _changed(arguments)
+    texts = {name: value for name, value in vars(arguments).items() if name in ("side_text", "related")}
+    from lesion.core import saving
+
+    saved = saving.save_model(
+        arguments.out,
+        spec,
+        **changed,
+        **texts,
+        scale=arguments.scale,
+        ablation=arguments.ablation,
+        tell=partial(print, file=sys.stderr),
+    )
+    print(visible(f"{saved.report}\nSaved to {saved.folder}"))
 
 
 def unit(arguments: Namespace) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from lesion.core.cli import commands, library_commands
 from lesion.core.data.builtin import TEMPLATES
+from lesion.core.data.texts import EXAMPLES
 from lesion.core.errors import LesionError
 from lesion.core.model.spec import DEFAULT_MODEL, PRECISION_HELP, PRECISIONS
 from lesion.core.stages.options import Option
@@ -38,7 +39,7 @@ def _option(parser: Parser, option: Option) -> None:
     if option.default not in (None, "") and "\n" not in option.text(option.default):
         help += f" (default: {option.text(option.default)})"
     metavar = "|".join(option.choices) or {int: "N", float: "X", tuple: "N,N", str: "TEXT"}[option.kind]
-    action = "append" if option.name == "receiver" else "store"
+    action = "append" if option.name in ("receiver", "add") else "store"
     parser.add_argument(option.flag, action=action, metavar=metavar, help=help, **common)
 
 
@@ -63,17 +64,26 @@ def _model(parser: Parser) -> None:
     parser.add_argument("--revision", metavar="REV", help="a branch, tag or commit of the model")
 
 
+def _change(parser: Parser, run_help: str) -> None:
+    """The flags that say which units are changed."""
+    help = "heads, neurons or MLPs to zero, or directions to remove, such as 24.2,n30.17,d:glad"
+    parser.add_argument("--zero", action="append", default=[], metavar="UNITS", help=help)
+    help = "add a direction with a strength; may be repeated"
+    parser.add_argument("--add", action="append", default=[], dest="added", metavar="d:NAME=X", help=help)
+    parser.add_argument("--set", dest="saved", metavar="NAME", help="make the change of this saved set")
+    parser.add_argument("--run", metavar="RUN", help=run_help)
+    parser.set_defaults(model=None)
+
+
 def _prompted(parser: Parser) -> Parser:
     parser.add_argument("prompt", metavar="PROMPT")
     _model(parser)
     _framing(parser)
     _prefill(parser)
-    parser.add_argument(
-        "--run",
-        metavar="RUN",
-        help="ablate as this run (an id or a run.zip) did: the units named here, or else those that it tested",
+    _change(
+        parser,
+        "ablate as this run (an id or a run.zip) did: the units named here, or else those that it tested",
     )
-    parser.set_defaults(model=None)
     parser.add_argument("--zero-heads", default="", metavar="24.2,24.9")
     parser.add_argument("--zero-neurons", default="", metavar="30.17,31.4")
     return parser
@@ -104,11 +114,11 @@ def _study(add: Any, study: str) -> Parser:
     return parser
 
 
-def _reading(parser: Parser) -> None:
+def _reading(parser: Parser, column: str = "answer") -> None:
     parser.add_argument(
         "--column",
         action="append",
-        metavar="answer=NAME",
+        metavar=f"{column}=NAME",
         help="which column of the file is which; may be repeated",
     )
     parser.add_argument(
@@ -170,6 +180,19 @@ def _studies(add: Any) -> None:
     explain.add_argument("--token", type=int, metavar="N", default=_ABSENT, help=help)
     _prefill(explain)
 
+    direction = parsers["direction"]
+    help = "the texts that have the behaviour, one a line or in a table; or one table with a column class"
+    direction.add_argument("source", nargs="?", type=Path, metavar="WITH", help=help)
+    direction.add_argument("second", nargs="?", type=Path, metavar="WITHOUT", help="the texts that lack it")
+    direction.add_argument("--name", help="the direction is saved as d:NAME")
+    direction.add_argument(
+        "--toward", metavar="CLASS", default=_ABSENT, help="the class that has the behaviour"
+    )
+    direction.add_argument(
+        "--example", choices=EXAMPLES, default=_ABSENT, help="two packaged sets, in the place of files"
+    )
+    _reading(direction, "text")
+
 
 def parser() -> Parser:
     top = Parser(prog="lesion", description="Find the heads and neurons that do a job, and switch them off.")
@@ -201,6 +224,23 @@ def parser() -> Parser:
     generate.add_argument(
         "--json", action="store_true", help="print a list of {condition, text, tokens, finished}"
     )
+
+    save = add(
+        "save-model", "write a transformers checkpoint with a change in its weights", commands.save_model
+    )
+    save.add_argument("out", type=Path, metavar="OUT", help="a new folder")
+    _model(save)
+    _change(
+        save,
+        "put this run's findings in the model card and, if no units are named, make the change that it tested",
+    )
+    save.add_argument(
+        "--scale", type=float, default=0.0, metavar="X", help="multiply the units by this, not by 0"
+    )
+    help = "mean gives the units their mean over unrelated sentences, where the model has a bias to hold it"
+    save.add_argument("--ablation", choices=("zero", "mean"), default="zero", help=help)
+    for name in ("side_text", "related"):
+        _option(save, Settings.options()[name])
 
     unit = add("unit", "show what one head, neuron or MLP responds to and promotes", commands.unit)
     unit.add_argument("unit", metavar="UNIT", help="such as 24.2, n24.700 or m24")

@@ -16,11 +16,14 @@ from transformers import AttentionInterface
 from lesion.core.engine.packing import Pack
 
 NAME = "lesion_tree"
+#: The sites that lie within attention.
+SITES = ("q", "k", "v", "attention")
 
 #: A site and a layer. The sites, with the shape of what a tap sees for N nodes:
 #: `resid` (the layer's input) and `mlp` (its MLP's output), N × hidden; `head` (`z`), N × heads·width;
 #: `neuron`, N × neurons; `q`, `k` and `v` after rotary, N × their heads × width; and `attention`,
-#: N × heads × positions, which can only be read.
+#: N × heads × positions, which can only be read. `attention_write` and `mlp_write`, N × hidden, are
+#: what the two sublayers add to the stream, after any norm.
 Place = tuple[str, int]
 #: A tap reads a tensor, and may return another to take its place.
 Tap = Callable[[Tensor], Tensor | None]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lesion.core.engine.attention import Place, Tap
 from lesion.core.model.answers import BETWEEN, FIRST
+from lesion.core.model.changes import Change
 from lesion.core.model.nodes import Node
 from lesion.core.model.units import Shape, Unit
 
@@ -27,6 +28,8 @@ class Edit(NamedTuple):
 
     So zeroing is the default, scaling sets `keep`, a mean or a patch sets `new`, and a gate sets both.
     Either may be a tensor that broadcasts to nodes × columns, and gradients flow to it.
+
+    If it has a `function`, that is applied to the nodes' whole rows instead, after the edits before it.
     """
 
     place: Place
@@ -34,13 +37,17 @@ class Edit(NamedTuple):
     columns: Index = EVERY
     keep: float | Tensor = 0.0
     new: float | Tensor = 0.0
+    function: Callable[[Tensor], Tensor] | None = None
 
 
 def edited(edits: Sequence[Edit], values: Float[Tensor, "nodes ..."]) -> Float[Tensor, "nodes ..."]:
     """A copy of one place's values with the edits made. Where two overlap, the later stands."""
     before = values.flatten(1)
     after = before.clone()
-    for _, nodes, columns, keep, new in edits:
+    for _, nodes, columns, keep, new, function in edits:
+        if function:
+            after[nodes] = function(after[nodes])
+            continue
         if isinstance(nodes, Tensor) and isinstance(columns, Tensor):
             nodes = nodes[:, None]
         if isinstance(new, Tensor):
@@ -109,3 +116,37 @@ def of_nodes(shape: Shape, nodes: Iterable[Node], means: Means | None) -> list[E
         )
         for unit, at in nodes
     ]
+
+
+def _shifted(shift: Tensor, rows: Tensor) -> Tensor:
+    return rows + shift.to(rows)
+
+
+def _scaled_along(basis: Float[Tensor, "hidden n"], keep: float, rows: Tensor) -> Tensor:
+    basis = basis.to(rows)
+    return rows - (1 - keep) * (rows @ basis) @ basis.T
+
+
+def removed_basis(change: Change) -> Float[Tensor, "hidden n"] | None:
+    """Return an orthonormal basis of the directions that a change removes or scales, if it has any."""
+    removed = sorted(unit for unit in change.units if unit.is_direction and unit not in change.added)
+    if not removed:
+        return None
+    vectors = np.stack([change.direction(unit).vectors[unit.number] for unit in removed], axis=1)
+    from scipy.linalg import orth
+
+    return torch.tensor(orth(vectors.astype(float), rcond=1e-6), dtype=torch.float32)
+
+
+def of_directions(shape: Shape, change: Change, nodes: Tensor, later: Tensor) -> list[Edit]:
+    """Return the edits that remove a change's directions at `nodes`, and add those that have a strength at `later`."""
+    edits = []
+    if (basis := removed_basis(change)) is not None:
+        function = partial(_scaled_along, basis, change.amount if change.action == "scale" else 0.0)
+        writes = [(site, layer) for site in ("attention_write", "mlp_write") for layer in range(shape.layers)]
+        edits = [Edit(place, nodes, function=function) for place in [("resid", 0), *writes]]
+    for unit, strength in change.added.items():
+        direction = change.direction(unit)
+        shift = strength * torch.tensor(direction.vectors[unit.number])
+        edits.append(Edit(("resid", direction.layer), later, function=partial(_shifted, shift)))
+    return edits

@@ -103,6 +103,10 @@ class Model:
         With `first`, a tap on an input goes ahead of those that are there already.
         """
         site, module = place[0], self.layers[place[1]]
+        if writer := self.info.family.writers.get(site):
+            return module.get_submodule(writer).register_forward_hook(
+                lambda _, args, output: _tapped(tap, output)
+            )
         if site in UNIT_KINDS:
             kind = UNIT_KINDS[site]
             if not kind.per_layer(self.shape):
@@ -151,7 +155,7 @@ class Model:
                 # The fused kernels for experts would round the activations to their weights' type.
                 stack.enter_context(swapped(self.net.config, "_experts_implementation", "eager"))
             for place, tap in taps.items():
-                if place[0] == "resid" or place[0] in UNIT_KINDS:  # `attention.attend` calls the others
+                if place[0] not in attention.SITES:  # `attention.attend` calls those
                     stack.enter_context(self._hook(place, tap))
             yield stack
 

@@ -213,13 +213,13 @@ class Baseline:
                     sources[change][node] = donors.slot(n, source) if donors else source
 
         layer = min(change.first_layer for change in numbers)
-        taps = edits.taps(edit for item in sources.items() for edit in self._edits(*item))
+        taps = edits.taps(edit for item in sources.items() for edit in self._edits(*item, tree.positions))
         final = self.model.run(tree, taps, cache=trace.cache, resume=(layer, trace["resid", layer][slots]))
         queries = [self.queries[n] for _, n in branches]
         scored = tree.nodes([len(q.prompt) - 1 - len(row.past) for q, row in zip(queries, rows, strict=True)])
         return final[scored.to(final.device)]
 
-    def _edits(self, change: Change, sources: dict[int, int]) -> list[edits.Edit]:
+    def _edits(self, change: Change, sources: dict[int, int], positions: Tensor) -> list[edits.Edit]:
         nodes, slots = torch.tensor(list(sources.items())).T
         shape, donors = self.model.shape, self._donors
         units = change.changed_units(shape)
@@ -229,7 +229,12 @@ class Baseline:
             return edits.of_units(
                 shape, units, nodes, source=lambda place, columns: donors[place][slots][:, columns]
             )
-        return edits.of_units(shape, units, nodes, change.amount if change.action == "scale" else 0.0)
+        scaled = edits.of_units(shape, units, nodes, change.amount if change.action == "scale" else 0.0)
+        return scaled + (
+            edits.of_directions(shape, change, nodes, nodes[positions[nodes] > 0])
+            if change.directions
+            else []
+        )
 
 
 def score_under(

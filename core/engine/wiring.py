@@ -54,7 +54,7 @@ class Parts:
         if site == "head":
             outputs = self._head_outputs(layer, value)
         else:
-            after = self._wiring.after_mlp
+            after = self._model.info.family.after_mlp
             outputs = (self._module(layer, after)(value) if after else value)[None].float()
         return outputs if self._multiplier is None else outputs * self._multiplier
 
@@ -72,10 +72,10 @@ class Parts:
         )
         if projection.bias is not None:
             outputs = outputs + projection.bias.float() / self._heads
-        if self._wiring.after_attention:
+        if after := self._model.info.family.after_attention:
             epsilon = self._model.info.config.rms_norm_eps
             ones = torch.ones_like(outputs[0, 0])
-            gain = self._module(layer, self._wiring.after_attention)(ones).detach() * (1 + epsilon) ** 0.5
+            gain = self._module(layer, after)(ones).detach() * (1 + epsilon) ** 0.5
             outputs = outputs * (gain * torch.rsqrt(outputs.sum(0).square().mean(-1, keepdim=True) + epsilon))
         return outputs
 

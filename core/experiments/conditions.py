@@ -1,11 +1,12 @@
 """A condition of an experiment, and the sets of units that it stands for."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from lesion.core.experiments.controls import CONTROLS, Control, control_sets
+from lesion.core.experiments.controls import Control, control_sets
 from lesion.core.model.changes import Change
+from lesion.core.model.directions import Direction
 from lesion.core.model.units import Shape
 
 
@@ -23,14 +24,14 @@ class Condition:
     #: If this is given, only the first so many sets of each control are scored, for a quick look.
     first_draws: int | None = None
 
-    def arms(self, shape: Shape, seed: int) -> list["Arm"]:
+    def arms(self, shape: Shape, seed: int, direction: Callable[[str], Direction]) -> list["Arm"]:
         """Return its own arm, and then one for each draw of each control."""
-        units = self.change.units
-        arms = [Arm(self, "top" if units else "none", 0, self.change)]
+        units, change = self.change.units, self.change.with_directions(direction)
+        arms = [Arm(self, "top" if units else "none", 0, change)]
         for control, draws in self.controls.items():
             sets, complete = control_sets(shape, units, control, seed, draws) if units else ([units], True)
             arms += [
-                Arm(self, control, draw, self.change.of(drawn), len(sets) if complete else None)
+                Arm(self, control, draw, change.of(drawn), len(sets) if complete else None)
                 for draw, drawn in enumerate(sets[: self.first_draws])
             ]
         return arms
@@ -49,7 +50,7 @@ class Arm(NamedTuple):
 
     @property
     def is_control(self) -> bool:
-        return self.choice in CONTROLS
+        return self.choice not in ("none", "top")
 
     @property
     def labels(self) -> dict[str, Any]:

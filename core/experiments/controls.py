@@ -11,12 +11,19 @@ from lesion.core.model.units import Kind, Shape, Unit
 from lesion.core.seeds import rng
 from lesion.core.stats.contrasts import FULL_DRAWS
 
-Control = Literal["random", "matched"]
+#: `shuffled` is the control of a set that holds a direction: the same, found with its texts' labels shuffled.
+Control = Literal["random", "matched", "shuffled"]
 CONTROLS: tuple[Control, ...] = ("random", "matched")
+
+
+def controls_of(units: Collection[Unit]) -> tuple[Control, ...]:
+    return ("shuffled",) if any(unit.is_direction for unit in units) else CONTROLS
 
 
 def control_read(shape: Shape, units: Collection[Unit]) -> Control:
     """The control that a verdict rests on. Units that fill their layers, as MLPs do, have no layer-matched sets."""
+    if any(unit.is_direction for unit in units):
+        return "shuffled"
     counts = Counter((unit.kind, unit.layer) for unit in units)
     return (
         "random" if all(count == shape.per_layer(kind) for (kind, _), count in counts.items()) else "matched"
@@ -47,6 +54,16 @@ class ControlSets(NamedTuple):
     complete: bool
 
 
+def _with_control_directions(shape: Shape, chosen: frozenset[Unit], seed: int, draws: int) -> ControlSets:
+    """Return sets in which each direction is one of its controls, and any other units are layer-matched."""
+    directions = {unit for unit in chosen if unit.is_direction}
+    matched = control_sets(shape, chosen - directions, "matched", seed, draws).sets or [chosen - directions]
+    numbered = zip(range(1, 1 + min(draws, FULL_DRAWS)), itertools.cycle(matched))
+    return ControlSets(
+        [parts | {unit._replace(number=n) for unit in directions} for n, parts in numbered], False
+    )
+
+
 def control_sets(
     shape: Shape, units: Collection[Unit], control: Control, seed: int, draws: int
 ) -> ControlSets:
@@ -57,6 +74,8 @@ def control_sets(
     More draws begin with the same sets as fewer.
     """
     chosen = frozenset(units)
+    if control == "shuffled":
+        return _with_control_directions(shape, chosen, seed, draws)
     # A pool is the units of one kind in a layer, or in the model, as a range of flat indices.
     pools: Counter[tuple[Kind, range]] = Counter()
     for unit in sorted(chosen):

@@ -42,7 +42,11 @@ def measuring(
     """Score more and more of the samples. After each step, yield a function that returns the results so far."""
     change, inputs = experiment.change, experiment.inputs
     samples = changeable(experiment.samples, change, runner.note)
-    arms = [arm for made in experiment.conditions for arm in made.arms(runner.info.shape, experiment.seed)]
+    arms = [
+        arm
+        for made in experiment.conditions
+        for arm in made.arms(runner.shape, experiment.seed, runner.direction)
+    ]
     most = experiment.other_draws if len(inputs) > 1 else None
     on_all = [most is None or not arm.is_control or arm.draw < most for arm in arms]
     # One pass scores a sample's inputs together, since they share tokens. A second adds the first input's draws.

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 from lesion.core.experiments.samples import Sample
 from lesion.core.methods.means import MOST_PAIRS, MeanPlan, from_sums, with_last
@@ -11,6 +11,8 @@ from lesion.core.model.answers import Donor, Query, shared_length
 from lesion.core.model.changes import Change, Where
 from lesion.core.model.info import ModelInfo
 from lesion.core.model.tokens import Ids
+from lesion.core.runs import directions
+from lesion.core.runs.store import Store
 from lesion.core.stats.intervals import Arrays
 
 _SOME_PAIRS = (
@@ -35,9 +37,11 @@ def with_donor(query: Query, prompt: Ids, where: Where, partners: Sequence[tuple
 class ExperimentRunner(ABC):
     """A stage's runner stores its shards, and the live panel's keeps its passes in memory. Nothing else differs."""
 
-    def __init__(self, info: ModelInfo, averaged: Sequence[str]) -> None:
+    def __init__(self, info: ModelInfo, averaged: Sequence[str], store: Store) -> None:
         """`averaged` names the inputs that a mean is taken over. The last of them also gives resampled values."""
         self.info, self.shape, self._averaged = info, info.shape, averaged
+        #: Gives a stored direction of this model by its name.
+        self.direction = cache(partial(directions.find, store, info.identity))
         #: Sentences for the user on whatever was capped or left out.
         self.notes: list[str] = []
         self._plans: dict[Where, MeanPlan] = {}

@@ -16,11 +16,13 @@ from lesion.core.methods.means import MeanPlan
 from lesion.core.methods.prompting import Applied
 from lesion.core.model.answers import LAST, Query
 from lesion.core.model.changes import INTACT, Change, Where
+from lesion.core.model.info import ModelInfo
 from lesion.core.model.tokens import Ids
 from lesion.core.model.units import KINDS, Unit
 from lesion.core.runs import upgrade
 from lesion.core.runs.run import Run
 from lesion.core.runs.shards import chunks
+from lesion.core.runs.store import Store
 from lesion.core.stats.intervals import Arrays
 from lesion.core.tasks.ranking import top_units
 from lesion.core.tasks.registry import TASKS, from_record
@@ -34,7 +36,7 @@ _KEPT_SCORES = 256
 class LiveRunner(ExperimentRunner):
     def __init__(self, model: Model, run: Run, averaged: Sequence[str], short_prompt: bool = False) -> None:
         """`short_prompt` says that a prompt of one token will be tried, besides the run's own."""
-        super().__init__(model.info, averaged)
+        super().__init__(model.info, averaged, Store())
         self.model, self.samples = model, read_targets(upgrade.targets_of(run))
         # The stored means are of the last position, and do not serve where that is also the first.
         short = short_prompt or any(
@@ -105,23 +107,31 @@ def sort_of(change: Change) -> Change:
     return Change(frozenset(Unit(kind, 0) for kind in KINDS), action, change.positions)
 
 
-def as_run_changes(model: Model, run: Run, ids: Ids, units: frozenset[Unit]) -> Applied:
-    """Return the change that a stored run tested, ready for any one prompt.
-
-    It is of these units, or else of the run's set, or else of the units that the run found.
-    """
+def change_of_run(info: ModelInfo, run: Run, units: frozenset[Unit]) -> Change:
+    """Return the change that a stored run tested: of these units, or else of its set or of those that it found."""
     settings, made = from_record(run.record), run.record["model"]
-    if (made["name"], made["revision"]) != (model.info.identity.name, model.info.identity.revision):
+    if (made["name"], made["revision"]) != (info.identity.name, info.identity.revision):
         raise LesionError(
             f"The run {run.id} was made with {made['name']} at revision {made['revision'][:10]}. Give that model."
         )
+    if not TASKS[run.study].tests_sets:
+        raise LesionError(
+            f"The run {run.id} tests no set of units. Name units, or a direction, in its place."
+        )
     change = settings.set_change.of(units or settings.set_change.units)
+    change.require_consistent()
     if not change.units:
         change = settings.change(top_units(run, *TASKS[run.study].chosen(run)))
     if not change.units:
         raise LesionError(
             f"The run {run.id} has no set and has found no units. Run its first stage, or name some."
         )
+    return change
+
+
+def as_run_changes(model: Model, run: Run, ids: Ids, units: frozenset[Unit]) -> Applied:
+    """Return `change_of_run`, ready for any one prompt."""
+    settings, change = from_record(run.record), change_of_run(model.info, run, units)
     if change.action == "resample":
         raise LesionError(
             "That run resamples from each prompt's counterfactual, and one prompt has none. Give a run that "

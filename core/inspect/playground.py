@@ -1,6 +1,7 @@
 """Tables about one prompt, or one pair, typed by hand. Nothing here is stored."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ from lesion.core.methods.prompting import Applied
 from lesion.core.model.answers import Pair, shared_length
 from lesion.core.model.changes import INTACT, Change
 from lesion.core.model.units import Kind, Unit
+from lesion.core.runs import directions
+from lesion.core.runs.store import Store
 from lesion.core.stats.intervals import Bootstrap
 from lesion.core.tasks.typos.deltas import attention_table
 
@@ -45,6 +48,7 @@ class Playground:
         self, model: Model, framing: tuple[bool, str | None, bool | None], change: Change = INTACT
     ) -> None:
         self.model, self.tokens = model, model.tokens.framed(*framing)
+        change = change.with_directions(partial(directions.find, Store(), model.info.identity))
         self._changes = [INTACT, change] if change.units else [INTACT]
 
     def _pair(self, prompt: str, other: str, answer: str) -> Pair:

@@ -56,7 +56,7 @@ def preview(runner: "LiveRunner", settings: Settings, place: int, name: str) -> 
     from lesion.core.inspect.live_runner import sort_of
     from lesion.core.methods.measuring import Measure
 
-    change, model = settings.set_change, runner.model
+    change, model = settings.set_change.with_directions(runner.direction), runner.model
     sample = changeable(set_samples(settings, runner.samples, runner.note), change, runner.note)[place]
     query, changes = runner.query(sample, name, change, place), [change.of(()), change]
     metric, values = METRICS.get(settings.metric_name), [np.nan] * 2

@@ -120,7 +120,7 @@ def _device_map(info: ModelInfo) -> str:
 
 
 @contextmanager
-def _no_progress_bars() -> Iterator[None]:
+def no_progress_bars() -> Iterator[None]:
     """Hide transformers' progress bars while weights are read from the disk."""
     shown = transformers.logging.is_progress_bar_enabled()
     if shown:
@@ -182,10 +182,10 @@ def _read_net(info: ModelInfo) -> Any:
 
 def load_weights(info: ModelInfo) -> Model:
     """Load a model without checking it. Any that nothing refers to any more is freed first."""
-    _release_memory()
+    release_memory()
     for source in info.sources:
         source.fetch_weights()
-    with hub.explained(info.identity.name), _no_progress_bars(), torch.inference_mode(False):
+    with hub.explained(info.identity.name), no_progress_bars(), torch.inference_mode(False):
         if info.identity.precision in _QUANTISATION or info.sources[0].is_adapter:  # PEFT imports it too
             _import_bitsandbytes()
         net, unmerged_logits = _read_net(info), None
@@ -209,7 +209,7 @@ def load(info: ModelInfo) -> Model:
     return model
 
 
-def _release_memory() -> None:
+def release_memory() -> None:
     """Hand back what a dropped model held. A collection takes half a second, so it needs something to find."""
     if sum(_LOADED.values()) > _WORTH_COLLECTING:
         gc.collect()

@@ -32,6 +32,8 @@ class Applied(NamedTuple):
     sources: Ids = ()
     #: Nodes of the prompt to cut, in the place of the change.
     nodes: frozenset[Node] = frozenset()
+    #: Whether directions are added at the first position too, as a bias in the weights adds them.
+    as_bias: bool = False
 
 
 _UNCHANGED_MODEL = Applied()
@@ -48,7 +50,14 @@ def _edits(model: Model, ids: Ids, past: int, applied: Applied) -> list[edits.Ed
     nodes, units = (rows != UNCHANGED).nonzero()[:, 0], change.changed_units(model.shape)
     if applied.means is not None:
         return edits.of_means(model.shape, units, nodes, applied.means, rows[nodes])
-    return edits.of_units(model.shape, units, nodes, change.amount if change.action == "scale" else 0.0)
+    scaled = edits.of_units(model.shape, units, nodes, change.amount if change.action == "scale" else 0.0)
+    return scaled + edits.of_directions(model.shape, change, nodes, nodes[nodes + past + applied.as_bias > 0])
+
+
+def _read_after(edit: Tap, read: Tap, values: Tensor) -> Tensor | None:
+    changed = edit(values)
+    read(values if changed is None else changed)
+    return changed
 
 
 def _last_state(
@@ -60,13 +69,20 @@ def _last_state(
     require_in_model(model.info, ids)
     past = len(cache["k", 0]) if cache else 0
     changes = edits.taps(_edits(model, ids, past, applied))
-    return model.run(pack([Row(ids, tuple(range(past)))], past), taps | changes, cache=cache)[-1]
+    both = {
+        place: partial(_read_after, changes[place], taps[place]) for place in taps.keys() & changes.keys()
+    }
+    return model.run(pack([Row(ids, tuple(range(past)))], past), taps | changes | both, cache=cache)[-1]
+
+
+def next_logits(model: Model, ids: Ids, applied: Applied = _UNCHANGED_MODEL) -> Tensor:
+    with model.locked():
+        return model.logits(_last_state(model, ids, applied, {})).cpu()
 
 
 def next_probabilities(model: Model, ids: Ids, applied: Applied = _UNCHANGED_MODEL) -> Tensor:
     """Return the distribution of the next token."""
-    with model.locked():
-        return model.logits(_last_state(model, ids, applied, {})).softmax(-1).cpu()
+    return next_logits(model, ids, applied).softmax(-1)
 
 
 def likeliest(model: Model, probabilities: Tensor, count: int) -> pd.DataFrame:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         receivers,
         screening,
         search,
+        states,
         total,
     )
 
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
         "receivers",
         "screening",
         "search",
+        "states",
         "total",
     ]
 else:

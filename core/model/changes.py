@@ -1,10 +1,12 @@
 """A change: what is done to which units, and at which tokens."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from lesion.core.errors import LesionError
 from lesion.core.model.answers import UNCHANGED, Query
+from lesion.core.model.directions import Direction, Strengths
 from lesion.core.model.tokens import Ids
 from lesion.core.model.units import Shape, Unit
 
@@ -26,6 +28,9 @@ class Change:
     an answer token is predicted: the prompt's last and the answer's own, as in each step of generation.
 
     With `keep_only`, the units are left alone and every other unit of their kinds is changed.
+
+    A direction among the units is added if it has one of the `strengths`. Otherwise zeroing removes it from all that
+    writes to the residual stream, and scaling multiplies the part along it.
     """
 
     units: frozenset[Unit] = frozenset()
@@ -33,22 +38,58 @@ class Change:
     positions: str = "all"
     amount: float = 0.0
     keep_only: bool = False
+    strengths: Strengths = ()
+    #: The vectors of its directions, once `with_directions` has found them.
+    directions: tuple[Direction, ...] = ()
+
+    def with_directions(self, find: Callable[[str], Direction]) -> "Change":
+        """Return the change, ready to run. `find` gives a direction by its name."""
+        names = sorted({unit.name for unit in self.units if unit.is_direction})
+        return replace(self, directions=tuple(map(find, names))) if names and not self.directions else self
+
+    @property
+    def has_directions(self) -> bool:
+        return any(unit.is_direction for unit in self.units)
+
+    @property
+    def added(self) -> dict[Unit, float]:
+        """The directions that it adds, each with its strength."""
+        strengths = dict(self.strengths)
+        return {unit: strengths[unit.name] for unit in sorted(self.units) if unit.name in strengths}
+
+    def direction(self, unit: Unit) -> Direction:
+        return {direction.name: direction for direction in self.directions}[unit.name]
+
+    def require_consistent(self) -> None:
+        if self.has_directions and self.keep_only:
+            raise LesionError(
+                "A direction has no others of its kind to switch off, so it cannot be kept alone."
+            )
+        if self.has_directions and self.action in ("mean", "resample"):
+            raise LesionError(
+                "A direction is removed or added, and has no mean and no counterfactual. Switch units off by zero."
+            )
 
     def of(self, units: Collection[Unit]) -> "Change":
         """Return the same change of other units."""
         return replace(self, units=frozenset(units))
 
     def changed_units(self, shape: Shape) -> frozenset[Unit]:
-        return shape.others(self.units) if self.keep_only else self.units
+        """Return the heads, neurons and MLPs that it changes."""
+        parts = frozenset(unit for unit in self.units if not unit.is_direction)
+        return shape.others(parts) if self.keep_only else parts
 
     @property
     def does_nothing(self) -> bool:
-        return not self.units or (self.action == "scale" and self.amount == 1)
+        added, unscaled = self.added if self.strengths else {}, self.action == "scale" and self.amount == 1
+        return not any(added.values()) and (unscaled or len(added) == len(self.units))
 
     @property
     def first_layer(self) -> int:
         """The first layer that the change can affect."""
-        return 0 if self.keep_only else min((unit.layer for unit in self.units), default=0)
+        added = self.added if self.directions else {}
+        layers = (self.direction(unit).layer if unit in added else unit.layer for unit in self.units)
+        return 0 if self.keep_only else min(layers, default=0)
 
     @property
     def named_positions(self) -> list[str]:

@@ -3,15 +3,15 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+_NORMS_AFTER_MLP = ("post_feedforward_layernorm", "post_mlp_layernorm")
+
 
 @dataclass(frozen=True)
 class Wiring:
-    """What the edge pass needs to know of a layer: the norms around attention and MLP, and q, k and v."""
+    """What the edge pass needs to know of a layer: the norms before attention and MLP, and q, k and v."""
 
     attention_norm: str = "input_layernorm"
     mlp_norm: str = "post_attention_layernorm"  # the same as `attention_norm` where the two share one
-    after_attention: str | None = None  # a norm of the output, before it joins the residual stream
-    after_mlp: str | None = None
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # in the attention module; one name if fused
     by_head: bool = False  # whether the fused output is q, k and v of one head after another
 
@@ -26,8 +26,20 @@ class Family:
     projection: str = "o_proj"  # in the attention module; its input is `z`
     activation: str = "act_fn"  # in the layer's `mlp`; its outputs are the neurons
     down: str = "down_proj"
+    after_attention: str | None = None  # a norm of the output, before it joins the residual stream
+    after_mlp: str | None = None
     experts: bool = False  # whether MLPs are mixtures of experts, which have neither of the last two
     wiring: Wiring | None = Wiring()  # None where q and k are normalised across heads
+
+    @property
+    def down_path(self) -> str:
+        return f"mlp.{self.down}"
+
+    @property
+    def writers(self) -> dict[str, str]:
+        """For each of a layer's two sublayers, the module whose output joins the residual stream."""
+        attention = self.after_attention or f"{self.attention}.{self.projection}"
+        return {"attention_write": attention, "mlp_write": self.after_mlp or "mlp"}
 
     def fits(self, base: Any) -> bool:
         """Whether a base model has these modules, in every layer. Some of a mixture's may be dense."""
@@ -36,8 +48,10 @@ class Family:
             base.get_submodule(self.final_norm)
             layers = list(base.get_submodule(self.layers))
             for layer in layers:
-                for path in (f"{self.attention}.{self.projection}", *in_mlp):
+                for path in (f"{self.attention}.{self.projection}", *in_mlp, *self.writers.values()):
                     layer.get_submodule(path)
+                if not self.after_mlp and any(hasattr(layer, norm) for norm in _NORMS_AFTER_MLP):
+                    return False
         except (AttributeError, TypeError):
             return False
         return bool(layers) and self.experts == any(hasattr(layer.mlp, "experts") for layer in layers)
@@ -46,13 +60,10 @@ class Family:
 _LLAMA = Family()
 _GLM = Family(activation="activation_fn")
 _PARALLEL = Wiring(mlp_norm="input_layernorm")
-_GEMMA = Family(
-    wiring=Wiring(
-        mlp_norm="pre_feedforward_layernorm",
-        after_attention="post_attention_layernorm",
-        after_mlp="post_feedforward_layernorm",
-    )
+_OLMO = Family(
+    after_attention="post_attention_layernorm", after_mlp="post_feedforward_layernorm", wiring=None
 )
+_GEMMA = replace(_OLMO, wiring=Wiring(mlp_norm="pre_feedforward_layernorm"))
 
 #: By the `model_type` of a configuration.
 FAMILIES = {
@@ -63,13 +74,11 @@ FAMILIES = {
     "granite": _LLAMA,
     "gemma2": _GEMMA,
     "gemma3_text": _GEMMA,
-    "olmo2": Family(wiring=None),
-    "olmo3": Family(wiring=None),
+    "olmo2": _OLMO,
+    "olmo3": _OLMO,
     "cohere": Family(wiring=_PARALLEL),
     "glm": _GLM,
-    "glm4": replace(
-        _GLM, wiring=Wiring(after_attention="post_self_attn_layernorm", after_mlp="post_mlp_layernorm")
-    ),
+    "glm4": replace(_GLM, after_attention="post_self_attn_layernorm", after_mlp="post_mlp_layernorm"),
     "phi3": replace(_GLM, wiring=Wiring(qkv=("qkv_proj",))),
     "phi": replace(_GLM, final_norm="final_layernorm", projection="dense", down="fc2", wiring=_PARALLEL),
     "gpt2": Family(

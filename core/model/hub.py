@@ -41,6 +41,7 @@ _TOKENIZER = (
     *_VOCABULARIES,
 )
 _GENERATION_CONFIG = "generation_config.json"
+_COMPANIONS = ("LICENSE", "LICENSE.txt", "NOTICE", "preprocessor_config.json", "processor_config.json")
 _EXACT = "[0-9a-f]{40}"
 #: How the revision ends of an adapter on an embedding that is tied to the unembedding, or the other way round.
 #: Results that are stored without it are of a model with the adapter on both.
@@ -158,9 +159,9 @@ class Source:
     @property
     def is_downloaded(self) -> bool:
         """Whether all of the weights are here. An index of shards does not mean that they are."""
-        return bool(self._weights()) and not self._lacking()
+        return bool(self.weight_files()) and not self._lacking()
 
-    def _weights(self) -> list[str]:
+    def weight_files(self) -> list[str]:
         """The names of the weights' files, if a file that tells them is here."""
         for name in _ADAPTER_WEIGHTS if self.is_adapter else _WEIGHTS:
             if (path := self.folder / name).is_file():
@@ -168,7 +169,7 @@ class Source:
         return []
 
     def _lacking(self) -> list[str]:
-        return [name for name in self._weights() if not (self.folder / name).is_file()]
+        return [name for name in self.weight_files() if not (self.folder / name).is_file()]
 
     def _obtain(self, filename: str) -> bool:
         """Download a file unless it is here. Returns whether there is one."""
@@ -192,6 +193,17 @@ class Source:
             for name in _TOKENIZER:
                 self._obtain(name)
 
+    def companions(self) -> list[Path]:
+        """Return the small files that belong with a copy of the weights. A licence is fetched if it can be."""
+        for name in () if local_folder(self.name) else _COMPANIONS:
+            with suppress(LesionError), explained(self.name):
+                self._obtain(name)
+        return [
+            path
+            for name in (*_TOKENIZER, _GENERATION_CONFIG, *_COMPANIONS)
+            if (path := self.folder / name).is_file()
+        ]
+
     def generation_endings(self) -> Any:
         """The `eos_token_id` at which transformers' `generate` stops, if the model has a file that gives one."""
         if not self.is_downloaded:
@@ -208,12 +220,12 @@ class Source:
     def fetch_weights(self) -> None:
         names = _ADAPTER_WEIGHTS if self.is_adapter else _WEIGHTS
         with explained(self.name):
-            if not self._weights() and not any(map(self._obtain, names)):
+            if not self.weight_files() and not any(map(self._obtain, names)):
                 raise LesionError(
                     f"{self.name} has no weights that transformers can read ({names[0]}). Choose the "
                     "original checkpoint, not a GGUF or ONNX copy."
                 )
-            count, lacking = len(self._weights()), self._lacking()
+            count, lacking = len(self.weight_files()), self._lacking()
         for done, name in enumerate(lacking, start=count - len(lacking)):
             with explained(self.name, f"is only partly downloaded ({done} of {count} files of weights)"):
                 self.fetch(name)

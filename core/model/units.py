@@ -8,7 +8,9 @@ from typing import Literal, NamedTuple
 from lesion.core.errors import LesionError
 from lesion.core.model.families import Family
 
-Kind = Literal["head", "neuron", "mlp"]
+Kind = Literal["head", "neuron", "mlp", "direction"]
+#: What a direction can be called.
+DIRECTION_NAME = r"\w[\w-]{0,39}"
 NEEDS_DENSE = (
     "Methods on neurons need a dense MLP, and this model is a mixture of experts. Use heads or whole MLPs."
 )
@@ -37,6 +39,7 @@ class UnitKind:
     if_absent: str = ""
 
 
+#: The kinds that are parts of a model. A direction is the one kind that is not.
 UNIT_KINDS: dict[Kind, UnitKind] = {
     "head": UnitKind(
         noun="head",
@@ -73,18 +76,42 @@ _KIND_WRITTEN = {(kind.prefix, kind.numbered): name for name, kind in UNIT_KINDS
 
 
 class Unit(NamedTuple):
-    """One part of a model, counted from 0. Written `24.2` (head), `n24.700` (neuron) or `m24` (MLP)."""
+    """One part of a model, counted from 0, and written `24.2` (head), `n24.700` (neuron) or `m24` (MLP).
+
+    Or a direction in the residual stream, written `d:NAME`. Its `number` is 0, and those of its controls are 1 to 19.
+    """
 
     kind: Kind
     layer: int
     number: int = 0
+    name: str = ""
 
     def __str__(self) -> str:
+        if self.is_direction:
+            return f"d:{self.name}" + f"#{self.number}" * bool(self.number)
         kind = UNIT_KINDS[self.kind]
         return f"{kind.prefix}{self.layer}.{self.number}" if kind.numbered else f"{kind.prefix}{self.layer}"
 
+    @property
+    def is_direction(self) -> bool:
+        return self.kind == "direction"
+
+    @property
+    def noun(self) -> str:
+        return "direction" if self.is_direction else UNIT_KINDS[self.kind].noun
+
+    @classmethod
+    def direction(cls, text: str) -> "Unit":
+        """Read `d:NAME`."""
+        if not re.fullmatch(f"d:{DIRECTION_NAME}", text):
+            raise LesionError(
+                f"{text!r:.60} names no direction. Write d: and then its name, of up to 40 letters, digits and hyphens."
+            )
+        return cls("direction", 0, 0, text[2:])
+
     @classmethod
     def parse(cls, text: str) -> "Unit":
+        """Read one head, neuron or MLP."""
         found = re.fullmatch(r"([a-z]*)([0-9]{1,9})(?:\.([0-9]{1,9}))?", text.strip())
         if found and (name := _KIND_WRITTEN.get((found[1], bool(found[3])))):
             return cls(name, int(found[2]), int(found[3] or 0))
@@ -96,8 +123,9 @@ class Unit(NamedTuple):
 
 
 def parse_units(text: str) -> frozenset[Unit]:
-    """Read a list of units, with commas or spaces between them."""
-    return frozenset(map(Unit.parse, text.replace(",", " ").split()))
+    """Read a list of units, directions too, with commas or spaces between them."""
+    names = text.replace(",", " ").split()
+    return frozenset(Unit.direction(name) if name.startswith("d:") else Unit.parse(name) for name in names)
 
 
 def format_units(units: Iterable[Unit]) -> str:
@@ -176,7 +204,10 @@ class Shape:
         return self.per_layer(kind) * UNIT_KINDS[kind].width(self)
 
     def has(self, unit: Unit) -> bool:
-        return 0 <= unit.layer < self.layers and 0 <= unit.number < self.per_layer(unit.kind)
+        """Return whether the model has this part. Whether it has a direction is for the store to say."""
+        return unit.is_direction or (
+            0 <= unit.layer < self.layers and 0 <= unit.number < self.per_layer(unit.kind)
+        )
 
     def require_kind(self, kind: Kind) -> None:
         """Raise if the model has no units of this kind."""

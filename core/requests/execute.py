@@ -23,7 +23,7 @@ from lesion.core.loading.user_model import current
 from lesion.core.model.info import ModelInfo
 from lesion.core.model.spec import ModelSpec
 from lesion.core.model.units import parse_units
-from lesion.core.runs import cluster, versions
+from lesion.core.runs import cluster, directions, versions
 from lesion.core.runs.checks import load_checked
 from lesion.core.runs.run import Run
 from lesion.core.runs.runner import GPU_SHARDS, LocalPool, Pool, Runner
@@ -139,10 +139,15 @@ def run_study(
         study = Study(kind, settings, runners, progress)
         study.shape.require(parse_units(settings.units))
         data = kind.fingerprint(study)
+        used = {
+            name: directions.run_of(store, name, study.info.identity).id
+            for name in _direction_names(settings)
+        }
         for name in names:
             kind.stages[name].check(study)
         progress.model_read(study.info, settings)
-        record = _record(settings, spec, study.info, data)
+        record = _record(settings, spec, study.info, digest(data, used) if used else data)
+        record |= {"directions": used} if used else {}
         record["id"] = store.place_for(
             record["id"], {name: stage.version for name, stage in kind.stages.items()}
         )
@@ -168,6 +173,10 @@ def run_study(
                 seconds=round(time.monotonic() - began, 1),
             )
     return recording.run(names)
+
+
+def _direction_names(settings: Settings) -> list[str]:
+    return sorted(unit.name for unit in settings.set_change.units if unit.is_direction)
 
 
 def _record(settings: Settings, spec: ModelSpec, info: ModelInfo, data: str) -> dict[str, Any]:

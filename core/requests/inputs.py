@@ -6,12 +6,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from lesion.core.data import builtin, decoding, files, graphs, side_texts, sources
+from lesion.core.data import builtin, decoding, files, graphs, side_texts, sources, texts
 from lesion.core.data.layouts import PAIRS, PROMPTS, WORDS
 from lesion.core.data.rows import Rows
 from lesion.core.errors import LesionError
 from lesion.core.methods.metrics import METRICS, OWN
 from lesion.core.stages.settings import Settings
+from lesion.core.tasks.direction.settings import DirectionSettings
 from lesion.core.tasks.pairs.settings import PairSettings
 from lesion.core.tasks.registry import TASKS
 from lesion.core.tasks.typos.settings import TypoSettings
@@ -121,6 +122,19 @@ def typo_data(found: Rows) -> dict[str, Any]:
     return {"rows" if found.layout == WORDS else "prompts": found.rows, "reading": found.notes}
 
 
+def direction_settings(source: Any, given: dict[str, Any]) -> DirectionSettings:
+    """Return the settings for the first set of texts, with the `second`, or with its own column of classes."""
+    second, name = given.pop("second", None), given.pop("name", None)
+    if (example := given.pop("example", None)) is not None:
+        if source is not None or example not in texts.EXAMPLES:
+            raise LesionError(f"Give either your own texts or an example: {', '.join(texts.EXAMPLES)}.")
+        (source, second), name = map(texts.example_set, texts.EXAMPLES[example]), name or example
+    if source is None:
+        raise LesionError(f"Give two sets of texts, or an example: {', '.join(texts.EXAMPLES)}.")
+    sets = texts.read_two_sets(source, second, str(name), **_taken(given, "toward", "columns", "encoding"))
+    return DirectionSettings(**sets._asdict() | given | {"name": name})
+
+
 def read_settings(
     task: str, source: sources.Source | None, preset: str, stages: Sequence[str] | None, given: dict[str, Any]
 ) -> tuple[Settings, Rows | None]:
@@ -129,6 +143,8 @@ def read_settings(
         raise LesionError(f"There is no task {task!r}. Choose from {', '.join(TASKS)}.")
     read_graph(given)
     read_side_texts(given)
+    if task == "direction":
+        return direction_settings(source, given), None
     if isinstance(source, str | PathLike) and source not in ("starter", "wordnet"):
         given["source"] = Path(source).name
     if task == "pairs":

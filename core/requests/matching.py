@@ -5,7 +5,9 @@ from typing import Any
 from lesion.core.errors import LesionError
 from lesion.core.model.spec import ModelSpec, folder_revision, local_folder
 from lesion.core.runs import upgrade, versions
+from lesion.core.runs.directions import runs_named
 from lesion.core.runs.run import Run, stage_versions
+from lesion.core.runs.store import Store
 from lesion.core.stages.settings import Settings
 from lesion.core.tasks.registry import TASKS, from_record
 
@@ -31,6 +33,8 @@ def matches(run: Run, settings: Settings, spec: ModelSpec) -> bool:
     }
     if model["name"] != spec.name or spec.precision not in precisions or _merged_wrongly(model):
         return False
+    if (used := record.get("directions")) and set(used.values()) - {run.id for run in runs_named(Store())}:
+        return False  # a direction of that name may have been found anew
     try:
         same = from_record(record).key() == settings.key()
     except LesionError:

@@ -84,7 +84,8 @@ class Request:
         """Return the file that the command and the Python read, if they need one."""
         settings = self.settings
         given = settings.as_json()
-        if given.get("graph") or ((given.get("spans") or given.get("chats")) and not self._drawn_again()):
+        whole = given.get("graph") or (settings.holds_data and not settings.given_rows)
+        if whole or ((given.get("spans") or given.get("chats")) and not self._drawn_again()):
             return File(_WHOLE, json.dumps(self._record(), ensure_ascii=False).encode())
         if not settings.given_rows or self._drawn_again():
             return None

@@ -73,7 +73,11 @@ class Run(Tables):
         with suppress(LesionError):
             return read_title(self._folder)
         settings = self._record["settings"]
-        task = settings.get("task") or settings.get("source") or self.study.capitalize()
+        task = (
+            f"d:{settings['name']}"
+            if self.study == "direction"
+            else settings.get("task") or settings.get("source") or self.study.capitalize()
+        )
         if self.study == "explain":
             return f"Why, after “{settings['prompt'][-40:]}”: {Path(self._record['model']['name']).name}"
         title = f"{task}: {Path(self._record['model']['name']).name}"

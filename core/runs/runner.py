@@ -112,7 +112,7 @@ class LocalPool:
 
 class Runner:
     def __init__(self, info: ModelInfo, pool: Pool, store: Store, workers: set[int]) -> None:
-        self.info, self._pool, self._store, self._workers = info, pool, store, workers
+        self.info, self._pool, self.store, self._workers = info, pool, store, workers
 
     def map(self, routine: Routine, shards: Iterable[dict[str, Any]]) -> Iterator[Arrays]:
         """Each shard's result, in order, whoever computes it. `shards` is read only as far as needed."""
@@ -136,13 +136,13 @@ class Runner:
 
     def _start(self, routine: Routine, arguments: dict[str, Any]) -> Pending:
         key = shard_key(self.info.identity, routine, arguments)
-        if stored := self._store.read_shard(key):
+        if stored := self.store.read_shard(key):
             return lambda: stored
         pending = self._pool.submit(routine, arguments)
 
         def keep() -> tuple[Arrays, int]:
             result = pending()
-            self._store.write_shard(key, *result)
+            self.store.write_shard(key, *result)
             return result
 
         return keep

@@ -13,7 +13,7 @@ from lesion.core.runs.store import Store
 from lesion.core.seeds import digest
 
 #: The settings that say what is done to a set, each with the types that it can have.
-CHANGE = {"ablation": (str,), "where": (str,), "scale_by": (int, float), "keep_only": (bool,)}
+CHANGE = {"add": (str,), "ablation": (str,), "where": (str,), "scale_by": (int, float), "keep_only": (bool,)}
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def save(
     change = {
         key: value
         for key in CHANGE
-        if (value := (settings or {}).get(key)) is not None and value is not False
+        if (value := (settings or {}).get(key)) not in (None, "") and value is not False
     }
     if not name.strip() or not units:
         raise LesionError("A set needs a name and at least one head or neuron. Choose some, and name them.")

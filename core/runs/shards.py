@@ -27,5 +27,5 @@ def summed(parts: Iterable[Arrays]) -> Arrays:
     """Add up the results of a routine that returns sums over its samples."""
     totals: Arrays = {}
     for part in parts:
-        totals = {name: totals.get(name, 0) + values.astype(float) for name, values in part.items()}
+        totals |= {name: totals.get(name, 0) + values.astype(float) for name, values in part.items()}
     return totals

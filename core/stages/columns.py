@@ -18,7 +18,9 @@ HEAD = LAYER | {"head": "Counted from 0 in its layer"}
 NEURON = LAYER | {"neuron": "Counted from 0 in its layer"}
 UNIT = {"kind": "`head`, `neuron` or `mlp`"} | LAYER | {"index": "The unit's number in its layer"}
 DRAW = {"draw": "Which draw of a control, from 0"}
-CHOICE = {"choice": "`none`, the chosen units (`top`), or a control: `random` or layer-`matched`"}
+CHOICE = {
+    "choice": "`none`, the chosen units (`top`), or a control: `random`, layer-`matched` or label-`shuffled`"
+}
 INPUT = {"input": "`clean`, `typo` or `split`"}
 DROPPED = {"reason": "Why candidates were not kept", "count": "How many"}
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lesion.core.experiments.conditions import Condition
-from lesion.core.experiments.controls import CONTROLS, Control, control_read
+from lesion.core.experiments.controls import Control, control_read, controls_of
 from lesion.core.experiments.experiment import Experiment, Results, measure
 from lesion.core.experiments.samples import Sample, require_positions, unseen, with_role
 from lesion.core.model.changes import INTACT
@@ -21,6 +21,7 @@ from lesion.core.stages.sentences import (
     paragraphs,
     row_of,
     tested_on,
+    with_directions_in_words,
     with_kinds,
     writes_in,
 )
@@ -50,11 +51,11 @@ def set_samples(
 def set_experiment(
     settings: Settings,
     samples: Sequence[Sample],
-    controls: Sequence[Control] = CONTROLS,
+    controls: Sequence[Control] = (),
     first_draws: int | None = None,
 ) -> Experiment:
     """Return the set's experiment. `controls` and `first_draws` can leave some of its arms out, for a quick look."""
-    draws = dict.fromkeys(controls, settings.test_draws(named=True))
+    draws = dict.fromkeys(controls or controls_of(settings.set_change.units), settings.test_draws(named=True))
     own = Condition(settings.set_change, {"units": "set"}, draws, first_draws=first_draws)
     conditions = [Condition(INTACT, {"units": "none"}), own]
     return Experiment(samples, conditions, settings.seed, settings.inputs, other_draws=settings.draws)
@@ -83,6 +84,9 @@ def _done(settings: Settings) -> str:
     """Return the change as the subject of a sentence."""
     change = settings.set_change
     named = with_kinds(change.units)
+    if change.has_directions:
+        said = with_directions_in_words(change)
+        return f"{said[0].upper()}{said[1:]} {change.at()}"
     if change.action == "scale":
         return f"Multiplying {'all but ' * change.keep_only}{named} by {change.amount:g} {change.at()}"
     return f"{'Leaving on only' if change.keep_only else 'Switching off'} {named} {change.at()}"
@@ -106,6 +110,12 @@ def _finding(tables: Tables, settings: Settings) -> str:
 
 def _methods(tables: Tables, settings: Settings) -> str:
     change, scaled = settings.set_change, settings.scale_by is not None
+    if change.has_directions:
+        return (
+            f"{_done(settings)} was measured on {counted(tables['set']['n'].iloc[0], 'sample')}, "
+            f"{beside_draws(tables, 'set', settings)}. In those, a direction was found with its texts' labels "
+            "shuffled, and any other units were layer-matched. Nothing was added at the first position."
+        ) + side_effects.methods(tables, "set_", settings)
     units = "Every unit of its kind but the set" if change.keep_only else "The set"
     said = (
         f"{units} {settings.units} was {settings.change_words(change) if scaled else 'ablated'} on "

@@ -120,10 +120,28 @@ def beside_draws(tables: Any, name: str, settings: Settings) -> str:
 def with_kinds(units: Collection[Unit], most: int = 8) -> str:
     """Return units by kind and name, as "heads 24.2 and 24.9 and MLP m3"."""
     shown, parts = sorted(units)[:most], []
-    for kind in dict.fromkeys(unit.kind for unit in shown):
-        names = [str(unit) for unit in shown if unit.kind == kind]
-        parts.append(f"{UNIT_KINDS[kind].noun}{'s' * (len(names) > 1)} {listed_in_words(names)}")
+    for noun in dict.fromkeys(unit.noun for unit in shown):
+        names = [str(unit) for unit in shown if unit.noun == noun]
+        parts.append(f"{noun}{'s' * (len(names) > 1)} {listed_in_words(names)}")
     return listed_in_words(parts + ([f"{len(units) - most:,} more"] if len(units) > most else []))
+
+
+def with_directions_in_words(change: Change) -> str:
+    """Return a change that may have directions, as "adding d:glad at strength 2 and zeroing head 9.9"."""
+    said = [
+        f"adding {unit} at strength {strength:g}".replace("h -", "h −")
+        for unit, strength in change.added.items()
+    ]
+    others = change.units - set(change.added)
+    scaled = change.action == "scale" and change.amount
+    for verb, units in (
+        ("removing", [unit for unit in others if unit.is_direction]),
+        ("zeroing", [unit for unit in others if not unit.is_direction]),
+    ):
+        if units:
+            named = "all but " * change.keep_only + with_kinds(units)
+            said.append(f"multiplying {named} by {change.amount:g}" if scaled else f"{verb} {named}")
+    return listed_in_words(said)
 
 
 def unit_names(table: pd.DataFrame) -> pd.Series:

@@ -40,7 +40,7 @@ def held_out_tests(study: Study[Any], name: str, measured: Measured, **labels: A
 def described_tests(name: str, what: str, labels: c.Columns | None = None) -> dict[str, Table]:
     """What `tests_tables` makes for sets with these labels."""
     control = (labels or {}) | {
-        "control": "`random`, or layer-`matched`. Either may draw the chosen units too"
+        "control": "`random`, or layer-`matched`. Either may draw the chosen units too. For a direction, `shuffled`"
     }
     tests = (
         {"measure": "`accuracy`, or `logprob` as a change from the intact model"}

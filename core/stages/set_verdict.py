@@ -17,7 +17,7 @@ def tests_twice(settings: Settings) -> bool:
     A mean leaves in what both sides have in common. A head that marks a name as repeated, for instance, does that
     in a prompt and in its counterfactual alike.
     """
-    ablates = settings.scale_by is None and not settings.keep_only
+    ablates = settings.scale_by is None and not settings.keep_only and not settings.set_change.has_directions
     return ablates and settings.ablation is None and "counterfactual" in settings.averaged_inputs
 
 
@@ -33,7 +33,7 @@ def _harmless(tests: pd.DataFrame) -> bool:
 
 def set_verdict(tests: pd.DataFrame, resampled: pd.DataFrame | None, change: Change) -> str:
     """What the tests of a set show. An ablated one is cleared only if none of them finds that it matters."""
-    if change.keep_only or change.action == "scale":
+    if change.keep_only or change.action == "scale" or change.added:
         return tested(tests)
     own = row_of(tests, measure="logprob")
     if own["set_low"] > 0 and own["set_mean"] >= _LOSS and not _matters(resampled):

@@ -17,6 +17,7 @@ from lesion.core.data import side_texts
 from lesion.core.errors import LesionError
 from lesion.core.methods.metrics import OWN
 from lesion.core.model.changes import Ablation, Change, Where, parse_positions
+from lesion.core.model.directions import added_units, format_strengths, parse_strengths
 from lesion.core.model.units import Unit, format_units, parse_units
 from lesion.core.stages.options import Option, setting
 from lesion.core.stats.contrasts import FULL_DRAWS
@@ -81,7 +82,10 @@ class Settings(BaseModel):
         "at every position.",
     )
     units: str = setting(
-        "", "Set to test", "Units of your own choice to test against controls, such as 24.2,n30.17."
+        "", "Set to test", "Units of your own choice to test against controls, such as 24.2,n30.17 or d:NAME."
+    )
+    add: str = setting(
+        "", "Directions to add", "Directions that join the set, each added with a strength, such as d:glad=2."
     )
     keep_only: bool = setting(
         False, "Keep only the set", "Ablate everything of the set's kind but the set, to see if it is enough."
@@ -138,6 +142,14 @@ class Settings(BaseModel):
         ):
             known = ", ".join(self.options())
             raise LesionError(f"The {self.study} study has no setting {', '.join(unknown)}. It has {known}.")
+        if (
+            values.get("add")
+            and isinstance(values["add"], str | Mapping)
+            and isinstance(values.get("units", ""), str)
+        ):
+            strengths = parse_strengths(values["add"])
+            units = parse_units(values.get("units", "")) | added_units(strengths)
+            values |= {"add": format_strengths(strengths), "units": format_units(units)}
         try:
             super().__init__(**{name: _plain(value) for name, value in values.items()})
         except ValidationError as error:
@@ -229,6 +241,11 @@ class Settings(BaseModel):
         return ()
 
     @property
+    def holds_data(self) -> bool:
+        """Whether the settings hold the user's data, which no flag or link can spell."""
+        return bool(self.given_rows)
+
+    @property
     def arguments(self) -> dict[str, Any]:
         """What the task's command and function take besides settings. The first needs no flag."""
         return {}
@@ -241,21 +258,24 @@ class Settings(BaseModel):
     def change(self, units: Collection[Unit] = (), named: bool = False) -> Change:
         """Return the ablation of some units. Unlike those that the task found, `named` units may act anywhere."""
         positions = self.where or ("all" if named else self.found_at)
-        return Change(frozenset(units), self.ablation or self.usual_ablation, positions)
+        usual = "zero" if any(unit.is_direction for unit in units) else self.usual_ablation
+        return Change(frozenset(units), self.ablation or usual, positions)
 
     @property
     def set_change(self) -> Change:
         """The whole change that the `set` stage tests."""
         change = replace(self.change(parse_units(self.units), named=True), keep_only=self.keep_only)
+        change = replace(change, strengths=parse_strengths(self.add))
         return change if self.scale_by is None else replace(change, action="scale", amount=self.scale_by)
 
     def testing(self, change: Change) -> Self:
         """Return these settings with a `set_change` that is this change. What is at its default stays unsaid."""
         scaled, ablation = change.action == "scale", self.ablation
-        if not scaled and change.action != self.change().action:
+        if not scaled and change.action != self.change(change.units).action:
             ablation = change.action  # type: ignore[assignment]
         return self.changed(
             units=format_units(change.units),
+            add=format_strengths(change.strengths),
             keep_only=change.keep_only and bool(change.units),
             scale_by=change.amount if scaled else None,
             ablation=ablation,
@@ -313,6 +333,7 @@ class Settings(BaseModel):
     def _consistent(self) -> Self:
         if self.keep_only and not self.units:
             raise LesionError("The setting keep_only needs a set to keep. Name one, or turn it off.")
+        self.set_change.require_consistent()
         if self.system and not self.chat:
             raise LesionError("A system message belongs to a chat. Turn chat on, or leave the message out.")
         return self

@@ -12,7 +12,7 @@ from lesion.core.data.cells import hidden_characters
 from lesion.core.data.pairs import tokenise_pairs
 from lesion.core.errors import LesionError
 from lesion.core.experiments.conditions import Condition
-from lesion.core.experiments.controls import CONTROLS, control_read
+from lesion.core.experiments.controls import control_read, controls_of
 from lesion.core.experiments.samples import Sample, of_queries
 from lesion.core.model.answers import BETWEEN, FIRST, Query
 from lesion.core.model.changes import Change, Where
@@ -72,7 +72,9 @@ def side_effects(study: Study[Any], prefix: str, change: Change, named: bool = F
         )
         change = replace(change, positions="all")
     # At every position a draw is costly, so only the control that the sentence reads is drawn.
-    controls = CONTROLS if change.where == "last" else [control_read(study.shape, change.units)]
+    controls = (
+        controls_of(change.units) if change.where == "last" else [control_read(study.shape, change.units)]
+    )
     conditions = [Condition(change, controls=dict.fromkeys(controls, study.settings.test_draws(named)))]
     samples = _prose(study, change.where)
     measured = study.measure("Reading unrelated text", samples, conditions)

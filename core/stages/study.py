@@ -43,7 +43,7 @@ class Study(ExperimentRunner, Generic[S]):
         """`runners` gives the runner of a helper model by name, or of the studied one for `None`."""
         self.task, self.settings, self.runners, self.progress = task, settings, runners, progress
         self.runner = runners(None)
-        super().__init__(self.runner.info, settings.averaged_inputs)
+        super().__init__(self.runner.info, settings.averaged_inputs, self.runner.store)
         self.tokens = self.info.tokens.framed(settings.chat, settings.system, settings.bos)
         #: The results of the functions that are marked `once`.
         self.computed: dict[object, Any] = {}

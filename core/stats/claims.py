@@ -8,8 +8,12 @@ import pandas as pd
 from lesion.core.model.changes import at_words
 from lesion.core.stats.contrasts import FULL_DRAWS, LEVEL, WORTH, Measure, gain_bounds, ruled_out, verdict
 
-CONTROL_NAMES = {"random": "random", "matched": "layer-matched"}
-_SETS = {"random": "random set{}", "matched": "other set{} from the same layers"}
+CONTROL_NAMES = {"random": "random", "matched": "layer-matched", "shuffled": "label-shuffled"}
+_SETS = {
+    "random": "random set{}",
+    "matched": "other set{} from the same layers",
+    "shuffled": "label-shuffled control{}",
+}
 _UNITS = {"accuracy": "points", "logprob": "nats"}
 _MEASURES = {"accuracy": "accuracy", "logprob": "the answer's log-probability"}
 
@@ -114,7 +118,7 @@ def _leading(rows: list[Any]) -> Any:
 def read_rows(tests: pd.DataFrame) -> pd.DataFrame:
     """Return the rows that a verdict rests on: the layer-matched control's, unless only the random one has draws."""
     drawn = set(tests.loc[tests["draws"] > 0, "control"]) or set(tests["control"])
-    return tests[tests["control"] == ("matched" if "matched" in drawn else "random")]
+    return tests[tests["control"] == ("matched" if "matched" in drawn else min(drawn, default=""))]
 
 
 def tested(tests: pd.DataFrame) -> str:

@@ -14,7 +14,7 @@ from lesion.core.runs.run import Run, shape_of
 from lesion.core.stages.block_sums import block_sums
 from lesion.core.stages.sentences import counted, listed_in_words, unit_names
 from lesion.core.stats.intervals import Arrays, jackknife, numbered
-from lesion.core.tasks.registry import from_record
+from lesion.core.tasks.registry import TASKS, from_record
 
 #: From a mask of the blocks to a value for every unit of a kind.
 _Statistic = Callable[[np.ndarray], np.ndarray]
@@ -74,7 +74,7 @@ def _texts(run: Run) -> list[list[str]]:
 
 def _require_paired(first: Run, second: Run) -> Shape:
     for run in (first, second):
-        if "heads" not in run or run.record["settings"].get("receiver"):
+        if "heads" not in run or not TASKS[run.study].tests_sets or run.record["settings"].get("receiver"):
             raise LesionError(
                 f"The run {run.id} has no map of all heads. Run its patch or deltas stage, with no receiver."
             )

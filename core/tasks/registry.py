@@ -29,6 +29,8 @@ from lesion.core.tasks.arithmetic import build as sums
 from lesion.core.tasks.arithmetic.neurons import NEURONS_WITH_GRIDS
 from lesion.core.tasks.arithmetic.samples import SAMPLES as SUM_SAMPLES
 from lesion.core.tasks.arithmetic.settings import ArithmeticSettings
+from lesion.core.tasks.direction import layers, steering, texts
+from lesion.core.tasks.direction.settings import DirectionSettings
 from lesion.core.tasks.explain import cuts, nodes, prompt
 from lesion.core.tasks.explain.settings import ExplainSettings
 from lesion.core.tasks.pairs import build as pairs
@@ -133,7 +135,19 @@ EXPLAIN = Task(
     steps=(prompt.SAMPLES, nodes.NODES, cuts.CUTS, prompt.REPLY),
     sizes=prompt.sizes,
 )
-TASKS = {task.settings.study: task for task in (ARITHMETIC, TYPOS, OWN_PAIRS, EXPLAIN)}
+DIRECTION = Task(
+    title="Direction",
+    command="direction",
+    function="find_direction",
+    help="find the direction between two sets of texts, and test whether it steers",
+    settings=DirectionSettings,
+    build=texts.build,
+    steps=(texts.SAMPLES, layers.LAYERS, steering.STEERING),
+    sizes=texts.sizes,
+    finding=("layers",),
+    strength=lambda run, kind: run[f"{kind}s"]["found"],
+)
+TASKS = {task.settings.study: task for task in (ARITHMETIC, TYPOS, OWN_PAIRS, EXPLAIN, DIRECTION)}
 
 
 def from_record(record: dict[str, Any]) -> Settings:

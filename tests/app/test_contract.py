@@ -24,6 +24,7 @@ from lesion.ui.panels.results import Results
 from lesion.ui.state.view import View
 
 pytestmark = pytest.mark.slow
+STUDIES = [name for name, task in TASKS.items() if task.tests_sets]
 
 UNITS = {"head": "1.2,2.1", "neuron": "n0.5,n1.7", "mlp": "m1"}
 ACTIONS = {
@@ -76,10 +77,10 @@ def assert_one_experiment(run, model, view, capsys, asked=None):
 
 @pytest.mark.parametrize("kind", UNITS)
 @pytest.mark.parametrize("action", ACTIONS)
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", STUDIES)
 def test_each_task_action_and_kind_of_unit(stocked, model, task, action, kind, capsys):
     """The positions take turns, so that each task, each action and each kind meets each of them."""
-    turn = list(TASKS).index(task) + list(ACTIONS).index(action) + list(UNITS).index(kind)
+    turn = STUDIES.index(task) + list(ACTIONS).index(action) + list(UNITS).index(kind)
     at, only = ["all", "last", NAMED[task]][turn % 3], turn % 4 == 3
     view = View().replace(off=parse_units(UNITS[kind]), at=at, only=only, **ACTIONS[action])
     stage = assert_one_experiment(stocked[task], model, view, capsys)
@@ -109,7 +110,7 @@ def test_a_templates_slots_come_with_the_copy(stocked, model, trained, capsys, m
     assert "The set is tested on the first 5 of 8 samples." in stage.record["notes"]["set"]
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", STUDIES)
 def test_a_runs_own_copy_makes_its_tables_again(stocked, task, capsys):
     run = stocked[task]
     Store().delete(run.id)

@@ -21,6 +21,7 @@ from lesion.core.tasks.registry import TASKS
 from lesion.ui import navigation
 from lesion.ui.jobs.models import Models
 from lesion.ui.jobs.studies import StudyJob
+from lesion.ui.panels import explanation
 from lesion.ui.state import resources, session
 from lesion.ui.widgets import controls
 
@@ -83,7 +84,7 @@ STUDY_PAGES = [
     (study, page.name)
     for study, task in TASKS.items()
     for page in navigation.PAGES.values()
-    if set(page.stages) & set(task.stages)
+    if set(page.stages) & set(task.stages) and task.tests_sets
 ]
 
 
@@ -104,12 +105,12 @@ def test_every_file_in_pages_is_in_the_navigation_and_every_figure_on_a_page():
     assert set(sources) == set(navigation.PAGES) - {"app"}
     sections = [section for page in navigation.PAGES.values() for section in page.sections]
     named = {name for section in sections for name in (*section.figures, *dict(section.folded).values())}
-    assert {*catalogue("typos"), *catalogue("pairs")} - named == {
+    assert {*catalogue("typos"), *catalogue("pairs"), *catalogue("direction")} - named == {
         "edges",
         "imported_edges",
     }  # drawn to be clicked
     stages = {name for task in TASKS.values() for name in task.stages}
-    assert stages - {section.stage for section in sections} == {"samples"}
+    assert stages - {section.stage for section in sections} == {"samples", *explanation.STAGES}
 
 
 @pytest.mark.parametrize("page", ["Unit", "Circuit", "Transfer"])

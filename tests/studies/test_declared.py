@@ -21,6 +21,7 @@ from lesion.core.runs.store import PACKAGE
 from lesion.core.tasks.registry import TASKS
 
 pytestmark = pytest.mark.slow
+STUDIES = [name for name, task in TASKS.items() if task.tests_sets]
 
 PAIRS = PACKAGE / "core/data/examples/pairs.csv"
 RUN = {"arithmetic": run_arithmetic, "typos": run_typos, "pairs": lambda **given: run_pairs(PAIRS, **given)}
@@ -33,7 +34,7 @@ def assert_declared(run):
             assert not set(run[name].columns) - set(declared), name
 
 
-@pytest.mark.parametrize("study", TASKS)
+@pytest.mark.parametrize("study", STUDIES)
 def test_every_table_has_just_the_columns_that_its_stage_declares(finished, study):
     run = finished[study]
     assert_declared(run)
@@ -45,7 +46,7 @@ def test_every_table_has_just_the_columns_that_its_stage_declares(finished, stud
                 ), name
 
 
-@pytest.mark.parametrize("study", TASKS)
+@pytest.mark.parametrize("study", STUDIES)
 def test_a_set_stage_is_declared_too(finished, trained, words_file, study):
     given = {"typos": {"words": words_file, "samples": 8}, "arithmetic": {"samples": 8}, "pairs": {}}[study]
     run = RUN[study](model=trained, units="1.2,m0", **given)
@@ -65,7 +66,7 @@ def test_the_manuals_reference_tables_are_up_to_date():
 
 
 @pytest.mark.parametrize(
-    ("study", "name"), [(s, name) for s, task in TASKS.items() for name in task.settings.options()]
+    ("study", "name"), [(s, name) for s in STUDIES for name in TASKS[s].settings.options()]
 )
 def test_a_setting_of_a_wrong_type_is_named(study, name):
     option = TASKS[study].settings.options()[name]
@@ -88,7 +89,7 @@ def test_the_methods_describe_every_stage_that_worked_and_no_other(finished, tra
     paragraph = methods_paragraph(run_pairs(one, trained, stages=["patch", "knockout"]))
     assert "1 pair" in paragraph
     assert "knocked out" not in paragraph
-    for study in TASKS:
+    for study in STUDIES:
         run, settings = finished[study], TASKS[study].settings(**finished[study].record["settings"])
         for stage in run.record["stages"]:
             assert TASKS[study].stages[stage].methods(run, settings)[:60] in methods_paragraph(run)

@@ -15,6 +15,7 @@ from lesion.core.runs.run import Run, shape_of
 from lesion.core.runs.store import Store
 from lesion.core.stages.settings import MAX_SCALE, Settings
 from lesion.core.tasks.registry import TASKS
+from lesion.ui.panels import saving
 from lesion.ui.state import choices, resources, session
 from lesion.ui.state.view import View
 from lesion.ui.widgets import controls
@@ -23,6 +24,8 @@ from lesion.ui.widgets.text import plain, units_counted, units_named
 
 def verb(view: View) -> str:
     """What is done to the active units. A scaled unit is not off."""
+    if view.strengths:
+        return "added" if len(view.strengths) == len(session.active()) else "changed"
     return "off" if not view.scale else f"× {view.scale:g}"
 
 
@@ -87,6 +90,12 @@ def _typed(view: View, text: str) -> View:
         if shape is None:
             raise LesionError("This model's heads are not known yet. Load it, or run a study on it, first.")
         shape.require(units)
+        if lacking := {unit for unit in units if unit.is_direction} - set(
+            resources.directions(choices.spec_of(view).name)
+        ):
+            raise LesionError(
+                f"This model has no direction {min(lacking)}. Find one from two sets of texts, on Own data."
+            )
     for unit in sorted(units):
         view = view.toggled(unit, resources.top)
     tab.typed = ""
@@ -96,7 +105,10 @@ def _typed(view: View, text: str) -> View:
 def by_name_and_scale() -> None:
     left, right = st.columns([5, 4], gap="xsmall")
     with left:
-        help = "24.2 is head 2 of layer 24, n24.700 a neuron, and m24 an MLP. Everything counts from 0."
+        help = (
+            "24.2 is head 2 of layer 24, n24.700 a neuron, m24 an MLP, and d:NAME a direction. Everything counts "
+            "from 0."
+        )
         controls.text(
             "Toggle by name",
             "typed-units",
@@ -131,7 +143,8 @@ def how_and_where(change: Change, usual: Change, positions: Collection[str]) -> 
     places |= {"all": "everywhere", "last": "at the last token"}
     left, right = st.columns([6, 7], gap="xsmall")
     with left:
-        scaled, chosen = change.action == "scale", session.view().action or usual.action
+        scaled = change.action == "scale" or change.has_directions
+        chosen = "zero" if change.has_directions else session.view().action or usual.action
         controls.select("Ablation", "action", actions, chosen, disabled=scaled, label_visibility="collapsed")
     with right:
         controls.select("Positions", "at", places, change.positions, label_visibility="collapsed")
@@ -147,23 +160,59 @@ def _use(named: sets.NamedSet, view: View) -> View:
     saved = named.settings
     return view.with_only(parse_units(named.units)).replace(
         scale=saved.get("scale_by"),
+        added=saved.get("add", ""),
         only=saved.get("keep_only", False),
         at=saved.get("where", ""),
         action=saved.get("ablation", ""),
     )
 
 
+def plain_change(view: View) -> Change:
+    """Return the active change as it can act on any prompt. With no means or donors, units are zeroed or scaled."""
+    change = Change(view.active(resources.top), "scale", "all", view.scale or 0.0, view.only, view.strengths)
+    change.require_consistent()
+    return change
+
+
+def _steer(unit: Unit, view: View, strength: float) -> View:
+    return view.steered(unit, strength)
+
+
+def _remove(unit: Unit, view: View, removed: bool) -> View:
+    return view.steered(unit, None if removed else 0)
+
+
+def steering() -> None:
+    """Draw a slider for each of the model's directions."""
+    view = session.view()
+    for unit in resources.directions(choices.spec_of(view).name):
+        strength = dict(view.strengths).get(unit.name, 0.0)
+        most, help = (
+            max(4.0, abs(strength)),
+            "1 is the gap between the two sets of texts. Below 0 it steers the other way.",
+        )
+        with st.container(horizontal=True, vertical_alignment="center", wrap=False):
+            label, then = f"Add {plain(str(unit))}", partial(_steer, unit)
+            controls.slider(label, f"strength-{unit.name}", strength, -most, most, then, step=0.25, help=help)
+            controls.check(
+                "Remove", f"remove-{unit.name}", unit in view.off and not strength, partial(_remove, unit)
+            )
+
+
 def more(tested: Settings | None = None) -> None:
-    """Keeping only the active units, and saved sets. `tested` says what the panel does to the units."""
+    """Keeping only the active units, saved sets, and saving the model. `tested` says what the panel does to them."""
     view, units = session.view(), session.active()
     model = choices.spec_of(view).name
     alone = {
+        "add": view.added,
         "scale_by": view.scale,
         "keep_only": view.only,
         "where": view.at or None,
         "ablation": view.action or None,
     }
     with st.popover("Sets", type="tertiary", icon=":material/bookmark:"), st.container(width=300):
+        if tested:  # the other panels have room for the sliders themselves
+            steering()
         help = "Ablate every other unit of their kind, to see whether these are enough."
         controls.check("Keep only these units", "only", view.only, help=help)
         then = partial(_save, model, tested.as_json() if tested else alone)
@@ -172,6 +221,8 @@ def more(tested: Settings | None = None) -> None:
             if named.model == model:
                 label = f"Use “{plain(named.name)}”"
                 controls.button(label, partial(_use, named), key=f"use-{number}", width="stretch")
+    if units:
+        saving.button(partial(plain_change, view), tested.set_change if tested else None)
 
 
 def panel() -> None:
@@ -181,4 +232,6 @@ def panel() -> None:
         units_named(units) if units else "Once there is a run, its samples show here what an ablation does."
     )
     by_name_and_scale()
-    more()
+    steering()
+    with st.container(horizontal=True):
+        more()

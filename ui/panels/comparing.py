@@ -8,6 +8,7 @@ from lesion.core.errors import LesionError
 from lesion.core.methods.effects import shown_metric
 from lesion.core.runs.run import Run
 from lesion.core.tasks.diff import diff, diff_finding
+from lesion.core.tasks.registry import TASKS
 from lesion.ui.panels import labels
 from lesion.ui.state import resources, session
 from lesion.ui.widgets import controls, figures, text
@@ -17,7 +18,11 @@ Runs = dict[str, Run]
 
 def chosen_runs() -> Runs:
     """Return the runs to compare, each under a name that is short enough for a legend."""
-    stored = {run_id: run for run_id, run in resources.distinct_runs().items() if "heads" in run}
+    stored = {
+        run_id: run
+        for run_id, run in resources.distinct_runs().items()
+        if "heads" in run and TASKS[run.study].tests_sets
+    }
     names = {run_id: labels.run_name(run) for run_id, run in stored.items()}
     compared = session.view().compared
     chosen = controls.several(

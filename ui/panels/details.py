@@ -71,6 +71,9 @@ def _as_stored(results: Results, unit: Unit) -> str | None:
     if rows.empty:
         return None
     row = rows.iloc[0]
+    if results.study == "direction":
+        apart = interval(row, "effect", ".1f")
+        return f"On {row['n']:,.0f} held-out texts, the two sets differ in it by {apart} standard deviations."
     if results.study == "typos":
         scores = ", ".join(f"{row[name]:.3f} on {name}" for name in ("clean", "typo", "split"))
         delta = f"Δ = {interval(row, 'delta', '.3f')}, over {row['n']} samples."
@@ -143,7 +146,7 @@ def _on_samples(results: Results, run: Run, unit: Unit) -> None:
 
 
 def _closer_look(results: Results, unit: Unit) -> Callable[[Results, Run, Unit], None] | None:
-    if unit.kind == "mlp":
+    if unit.kind == "mlp" or results.study == "direction":
         return None
     if results.study == "typos":
         return _attention if unit.kind == "head" else _exciting
@@ -213,7 +216,7 @@ def panel(results: Results) -> None:
     slot = clicked or next(iter(results.slots.values()))
     with slot.place, st.container(border=True, key="details"), text.explained():
         _header(unit, closes=slot.chart is not None)
-        in_main_map = view.chart in ("heads-0", "card") or clicked is None
+        in_main_map = view.chart in ("heads-0", "card") or clicked is None or results.study == "direction"
         if sentence := (None if in_main_map else _as_charted(results, slot.chart, unit)) or _as_stored(
             results, unit
         ):

@@ -32,7 +32,7 @@ def all_samples(results: Results) -> None:
 
 
 def _chosen(results: Results) -> tuple[pd.Series, Sample] | None:
-    if results.run is None or "samples" not in results.run:
+    if results.run is None or "samples" not in results.run or results.study == "direction":
         return None
     samples = resources.samples_of(results.run)
     place = min(session.view().example, len(samples) - 1)
@@ -41,6 +41,14 @@ def _chosen(results: Results) -> tuple[pd.Series, Sample] | None:
 
 def first(results: Results) -> None:
     """One sample as the model reads it: each of its inputs, and the answer that is scored."""
+    if results.study == "direction" and "samples" in results.tables:
+        rows = results.tables["samples"].drop_duplicates("set")
+        st.html(
+            "".join(
+                strip(label, [text[:200]]) for label, text in zip(rows["set"], rows["prompt"], strict=True)
+            )
+        )
+        st.caption("One text of each set.")
     if (chosen := _chosen(results)) is None:
         return
     (row, sample), table = chosen, results.tables["samples"][:500]

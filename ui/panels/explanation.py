@@ -68,8 +68,8 @@ def _reply(results: Results) -> None:
     def choose(number: int, view: View) -> View:
         return _explaining(view.asking(token=number, answer="", versus=""))
 
-    with st.container(key="reply", horizontal=True, gap=None, vertical_alignment="center"):
-        st.caption("Its reply. Click a token to explain it:", width="content")
+    st.caption("The model's reply. Click any token of it, to have that one explained.")
+    with st.container(key="reply", horizontal=True, gap=None):
         for number, token in enumerate(reply["token"]):
             kind = "primary" if own and number == view.token else "secondary"
             controls.button(
@@ -127,7 +127,6 @@ def _on_more_prompts(nodes: list[Node], view: View) -> View:
 def draw() -> None:
     results = results_of(session.view())
     _heading(results)
-    _reply(results)
     if not (found := results.finding("nodes")):
         text.method(
             "Lesion estimates what every head and neuron, at every position, does for the next token. It then cuts "
@@ -191,6 +190,7 @@ def panel() -> None:
     results = results_of(session.view())
     run = results.run if results.has("nodes") else None
     cut = frozenset() if run is None else _cut(run)
+    _reply(results)
     with st.container(horizontal=True, vertical_alignment="center", wrap=False):
         headline = counted(len(cut), "node") + " cut" if cut else "Nothing is cut"
         st.html(f'<p class="headline">{headline}</p>')
@@ -214,7 +214,7 @@ def panel() -> None:
             st.caption(work.doing(spec, "Computing"))
     st.html(_outcome(results.tables["answer"]["token"][0], intact, changed))
     if top := nodes_of(supporting(results.tables["nodes"])[:REPORTED]):
-        label = f"Cut the {counted(len(top), 'node')} of most support"
+        label = f"Cut the top {counted(len(top), 'supporting node')}"
         controls.button(label, lambda view: view.replace(cuts=frozenset(top)), width="stretch")
     if session.active():
         st.caption("The units that are switched off on other pages take no part in an explanation.")

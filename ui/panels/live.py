@@ -18,7 +18,7 @@ from lesion.core.requests import cost
 from lesion.core.requests.request import Request
 from lesion.core.runs.run import Run, model_of, shape_of
 from lesion.core.stages.named_set import set_samples
-from lesion.core.stages.sentences import with_kinds
+from lesion.core.stages.sentences import with_directions_in_words, with_kinds
 from lesion.core.stages.settings import Settings
 from lesion.ui.jobs import work
 from lesion.ui.panels import ablations, labels, live_tables
@@ -30,6 +30,11 @@ from lesion.ui.widgets import controls, text
 _WORK = ("preview", "accuracy", "test")
 #: All of the control's sets are drawn unasked if that takes fewer seconds than this, and otherwise so many.
 _UNASKED_SECONDS, _FEW_DRAWS = 15, 3
+_OTHER_SETS = {
+    "matched": "The other sets have as many units, drawn from the same layers.",
+    "random": "The other sets have as many units, drawn from any layer.",
+    "shuffled": "The other sets have control directions, which were found with the texts' labels shuffled.",
+}
 
 
 def request_of(results: Results, run: Run, view: View) -> Request:
@@ -41,8 +46,9 @@ def request_of(results: Results, run: Run, view: View) -> Request:
     # The top units of a slider were found at the last position. One that was clicked or named may act anywhere.
     named = bool(view.off or not view.ranking or (view.neurons and shown.as_json().get("neurons_at")))
     usual = settings.change(frozenset(filter(shape_of(run).has, view.active(resources.top))), named)
-    change = replace(usual, action=view.action or usual.action, positions=view.at or usual.positions)
-    change = replace(change, keep_only=view.only)
+    action = "zero" if usual.has_directions else view.action or usual.action
+    change = replace(usual, action=action, positions=view.at or usual.positions)
+    change = replace(change, keep_only=view.only, strengths=view.strengths)
     if view.scale is not None:
         change = replace(change, action="scale", amount=view.scale)
     settings = toggles.on_panel_samples(settings.testing(change), resources.samples_of(run))
@@ -51,6 +57,9 @@ def request_of(results: Results, run: Run, view: View) -> Request:
 
 def _how(change: Change) -> str:
     """Which units, and what they are given."""
+    if change.has_directions:
+        said = with_directions_in_words(change)
+        return f"{said[0].upper()}{said[1:]} {change.at()}."
     given = {"mean": "set to the mean", "resample": "resampled", "zero": "zeroed"}
     done = f"{given.get(change.action, f'scaled by {change.amount:g}')} {change.at()}"
     names = with_kinds(change.units, 4)
@@ -199,14 +208,11 @@ def panel(results: Results) -> None:
     tried = _full_test(run, spec, settings, _seconds(run, spec, settings, samples, full=True), ready) or tried
     columns = ("intact", "kept" if view.only else ablations.verb(view), "other sets")
     numbers.html(live_tables.numbers(columns, settings, shown, preview, tried, doing))
-    with st.container(horizontal=True):
+    with st.container(horizontal=True, gap="xsmall"):
         ablations.more(settings)
         if change.units:
             labels.copy(lambda: request, "copy-live")
     if tried:
-        matched = control_read(shape_of(run), change.units) == "matched"
-        others = (
-            f"The other sets have as many units, drawn from {'the same layers' if matched else 'any layer'}."
-        )
+        others = _OTHER_SETS[control_read(shape_of(run), change.units)]
         dots = "Each dot is one set's change of the answer's log-probability; hover over it for its units."
         st.caption(text.plain(" ".join([others, dots, "Small numbers are 95% intervals.", *tried.notes])))

@@ -94,6 +94,13 @@ def offer(results: "Results", label: str) -> None:
         _button(results, "Run the whole study", everything, "tertiary")
 
 
+def whole(results: "Results", label: str) -> None:
+    """Draw a button for all of the results' stages, if the user's own run lacks any."""
+    if not results.running and set(results.stages) - set(_done(results)):
+        _button(results, label, results.stages, "primary")
+    trouble(results)
+
+
 def section(results: "Results", stage: str) -> None:
     """A button for one of the page's later sections, which has not been run."""
     if results.running:

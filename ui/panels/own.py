@@ -19,13 +19,14 @@ from lesion.core.stages.sentences import counted
 from lesion.core.tasks.registry import finding_stages
 from lesion.ui import navigation, sidebar
 from lesion.ui.jobs import work
+from lesion.ui.panels import steering
 from lesion.ui.panels.results import Results
 from lesion.ui.state import choices, session
 from lesion.ui.state.fields import Form
 from lesion.ui.state.view import Upload, View
 from lesion.ui.widgets import controls, text
 
-_SOURCES = {"pairs": "Pairs file", "template": "Template", "words": "For typos"}
+_SOURCES = {"pairs": "Pairs file", "template": "Template", "words": "For typos", "texts": "Two sets of texts"}
 _EXAMPLES = {"pairs": "pairs.csv", "template": "template.toml", "words": "words.csv"}
 _ABOUT = {
     "pairs": "Columns `prompt`, `counterfactual`, `answer` and, for a difference, `wrong_answer`. An answer may "
@@ -99,6 +100,8 @@ def _read(view: View) -> Rows | LesionError | None:
 
 
 def form_of(view: View) -> Form:
+    if view.source == "texts":
+        return Form("direction")
     found, size = _read(view), choices.spelt_out(view).size
     study, data = "typos" if view.source == "words" else "pairs", {}
     if isinstance(found, Rows):
@@ -188,7 +191,9 @@ def _table(table: pd.DataFrame, **style: Any) -> None:
 def source() -> bool:
     """Take a file or a template, and show what was read from it. True if there are rows."""
     view = session.view()
-    controls.segments("Kind of data", "source", _SOURCES, view.source)
+    if controls.segments("Kind of data", "source", _SOURCES, view.source) == "texts":
+        steering.own_data()
+        return False
     with st.container(horizontal=True, vertical_alignment="center"):
         st.caption(_ABOUT[view.source])
         example, name = _example(view.source), _EXAMPLES[view.source]

@@ -12,9 +12,9 @@ import streamlit as st
 from lesion.core.charts import maps, tokens
 from lesion.core.data.cells import visible
 from lesion.core.errors import LesionError
-from lesion.core.model.changes import INTACT, Change
+from lesion.core.model.changes import INTACT
 from lesion.core.model.units import NEEDS_DENSE, Kind, Shape, Unit
-from lesion.core.stages.sentences import SUGGEST_CHAT, unit_names
+from lesion.core.stages.sentences import SUGGEST_CHAT, unit_names, with_directions_in_words
 from lesion.ui import sidebar
 from lesion.ui.jobs import work
 from lesion.ui.panels import ablations, explanation
@@ -26,19 +26,11 @@ if TYPE_CHECKING:
     from lesion.core.inspect.playground import Playground
 
 
-def _change(view: View) -> Change:
-    """Return the Playground's change.
-
-    One prompt has no means or donors, so units are zeroed unless they are scaled.
-    """
-    return Change(session.active(), "scale", amount=view.scale or 0.0, keep_only=view.only)
-
-
 def _computed(ask: Callable[["Playground"], Any], *key: object, ablated: bool = False) -> Any:
     """What `ask` gets of the playground; `None` until it has something to show. `key` is all that it depends on."""
     view, form = session.view(), choices.form_of(session.view())
     framing: Any = tuple(form.value(choices.shown().settings, name) for name in ("chat", "system", "bos"))
-    change = _change(view) if ablated else INTACT
+    change = ablations.plain_change(view) if ablated else INTACT
 
     def compute(model: Any) -> Any:
         from lesion.core.inspect.playground import Playground
@@ -50,6 +42,11 @@ def _computed(ask: Callable[["Playground"], Any], *key: object, ablated: bool = 
 
 def _conditions() -> list[str]:
     view, units = session.view(), session.active()
+    if view.strengths:
+        return [
+            "Intact",
+            "With " + with_directions_in_words(ablations.plain_change(view)).removeprefix("adding "),
+        ]
     return ["Intact", ablations.headline(view, units)] if units else ["Intact"]
 
 
@@ -266,15 +263,16 @@ def panel() -> None:
         with suppress(LesionError):  # the page itself says what is wrong with the question
             explanation.panel()
         return
-    units = session.active()
-    doing = f"scaled by {session.view().scale:g}" if session.view().scale else "zeroed"
-    which = (
-        f"{text.units_named(units, 4)} kept; the rest"
-        if session.view().only
-        else f"{text.units_named(units, 4)}:"
-    )
-    ablations.header(
-        f"{which} {doing} at every position." if units else "Name a unit, or click a head under Patching."
-    )
+    ablations.header(_status())
     ablations.by_name_and_scale()
-    ablations.more()
+    ablations.steering()
+    with st.container(horizontal=True):
+        ablations.more()
+
+
+def _status() -> str:
+    with suppress(LesionError):  # the page itself says what is wrong with the change
+        if (change := ablations.plain_change(session.view())).units:
+            said = with_directions_in_words(change)
+            return f"{said[0].upper()}{said[1:]}, at every position."
+    return "Name a unit, or click a head under Patching."

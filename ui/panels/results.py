@@ -64,6 +64,7 @@ class Results:
         page: Page = START,
     ) -> None:
         self.page = page
+        self.on_start: Event = lambda view: view
         self.request, self.study = request, request.settings.study
         known = TASKS[self.study].stages
         self.stages = [name for name in stages if name in known and known[name].exists_with(request.settings)]
@@ -118,7 +119,7 @@ class Results:
 
     def heading(self, button: str = "Run this page", on_start: Event | None = None) -> None:
         """The label of what is shown, and the buttons that compute what is not."""
-        self.on_start = on_start or (lambda view: view)
+        self.on_start = on_start or self.on_start
         with st.container(gap="xxsmall"):
             labels.label(self)
             with st.container(horizontal=True, vertical_alignment="center", gap="small"):

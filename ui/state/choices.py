@@ -9,6 +9,7 @@ from typing import Any
 
 from lesion.core.data import builtin
 from lesion.core.errors import LesionError
+from lesion.core.model.directions import added_units, format_strengths, parse_strengths
 from lesion.core.model.spec import ModelSpec
 from lesion.core.requests.inputs import pair_data
 from lesion.core.requests.matching import matches
@@ -102,7 +103,7 @@ def request_of(view: View) -> Request | None:
     if (run := resources.run_by_id(view.run)) is not None:
         return Request(resources.settings_of(run), model_of(run, view.device))
     form = form_of(view)
-    if form.study == "pairs" and not form.data:
+    if form.study in ("pairs", "direction") and not form.data:
         return None
     return Request(form.settings(view.settings), spec_of(view))
 
@@ -174,6 +175,12 @@ def mended(view: View) -> tuple[View, list[str]]:
         said.append(
             "heads= and neurons= were ignored: they count the strongest units of the run in ranking=."
         )
+    view = view.replace(off=view.off | added_units(parse_strengths(view.added)))
+    named = {unit for unit in view.off if unit.is_direction}
+    if named and (lacking := named - set(resources.directions(spec_of(view).name))):
+        said.append(f"This store has no direction {min(lacking)} for this model, so it was ignored.")
+        view = view.replace(off=view.off - lacking)
+    view = view.replace(added=format_strengths(view.strengths))
     if shape := resources.shape(spec_of(view)):
         named = view.off | view.on | {unit for unit in (view.unit, view.head, view.neuron) if unit}
         if lacking := {unit for unit in named if not shape.has(unit)}:

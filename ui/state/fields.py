@@ -27,12 +27,15 @@ _FLAGS = {
     "--pair-rows": "“Pair the rows”",
     "--lists-as-text": "“Keep lists as text”",
     "--set": "“Set to test”",
+    "--toward": "“Point towards”",
+    "--zero": "“Toggle by name”",
     "--out": "an export",
 }
 #: Data that a task accepts, with which its other settings can be checked.
 _ANY_DATA: dict[str, dict[str, Any]] = {
     "pairs": {"rows": (("a", "b", "c", "d"),)},
     "explain": {"prompt": "a"},
+    "direction": {"name": "a", "first": tuple("abcdef"), "second": tuple("ghijkl")},
 }
 
 
@@ -86,7 +89,7 @@ def usable(size: str, chosen: Mapping[str, Any]) -> dict[str, Any]:
 
 def data_of(settings: Settings) -> dict[str, Any]:
     """The fields that hold rows and what is known of them; empty if the study makes its own."""
-    if not settings.given_rows and not settings.as_json().get("graph"):
+    if not settings.holds_data and not settings.as_json().get("graph"):
         return {}
     return {name: value for name, value in settings.as_json().items() if name not in settings.options()}
 

@@ -14,6 +14,7 @@ from lesion.core.model.sizes import Size, downloaded, size_of
 from lesion.core.model.spec import ModelSpec
 from lesion.core.model.units import Kind, Shape, Unit
 from lesion.core.requests.request import Request
+from lesion.core.runs.directions import name_of
 from lesion.core.runs.run import Run, Tables, folder_of, model_of, shape_of
 from lesion.core.runs.store import EXAMPLES, Store, is_example
 from lesion.core.runs.upgrade import targets_of
@@ -69,7 +70,7 @@ def run_by_id(run_id: str) -> Run | None:
 def examples(request: Request, any_model: bool = False) -> list[Run]:
     """The stored examples of this task on this model, largest first. The user's own rows have none."""
     task = request.settings.template
-    if request.settings.as_json().get("graph") or (request.settings.given_rows and not task):
+    if request.settings.as_json().get("graph") or (request.settings.holds_data and not task):
         return []
     found = [
         run
@@ -78,6 +79,16 @@ def examples(request: Request, any_model: bool = False) -> list[Run]:
         and (any_model or model_of(run).name == request.spec.name)
     ]
     return sorted(found, key=lambda run: -len(version(run)))
+
+
+def directions(model: str) -> dict[Unit, Run]:
+    """Return the directions that were found in a model, each with its run."""
+    found = (
+        run
+        for run in runs()
+        if run.study == "direction" and model_of(run).name == model and "direction" in run
+    )
+    return {Unit.direction(f"d:{name_of(run)}"): run for run in found}
 
 
 def distinct_runs() -> dict[str, Run]:

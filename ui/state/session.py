@@ -52,6 +52,7 @@ class Session:
     surveyed: set[object] = field(default_factory=set)  # the models and texts that were asked for, for cards
     typing_model: bool = False  # whether the sidebar offers a box for any model's name
     unfolded: set[str] = field(default_factory=set)  # the parts of the sidebar that are open
+    folder: str = ""  # where the user wants a changed model saved
     typed: str = ""  # names of units that were refused, kept so that they can be corrected
     generations: dict[str, int] = field(default_factory=dict)  # by widget
     sent: dict[str, tuple[str, Any]] = field(

@@ -12,6 +12,7 @@ from lesion.core.data import builtin, slots
 from lesion.core.data.decoding import MAX_ROWS
 from lesion.core.methods.node_lists import SHOWN
 from lesion.core.model.changes import parse_positions
+from lesion.core.model.directions import Strengths, added_units, format_strengths, parse_strengths
 from lesion.core.model.nodes import Node, parse_nodes
 from lesion.core.model.spec import DEFAULT_MODEL, PRECISIONS, ModelSpec
 from lesion.core.model.units import Kind, Unit, parse_units
@@ -24,6 +25,7 @@ TASK_TITLES = {
     **{name: task.title for name, task in TASKS.items() if task.tests_sets and name != "pairs"},
     **{name: template.title for name, template in builtin.TEMPLATES.items()},
     "pairs": "Your own pairs",
+    "direction": "Your two sets of texts",
 }
 
 
@@ -41,7 +43,7 @@ def _revision(text: str) -> str:
 
 
 _Units = Annotated[frozenset[Unit], PlainValidator(parse_units)]
-_Unit = Annotated[Unit | None, PlainValidator(lambda text: min(parse_units(text), default=None))]
+_Unit = Annotated[Unit | None, PlainValidator(lambda text: Unit.parse(text) if text.strip() else None)]
 _Names = BeforeValidator(lambda text: [name for name in text.split(",") if name])
 _Count = Annotated[int, Field(ge=0, le=10**7)]
 _Word = Annotated[str, Field(pattern=r"\S", max_length=1000)]
@@ -88,6 +90,8 @@ class View(BaseModel):
     off: _Units = frozenset()
     on: _Units = frozenset()
     scale: Annotated[float, Field(ge=0, le=MAX_SCALE)] | None = None
+    #: The strengths of those directions in `off` that are added, and not removed.
+    added: Annotated[str, AfterValidator(lambda text: format_strengths(parse_strengths(text)))] = ""
     only: bool = False  # whether those units are the ones kept, and all others of their kind are ablated
     action: Literal["", "mean", "resample", "zero"] = ""  # how they are ablated, if not as the settings say
     at: Annotated[str, Field(max_length=1000), AfterValidator(parse_positions)] = (
@@ -126,7 +130,9 @@ class View(BaseModel):
     neuron: _Unit = None
 
     # Own data.
-    source: Literal["pairs", "template", "words"] = "pairs"
+    source: Literal["pairs", "template", "words", "texts"] = "pairs"
+    name: Annotated[str, Field(max_length=60)] = ""  # of the direction to find
+    toward: str = ""  # the class to which it points
     file: Annotated[str, Field(max_length=200)] = ""  # the last upload's name, to say that a reload lost it
     template: str | None = Field(default=None, exclude=True)
     uploads: dict[str, Upload] = Field(default={}, exclude=True)  # by source
@@ -162,6 +168,18 @@ class View(BaseModel):
     def active(self, ranking: Ranking) -> frozenset[Unit]:
         """The units that are switched off, scaled, or kept alone."""
         return (self._ranked(ranking) | self.off) - self.on
+
+    @property
+    def strengths(self) -> Strengths:
+        return tuple(item for item in parse_strengths(self.added) if added_units((item,)) <= self.off)
+
+    def steered(self, unit: Unit, strength: float | None) -> Self:
+        """Add a direction with a strength, or with `None` remove it. At a strength of 0 it is left alone."""
+        others = {name: value for name, value in self.strengths if name != unit.name}
+        added = format_strengths(
+            tuple(sorted((others | ({unit.name: strength} if strength else {})).items()))
+        )
+        return self.replace(off=self.off - {unit} if strength == 0 else self.off | {unit}, added=added)
 
     def with_session_of(self, other: "View") -> Self:
         """This view, with what no URL holds taken from another."""
@@ -201,6 +219,8 @@ class View(BaseModel):
         )
 
     def toggled(self, unit: Unit, ranking: Ranking, chart: str = "") -> Self:
+        if unit.is_direction:
+            return self.steered(unit, 0 if unit in self.off else None)
         off, on = self.off - {unit}, self.on - {unit}
         if unit not in self.active(ranking):
             off |= {unit}
@@ -232,7 +252,9 @@ class View(BaseModel):
         return self.with_only(self.active(ranking))
 
     def cleared(self) -> Self:
-        return self.with_only(()).replace(scale=None, only=False, action="", at="", unit=None, chart="")
+        return self.with_only(()).replace(
+            scale=None, added="", only=False, action="", at="", unit=None, chart=""
+        )
 
     def with_node_toggled(self, node: Node, chart: str) -> Self:
         return self.replace(cuts=self.cuts ^ {node}, unit=node.unit, chart=chart)

@@ -107,7 +107,7 @@ def segments(label: str, field: str, options: Mapping[str, str], value: str) -> 
 
 
 def slider(
-    label: str, field: str, value: int, low: int, high: int, then: Then | None = None, **style: Any
+    label: str, field: str, value: Any, low: Any, high: Any, then: Then | None = None, **style: Any
 ) -> None:
     st.slider(label, low, high, value, **_bound(field, value, then), **style)
 

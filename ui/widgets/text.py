@@ -9,7 +9,7 @@ import streamlit as st
 
 from lesion.core import glossary
 from lesion.core.errors import LesionError
-from lesion.core.model.units import UNIT_KINDS, Unit
+from lesion.core.model.units import Unit
 from lesion.core.stages.sentences import counted
 from lesion.ui.state import fields, session
 
@@ -38,8 +38,8 @@ def said(message: str) -> str:
 
 def units_counted(units: Collection[Unit]) -> str:
     """Return a count of units in words, such as "1 head", "2 MLPs" or, of mixed kinds, "3 units"."""
-    kinds = {unit.kind for unit in units}
-    return counted(len(units), UNIT_KINDS[kinds.pop()].noun if len(kinds) == 1 else "unit")
+    nouns = {unit.noun for unit in units}
+    return counted(len(units), nouns.pop() if len(nouns) == 1 else "unit")
 
 
 def units_named(units: Collection[Unit], most: int = 8) -> str:

@@ -156,12 +156,13 @@ def _finding(tables: Tables, settings: ExplainSettings) -> str:
     nodes = nodes[nodes["exact"] == measured]
     ranked = nodes.sort_values("effect")
     best, worst = ranked.iloc[0], ranked.iloc[-1]
+    rivals = f"“{answer['versus']}”" if answer["versus"] else "other likely tokens"
     about = "" if measured else "an estimated "
     said = f"On this prompt, no node that was measured supports {token}."
     if best["effect"] < 0:
         said = (
-            f"On this prompt, {_named(best)} does most for {token}: cutting it lowers that token's score by "
-            f"{about}{-best['effect']:.2g}."
+            f"On this prompt, {_named(best)} does most for {token}: cutting it lowers that token's logit by "
+            f"{about}{-best['effect']:.2g}, compared with {rivals}."
         )
     chance = f"The model gives {token} a probability of {percent(answer['probability'])}."
     if answer["rank"] > 1:
@@ -169,7 +170,8 @@ def _finding(tables: Tables, settings: ExplainSettings) -> str:
             f" It would not say that: it ranks number {answer['rank']:,}, and the model's choice is "
             f"“{answer['likeliest']}” ({percent(answer['likeliest_probability'])})."
         )
-    score = f"The score is its logit less {_rivals(answer)}, and is {answer['score']:.2f} with nothing cut."
+    score = f"Effects are on its score: its logit less {_rivals(answer)}."
+    score += f" That is {answer['score']:.2f} with nothing cut."
     against = ""
     if worst["effect"] > 0:
         against = f"The node that works against it most is {_named(worst)}: "

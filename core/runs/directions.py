@@ -1,0 +1,62 @@
+"""Stored directions. `d:NAME` is the direction of the run that was given that name, so it lives and travels with it."""
+
+import numpy as np
+
+from lesion.core.errors import LesionError
+from lesion.core.model.directions import Direction
+from lesion.core.model.spec import Identity
+from lesion.core.runs.run import Run, Tables
+from lesion.core.runs.store import Store
+
+
+def name_of(run: Run) -> str:
+    return str(run.record["settings"]["name"])
+
+
+def runs_named(store: Store, name: str | None = None) -> list[Run]:
+    """Return the runs that found a direction of this name, or of any, in any model."""
+    found = [run for run in store.runs() if run.study == "direction" and "direction" in run]
+    return [run for run in found if name in (None, name_of(run))]
+
+
+def is_of(run: Run, identity: Identity) -> bool:
+    """Return whether a run is of this model. A direction serves its model in any precision."""
+    model = run.record["model"]
+    return bool((model["name"], model["revision"]) == (identity.name, identity.revision))
+
+
+def direction_in(tables: Tables, name: str) -> Direction:
+    table = tables["direction"]
+    return Direction(name, int(table["layer"][0]), np.stack(list(table["values"])).astype(np.float32))
+
+
+def run_of(store: Store, name: str, identity: Identity) -> Run:
+    named = runs_named(store, name)
+    own = [run for run in named if is_of(run, identity)]
+    if len(own) == 1:
+        return own[0]
+    if own:
+        raise LesionError(
+            f"The runs {' and '.join(run.id for run in own)} each have a direction d:{name}. Delete all but one of "
+            "them."
+        )
+    if named:
+        model = named[0].record["model"]
+        other = (
+            model["name"]
+            if model["name"] != identity.name
+            else f"another revision ({model['revision'][:10]})"
+        )
+        raise LesionError(
+            f"The direction d:{name} was found in {other}, so it means nothing in {identity.name}. Choose that model, "
+            "or find the direction again in this one."
+        )
+    known = ", ".join(f"d:{name_of(run)}" for run in runs_named(store) if is_of(run, identity))
+    raise LesionError(
+        f"There is no direction d:{name}. For this model the store has: {known or 'none'}. Find one from two sets of "
+        "texts, on Own data or with `lesion direction`."
+    )
+
+
+def find(store: Store, identity: Identity, name: str) -> Direction:
+    return direction_in(run_of(store, name, identity), name)
