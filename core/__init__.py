@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     )
     from lesion.core.charts.catalogue import figures
     from lesion.core.errors import LesionError
+    from lesion.core.notebook import show_app
     from lesion.core.probes import activations, ask, describe_unit, generate, load_model, patch_heads
     from lesion.core.runs.run import Run
     from lesion.core.saving import save_model
@@ -43,8 +44,15 @@ __all__ = [
     "run_task",
     "run_typos",
     "save_model",
+    "show_app",
 ]
-_HOMES = {"LesionError": "errors", "Run": "runs.run", "figures": "charts.catalogue", "save_model": "saving"}
+_HOMES = {
+    "LesionError": "errors",
+    "Run": "runs.run",
+    "figures": "charts.catalogue",
+    "save_model": "saving",
+    "show_app": "notebook",
+}
 _HOMES |= dict.fromkeys(
     ("activations", "ask", "describe_unit", "generate", "load_model", "patch_heads"), "probes"
 )

@@ -1,10 +1,18 @@
-"""What a study shows in Python: a progress bar, and a run that displays its findings."""
+"""What Lesion shows in a notebook: a progress bar, a run that displays its findings, and the app."""
 
+import atexit
+import socket
+import subprocess
+import sys
+import time
 from html import escape
+from importlib import import_module
 
 from tqdm.auto import tqdm
 
+from lesion.core.errors import LesionError
 from lesion.core.runs.run import Run, asked_stages, folder_of
+from lesion.core.runs.store import PACKAGE
 from lesion.core.stages.progress import Progress
 from lesion.core.tasks.registry import findings
 from lesion.core.terminal import summary
@@ -47,3 +55,40 @@ class ShownRun(Run):
         items = "".join(f"<li>{escape(line)}</li>" for line in lines)
         tables = escape(", ".join(self))
         return f'<div class="tex2jax_ignore"><b>{escape(title)}</b><ul>{items}</ul>Tables: {tables}</div>'
+
+
+def _in_colab() -> bool:
+    return "google.colab" in sys.modules
+
+
+def show_app(height: int = 900) -> subprocess.Popen[bytes]:
+    """Start the app on this machine, and show it below a notebook's cell. It ends with the notebook's kernel.
+
+    It listens on loopback only. Colab shows it through its own proxy, which only the notebook's user can reach.
+    """
+    from IPython.display import IFrame, display
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    flags = [f"--server.port={port}", "--server.headless=true"]
+    if _in_colab():
+        # The proxy's page has another origin than the server, and a frame in it is sent no cookies.
+        hosts = ("127.0.0.1", "localhost", "*.colab.dev", "*.googleusercontent.com")
+        flags += ["--server.enableCORS=false", "--server.enableXsrfProtection=false"]
+        flags += [f"--server.allowedHosts={host}" for host in hosts]
+    command = [sys.executable, "-m", "streamlit", "run", str(PACKAGE / "app.py"), *flags]
+    server = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+    atexit.register(server.terminate)
+    while True:
+        if server.poll() is not None:
+            raise LesionError("The app did not start. Run `lesion app` in a terminal to see why.")
+        with socket.socket() as probe:
+            if not probe.connect_ex(("127.0.0.1", port)):
+                break
+        time.sleep(0.2)
+    if _in_colab():
+        import_module("google.colab.output").serve_kernel_port_as_iframe(port, height=height)
+    else:
+        display(IFrame(f"http://127.0.0.1:{port}", "100%", height))
+    return server

@@ -102,11 +102,17 @@ def patch_heads(
 
 
 def _encoded(
-    model: Model, prompt: str, chat: bool, system: str | None, bos: bool | None, prefill: str | None
+    model: Model,
+    prompt: str,
+    chat: bool,
+    system: str | None,
+    bos: bool | None,
+    prefill: str | None,
+    thinking: bool,
 ) -> Ids:
     if not isinstance(prompt, str):
         raise LesionError(f"The prompt is {prompt!r:.60}. Give one text.")
-    tokens = model.tokens.framed(chat, system, bos, prefill)
+    tokens = model.tokens.framed(chat, system, bos, prefill, thinking)
     if note := ending_space(tokens, prompt):
         warnings.warn(note, stacklevel=3)
     return tokens.encode_prompt(prompt)
@@ -147,6 +153,7 @@ def ask(
     system: str | None = None,
     bos: bool | None = None,
     prefill: str | None = None,
+    thinking: bool = False,
 ) -> pd.DataFrame:
     """The likeliest next tokens, with the units in `zero` (such as "24.2,n30.17") zeroed at every position.
 
@@ -156,7 +163,7 @@ def ask(
     if top < 1:
         raise LesionError(f"The top {top} tokens are none. Ask for at least 1.")
     loaded = load_model(model)
-    ids = _encoded(loaded, prompt, chat, system, bos, prefill)
+    ids = _encoded(loaded, prompt, chat, system, bos, prefill, thinking)
     change = asked_change(loaded.info.identity.name, zero, add, set)
     probabilities = prompting.next_probabilities(loaded, ids, _applied(loaded, run, ids, change))
     return prompting.likeliest(loaded, probabilities, top)
@@ -176,6 +183,7 @@ def generate(
     system: str | None = None,
     bos: bool | None = None,
     prefill: str | None = None,
+    thinking: bool = False,
 ) -> pd.DataFrame:
     """The greedy reply of the `intact` model and, if any units are changed, of the `ablated` one.
 
@@ -187,7 +195,7 @@ def generate(
         raise LesionError(f"A reply of {tokens!r} tokens is none. Ask for at least 1.")
     loaded, rows = load_model(model), []
     change = asked_change(loaded.info.identity.name, zero, add, set, scale)
-    ids = _encoded(loaded, prompt, chat, system, bos, prefill)
+    ids = _encoded(loaded, prompt, chat, system, bos, prefill, thinking)
     conditions = {"intact": prompting.Applied()}
     if (applied := _applied(loaded, run, ids, change)).change.units:
         conditions["ablated"] = applied
@@ -211,6 +219,7 @@ def activations(
     system: str | None = None,
     bos: bool | None = None,
     prefill: str | None = None,
+    thinking: bool = False,
 ) -> Activations:
     """The intact model's values on one prompt, in float32. Their axes, by `kind`:
 
@@ -224,7 +233,7 @@ def activations(
     loaded = load_model(model)
     if (site := _SITES[kind]) in KINDS:
         loaded.shape.require_kind(site)
-    ids = _encoded(loaded, prompt, chat, system, bos, prefill)
+    ids = _encoded(loaded, prompt, chat, system, bos, prefill, thinking)
     values = prompting.activations(loaded, ids, site)
     if kind == "heads":
         values = values.unflatten(-1, (loaded.shape.heads, -1))

@@ -11,7 +11,7 @@ class EdgeReference:
     def __init__(self, reference):
         self.reference, self.layers, self.heads = reference, reference.layers, reference.heads
         config = reference.net.config
-        self.parallel = config.model_type in ("phi", "cohere") or getattr(
+        self.parallel = config.model_type in ("phi", "cohere", "gptj") or getattr(
             config, "use_parallel_residual", False
         )
 

@@ -1,5 +1,6 @@
 """A pretend second device. Its tensors hold their numbers on the CPU, and fail wherever a GPU's would."""
 
+import weakref
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -61,6 +62,25 @@ class Device(TorchDispatchMode):
 
     waits = 0
 
+    def __init__(self):
+        super().__init__()
+        #: The bytes that results on the device take now, and the most that they have taken.
+        self.used = self.peak = 0
+        self._storages = set()
+
+    def _freed(self, address, size):
+        self._storages.discard(address)
+        self.used -= size
+
+    def _count(self, results, operands):
+        old = {held(tensor).untyped_storage().data_ptr() for tensor in operands}
+        for storage in (tensor.untyped_storage() for tensor in results):
+            if (address := storage.data_ptr()) not in old and address not in self._storages:
+                self._storages.add(address)
+                self.used += storage.nbytes()
+                weakref.finalize(storage, self._freed, address, storage.nbytes())
+        self.peak = max(self.peak, self.used)
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
         tensors = list(tensors_in(args, *kwargs.values()))
@@ -81,6 +101,7 @@ class Device(TorchDispatchMode):
             self.waits += 1
         if leaves:
             return result
+        self._count(tensors_in(result), tensors)
         wrapped = mapped(Remote, result)
         return return_and_correct_aliasing(func, args, kwargs, wrapped) if remote else wrapped
 

@@ -13,6 +13,9 @@ from transformers import AutoModelForCausalLM
 
 _NAMES = {
     "gpt2": ("h", "attn.c_proj", "mlp.act"),
+    "gptj": ("h", "attn.out_proj", "mlp.act"),
+    "gpt_neo": ("h", "attn.attention.out_proj", "mlp.act"),
+    "opt": ("decoder.layers", "self_attn.out_proj", "activation_fn"),
     "gpt_neox": ("layers", "attention.dense", "mlp.act"),
     "phi": ("layers", "self_attn.dense", "mlp.activation_fn"),
     **dict.fromkeys(("glm", "glm4", "phi3"), ("layers", "self_attn.o_proj", "mlp.activation_fn")),
@@ -27,41 +30,52 @@ class Reference:
         layers, self.z, self.act = _NAMES.get(
             self.net.config.model_type, ("layers", "self_attn.o_proj", "mlp.act_fn")
         )
-        self.layers = getattr(self.net.base_model, layers)
+        self.layers = self.net.base_model.get_submodule(layers)
+        self.mlp = "fc2" if self.net.config.model_type == "opt" else "mlp"
         self.heads = self.net.config.num_attention_heads
-        self.dense = not any(hasattr(layer.mlp, "experts") for layer in self.layers)
+        self.dense = not any(hasattr(layer.get_submodule(self.mlp), "experts") for layer in self.layers)
 
     def run(self, ids, edit=None, inputs=None):
         """Logits, and every value by (site, layer). `edit(site, layer, x)` changes x (positions × columns) in place."""
         seen, module = {}, sys.modules[type(self.net).__module__]
-        eager = module.eager_attention_forward
+        neo = self.net.config.model_type == "gpt_neo"
+        holder, name = (module.GPTNeoSelfAttention, "_attn") if neo else (module, "eager_attention_forward")
+        eager = getattr(holder, name)
 
         def visit(site, layer, value):
+            if isinstance(value, tuple):
+                return (visit(site, layer, value[0]), *value[1:])
             value = value.clone()
+            seen[site, layer] = value[0] if value.dim() > 2 else value
             if edit:
-                edit(site, layer, value[0])
-            seen[site, layer] = value[0]
+                edit(site, layer, seen[site, layer])
             return value
 
         def attention(owner, q, k, v, *args, **kwargs):
+            layer = owner.layer_id if neo else owner.layer_idx
             k, v = (x.repeat_interleave(self.heads // x.shape[1], 1) for x in (k, v))
             q, k, v = (
-                visit(name, owner.layer_idx, x.transpose(1, 2)).transpose(1, 2)
+                visit(name, layer, x.transpose(1, 2)).transpose(1, 2)
                 for name, x in zip("qkv", (q, k, v), strict=True)
             )
             with patch.object(owner, "num_key_value_groups", 1, create=True):
                 output, weights = eager(owner, q, k, v, *args, **kwargs)
-            seen["attention", owner.layer_idx] = weights[0]
+            seen["attention", layer] = weights[0]
             return output, weights
 
         with ExitStack() as stack, torch.set_grad_enabled(inputs is not None):
-            stack.enter_context(patch.object(module, "eager_attention_forward", attention))
+            stack.enter_context(patch.object(holder, name, attention))
             for n, layer in enumerate(self.layers):
-                for site, owner in (("resid", layer), ("head", layer.get_submodule(self.z))):
+                recurrent = hasattr(layer, "linear_attn")
+                for site, owner in (
+                    {"resid": layer} | ({} if recurrent else {"head": layer.get_submodule(self.z)})
+                ).items():
                     stack.enter_context(
                         owner.register_forward_pre_hook(lambda _, a, s=site, n=n: (visit(s, n, a[0]), *a[1:]))
                     )
-                outputs = {"mlp": layer.mlp}
+                outputs = {"mlp": layer.get_submodule(self.mlp)} | (
+                    {"recurrent": layer.linear_attn} if recurrent else {}
+                )
                 if self.dense:
                     outputs["neuron"] = layer.get_submodule(self.act)
                 else:
@@ -79,7 +93,9 @@ class Reference:
             return layer.post_attention_layernorm, layer.post_feedforward_layernorm
         if hasattr(layer, "post_mlp_layernorm"):
             return layer.post_self_attn_layernorm, layer.post_mlp_layernorm
-        return layer.get_submodule(self.z), layer.get_submodule(self.act.rpartition(".")[0])
+        return getattr(layer, "linear_attn", None) or layer.get_submodule(self.z), layer.get_submodule(
+            self.mlp
+        )
 
     def columns(self, unit, x):
         width = {"head": x.shape[-1] // self.heads, "neuron": 1, "mlp": x.shape[-1]}[unit.kind]
@@ -106,7 +122,7 @@ class Reference:
         own, other = self.run(prompt)[1], self.run(counterfactual)[1]
 
         def edit(site, layer, x):
-            if site == "head":
+            if site in ("head", "recurrent"):
                 x[positions] = own[site, layer][positions]
             if sender and (site, layer) == sender[:2]:
                 part = self.columns(sender, x)

@@ -23,7 +23,7 @@ def steered(reference, ids, layer, vector, strength, first=1):
     unit = vector / vector.norm()
 
     def without(x):
-        return x - (x @ unit)[..., None] * unit
+        return (without(x[0]), *x[1:]) if isinstance(x, tuple) else x - (x @ unit)[..., None] * unit
 
     def edit(site, at, x):
         if strength is None and (site, at) == ("resid", 0):

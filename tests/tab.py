@@ -16,7 +16,7 @@ from streamlit.proto.ForwardMsg_pb2 import ForwardMsg
 from lesion.core.runs.store import PACKAGE
 
 #: The longest wait, in seconds.
-PATIENCE = 180
+PATIENCE = int(os.environ.get("LESION_PATIENCE", "180"))
 expect.set_options(timeout=1000 * PATIENCE)
 #: True once nothing is running, waiting or being replaced.
 _QUIET = """() => document.querySelector('[data-testid="stException"]')

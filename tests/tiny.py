@@ -9,7 +9,12 @@ import sentencepiece
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from torch.overrides import TorchFunctionMode
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from lesion.core.data import arithmetic
@@ -143,6 +148,15 @@ AWKWARD = {
         "residual_multiplier": 0.6,
         "logits_scaling": 1.5,
     },
+    "smollm3": _GROUPED | _MIXED_WINDOWS | {"no_rope_layer_interval": 2, "use_sliding_window": True},
+    "ministral3": _GROUPED
+    | {
+        "head_dim": 12,
+        "rope_parameters": {"llama_4_scaling_beta": 0.5, "original_max_position_embeddings": 4},
+    },
+    "gptj": {"n_inner": 48, "rotary_dim": 4},
+    "gpt_neo": {"attention_types": [[["global", "local", "global"], 1]], "num_layers": 3, "window_size": 4},
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32, "activation_function": "gelu"},
     "cohere": _GROUPED | {"use_qk_norm": True, "logit_scale": 0.7},
 }
 _ROUTED = _GROUPED | {"num_experts_per_tok": 2}
@@ -152,8 +166,32 @@ EXPERTS = {
     "qwen3_moe": _ROUTED
     | {"num_experts": 4, "moe_intermediate_size": 16, "mlp_only_layers": [0], "head_dim": 16},
     "olmoe": _ROUTED | {"num_experts": 4, "clip_qkv": 1.5},
+    "gpt_oss": _ROUTED | _MIXED_WINDOWS | {"num_local_experts": 4, "head_dim": 12},
 }
 FAMILIES = AWKWARD | EXPERTS
+_RECURRENT = _GROUPED | {
+    "num_hidden_layers": 5,
+    "layer_types": ["linear_attention", "full_attention"] * 2 + ["linear_attention"],
+    "head_dim": 16,
+    **{
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 6,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
+}
+_SPARSE = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+}
+#: Families in which only some layers have heads.
+HYBRIDS = {
+    "qwen3_5_text": _RECURRENT,
+    "qwen3_5_moe_text": _RECURRENT | _SPARSE,
+    "qwen3_next": _RECURRENT | _SPARSE,
+}
 
 
 def present(model, units):
@@ -172,7 +210,7 @@ def random_net(family, **changes):
     }
     torch.manual_seed(0)
     net = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(family, **sizes | FAMILIES.get(family, {}) | changes)
+        AutoConfig.for_model(family, **sizes | (FAMILIES | HYBRIDS).get(family, {}) | changes)
     )
     with torch.no_grad():  # large enough that every head, norm and bias matters
         for parameter in net.parameters():
@@ -180,17 +218,43 @@ def random_net(family, **changes):
     return net.eval()
 
 
-def multimodal_net():
-    """Gemma 3 as it is from 4B up: a vision tower beside the text model."""
-    text = random_net("gemma3_text")
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = AutoConfig.for_model(
-        "gemma3",
-        text_config=text.config.to_dict(),
-        vision_config=vision | {"image_size": 8, "patch_size": 4},
-        mm_tokens_per_image=4,
-    )
-    net = AutoModelForCausalLM.from_config(config)
+_VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "patch_size": 4,
+}
+_QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32}
+_SECTIONS = {
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [2, 1, 1]},
+    "head_dim": 8,
+}
+#: For each multimodal type: its text model's family and settings, and its own.
+MULTIMODAL = {
+    "gemma3": ("gemma3_text", {}, {"vision_config": _VISION | {"image_size": 8}, "mm_tokens_per_image": 4}),
+    "mistral3": (
+        "mistral",
+        {},
+        {"vision_config": _VISION | {"model_type": "pixtral"}, "tie_word_embeddings": False},
+    ),
+    "qwen2_5_vl": ("qwen2", _SECTIONS, {"vision_config": _QWEN_VISION, "tie_word_embeddings": True}),
+    "qwen3_vl": ("qwen3", _SECTIONS, {"vision_config": _QWEN_VISION}),
+    "qwen3_5": ("qwen3_5_text", {}, {"vision_config": _QWEN_VISION}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {}, {"vision_config": _QWEN_VISION}),
+}
+
+
+def multimodal_net(kind="gemma3"):
+    """A vision tower beside a text model, as Gemma 3 is from 4B up."""
+    family, changes, own = MULTIMODAL[kind]
+    text = random_net(family, **changes)
+    settings = {
+        key: value
+        for key, value in text.config.to_dict().items()
+        if key != "model_type" or kind == "mistral3"
+    }
+    net = AutoModelForImageTextToText.from_config(AutoConfig.for_model(kind, text_config=settings, **own))
     net.model.language_model.load_state_dict(text.model.state_dict())
     return net.eval()
 

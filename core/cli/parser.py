@@ -15,7 +15,7 @@ from lesion.core.data.texts import EXAMPLES
 from lesion.core.errors import LesionError
 from lesion.core.model.spec import DEFAULT_MODEL, PRECISION_HELP, PRECISIONS
 from lesion.core.stages.options import Option
-from lesion.core.stages.settings import PRESETS, Settings
+from lesion.core.stages.settings import FRAMING, PRESETS, Settings
 from lesion.core.tasks.registry import TASKS
 
 Parser = argparse.ArgumentParser
@@ -44,7 +44,7 @@ def _option(parser: Parser, option: Option) -> None:
 
 
 def _framing(parser: Parser) -> None:
-    for name in ("chat", "system", "bos"):
+    for name in FRAMING:
         _option(parser, Settings.options()[name])
 
 

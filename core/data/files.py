@@ -145,11 +145,11 @@ def parse(
     )
 
 
-def read_bytes(path: Path | str) -> bytes:
+def read_bytes(path: Path | str, limit: int = MAX_BYTES) -> bytes:
     """Return a file's bytes. A file over the limit is refused without being read to its end."""
     try:
         with Path(path).expanduser().open("rb") as file:
-            return file.read(MAX_BYTES + 1)
+            return file.read(limit + 1)
     except (OSError, ValueError, RuntimeError) as error:
         reason = error.strerror if isinstance(error, OSError) else error
         raise LesionError(f"Could not read {path}: {reason}. Check the path.") from error

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lesion.core.data.decoding import MAX_BYTES, decode
+from lesion.core.data.decoding import decode
 from lesion.core.data.files import read_bytes
 from lesion.core.errors import LesionError, first_line, listed
 from lesion.core.model.graph import LOGITS, Edge, Graph, Node
 from lesion.core.model.units import Unit
 
+#: That of an 8B model, with 1.6 million edges, takes 120 MB, or twice that if it is indented.
+MAX_BYTES = 500_000_000
 _MOST_LAYERS = _MOST_HEADS = 256
 #: The bit of a packed edge's number that says that its score is negative.
 _NEGATIVE = 2**31
@@ -155,7 +157,7 @@ def parse(data: bytes) -> Imported:
 
 def read(source: Path | str | bytes) -> str:
     """A graph file, or its bytes, as the setting `graph`."""
-    return parse(source if isinstance(source, bytes) else read_bytes(source)).packed()
+    return parse(source if isinstance(source, bytes) else read_bytes(source, MAX_BYTES)).packed()
 
 
 def written(

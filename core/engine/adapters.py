@@ -21,6 +21,32 @@ def require_lora(name: str, config: dict[str, Any]) -> None:
         raise LesionError(f"{name} was not trained to predict the next token. Choose a CAUSAL_LM adapter.")
 
 
+def require_precision(name: str, config: dict[str, Any], precision: str) -> None:
+    """Refuse an adapter that needs the base model's weights more exactly than this precision stores them."""
+    start = str(config.get("init_lora_weights"))
+    rewrites = {"pissa": "PiSSA", "olora": "OLoRA", "corda": "CorDA", "loftq": "LoftQ"}.get(start[:5])
+    if rewrites and precision != "float32":
+        kind, choices = rewrites, "float32"
+    elif config.get("use_dora") and precision in ("8bit", "4bit"):
+        kind, choices = "DoRA", "bfloat16 or float32"
+    else:
+        return
+    raise LesionError(
+        f"{name} is a {kind} adapter, which is computed from the base model's own weights, and {precision} rounds "
+        f"those. Choose {choices}, or merge it with PEFT and give the merged model's folder."
+    )
+
+
+def vocabulary_of(adapter: Source) -> int | None:
+    """Return how many tokens an adapter's own embedding or unembedding has, if it has one."""
+    from peft import load_peft_weights
+
+    adapter.fetch_weights()
+    ends = re.compile(r"\.(embed_tokens|wte|embed_in|lm_head|embed_out)(\.base_layer)?\.weight$")
+    weights = load_peft_weights(str(adapter.folder), device="cpu")
+    return next((len(weight) for name, weight in weights.items() if ends.search(name)), None)
+
+
 def applied(net: Any, adapter: Source) -> Any:
     """Wrap a model in an adapter, as PEFT does. The adapter's layers go into `net` itself."""
     from peft import PeftConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict

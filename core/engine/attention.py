@@ -7,6 +7,7 @@ window come from the positions in the tree.
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ SITES = ("q", "k", "v", "attention")
 #: `resid` (the layer's input) and `mlp` (its MLP's output), N × hidden; `head` (`z`), N × heads·width;
 #: `neuron`, N × neurons; `q`, `k` and `v` after rotary, N × their heads × width; and `attention`,
 #: N × heads × positions, which can only be read. `attention_write` and `mlp_write`, N × hidden, are
-#: what the two sublayers add to the stream, after any norm.
+#: what the two sublayers add to the stream, after any norm, and `recurrent` is a recurrent mixer's output.
 Place = tuple[str, int]
 #: A tap reads a tensor, and may return another to take its place.
 Tap = Callable[[Tensor], Tensor | None]
@@ -36,6 +37,8 @@ class Tree:
     pack: Pack
     taps: Mapping[Place, Tap]
     cache: Mapping[Place, Tensor]
+    #: The most values to gather at one time.
+    room: int
     _layouts: dict[Any, tuple[Tensor, ...]] = field(default_factory=dict)
 
     def layout(self, device: torch.device, window: int | None) -> tuple[Tensor, ...]:
@@ -47,6 +50,12 @@ class Tree:
             parts = (pack.queries, pack.keys, pack.real, hidden)
             self._layouts[device, window] = tuple(part.to(device) for part in parts)
         return self._layouts[device, window]
+
+    def steps(self, values_a_key: int) -> list[slice]:
+        """Return groups of rows that fit the room. Each row gathers its own copy of a shared prefix."""
+        rows, keys = self.pack.keys.shape
+        step = max(1, self.room // (keys * values_a_key))
+        return [slice(first, first + step) for first in range(0, rows, step)]
 
     def inputs(self, site: str, layer: int, states: Tensor) -> Tensor:
         """Queries, keys or values as nodes × heads × width: tapped, and after any cached ones."""
@@ -72,6 +81,16 @@ def _grouped_product(left: Tensor, right: Tensor) -> Tensor:
     return (left.reshape(rows, right.shape[1], -1, left.shape[3]) @ right).view(rows, heads, length, -1)
 
 
+def _gathered(nodes: Tensor, index: Tensor) -> Tensor:
+    """Return the nodes of each row, as rows × heads × nodes × width."""
+    return nodes.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2).float()
+
+
+def _by_node(parts: list[Tensor], real: Tensor) -> Tensor:
+    rows = parts[0] if len(parts) == 1 else torch.cat(parts)
+    return rows.transpose(1, 2).flatten(0, 1).index_select(0, real)
+
+
 def attend(
     module: Any,
     query: Tensor,
@@ -81,26 +100,54 @@ def attend(
     scaling: float | None = None,
     softcap: float | None = None,
     sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
+    """`s_aux` has each head's logit for its sink, which takes attention and gives nothing."""
     tree, layer = CURRENT.get(), module.layer_idx
     queries, keys, real, hidden = tree.layout(query.device, sliding_window)
+    q, k, v = (
+        tree.inputs(site, layer, states) for site, states in zip("qkv", (query, key, value), strict=True)
+    )
+    tap, outputs, maps = tree.taps.get(("attention", layer)), [], []
+    for rows in tree.steps(3 * k[0].numel() + 3 * q.shape[1] * queries.shape[1]):
+        scores = _grouped_product(_gathered(q, queries[rows]), _gathered(k, keys[rows]).transpose(2, 3))
+        scores = scores * (scaling or q.shape[-1] ** -0.5)
+        if softcap:
+            scores = softcap * torch.tanh(scores / softcap)
+        scores = scores.masked_fill(hidden[rows], -torch.inf)
+        weights = scores.softmax(-1)
+        if s_aux is not None:
+            weights = weights * torch.sigmoid(
+                scores.logsumexp(-1, keepdim=True) - s_aux.float()[:, None, None]
+            )
+        outputs.append(_grouped_product(weights, _gathered(v, keys[rows])))
+        maps += [weights] if tap else []
+    if tap:
+        tap(_by_node(maps, real))
+    return _by_node(outputs, real).to(query.dtype)[None], None
 
-    def gather(site: str, states: Tensor, index: Tensor) -> Tensor:
-        chosen = tree.inputs(site, layer, states).index_select(0, index.flatten())
-        return chosen.unflatten(0, index.shape).transpose(1, 2).float()
 
-    def by_node(rows: Tensor) -> Tensor:
-        return rows.transpose(1, 2).flatten(0, 1).index_select(0, real)
+def attend_in_gpt_neo(
+    block: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+) -> tuple[Tensor, None]:
+    """GPT-Neo does not use transformers' interface, and does not scale its scores."""
+    window = block.attention.config.window_size if block.attention_type == "local" else None
+    output, _ = attend(SimpleNamespace(layer_idx=block.layer_id), query, key, value, None, 1.0, None, window)
+    return output.transpose(1, 2), None
 
-    q, k, v = gather("q", query, queries), gather("k", key, keys), gather("v", value, keys)
-    scores = _grouped_product(q, k.transpose(2, 3)) * (scaling or q.shape[-1] ** -0.5)
-    if softcap:
-        scores = softcap * torch.tanh(scores / softcap)
-    weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
-    if tap := tree.taps.get(("attention", layer)):
-        tap(by_node(weights).float())
-    return by_node(_grouped_product(weights, v)).to(query.dtype)[None], None
+
+def recur(forward: Callable[..., Tensor], layer: int, hidden_states: Tensor, **_: Any) -> Tensor:
+    """Run a recurrent mixer, which cannot read a tree, on each whole row. Its inputs are cached as the layer's keys."""
+    tree = CURRENT.get()
+    queries, keys, real, _mask = tree.layout(hidden_states.device, None)
+    nodes = tree.inputs("k", layer, hidden_states[None])
+    tree.inputs("v", layer, hidden_states[None, ..., :0])
+    places, outputs = tree.pack.positions.to(keys.device)[queries], []
+    for rows in tree.steps(64 * nodes.shape[-1]):
+        mixed = forward(hidden_states=_gathered(nodes, keys[rows])[:, 0])
+        outputs.append(mixed.take_along_dim(places[rows, :, None], dim=1)[:, None])
+    return _by_node(outputs, real).transpose(0, 1)
 
 
 AttentionInterface.register(NAME, attend)

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from lesion.core.engine import hardware
 from lesion.core.engine.attention import Place
-from lesion.core.engine.gradients import BACKWARD
 from lesion.core.engine.model import Model, remember
 from lesion.core.engine.packing import Row, pack
 from lesion.core.errors import LesionError
@@ -32,19 +31,23 @@ def in_batches(
     items: Sequence[Item],
     costs: Sequence[float],
     work: Callable[[Sequence[Item]], Result],
-    grad: bool = False,
+    kept: Sequence[float] | None = None,
 ) -> Iterator[Result]:
     """Apply `work` to runs of items whose costs, in tokens, fit the budget, one turn of the lock each.
 
-    `grad` says that `work` keeps a pass for its gradient, so that fewer tokens fit. When memory runs out the
+    If `work` keeps a pass for its gradient, `kept` has each item's `gradient_cost`. When memory runs out the
     batch halves and the same items are tried again, so `work` must not keep anything of a batch that it did
     not finish.
     """
-    budget = min(model.budget, BACKWARD * model.gradient_budget) if grad else model.budget
-    start, squeeze = 0, model.squeezes[grad]
+    start, squeeze = 0, model.squeezes[kept is not None]
+    held = [0, *accumulate(kept or [0] * len(items))]
     while start < len(items):
         end, spent = start + 1, costs[start]
-        while end < len(items) and spent + costs[end] <= min(budget, squeeze.tokens):
+        while (
+            end < len(items)
+            and spent + costs[end] <= min(model.budget, squeeze.tokens)
+            and held[end + 1] - held[start] <= model.gradient_budget
+        ):
             end, spent = end + 1, spent + costs[end]
         try:
             with model.locked():
@@ -61,6 +64,11 @@ def in_batches(
             start = end
 
 
+def gradient_costs(model: Model, rows: Iterable[Ids]) -> list[float]:
+    """Return what each whole row keeps for a backward pass."""
+    return [hardware.gradient_cost(model.shape, len(row), len(row)) for row in rows]
+
+
 def tree_costs(rows: Sequence[Ids], past: int = 0) -> list[float]:
     """The tokens that each row adds to its predecessor; at least a little, for its share of attention."""
     previous = [rows[0][:past] if rows else (), *rows]
@@ -68,7 +76,11 @@ def tree_costs(rows: Sequence[Ids], past: int = 0) -> list[float]:
 
 
 def everywhere(model: Model, *sites: str) -> list[Place]:
-    return [(site, layer) for site in sites for layer in range(model.shape.layers)]
+    """Return these sites at every layer that has them."""
+    own = {"recurrent": model.shape.recurrent} | dict.fromkeys(
+        ("head", "q", "attention"), model.shape.layers_of("head")
+    )
+    return [(site, layer) for site in sites for layer in own.get(site, range(model.shape.layers))]
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from lesion.core.errors import LesionError
 from lesion.core.model import memory
 from lesion.core.model.info import ModelInfo
 from lesion.core.model.spec import GB, PRECISIONS, memory_needed
+from lesion.core.model.units import Shape
 
 #: Operations in one batch on a CPU: under two seconds of two cores, so that a toggle never waits longer.
 _CPU_BATCH = 2.2e11
@@ -52,12 +53,23 @@ def capacity(device: str) -> int:
 
 
 def choose_precision(
-    name: str, wanted: str, parameters: float, unquantised: float, room: float | None
+    name: str,
+    wanted: str,
+    parameters: float,
+    unquantised: float,
+    room: float | None,
+    one_device: float | None = None,
 ) -> str:
-    """Resolve `auto`, and refuse what does not fit in `room` bytes. `None` is room enough."""
+    """Resolve `auto`, and refuse what does not fit in `room` bytes. `None` is room enough.
+
+    If the room is that of several GPUs, `auto` does not spread float32 over them when bfloat16 fits on `one_device`.
+    """
     needs = {p: memory_needed(parameters, unquantised, p) for p in PRECISIONS if p != "auto"}
     fitting = [precision for precision, need in needs.items() if room is None or need <= room]
-    precision = wanted if wanted != "auto" else "float32" if "float32" in fitting else "bfloat16"
+    spread = one_device is not None and needs["bfloat16"] <= one_device < needs["float32"]
+    precision = (
+        wanted if wanted != "auto" else "float32" if "float32" in fitting and not spread else "bfloat16"
+    )
     if room is not None and precision not in fitting:
         remedy = (
             f"It would fit in {fitting[0]} ({needs[fitting[0]] / GB:.1f} GB): choose that precision."
@@ -103,22 +115,61 @@ def _free(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + idle
 
 
-def batch_tokens(info: ModelInfo, devices: Collection[torch.device], grad: bool = False) -> int:
-    """Tokens a batch: as many as a third of the free memory holds, and no more than a short turn.
+def _least_free(devices: Collection[torch.device]) -> int:
+    """Return the free memory of the fullest GPU that holds the model. Asking another would start a context on it."""
+    return min(map(_free, [device for device in devices if device.type == "cuda"] or devices))
 
-    `devices` are those that hold the model. No other GPU is asked: that would start a context on it.
-    """
-    shape, gpus = info.shape, [device for device in devices if device.type == "cuda"]
+
+def attention_values(devices: Collection[torch.device]) -> int:
+    """Return how many float32 values attention may gather at one time: a sixth of the free memory, or less."""
+    return min(
+        _least_free(devices) // 6 // 4, 2**24 if all(device.type == "cpu" for device in devices) else 2**29
+    )
+
+
+def _layer_values(shape: Shape) -> int:
     neurons = shape.neurons or 8 * shape.hidden  # about what a token's experts have together
-    a_layer = 8 * shape.hidden + 3 * neurons
+    return 8 * shape.hidden + 3 * neurons
+
+
+def gradient_cost(shape: Shape, tokens: float, keys: int, edges: bool = False) -> float:
+    """Return what a row keeps for a backward pass, in units of one token that attends to none.
+
+    Each layer keeps the row's own copy of its keys and values, and its attention. In the edge pass, every head has
+    three inputs of its own, and a sender's output is kept too.
+    """
+    attention = keys * (2 * shape.heads * shape.head_width + 2 * shape.heads * tokens)
+    return tokens + (attention + edges * tokens * 16 * shape.heads * shape.hidden) / _layer_values(shape)
+
+
+def tokens_in_memory(info: ModelInfo, devices: Collection[torch.device], grad: bool = False) -> int:
+    """Return how many tokens a third of the free memory holds, on the devices that hold the model."""
+    shape, gpus = info.shape, sum(device.type == "cuda" for device in devices)
     # A backward pass keeps all of every layer. Without one, a layer leaves its input, keys and values.
-    kept = a_layer if grad else 3 * shape.hidden
-    values = a_layer + kept * shape.layers / max(1, len(gpus)) + 2 * info.config.vocab_size
-    widened = 0 if info.identity.precision == "float32" else 2 * shape.hidden * neurons
-    free = min(map(_free, gpus or devices)) - 4 * widened
-    operations, fewest = (_GPU_BATCH, _GPU_ROWS) if gpus else (_CPU_BATCH, _CPU_ROWS)
+    kept = _layer_values(shape) if grad else 3 * shape.hidden
+    values = _layer_values(shape) + kept * shape.layers / max(1, gpus) + 2 * info.config.vocab_size
+    widened = (
+        0 if info.identity.precision == "float32" else 2 * shape.hidden * (shape.neurons or 8 * shape.hidden)
+    )
+    return max(1, int((_least_free(devices) - 4 * widened) / 3 / (4 * values)))
+
+
+def batch_tokens(info: ModelInfo, devices: Collection[torch.device], grad: bool = False) -> int:
+    """Return the tokens of a batch: as many as memory holds, and no more than a short turn."""
+    on_gpu = any(device.type in ("cuda", "mps") for device in devices)
+    operations, fewest = (_GPU_BATCH, _GPU_ROWS) if on_gpu else (_CPU_BATCH, _CPU_ROWS)
     brief = min(max(int(operations / (2 * info.identity.parameters)), fewest), 8192)
-    return max(1, min(brief, int(free / 3 / (4 * values))))
+    return min(brief, tokens_in_memory(info, devices, grad))
+
+
+def split_type(precision: str, devices: Collection[torch.device]) -> torch.dtype | None:
+    """Return the 16-bit type that the devices' tensor cores multiply, unless they have none or weights are float32."""
+    if precision == "float32" or any(device.type != "cuda" for device in devices):
+        return None
+    oldest = min(map(torch.cuda.get_device_capability, devices))
+    if oldest < (7, 0):
+        return None
+    return torch.bfloat16 if oldest >= (8, 0) and precision != "float16" else torch.float16
 
 
 @dataclass

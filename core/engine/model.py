@@ -1,8 +1,10 @@
 """A loaded model, and one hooked pass through it."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,7 +15,7 @@ from lesion.core.engine import adapters, attention, hardware, kernels
 from lesion.core.engine.attention import Place, Tap
 from lesion.core.engine.lock import TurnLock
 from lesion.core.engine.packing import Pack
-from lesion.core.engine.upcast import Widened
+from lesion.core.engine.upcast import SPLIT, Widened
 from lesion.core.errors import LesionError
 from lesion.core.model.info import ModelInfo
 from lesion.core.model.units import UNIT_KINDS
@@ -42,11 +44,17 @@ class StubModule(nn.Module):
 @contextmanager
 def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
     original = getattr(owner, name)
+    is_method = inspect.ismethod(original) and name not in vars(
+        owner
+    )  # which is the class's, and stays there
     setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(owner, name, original)
+        if is_method:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
 
 
 def remember(values: dict[Place, Tensor], place: Place, value: Tensor) -> Tensor:
@@ -63,9 +71,16 @@ def _stop(_: Tensor) -> None:
     raise _Finished
 
 
-def _tapped(tap: Tap, value: Tensor) -> Tensor:
-    changed = tap(value[0])
-    return value if changed is None else changed[None]
+def _tapped(tap: Tap, value: Any) -> Any:
+    """Apply a tap to a module's value, which has a batch of one, or no such axis, or comes first in a tuple."""
+    if isinstance(value, tuple):
+        return (_tapped(tap, value[0]), *value[1:])
+    changed = tap(value[0] if value.dim() == 3 else value)
+    return value if changed is None else changed[None] if value.dim() == 3 else changed
+
+
+def _with_no_columns(tap: Tap, values: Tensor) -> Tensor:
+    return values + _tapped(tap, values[:, :0]).sum()
 
 
 class Model:
@@ -79,12 +94,20 @@ class Model:
         #: If an adapter was merged into `net`, the logits of the self-check's first prompt before that.
         self.unmerged_logits: Tensor | None = None
         self.layers = net.base_model.get_submodule(info.family.layers)
+        taken = inspect.signature(type(self.layers[0]).forward).parameters
+        #: What a layer must be given even when its attention does not run.
+        self.layer_arguments = {"position_embeddings": None} if "position_embeddings" in taken else {}
+        self._mixers = {n: self.layers[n].get_submodule(info.family.recurrent) for n in info.shape.recurrent}
         self.device = net.get_input_embeddings().weight.device
         self.lock = lock_of(net)
         devices = {parameter.device for parameter in net.parameters()}
-        #: How many tokens one batch may hold, and how many with gradients.
+        #: How many tokens one batch may hold, and how many memory holds with gradients.
         self.budget = hardware.batch_tokens(info, devices)
-        self.gradient_budget = hardware.batch_tokens(info, devices, grad=True)
+        self.gradient_budget = hardware.tokens_in_memory(info, devices, grad=True)
+        #: How many values attention may hold at one time.
+        self.attention_values = hardware.attention_values(devices)
+        #: The 16-bit type in which products are made of two terms each, or `None` if they are in float32.
+        self.split = hardware.split_type(info.identity.precision, devices)
         #: The last long prefix that ran, with its keys and values.
         self.prefix: tuple[tuple[int, ...], dict[Place, Tensor]] = (), {}
         #: Lower limits while memory is short, by whether gradients are kept.
@@ -103,17 +126,17 @@ class Model:
         With `first`, a tap on an input goes ahead of those that are there already.
         """
         site, module = place[0], self.layers[place[1]]
-        if writer := self.info.family.writers.get(site):
-            return module.get_submodule(writer).register_forward_hook(
+        family = self.info.family
+        outputs = family.writers(place[1] in self.shape.recurrent) | {"recurrent": family.recurrent}
+        if site in UNIT_KINDS and not UNIT_KINDS[site].per_layer(self.shape):
+            # The tap sees no columns, so that a method on several kinds still measures the others.
+            outputs[site], tap = family.mlp, partial(_with_no_columns, tap)
+        if site in outputs:
+            return module.get_submodule(outputs[site]).register_forward_hook(
                 lambda _, args, output: _tapped(tap, output)
             )
         if site in UNIT_KINDS:
             kind = UNIT_KINDS[site]
-            if not kind.per_layer(self.shape):
-                # The tap sees no columns, so that a method on several kinds still measures the others.
-                return module.mlp.register_forward_hook(
-                    lambda _, args, output: output + _tapped(tap, output[..., :0]).sum()
-                )
             module = module.get_submodule(kind.module(self.info.family))
             if kind.side == "output":
                 return module.register_forward_hook(lambda _, args, output: _tapped(tap, output))
@@ -134,6 +157,7 @@ class Model:
             stack.enter_context(kernels.fastest(self.device, self.shape.hidden))
             if self.info.identity.precision != "float32":
                 stack.enter_context(Widened())
+                stack.callback(SPLIT.reset, SPLIT.set(self.split))
             yield
 
     @contextmanager
@@ -154,6 +178,11 @@ class Model:
             if self.info.family.experts and self.info.identity.precision != "float32":
                 # The fused kernels for experts would round the activations to their weights' type.
                 stack.enter_context(swapped(self.net.config, "_experts_implementation", "eager"))
+            for mixer in self._mixers.values() if self.info.identity.precision != "float32" else ():
+                # Its convolution would round the activations to its weight's type.
+                stack.enter_context(
+                    swapped(mixer.conv1d, "weight", nn.Parameter(mixer.conv1d.weight.float(), False))
+                )
             for place, tap in taps.items():
                 if place[0] not in attention.SITES:  # `attention.attend` calls those
                     stack.enter_context(self._hook(place, tap))
@@ -177,18 +206,27 @@ class Model:
         """
         taps = dict(taps or {})
         self.info.require_length(int(pack.positions.max()) + 1)
-        tree = attention.Tree(pack, taps, cache or {})
+        tree = attention.Tree(pack, taps, cache or {}, self.attention_values)
         with self.hooked(taps, grad) as stack:
             stack.enter_context(swapped(self.net.config, "_attn_implementation", attention.NAME))
             stack.callback(attention.CURRENT.reset, attention.CURRENT.set(tree))
+            for layer, mixer in self._mixers.items():
+                stack.enter_context(swapped(mixer, "forward", partial(attention.recur, mixer.forward, layer)))
+            for block in self.layers if self.net.config.model_type == "gpt_neo" else ():
+                own = block.attn.attention
+                stack.enter_context(swapped(own, "_attn", partial(attention.attend_in_gpt_neo, block.attn)))
             if resume is not None:
                 first, state = resume
-                skip = StubModule(lambda: state[None])
+                skip = StubModule(
+                    lambda: (state[None], None) if self.info.family.returns_tuple else state[None]
+                )
                 stack.enter_context(self._hook(("resid", first), lambda _: state, first=True))
                 for layer in range(first):
                     stack.enter_context(swapped(self.layers, str(layer), skip))
             if through is not None:
-                stack.enter_context(self._hook(("head", through), _stop))
+                stack.enter_context(
+                    self._hook(("recurrent" if through in self._mixers else "head", through), _stop)
+                )
             if embeddings is None:
                 embeddings = self.embed(pack)
             try:
@@ -228,7 +266,7 @@ class Model:
     def logit(self, final: Tensor, tokens: Sequence[int]) -> Tensor:
         """One token's logit for each of the n states in `final` (… × n × hidden), from its row alone."""
         index = torch.tensor(tokens)
-        rows, bias = self.unembedding(index), self.net.get_output_embeddings().bias
+        rows, bias = self.unembedding(index), getattr(self.net.get_output_embeddings(), "bias", None)
         logit = (final.to(rows.device).float() * rows).sum(-1)
         return self._adjusted(logit if bias is None else logit + bias[index.to(bias.device)])
 

@@ -36,7 +36,7 @@ class NodePasses:
 
     def __init__(self, model: Model, ids: Ids) -> None:
         self.model, self.ids = model, ids
-        self.trace = record(model, [ids], [0], everywhere(model, "resid", "head"), cache=True)
+        self.trace = record(model, [ids], [0], everywhere(model, "resid", "head", "recurrent"), cache=True)
 
     @property
     def intact(self) -> Float[Tensor, "1 hidden"]:

@@ -21,21 +21,34 @@ from lesion.core.model.units import Kind, Unit
 Values = Mapping[Place, Tensor]
 
 
-def frozen_layer(model: Model, layer: int, resid: Tensor, attention_output: Tensor) -> Tensor:
+def mixer_output(model: Model, layer: int, values: Values) -> Tensor:
+    """Return what a layer's attention gives for the recorded `z`, or what its recurrent mixer gave."""
+    if layer in model.shape.recurrent:
+        return values["recurrent", layer]
+    return model.projection(layer)(values["head", layer][None])[0]
+
+
+def frozen_layer(model: Model, layer: int, resid: Tensor, mixed: Tensor) -> Tensor:
     """The layer's own forward, so that each family keeps its norms and its order of additions."""
-    frozen = StubModule(lambda: (attention_output[None], None))
-    with swapped(model.layers[layer], model.info.family.attention, frozen):
-        return model.layers[layer](resid[None])[0]
+    family, block, recurrent = model.info.family, model.layers[layer], layer in model.shape.recurrent
+    owner, _, name = (family.recurrent if recurrent else family.attention).rpartition(".")
+    with swapped(
+        block.get_submodule(owner),
+        name,
+        StubModule(lambda: mixed[None] if recurrent else (mixed[None], None)),
+    ):
+        output = block(resid[None], **model.layer_arguments)
+    return (output[0] if family.returns_tuple else output)[0]
 
 
 class Replay:
-    """Replays n tokens from their recorded `resid` and `head` values, up to the input of layer `end`."""
+    """Replays n tokens from their recorded `resid`, `head` and `recurrent` values, up to the input of layer `end`."""
 
     def __init__(self, model: Model, reference: Values, end: int | None = None) -> None:
         self.model, self.reference = model, reference
         self.end = model.shape.layers if end is None else end
         with model.hooked({}):
-            self._outputs = [model.projection(n)(reference["head", n]) for n in range(self.end)]
+            self._outputs = [mixer_output(model, n, reference) for n in range(self.end)]
 
     @cached_property
     def _products(self) -> AbstractContextManager[Any]:
@@ -48,7 +61,7 @@ class Replay:
             return nullcontext()
         with self.model.hooked({}), Differences() as differences:
             for layer, output in enumerate(self._outputs):
-                self.model.projection(layer)(self.reference["head", layer])
+                mixer_output(self.model, layer, self.reference)
                 frozen_layer(self.model, layer, self.reference["resid", layer], output)
         return differences
 
@@ -93,7 +106,7 @@ class Replay:
         with model.hooked(tape.taps(places), grad=True):
             for layer in range(self.end):
                 output = self._outputs[layer]
-                if kind == "head":
+                if kind == "head" and layer not in model.shape.recurrent:
                     output = model.projection(layer)(tape.watch((kind, layer), self.reference[kind, layer]))
                 state = frozen_layer(model, layer, state, output)
         return state

@@ -2,9 +2,13 @@
 
 A weak head moves a logit by less than 16-bit or 8-bit activations round it. So a precision only says how
 weights are stored: each is widened to float32 for its own product, a block at a time, and dropped again.
+
+On a GPU that would leave the tensor cores idle. There each input is split into two 16-bit terms, whose products are
+exact and are summed in float32.
 """
 
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -13,15 +17,55 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-#: Gives a weight's rows in float32, one block after another.
+#: Gives a weight's rows, in 16 bits or in float32, one block after another.
 Blocks = Callable[[], Iterator[Tensor]]
 #: Weights in a block: few enough for a processor's cache, and on a GPU for little free memory.
 _CPU_BLOCK, _GPU_BLOCK = 2**22, 2**26
 _NARROW = (torch.bfloat16, torch.float16)
+_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
+#: The type of the terms into which this thread's products are split, if they are.
+SPLIT: ContextVar[torch.dtype | None] = ContextVar("split", default=None)
 
 
 def _block_rows(weight: Tensor) -> int:
     return max(1, (_CPU_BLOCK if weight.is_cpu else _GPU_BLOCK) // weight.shape[1])
+
+
+def _terms(values: Float[Tensor, "rows inputs"], dtype: torch.dtype) -> tuple[list[Tensor], Tensor | None]:
+    """Return 16-bit terms that add up to these values, and any scales by which their rows must be multiplied."""
+    if values.dtype == dtype:
+        return [values], None
+    values, scales = values.float(), None
+    if dtype == torch.float16:  # whose range is short, so each row is brought near the top of it
+        largest = values.abs().amax(1, keepdim=True).clamp_min(2.0**-100)
+        scales = torch.exp2(largest.log2().floor() - 13)
+        values = values / scales
+    high = values.to(dtype)
+    return [high, (values - high).to(dtype)], scales
+
+
+def _summed_in_float32(left: Tensor, right: Tensor) -> Tensor:
+    if left.is_cuda:
+        return torch.mm(left, right.T, out_dtype=torch.float32)
+    return left.float() @ right.float().T  # the same arithmetic, for a test on any other device
+
+
+def product(values: Tensor, weight: Float[Tensor, "outputs inputs"], split: torch.dtype | None) -> Tensor:
+    """Return `values @ weight.T` in float32. A weight that is not stored in the type `split` is split as well."""
+    if split is None:
+        return functional.linear(values, weight.float())
+    (ours, our_scales), (theirs, their_scales) = (
+        _terms(values.flatten(0, -2) if values.dim() > 1 else values[None], split),
+        _terms(weight, split),
+    )
+    result = _summed_in_float32(torch.cat(ours), theirs[0]).unflatten(0, (len(ours), -1)).sum(0)
+    for low in theirs[1:]:
+        result += _summed_in_float32(ours[0], low)
+    if our_scales is not None:
+        result *= our_scales
+    if their_scales is not None:
+        result *= their_scales.T
+    return result.view(*values.shape[:-1], -1)
 
 
 class _Product(torch.autograd.Function):
@@ -29,14 +73,15 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, values: Tensor, blocks: Blocks) -> Tensor:
-        context.blocks = blocks
-        return torch.cat([functional.linear(values, block) for block in blocks()], dim=-1)
+        context.blocks, context.split = blocks, SPLIT.get()  # a GPU's backward pass has a thread of its own
+        return torch.cat([product(values, block, context.split) for block in blocks()], dim=-1)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Any, None]:
         total, start = 0, 0
         for block in context.blocks():
-            total = total + gradient[..., start : start + len(block)] @ block
+            part = gradient[..., start : start + len(block)]
+            total = total + (product(part, block.T, context.split) if context.split else part @ block.float())
             start += len(block)
         return total, None
 
@@ -60,6 +105,8 @@ def _narrow_call(func: Callable[..., Any], args: Any) -> _Call | None:
         call = _Call(args[0], args[1], args[2] if len(args) > 2 else None, args[1])
     elif func is torch.addmm and len(args) == 3:  # GPT-2's Conv1D
         call = _Call(args[1], args[2].T, args[0], args[2])
+    elif func in _MATMULS and len(args) == 2 and args[1].dim() == 2:  # GPT-OSS's experts
+        call = _Call(args[0], args[1].T, None, args[1])
     else:
         return None
     return call if call.values.dtype == torch.float32 and call.weight.dtype in _NARROW else None
@@ -76,9 +123,14 @@ class Widened(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func is functional.linear and kwargs:  # as PEFT calls it for tokens that an adapter trains
+            args, kwargs = (
+                (*args, *(kwargs.get(name) for name in ("input", "weight", "bias")[len(args) :])),
+                {},
+            )
         if call := _narrow_call(func, args):
             weight = call.weight.detach()
-            return _linear(call.values, lambda: map(_wide, weight.split(_block_rows(weight))), call.bias)
+            return _linear(call.values, lambda: iter(weight.split(_block_rows(weight))), call.bias)
         if func is functional.embedding:
             return _wide(func(*args, **kwargs))
         if func is functional.layer_norm or func is functional.rms_norm:

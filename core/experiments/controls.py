@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from lesion.core.model.nodes import Node
@@ -79,8 +80,8 @@ def control_sets(
     # A pool is the units of one kind in a layer, or in the model, as a range of flat indices.
     pools: Counter[tuple[Kind, range]] = Counter()
     for unit in sorted(chosen):
-        size = shape.per_layer(unit.kind)
-        in_layer = range(unit.layer * size, (unit.layer + 1) * size)
+        first = shape.flat(unit) - unit.number
+        in_layer = range(first, first + shape.per_layer(unit.kind))
         pools[unit.kind, in_layer if control == "matched" else range(shape.count(unit.kind))] += 1
     others = math.prod(math.comb(len(flats), count) for (_, flats), count in pools.items()) - 1
     if others <= max(draws, FULL_DRAWS - 1):
@@ -112,8 +113,9 @@ def matched_nodes(shape: Shape, nodes: Collection[Node], seed: int, draws: int) 
     """Return control sets of nodes, with as many of each kind at each layer and position as these have."""
     # Each position's layers are numbered on from those of the one before, so that matching layers matches both.
     layers = shape.layers
+    stacked = replace(shape, layers=layers * (1 + max(position for _, position in nodes)), recurrent=())
     units = [unit._replace(layer=position * layers + unit.layer) for unit, position in nodes]
     return [
         frozenset(Node(unit._replace(layer=unit.layer % layers), unit.layer // layers) for unit in drawn)
-        for drawn in control_sets(shape, units, "matched", seed, draws).sets
+        for drawn in control_sets(stacked, units, "matched", seed, draws).sets
     ]

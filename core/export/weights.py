@@ -27,7 +27,7 @@ class WeightEdits:
         with torch.device("meta"):
             self._net = info.architecture(info.config)
         self._layers = self._net.base_model.get_submodule(family.layers)
-        self._paths = {"head": f"{family.attention}.{family.projection}", "mlp": family.down_path}
+        self._paths = {"head": f"{family.attention}.{family.projection}", "mlp": family.down}
         self._keep = change.amount if change.action == "scale" else 0.0
         self._units: dict[tuple[int, str], list[Unit]] = defaultdict(list)
         for unit in sorted(change.changed_units(info.shape)):
@@ -109,6 +109,8 @@ class WeightEdits:
         for part, path in self._paths.items():
             if found[2] in (f"{path}.weight", f"{path}.bias"):
                 return int(found[1]), part, found[2].endswith(".bias")
+        if found[2] == f"{self.info.family.recurrent}.out_proj.weight":
+            return int(found[1]), "head", False  # it has no heads, but writes as they do
         down = _EXPERTS_DOWN.fullmatch(found[2]) if self.info.family.experts else None
         return (int(found[1]), "mlp", bool(down["bias"])) if down else None
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -44,10 +44,8 @@ class Prediction(NamedTuple):
 class Playground:
     """A model, one way to make a prompt of a text, and a change that zeroes or scales some units."""
 
-    def __init__(
-        self, model: Model, framing: tuple[bool, str | None, bool | None], change: Change = INTACT
-    ) -> None:
-        self.model, self.tokens = model, model.tokens.framed(*framing)
+    def __init__(self, model: Model, framing: Mapping[str, Any], change: Change = INTACT) -> None:
+        self.model, self.tokens = model, model.tokens.framed(**framing)
         change = change.with_directions(partial(directions.find, Store(), model.info.identity))
         self._changes = [INTACT, change] if change.units else [INTACT]
 

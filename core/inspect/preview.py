@@ -22,7 +22,7 @@ _MEMBERS = 4
 
 def cut_rows(info: ModelInfo, settings: Settings, count: int = ROWS) -> tuple[list[Query], pd.DataFrame]:
     """The first rows as queries, and as their tokens. Every pair is tokenised, so that all faults show now."""
-    tokens = info.tokens.framed(settings.chat, settings.system, settings.bos)
+    tokens = info.tokens.framed(**settings.framing)
 
     def shown(*members: tuple[int, ...]) -> str:
         more = [f"and {len(members) - _MEMBERS} more"] if len(members) > _MEMBERS else []

@@ -1,48 +1,75 @@
 """What a configuration says of a model: its class, its family and its sizes. Remote code is never run."""
 
 import copy
+import re
+import sys
 from typing import Any
 
 import torch
 import transformers
 from transformers import AutoConfig
 
-from lesion.core.errors import LesionError
+from lesion.core.errors import LesionError, first_line
 from lesion.core.loading import qwen_chatglm
-from lesion.core.model.families import FAMILIES, Family, find_family
+from lesion.core.model.families import FAMILIES, MULTIMODAL, Family, find_family
 from lesion.core.model.hub import Source
 from lesion.core.model.spec import DEFAULT_MODEL
 from lesion.core.model.units import UNIT_KINDS, Shape
 
-SUPPORTED = f"Choose a model of the families {', '.join(FAMILIES)}, such as {DEFAULT_MODEL}."
-#: The multimodal type whose text model we study alone.
-MULTIMODAL = "gemma3"
-_MLP_WIDTHS = ("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size")
+SUPPORTED = f"Choose a model of the families {', '.join(FAMILIES | MULTIMODAL)}, such as {DEFAULT_MODEL}."
+#: The sizes that a tiny copy has, under each name that a configuration may give them.
+_TINY = {
+    **dict.fromkeys(("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"), 32),
+    **dict.fromkeys(("shared_intermediate_size", "prefix_dense_intermediate_size", "ffn_dim", "n_inner"), 32),
+    "vocab_size": 128,
+    "pad_token_id": None,
+}
+_MOST_TINY_PARAMETERS = 1.5e8
 
 
-def _gemma3_text() -> Any:
-    """A class that reads the text model of a multimodal checkpoint, and passes over the rest."""
-    from transformers.conversion_mapping import register_checkpoint_conversion_mapping
+def _text_config(config: Any) -> Any:
+    """Return the configuration of a multimodal model's text model, as a language model by itself has it."""
+    text = copy.deepcopy(config.text_config)
+    if kind := MULTIMODAL[config.model_type]:
+        values = {key: value for key, value in text.to_dict().items() if key != "model_type"}
+        values["rope_parameters"] = {
+            k: v for k, v in text.rope_parameters.items() if "mrope" not in f"{k}{v}"
+        }
+        text = AutoConfig.for_model(kind, **values)
+    text.tie_word_embeddings = getattr(
+        config, "tie_word_embeddings", getattr(text, "tie_word_embeddings", False)
+    )
+    return text
+
+
+def _text_only(base: Any) -> Any:
+    """Return a class that reads the text model of a multimodal checkpoint, and passes over the rest."""
+    from transformers.conversion_mapping import (
+        get_checkpoint_conversion_mapping,
+        register_checkpoint_conversion_mapping,
+    )
     from transformers.core_model_loading import WeightRenaming
 
-    name, base = "Gemma3TextOnlyForCausalLM", transformers.Gemma3ForCausalLM
+    name = f"TextOnly{base.__name__}"
     renames = {
         r"^language_model\.model\.": "model.",
         r"^language_model\.lm_head\.": "lm_head.",
         r"^model\.language_model\.": "model.",
     }
     mapping: list[Any] = [WeightRenaming(old, new) for old, new in renames.items()]
+    mapping += get_checkpoint_conversion_mapping(base.config_class.model_type) or []
     register_checkpoint_conversion_mapping(name, mapping, overwrite=True)
-    ignored = ["vision_tower", "multi_modal_projector"]
+    ignored = ["vision_tower", "visual", "multi_modal_projector", "^mtp"]
     return type(name, (base,), {"_keys_to_ignore_on_load_unexpected": ignored, "__module__": base.__module__})
 
 
 def text_model(net: Any) -> Any:
-    """A model itself; or, if it is multimodal, a language model that shares its text modules."""
-    if net.config.model_type != MULTIMODAL:
+    """Return a model itself or, if it is multimodal, a language model that shares its text modules."""
+    if net.config.model_type not in MULTIMODAL:
         return net
+    config = _text_config(net.config)
     with torch.device("meta"):
-        text = transformers.Gemma3ForCausalLM(net.config.text_config).eval()
+        text = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](config).eval()
     text.model, text.lm_head = net.model.language_model, net.lm_head
     text.config, text.generation_config = text.model.config, net.generation_config
     return text
@@ -63,29 +90,84 @@ def read(source: Source) -> tuple[Any, Any]:
             f"{name} has the architecture {kind!r}, which transformers does not know, and Lesion never runs "
             f"a model's own code. {SUPPORTED}"
         )
-    config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
-    if kind == MULTIMODAL:
-        config.text_config.eos_token_id = raw.get("eos_token_id", config.text_config.eos_token_id)
-        return config.text_config, _gemma3_text()
+    try:
+        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+    except Exception as error:  # a stranger's configuration can raise anything
+        raise LesionError(
+            f"transformers cannot read the configuration of {name} ({first_line(error)}). Mend its config.json."
+        ) from error
+    if kind not in MULTIMODAL:
+        return config, architecture_of(name, config)
+    text = _text_config(config)
+    text.eos_token_id = raw.get("eos_token_id", text.eos_token_id)
+    return text, _text_only(architecture_of(name, text))
+
+
+def architecture_of(name: str, config: Any) -> Any:
+    """Return the class of a language model, or refuse one of which the configuration says that it cannot work."""
+    kind, text = config.model_type, config.get_text_config()
     encoder = (
         config.is_encoder_decoder
         or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
         or getattr(config, "use_bidirectional_attention", False)
     )
-    if encoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise LesionError(f"{name} ({kind}) is not a decoder that predicts the next token. {SUPPORTED}")
-    return config, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if getattr(text, "hidden_size_per_layer_input", 0) or getattr(text, "num_kv_shared_layers", 0):
+        why = (
+            "gives each layer an input of its own, or shares keys and values between layers. So no layer can be "
+            "replayed"
+        )
+    elif text is not config and not encoder:
+        why = f"has its language model ({text.model_type}) among other parts, and Lesion cannot take that one out"
+    elif encoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        why = "is not a decoder that predicts the next token"
+    else:
+        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    raise LesionError(f"{name} ({kind}) {why}. {SUPPORTED}")
+
+
+def skeleton(name: str, config: Any, architecture: Any) -> Any:
+    """Return the model's modules, with no weights."""
+    try:
+        with torch.device("meta"):
+            return architecture(config)
+    except Exception as error:  # a stranger's configuration can raise anything
+        raise LesionError(
+            f"transformers cannot build {name} from its configuration ({first_line(error)}). {SUPPORTED}"
+        ) from error
+
+
+def _obstacle(net: Any, family: Family | None) -> str | None:
+    """Return what keeps Lesion's passes from running a model, to follow its name."""
+    if net.config.model_type == "opt" and (
+        family is None or net.config.word_embed_proj_dim != net.config.hidden_size
+    ):
+        return "normalises or projects its residual stream itself, as OPT-350M does, so no unit simply adds to it"
+    if family and FAMILIES.get(net.config.model_type) == family:
+        return None
+    classes = " ".join({type(module).__name__ for module in net.modules()})
+    if found := re.search(
+        r"\w*(Mamba|Rwkv|LSTM|Recurrent|ShortConv|Delta|LinearAtt|LightningAtt)\w*", classes
+    ):
+        return f"has recurrent layers ({found[0]}), and of those Lesion runs only Qwen 3.5's and Qwen3-Next's"
+    if "ALL_ATTENTION_FUNCTIONS" not in vars(sys.modules[type(net).__module__]):
+        return "computes attention in its own code, and not through the interface by which Lesion reads and packs it"
+    if family is None:
+        lacked = (FAMILIES.get(net.config.model_type) or Family()).lacking(net.base_model)
+        return f"is laid out as no family that Lesion knows, so it cannot find the heads and MLPs: it lacks `{lacked}`"
+    return None
 
 
 def family_of(net: Any) -> Family:
-    if family := find_family(net.base_model):
-        return family
-    raise LesionError(f"Lesion cannot find the heads and MLPs of {net.config.model_type}. {SUPPORTED}")
+    family = find_family(net.base_model)
+    if why := _obstacle(net, family):
+        raise LesionError(f"This model ({net.config.model_type}) {why}. {SUPPORTED}")
+    assert family is not None
+    return family
 
 
 def shape_of(net: Any, family: Family) -> Shape:
     def width(path: str) -> int:
-        module = layers[0].get_submodule(path)
+        module = next(layer for layer in layers if not family.is_recurrent(layer)).get_submodule(path)
         return int(getattr(module, "in_features", None) or module.nx)  # GPT-2's Conv1D calls it nx
 
     config, layers = net.config, net.base_model.get_submodule(family.layers)
@@ -93,15 +175,17 @@ def shape_of(net: Any, family: Family) -> Shape:
     # Past this length Phi-3 rescales its rotary by the longest row, so a row would depend on its batch.
     if (rope := getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
         limits.append(rope.get("original_max_position_embeddings"))
-    if config.model_type not in FAMILIES:  # the self-check's prompts are too short to try its window
+    if config.model_type not in FAMILIES and config.model_type.removesuffix("_text") not in MULTIMODAL:
+        # The self-check's prompts are too short to try its window.
         limits += [getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size")]
     return Shape(
         layers=len(layers),
         heads=config.num_attention_heads,
         head_width=width(UNIT_KINDS["head"].module(family)) // config.num_attention_heads,
-        neurons=0 if family.experts else width(f"mlp.{family.down}"),
+        neurons=0 if family.experts else width(family.down),
         hidden=config.hidden_size,
         context=min(limit for limit in limits if limit),
+        recurrent=tuple(number for number, layer in enumerate(layers) if family.is_recurrent(layer)),
     )
 
 
@@ -128,14 +212,15 @@ def tiny_copy(config: Any, architecture: Any, shape: Shape) -> Any | None:
         "num_attention_heads": heads,
         "num_key_value_heads": max(1, heads // 2) if grouped else heads,
         "hidden_size": heads * (shape.hidden // shape.heads),
-        "vocab_size": 128,
-        "pad_token_id": None,
-        **dict.fromkeys(_MLP_WIDTHS, 32),
+        **_TINY,
         **{key: values[:layers] for key, values in by_layer.items()},
     }
     small = copy.deepcopy(config)
     try:
         small.update({key: value for key, value in sizes.items() if getattr(small, key, None) is not None})
+        with torch.device("meta"):
+            if architecture(small).num_parameters() > _MOST_TINY_PARAMETERS:
+                return None
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.default_generator.manual_seed(0)
             net = architecture(small).float().eval()

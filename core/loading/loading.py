@@ -65,12 +65,12 @@ def _read_tokens(sources: list[hub.Source], config: Any) -> Tokens:
     return tokens_of(source.name, tokenizer, *configs)
 
 
-def _require_sound_architecture(info: ModelInfo) -> None:
-    """Run the self-check on a tiny copy, so that an unlisted type is refused before its weights are fetched."""
-    if net := architectures.tiny_copy(info.config, info.architecture, info.shape):
-        identity = replace(info.identity, precision="float32")
-        shape = architectures.shape_of(net, info.family)
-        require_sound(Model(replace(info, identity=identity, shape=shape, config=net.config), net))
+def tiny_model(info: ModelInfo) -> Model | None:
+    """Return a tiny copy of a model with random weights, on which an unlisted type is checked before any download."""
+    if (net := architectures.tiny_copy(info.config, info.architecture, info.shape)) is None:
+        return None
+    identity, shape = replace(info.identity, precision="float32"), architectures.shape_of(net, info.family)
+    return Model(replace(info, identity=identity, shape=shape, config=net.config), net)
 
 
 def describe(spec: ModelSpec, here: bool = True) -> ModelInfo:
@@ -84,18 +84,25 @@ def describe(spec: ModelSpec, here: bool = True) -> ModelInfo:
         if sources[0].is_adapter:
             adapters.require_lora(spec.name, sources[0].config)
         config, architecture = architectures.read(sources[-1])
-        with torch.device("meta"):
-            skeleton = architecture(config)
+        if sources[0].is_adapter:
+            _import_bitsandbytes()  # PEFT imports it too
+            config.vocab_size = adapters.vocabulary_of(sources[0]) or config.vocab_size
+        skeleton = architectures.skeleton(spec.name, config, architecture)
         family, (parameters, unquantised) = architectures.family_of(skeleton), architectures.counts(skeleton)
         room = hardware.capacity(device) if here else None
-        precision = hardware.choose_precision(spec.name, spec.precision, parameters, unquantised, room)
+        first_gpu = hardware.capacity("cuda:0") if here and device == "cuda" else None
+        precision = hardware.choose_precision(
+            spec.name, spec.precision, parameters, unquantised, room, first_gpu
+        )
+        if sources[0].is_adapter:
+            adapters.require_precision(spec.name, sources[0].config, precision)
         identity = Identity(spec.name, hub.revision_of(sources), precision, parameters)
         shape, tokens = architectures.shape_of(skeleton, family), _read_tokens(sources, config)
     info = ModelInfo(
         identity, device, shape, family, tokens, config, architecture, unquantised, tuple(sources)
     )
-    if config.model_type not in FAMILIES:
-        _require_sound_architecture(info)
+    if config.model_type not in FAMILIES and (small := tiny_model(info)):
+        require_sound(small)
     return info
 
 
@@ -157,7 +164,7 @@ def _read_net(info: ModelInfo) -> Any:
     try:
         net, report = info.architecture.from_pretrained(
             info.sources[-1].folder,
-            config=info.config,
+            config=architectures.read(info.sources[-1])[0] if info.sources[0].is_adapter else info.config,
             attn_implementation="eager",
             device_map=_device_map(info),
             output_loading_info=True,
@@ -190,6 +197,8 @@ def load_weights(info: ModelInfo) -> Model:
             _import_bitsandbytes()
         net, unmerged_logits = _read_net(info), None
         if info.sources[0].is_adapter:
+            if net.config.vocab_size != info.config.vocab_size:  # the adapter has every row of the new tables
+                net.resize_token_embeddings(info.config.vocab_size, mean_resizing=False)
             adapted = adapters.applied(net, info.sources[0])
             if info.identity.precision == "float32":
                 unmerged_logits = given_logits(Model(info, net))

@@ -1,5 +1,6 @@
 """The self-check: our fast paths against the model's own forward, on the model that was loaded."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -35,13 +36,13 @@ class Comparison:
         return self.error <= self.tolerance
 
 
-def _own_logits(model: Model, ids: Ids, frozen: dict[int, Tensor] | None = None) -> Tensor:
+def _own_logits(model: Model, ids: Ids, frozen: dict[Place, Tensor] | None = None) -> Tensor:
     """The last logits by the model's own attention, with `z` at the last position set by plain hooks."""
 
     def freeze(z: Tensor) -> Callable[[Tensor], Tensor]:
         return lambda values: torch.cat([values[:-1], z[None]])
 
-    with model.hooked({("head", layer): freeze(z) for layer, z in (frozen or {}).items()}) as stack:
+    with model.hooked({place: freeze(z) for place, z in (frozen or {}).items()}) as stack:
         stack.enter_context(swapped(model.net.config, "_attn_implementation", "eager"))
         inputs = torch.tensor([ids], device=model.device)
         return model.finite(model.outermost(inputs, use_cache=False, logits_to_keep=1).logits[0, -1].float())
@@ -76,21 +77,24 @@ def given_logits(model: Model) -> Tensor:
 
 
 def self_check(model: Model) -> list[Comparison]:
-    shape, middle, rows = model.shape, model.shape.layers // 2, _prompts(model)
+    shape, layers, rows = model.shape, model.shape.layers_of("head"), _prompts(model)
+    middle = layers[len(layers) // 2]
     known = len(model.net.get_input_embeddings().weight)
-    trace = record(model, rows, [len(row) - 1 for row in rows], everywhere(model, "resid", "head"))
+    trace = record(
+        model, rows, [len(row) - 1 for row in rows], everywhere(model, "resid", "head", "recurrent")
+    )
     together = model.logits(trace[FINAL])
     alone = model.logits(torch.cat([record(model, [row], [len(row) - 1], [])[FINAL] for row in rows[1:]]))
     some = range(0, known, max(1, known // 50))
     singly = model.logit(trace[FINAL][:1].expand(len(some), -1), some)
 
     reference, donor = trace.take(slice(0, 1)), trace.take(slice(2, 3))
-    senders = [Unit("head", layer, shape.heads - 1) for layer in range(shape.layers)]
+    senders = [Unit("head", layer, shape.heads - 1) for layer in layers]
     replay = Replay(model, reference)
     itself = model.logits(model.normalise(replay.patched(senders, reference)))[:, 0]
-    patched = model.logits(model.normalise(replay.patched([senders[middle]], donor)))[0, 0]
-    frozen = {layer: reference["head", layer][0].clone() for layer in range(shape.layers)}
-    frozen[middle][-shape.head_width :] = donor["head", middle][0, -shape.head_width :]
+    patched = model.logits(model.normalise(replay.patched([senders[len(layers) // 2]], donor)))[0, 0]
+    frozen = {place: reference[place][0].clone() for place in everywhere(model, "head", "recurrent")}
+    frozen["head", middle][-shape.head_width :] = donor["head", middle][0, -shape.head_width :]
 
     def compare(name: str, ours: Tensor, theirs: Tensor, limit: float = _TOLERANCE) -> Comparison:
         theirs = theirs.to(ours)
@@ -110,9 +114,33 @@ def self_check(model: Model) -> list[Comparison]:
     ]
 
 
+def _splits_well(model: Model) -> bool:
+    """Return whether products of 16-bit terms run on this device, and give the logits of float32 products."""
+    ids, split = _prompts(model)[1], model.split
+    try:
+        found = _own_logits(model, ids)
+        model.split = None
+        expected = _own_logits(model, ids)
+    except (RuntimeError, TypeError, LesionError):
+        return False
+    finally:
+        model.split = split
+    return bool((found - expected).square().mean().sqrt() <= _TOLERANCE * expected.std())
+
+
+def settle_arithmetic(model: Model) -> None:
+    """Go back to float32 products, and say so, on a device where the tensor cores do not match them."""
+    if model.split and not _splits_well(model):
+        model.split = None
+        warnings.warn(
+            "This GPU's 16-bit products failed the self-check, so slower float32 ones are used.", stacklevel=2
+        )
+
+
 def run_check(model: Model) -> list[Comparison]:
     """The self-check, with a sentence for an architecture that our passes cannot even run."""
     try:
+        settle_arithmetic(model)
         with model.locked():
             return self_check(model)
     except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:

@@ -47,8 +47,10 @@ def activation_sums(model: Model, rows: Sequence[tuple[Ids, Ids]], where: Where,
         weights[BETWEEN] += taken > LAST  # a token that has no name in another prompt is like any of these
         sums["count"] = sums.get("count", 0) + weights.sum(1).numpy()
         for kind in KINDS:
-            layers = [weights @ trace[place].float().cpu() for place in everywhere(model, kind)]
-            sums[kind] = sums.get(kind, 0) + torch.stack(layers).numpy()
+            shape = (model.shape.layers, width, model.shape.columns_of(kind))
+            total = sums.setdefault(kind, np.zeros(shape, np.float32))
+            for place in everywhere(model, kind):
+                total[place[1]] += (weights @ trace[place].float().cpu()).numpy()
     return sums
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lesion.core.engine.attention import Place
-from lesion.core.engine.batches import everywhere, in_batches, record
+from lesion.core.engine.batches import everywhere, gradient_costs, in_batches, record
 from lesion.core.engine.gradients import BACKWARD, first_order, taped
 from lesion.core.engine.model import Model
 from lesion.core.engine.packing import Pack, Row, pack
@@ -44,7 +44,11 @@ def importance(model: Model, queries: Sequence[Query]) -> Arrays:
         )
 
     costs = [BACKWARD * len(query.ids) for query in queries]
-    return {"importance": np.concatenate(list(in_batches(model, queries, costs, work, grad=True)))}
+    return {
+        "importance": np.concatenate(
+            list(in_batches(model, queries, costs, work, gradient_costs(model, (q.ids for q in queries))))
+        )
+    }
 
 
 def resampling_estimates(model: Model, queries: Sequence[Query]) -> Arrays:
@@ -77,5 +81,5 @@ def resampling_estimates(model: Model, queries: Sequence[Query]) -> Arrays:
         }
 
     costs = [(BACKWARD + 1) * len(query.ids) for query in queries]
-    parts = list(in_batches(model, queries, costs, work, grad=True))
+    parts = list(in_batches(model, queries, costs, work, gradient_costs(model, (q.ids for q in queries))))
     return {kind: np.sum([part[kind] for part in parts], axis=0) for kind in kinds}

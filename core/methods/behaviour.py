@@ -45,7 +45,7 @@ class LastPositions:
 
         attention, z = zip(*in_batches(model, rows, tree_costs(rows), work), strict=True)
         self.rows, self._attention = rows, np.concatenate(attention)
-        self._z = [torch.cat(layer) for layer in zip(*z, strict=True)]
+        self._z = dict(zip(model.shape.layers_of("head"), map(torch.cat, zip(*z, strict=True)), strict=True))
 
     def arrays(self, model: Model, heads: Sequence[Unit]) -> Arrays:
         """The result of `last_rows`, without another pass."""
@@ -65,6 +65,7 @@ def last_rows(model: Model, rows: Sequence[Ids], heads: Sequence[Unit]) -> Array
 
 def attention_maps(model: Model, rows: Sequence[Ids], heads: Sequence[Unit]) -> Arrays:
     """Under each row's number, its whole maps: heads × queries × keys."""
+    model.shape.require(heads)
     tree, kept = pack([Row(row) for row in rows]), dict[Place, Tensor]()
     taps = {("attention", u.layer): partial(remember, kept, ("attention", u.layer)) for u in heads}
     model.run(tree, taps, through=max(head.layer for head in heads))

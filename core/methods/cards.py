@@ -14,7 +14,7 @@ from lesion.core.engine.batches import in_batches, tree_costs
 from lesion.core.engine.edits import Edit, taps
 from lesion.core.engine.model import Model, remember
 from lesion.core.engine.packing import Row, pack
-from lesion.core.engine.replay import frozen_layer
+from lesion.core.engine.replay import frozen_layer, mixer_output
 from lesion.core.methods.survey import Activations
 from lesion.core.model.tokens import Ids
 from lesion.core.model.units import Unit
@@ -43,15 +43,20 @@ def _written(model: Model, unit: Unit, seen: dict[Place, Tensor], without: Tenso
         [*frozen, Edit((unit.kind, layer), columns=model.shape.columns(unit), new=without)],
     ):
         with model.hooked(taps(edits)):
-            attended = model.projection(layer)(seen["head", layer][None])[0]
-            outputs.append(frozen_layer(model, layer, seen["resid", layer], attended))
+            outputs.append(frozen_layer(model, layer, seen["resid", layer], mixer_output(model, layer, seen)))
     return (outputs[0] - outputs[1]).cpu()
 
 
 def readings(model: Model, unit: Unit, rows: Sequence[Ids], mean: np.ndarray) -> list[Reading]:
     """Read a unit on some texts. What a neuron or an MLP writes is counted from its `mean`, and a head's from zero."""
     activations, layer, is_head = Activations(model), unit.layer, unit.kind == "head"
-    sites = {"resid", "head", "mlp", unit.kind, *["attention"] * is_head}
+    sites = {
+        "resid",
+        "recurrent" if layer in model.shape.recurrent else "head",
+        "mlp",
+        unit.kind,
+        *["attention"] * is_head,
+    }
 
     def work(batch: Sequence[Ids]) -> list[Reading]:
         tree, seen = pack([Row(row) for row in batch]), dict[Place, Tensor]()

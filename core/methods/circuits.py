@@ -12,6 +12,8 @@ from torch import Tensor
 from lesion.core.engine.attention import Place
 from lesion.core.engine.batches import FINAL, in_batches, record
 from lesion.core.engine.edge_pass import Flow, Masked, as_mask, sender_places
+from lesion.core.engine.gradients import BACKWARD
+from lesion.core.engine.hardware import gradient_cost
 from lesion.core.engine.model import Model
 from lesion.core.engine.packing import Row, pack
 from lesion.core.errors import LesionError
@@ -56,7 +58,7 @@ class Recorded:
         self._batches: dict[tuple[int, ...], Batch] = {}
 
     def each(
-        self, work: Callable[["Batch"], Result], cost: float = COST, which: Sequence[int] | None = None
+        self, work: Callable[["Batch"], Result], grad: bool = False, which: Sequence[int] | None = None
     ) -> list[Result]:
         """Apply `work` to all the pairs, or to those numbered in `which`, in batches that fit the model."""
 
@@ -67,7 +69,11 @@ class Recorded:
             return work(self._batches[key])
 
         which = range(len(self.pairs)) if which is None else which
-        return list(in_batches(self.model, which, [cost * self._tokens[n] for n in which], batch))
+        costs = [COST * (BACKWARD if grad else 1) * self._tokens[n] for n in which]
+        # Without gradients a pass still keeps every sender's output, which is about a fifth as much.
+        shape, share = self.model.shape, 1 if grad else 0.2
+        kept = [share * gradient_cost(shape, self._tokens[n], len(self.pairs[n].prompt), True) for n in which]
+        return list(in_batches(self.model, which, costs, batch, kept))
 
     def mask(self, edges: np.ndarray, cut_out: bool = False) -> Float[Tensor, "receivers senders"]:
         """The mask of the circuit with these edges or, if it is `cut_out`, of all the others."""

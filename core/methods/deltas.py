@@ -37,7 +37,7 @@ def _moments(scores: Tensor) -> Tensor:
 
 def delta_sums(model: Model, samples: Sequence[TypoInputs], head_score: str = "mean") -> Arrays:
     """For `neuron` and `head`, five running sums × units. Each layer is reduced as the pass leaves it."""
-    layers = range(model.shape.layers)
+    layers = {kind: model.shape.layers_of(kind) for kind in _KINDS}
 
     def work(batch: Sequence[TypoInputs]) -> Arrays:
         rows = [sample.ids(name) for sample in batch for name in INPUTS]
@@ -56,9 +56,11 @@ def delta_sums(model: Model, samples: Sequence[TypoInputs], head_score: str = "m
                 rows_from_two.to(attention.device) @ focus(attention, tree.positions)
             )
 
-        taps: dict[Place, Tap] = {("neuron", layer): partial(neurons, layer) for layer in layers}
-        model.run(tree, taps | {("attention", layer): partial(heads, layer) for layer in layers})
-        return {kind: torch.cat([sums[kind, n].cpu() for n in layers], dim=1).numpy() for kind in _KINDS}
+        taps: dict[Place, Tap] = {("neuron", layer): partial(neurons, layer) for layer in layers["neuron"]}
+        model.run(tree, taps | {("attention", layer): partial(heads, layer) for layer in layers["head"]})
+        return {
+            kind: torch.cat([sums[kind, n].cpu() for n in layers[kind]], dim=1).numpy() for kind in _KINDS
+        }
 
     costs = [sum(tree_costs([sample.ids(name) for name in INPUTS])) for sample in samples]
     totals = {kind: np.zeros((5, model.shape.count(kind))) for kind in _KINDS}

@@ -25,7 +25,8 @@ _WITH_EFFECTS = (
 
 def unit_columns(shape: Shape, kind: Kind, count: int | None = None) -> pd.DataFrame:
     """The first columns of a table with a row for each unit of a kind, or for the first `count`."""
-    layer, number = np.divmod(np.arange(shape.count(kind) if count is None else count), shape.per_layer(kind))
+    row, number = np.divmod(np.arange(shape.count(kind) if count is None else count), shape.per_layer(kind))
+    layer = np.array(shape.layers_of(kind))[row]
     return pd.DataFrame({"layer": layer, kind: number} if UNIT_KINDS[kind].numbered else {"layer": layer})
 
 

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lesion.core.engine.attention import Place, Tap
-from lesion.core.engine.batches import everywhere, record
+from lesion.core.engine.batches import everywhere, gradient_costs, record
 from lesion.core.engine.edits import Means, cut_value
 from lesion.core.engine.gradients import first_order, taped
 from lesion.core.engine.model import Model, remember
@@ -76,12 +76,17 @@ def _backward(
     A long prompt goes back through a few layers at a time, so that no pass keeps all of them.
     """
     layers, tree = model.shape.layers, pack([Row(ids)])
-    step = max(1, layers * model.gradient_budget // (2 * len(ids)))
+    step = max(1, int(layers * min(model.budget, model.gradient_budget) / gradient_costs(model, [ids])[0]))
     inputs = record(model, [ids], [0], everywhere(model, "resid")[::step]) if step < layers else None
     above = torch.empty(0)  # the gradient at the output of the layers in hand
     for first in reversed(range(0, layers, step)):
         end, kept = min(first + step, layers), dict[Place, Tensor]()
-        places = [(kind, layer) for kind in node_kinds(model.shape) for layer in range(first, end)]
+        places = [
+            (kind, layer)
+            for kind in node_kinds(model.shape)
+            for layer in range(first, end)
+            if layer in model.shape.layers_of(kind)
+        ]
         with taped(model) as tape:
             taps: dict[Place, Tap] = tape.taps(places)
             resume = (first, tape.watch("input", inputs["resid", first])) if inputs else None

@@ -28,7 +28,7 @@ class _Patcher:
     ) -> None:
         self.model, self.kind, self.measure = model, kind, Measure(model, pairs, metric)
         rows, slots = self.measure.prompts + self.measure.counterfactuals, len(self.measure.slots)
-        places = everywhere(model, *{"resid", "head", kind})
+        places = everywhere(model, *{"resid", "head", "recurrent", kind})
         trace = record(model, rows, [len(row) - 1 for row in rows], places)
         halves: list[Values] = [trace.take(slice(slots)), trace.take(slice(slots, None))]
         self.measure.anchor(halves[0][FINAL], halves[1][FINAL])

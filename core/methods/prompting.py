@@ -111,7 +111,10 @@ def continuation(model: Model, ids: Ids, length: int, applied: Applied = _UNCHAN
 
 
 def activations(model: Model, ids: Ids, site: str) -> Float[Tensor, "layers tokens ..."]:
-    """One site's values in the intact model. An attention map is tokens × heads × tokens."""
+    """One site's values in the intact model. An attention map is tokens × heads × tokens.
+
+    A layer that lacks the site has NaN.
+    """
     kept: dict[Place, Tensor] = {}
     with model.locked():
         _last_state(
@@ -120,7 +123,8 @@ def activations(model: Model, ids: Ids, site: str) -> Float[Tensor, "layers toke
             _UNCHANGED_MODEL,
             {place: partial(remember, kept, place) for place in everywhere(model, site)},
         )
-    return torch.stack([kept[place].float().cpu() for place in everywhere(model, site)])
+    absent = torch.full_like(next(iter(kept.values())), torch.nan)
+    return torch.stack([kept.get((site, layer), absent).float().cpu() for layer in range(model.shape.layers)])
 
 
 def logit_lens(model: Model, ids: Ids, applied: Applied = _UNCHANGED_MODEL, count: int = 5) -> pd.DataFrame:

@@ -9,6 +9,7 @@ import torch
 from lesion.core.engine.batches import FINAL, in_batches, record
 from lesion.core.engine.edits import Edit, taps
 from lesion.core.engine.gradients import BACKWARD, taped
+from lesion.core.engine.hardware import gradient_cost
 from lesion.core.engine.model import Model
 from lesion.core.engine.packing import Row, pack
 from lesion.core.engine.scoring import Branches, answer_logprobs, judge
@@ -54,10 +55,10 @@ class Gated:
         opened[:, kept] = 1
         with taped(model) as tape:
             gates = tape.watch("gates", opened)[torch.tensor(list(owners.values()))]
-            gates = gates.unflatten(1, (shape.layers, -1)).repeat_interleave(shape.head_width, 2)
+            gates = gates.unflatten(1, (-1, shape.heads)).repeat_interleave(shape.head_width, 2)
             gating = [
                 Edit(("head", layer), keep=gate, new=(1 - gate) * self.means[layer][list(taken.values())])
-                for layer, gate in enumerate(gates.unbind(1))
+                for layer, gate in zip(shape.layers_of("head"), gates.unbind(1), strict=True)
             ]
             final = model.run(tree, taps(gating), cache=self.trace.cache, grad=True)
             firsts = [len(q.prompt) - 1 - len(tail.past) for q, tail in zip(batch.rows, tails, strict=True)]
@@ -70,7 +71,10 @@ class Gated:
         """The accuracy with only these heads, and each query's gradient at every gate."""
         tails = [len(row.ids) - start for row, start in zip(self.branches.rows, self.starts, strict=True)]
         costs = (BACKWARD * np.add.reduceat(tails, self.branches.bounds[:-1])).tolist()
-        parts = in_batches(self.model, range(len(costs)), costs, partial(self._batch, kept), grad=True)
+        rows = zip(tails, self.branches.rows, strict=True)
+        held = [gradient_cost(self.model.shape, tail, len(row.ids)) for tail, row in rows]
+        by_query = np.add.reduceat(held, self.branches.bounds[:-1]).tolist()
+        parts = in_batches(self.model, range(len(costs)), costs, partial(self._batch, kept), by_query)
         correct, gradients = (np.concatenate(column) for column in zip(*parts, strict=True))
         return float(correct.mean()), gradients
 

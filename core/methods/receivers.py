@@ -31,7 +31,9 @@ class _Paths:
         self.receivers = sorted({receiver for group in groups for receiver in group})
         self.end = max(receiver.depth for receiver in self.receivers)
         self.replay = Replay(self.model, twins.reference, end=self.end)
-        self.donor = {place: twins.donor(place) for place in everywhere(self.model, "head")[: self.end]}
+        self.donor = {
+            place: twins.donor(place) for place in everywhere(self.model, "head") if place[1] < self.end
+        }
 
     def _replayed(self, replay: Callable[[], Tensor], count: int, grad: bool) -> dict[Place, Tensor]:
         """For `count` copies of the nodes, each receiving layer's input and each receiving MLP's output."""
@@ -52,7 +54,7 @@ class _Paths:
         model, shape, cache = self.model, self.model.shape, self.twins.trace.cache
         tree, read = self.twins.copies([0] * count)
         received = self._replayed(replay, count, grad)
-        for layer in sorted(layer for site, layer in received if site == "resid"):
+        for layer in sorted({unit.layer for unit, site in self.receivers if site != "mlp"}):
             reads = {(site, layer): partial(remember, received, (site, layer)) for site in "qkv"}
             state = received["resid", layer]
             model.run(tree, reads, cache=cache, resume=(layer, state), through=layer, grad=grad)
@@ -108,7 +110,7 @@ class _Paths:
 def _paths(
     model: Model, pair: Pair, groups: Sequence[Sequence[Receiver]], metric: str | Metric, reverse: bool
 ) -> _Paths:
-    sites = {"head"} | {site for group in groups for _, site in group if site == "mlp"}
+    sites = {"head", "recurrent"} | {site for group in groups for _, site in group if site == "mlp"}
     return _Paths(PairedRuns(model, pair, metric, reverse, sorted(sites)), groups)
 
 

@@ -8,10 +8,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lesion.core.engine.edge_pass import EMBEDDING, Watched, as_mask, is_edge
-from lesion.core.engine.gradients import BACKWARD, taped
+from lesion.core.engine.gradients import taped
 from lesion.core.engine.model import Model
 from lesion.core.engine.wiring import Parts
-from lesion.core.methods.circuits import COST, Batch, Recorded
+from lesion.core.methods.circuits import Batch, Recorded
 from lesion.core.methods.metrics import Metric
 from lesion.core.model.answers import Pair
 from lesion.core.stats.intervals import Arrays
@@ -48,7 +48,7 @@ def eap_ig(model: Model, pairs: Sequence[Pair], metric: str | Metric) -> Arrays:
             scores[first:last, :reach] = gradient.flatten(1) @ senders[:reach].T
         return scores.cpu() / _INTEGRATION_STEPS
 
-    scores = torch.stack(recorded.each(work, BACKWARD * COST)).sum(0)
+    scores = torch.stack(recorded.each(work, grad=True)).sum(0)
     return {"scores": scores[is_edge(recorded.graph)].numpy()}
 
 
@@ -107,7 +107,7 @@ def learn_order(
             return tape.gradients(judged["kl"] / scales[0] + _METRIC_WEIGHT * error / scales[1])["scores"]
 
     for which, size, rate, hard in steps:
-        found = recorded.each(partial(gradient, size=size, hard=hard), BACKWARD * COST, which)
+        found = recorded.each(partial(gradient, size=size, hard=hard), True, which)
         scores.grad = torch.stack(found).sum(0) / len(which)
         optimiser.param_groups[0]["lr"] = rate
         optimiser.step()

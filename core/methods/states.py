@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lesion.core.engine.attention import Place
-from lesion.core.engine.batches import everywhere, in_batches, tree_costs
+from lesion.core.engine.batches import everywhere, gradient_costs, in_batches, tree_costs
 from lesion.core.engine.gradients import BACKWARD, taped
 from lesion.core.engine.model import Model
 from lesion.core.engine.packing import Row, pack
@@ -111,4 +111,5 @@ def steering_estimates(
         return np.asarray((summed.numpy() * directions).sum(-1))
 
     costs = [BACKWARD * len(query.ids) for query, _ in rows]
-    return {"estimates": np.sum(list(in_batches(model, rows, costs, work, grad=True)), axis=0)}
+    kept = gradient_costs(model, (query.ids for query, _ in rows))
+    return {"estimates": np.sum(list(in_batches(model, rows, costs, work, kept)), axis=0)}

@@ -88,9 +88,7 @@ def surveyed(model: Model, activations: Activations, state: Arrays, rows: dict[i
                 torch.cat(parts, dim=1)
                 for parts in zip(*map(found.__getitem__, everywhere(model, kind)), strict=True)
             )
-            after[f"{kind}_sums"] = (
-                state.get(f"{kind}_sums", 0) + sums.double().view(model.shape.layers, -1).numpy()
-            )
+            after[f"{kind}_sums"] = state.get(f"{kind}_sums", 0) + sums[0].double().numpy()
             for name, keys in _keys(kind, highest, lowest, noise).items():
                 texts, prefix = (
                     torch.tensor(numbers, dtype=torch.int32)[:, None].expand_as(keys),

@@ -13,7 +13,7 @@ DATE = date(2024, 7, 26)
 # Templates take only plain data as arguments, so their clock is shadowed by a macro of the same name.
 _FILLS = "".join(f"|replace('%{code}', '{DATE.strftime('%' + code)}')" for code in "aAbBdHIjmMpSyY")
 _CLOCK = "{% macro strftime_now(format) %}{{ format|replace('%-', '%')" + _FILLS + " }}{% endmacro %}\n"
-
+_FINAL_CHANNEL = "<|channel|>final<|message|>"
 
 #: Messages, each as its role and its content.
 Turns = tuple[tuple[str, str], ...]
@@ -28,22 +28,37 @@ class ChatTemplate:
         #: The BOS token, if the template writes it as such. SmolLM2's has that id, but to open each turn.
         self.bos: int | None = tokenizer.bos_token_id if "bos_token" in self._source else None
 
+    @property
+    def can_think(self) -> bool:
+        return any(mark in self._source for mark in ("enable_thinking", "<think>", _FINAL_CHANNEL))
+
     def _render(self, messages: Turns, **ending: bool) -> str:
         return self._tokenizer.apply_chat_template(
             [{"role": role, "content": content} for role, content in messages],
             chat_template=_CLOCK + self._source,
             tokenize=False,
-            **ending,
+            **{"enable_thinking": False} | ending,
         )
 
-    def prompt(self, text: str, earlier: Turns = (), reply_start: str = "") -> str:
-        """All that the model reads: the earlier turns, the user's `text`, and the start of its own reply."""
+    def _without_thought(self, rendered: str) -> str:
+        """Close the thought of a template that has no switch for it, as DeepSeek-R1's and GPT-OSS's have none."""
+        if rendered.rstrip().endswith("<think>"):
+            return f"{rendered}\n</think>\n\n"
+        return rendered + _FINAL_CHANNEL * (_FINAL_CHANNEL in self._source and rendered.endswith("assistant"))
+
+    def prompt(self, text: str, earlier: Turns = (), reply_start: str = "", thinking: bool = False) -> str:
+        """All that the model reads: the earlier turns, the user's `text`, and the start of its own reply.
+
+        Unless it is `thinking`, a model that can think has had an empty thought, and its next token is its answer.
+        """
         messages, words = (*earlier, ("user", text)), reply_start.rstrip()
         try:
             if words:
                 rendered = self._render((*messages, ("assistant", words)), continue_final_message=True)
+            elif thinking:
+                rendered = self._render(messages, add_generation_prompt=True, enable_thinking=True)
             else:
-                rendered = self._render(messages, add_generation_prompt=True)
+                rendered = self._without_thought(self._render(messages, add_generation_prompt=True))
         except Exception as error:  # a template can raise anything
             if any(role != "system" for role, _ in earlier):
                 remedy = "Check the roles of the earlier turns, and their order"

@@ -24,46 +24,70 @@ class Family:
     final_norm: str = "norm"
     attention: str = "self_attn"  # in a layer
     projection: str = "o_proj"  # in the attention module; its input is `z`
-    activation: str = "act_fn"  # in the layer's `mlp`; its outputs are the neurons
-    down: str = "down_proj"
+    mlp: str = "mlp"  # in a layer; its output is the MLP's
+    activation: str = "mlp.act_fn"  # in a layer; its outputs are the neurons
+    down: str = "mlp.down_proj"
+    recurrent: str = ""  # what some layers of a hybrid have in the place of `attention`
+    returns_tuple: bool = False  # whether a layer does
     after_attention: str | None = None  # a norm of the output, before it joins the residual stream
     after_mlp: str | None = None
-    experts: bool = False  # whether MLPs are mixtures of experts, which have neither of the last two
-    wiring: Wiring | None = Wiring()  # None where q and k are normalised across heads
+    experts: bool = False  # whether MLPs are mixtures of experts, which have no `activation` and no `down`
+    wiring: Wiring | None = Wiring()
+    #: If it has no `wiring`, why that is.
+    no_edges: str = (
+        "it normalises queries and keys across all heads together, so a head has no input of its own"
+    )
 
-    @property
-    def down_path(self) -> str:
-        return f"mlp.{self.down}"
+    def writers(self, recurrent: bool = False) -> dict[str, str]:
+        """Return, for each of a layer's two sublayers, the module whose output joins the residual stream."""
+        mixer = self.recurrent if recurrent else self.after_attention or f"{self.attention}.{self.projection}"
+        return {"attention_write": mixer, "mlp_write": self.after_mlp or self.mlp}
 
-    @property
-    def writers(self) -> dict[str, str]:
-        """For each of a layer's two sublayers, the module whose output joins the residual stream."""
-        attention = self.after_attention or f"{self.attention}.{self.projection}"
-        return {"attention_write": attention, "mlp_write": self.after_mlp or "mlp"}
+    def is_recurrent(self, layer: Any) -> bool:
+        return bool(self.recurrent) and hasattr(layer, self.recurrent)
 
-    def fits(self, base: Any) -> bool:
-        """Whether a base model has these modules, in every layer. Some of a mixture's may be dense."""
-        in_mlp = ["mlp"] if self.experts else [f"mlp.{self.activation}", f"mlp.{self.down}"]
+    def lacking(self, base: Any) -> str | None:
+        """Return the first of these modules that a base model lacks, in any layer. Some of a mixture's may be dense."""
+        path = self.layers
         try:
-            base.get_submodule(self.final_norm)
-            layers = list(base.get_submodule(self.layers))
+            layers = list(base.get_submodule(path))
+            base.get_submodule(path := self.final_norm)
             for layer in layers:
-                for path in (f"{self.attention}.{self.projection}", *in_mlp, *self.writers.values()):
+                recurrent = self.is_recurrent(layer)
+                heads = [] if recurrent else [f"{self.attention}.{self.projection}"]
+                neurons = [] if self.experts else [self.activation, self.down]
+                for path in (*heads, self.mlp, *neurons, *self.writers(recurrent).values()):
                     layer.get_submodule(path)
-                if not self.after_mlp and any(hasattr(layer, norm) for norm in _NORMS_AFTER_MLP):
-                    return False
         except (AttributeError, TypeError):
-            return False
-        return bool(layers) and self.experts == any(hasattr(layer.mlp, "experts") for layer in layers)
+            return path
+        if not self.after_mlp and any(hasattr(layer, norm) for layer in layers for norm in _NORMS_AFTER_MLP):
+            return "an MLP that writes straight to the stream"
+        mixture = any(hasattr(layer.get_submodule(self.mlp), "experts") for layer in layers)
+        return None if layers and mixture == self.experts else f"{self.mlp}.experts"
 
 
 _LLAMA = Family()
-_GLM = Family(activation="activation_fn")
+_GLM = Family(activation="mlp.activation_fn")
 _PARALLEL = Wiring(mlp_norm="input_layernorm")
 _OLMO = Family(
     after_attention="post_attention_layernorm", after_mlp="post_feedforward_layernorm", wiring=None
 )
 _GEMMA = replace(_OLMO, wiring=Wiring(mlp_norm="pre_feedforward_layernorm"))
+_GPT2 = Family(
+    "h",
+    "ln_f",
+    "attn",
+    "c_proj",
+    activation="mlp.act",
+    down="mlp.c_proj",
+    wiring=Wiring("ln_1", "ln_2", qkv=("c_attn",)),
+)
+_UNWIRED = "Lesion's edge pass cannot yet take this family's layers apart"
+_HYBRID = Family(
+    recurrent="linear_attn",
+    wiring=None,
+    no_edges="its recurrent layers are neither heads nor MLPs, so they are no nodes",
+)
 
 #: By the `model_type` of a configuration.
 FAMILIES = {
@@ -71,6 +95,8 @@ FAMILIES = {
     "qwen2": _LLAMA,
     "qwen3": _LLAMA,
     "mistral": _LLAMA,
+    "ministral3": _LLAMA,
+    "smollm3": _LLAMA,
     "granite": _LLAMA,
     "gemma2": _GEMMA,
     "gemma3_text": _GEMMA,
@@ -80,21 +106,52 @@ FAMILIES = {
     "glm": _GLM,
     "glm4": replace(_GLM, after_attention="post_self_attn_layernorm", after_mlp="post_mlp_layernorm"),
     "phi3": replace(_GLM, wiring=Wiring(qkv=("qkv_proj",))),
-    "phi": replace(_GLM, final_norm="final_layernorm", projection="dense", down="fc2", wiring=_PARALLEL),
-    "gpt2": Family(
-        "h", "ln_f", "attn", "c_proj", "act", "c_proj", wiring=Wiring("ln_1", "ln_2", qkv=("c_attn",))
+    "phi": replace(_GLM, final_norm="final_layernorm", projection="dense", down="mlp.fc2", wiring=_PARALLEL),
+    "gpt2": _GPT2,
+    "gptj": replace(_GPT2, projection="out_proj", down="mlp.fc_out", wiring=Wiring("ln_1", "ln_1")),
+    "gpt_neo": replace(
+        _GPT2,
+        attention="attn.attention",
+        projection="out_proj",
+        returns_tuple=True,
+        wiring=None,
+        no_edges=_UNWIRED,
+    ),
+    "opt": Family(
+        layers="decoder.layers",
+        final_norm="decoder.final_layer_norm",
+        projection="out_proj",
+        mlp="fc2",
+        activation="activation_fn",
+        down="fc2",
+        wiring=None,
+        no_edges=_UNWIRED,
     ),
     "gpt_neox": Family(
         final_norm="final_layer_norm",
         attention="attention",
         projection="dense",
-        activation="act",
-        down="dense_4h_to_h",
+        activation="mlp.act",
+        down="mlp.dense_4h_to_h",
         wiring=Wiring(qkv=("query_key_value",), by_head=True),
     ),
     "mixtral": Family(experts=True),
     "qwen3_moe": Family(experts=True),
     "olmoe": Family(experts=True, wiring=None),
+    "gpt_oss": Family(experts=True),
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": replace(_HYBRID, experts=True),
+    "qwen3_next": replace(_HYBRID, experts=True),
+}
+#: The multimodal types whose text model is studied alone, each with that model's type if it is not its own.
+#: On text, Qwen-VL's rotary embedding over three axes is the ordinary one.
+MULTIMODAL = {
+    "gemma3": "",
+    "mistral3": "",
+    "qwen2_5_vl": "qwen2",
+    "qwen3_vl": "qwen3",
+    "qwen3_5": "",
+    "qwen3_5_moe": "",
 }
 
 
@@ -105,4 +162,4 @@ def find_family(base: Any) -> Family | None:
     """
     own = FAMILIES.get(base.config.model_type)
     rows = [own, *FAMILIES.values()] if own else FAMILIES.values()
-    return next((family for family in rows if family.fits(base)), None)
+    return next((family for family in rows if not family.lacking(base)), None)

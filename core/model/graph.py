@@ -201,8 +201,8 @@ class Graph:
 def wiring_of(info: "ModelInfo") -> Wiring:
     if info.family.wiring is None:
         raise LesionError(
-            f"{info.identity.name} has no circuit of edges: it normalises queries and keys across all heads "
-            "together, so a head has no input of its own. The stages patch and total work on it."
+            f"{info.identity.name} has no circuit of edges: {info.family.no_edges}. The stages patch and total "
+            "work on it."
         )
     return info.family.wiring
 

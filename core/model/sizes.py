@@ -14,7 +14,7 @@ from safetensors import safe_open
 
 from lesion.core.errors import LesionError
 from lesion.core.model import hub
-from lesion.core.model.families import FAMILIES
+from lesion.core.model.families import FAMILIES, MULTIMODAL
 from lesion.core.model.spec import DEFAULT_MODEL, GB, local_folder, memory_needed
 from lesion.core.model.units import Shape
 
@@ -87,15 +87,16 @@ def _shape(config: Mapping[str, Any]) -> Shape | None:
     layers, heads, hidden = (
         config.get(name) or config.get(gpt2)
         for name, gpt2 in (
-            ("num_hidden_layers", "n_layer"),
-            ("num_attention_heads", "n_head"),
+            ("num_hidden_layers", "num_layers" if "num_layers" in config else "n_layer"),
+            ("num_attention_heads", "num_heads" if "num_heads" in config else "n_head"),
             ("hidden_size", "n_embd"),
         )
     )
     if not (type(layers) is int and type(heads) is int and type(hidden) is int):
         return None
-    neurons = config.get("intermediate_size") or config.get("n_inner") or 4 * hidden
-    return Shape(layers, heads, hidden // heads, neurons, hidden, 0)
+    neurons = config.get("intermediate_size") or config.get("n_inner") or config.get("ffn_dim") or 4 * hidden
+    recurrent = [n for n, kind in enumerate(config.get("layer_types") or []) if kind == "linear_attention"]
+    return Shape(layers, heads, hidden // heads, neurons, hidden, 0, tuple(recurrent))
 
 
 def downloaded() -> list[str]:
@@ -107,7 +108,7 @@ def downloaded() -> list[str]:
     found = []
     for name in filter(on_disk, names):
         with suppress(LesionError, OSError, ValueError):
-            found += [name] * (hub.locate(name, None)[-1].config.get("model_type") in FAMILIES)
+            found += [name] * (hub.locate(name, None)[-1].config.get("model_type") in FAMILIES | MULTIMODAL)
     return found
 
 
@@ -128,7 +129,11 @@ def size_of(name: str, revision: str | None = None) -> Size | None:
                 f"{name} is not a decoder that predicts the next token. Choose one, such as {DEFAULT_MODEL}."
             )
         tensors = _tensors(source)
-    used = {key: count for key, (count, _) in tensors.items() if not re.search("vision|multi_modal", key)}
+    used = {
+        key: count
+        for key, (count, _) in tensors.items()
+        if not re.search("vision|visual|multi_modal|^mtp", key)
+    }
     unquantised = [count for key, count in used.items() if re.search(r"embed|wte|lm_head|\.experts\.", key)]
     download = sum(size for _, size in tensors.values())
     return Size(sum(used.values()), sum(unquantised), download, shape=_shape(source.config)) if used else None

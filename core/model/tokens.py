@@ -70,12 +70,14 @@ class Tokens:
         self.bos: Ids = self._usual_opening or (() if bos is None else (bos,))
         #: What `encode` puts before every text, such as BOS.
         self.opening = self._usual_opening
-        self.chat = False
+        self.chat = self._thinking = False
         #: The start of the assistant's reply, with which every prompt ends.
         self.prefill = ""
         self._earlier: Turns = ()
         self._unwanted: Ids = ()
-        self._views: dict[tuple[bool, str, bool | None, str], Tokens] = {(False, "", None, ""): self}
+        self._views: dict[tuple[bool, str, bool | None, str, bool], Tokens] = {
+            (False, "", None, "", False): self
+        }
 
     @property
     def has_template(self) -> bool:
@@ -93,6 +95,7 @@ class Tokens:
         system: str | None = None,
         bos: bool | None = None,
         prefill: str | None = None,
+        thinking: bool = False,
     ) -> "Tokens":
         """The same vocabulary under these choices, whatever this view's own are.
 
@@ -100,10 +103,10 @@ class Tokens:
         `bos=None` a prompt has BOS if the tokenizer or the template gives it one. With `True` it always has.
         With `False`, `encode` neither adds one nor keeps one that the text begins with.
         """
-        key = (chat, system or "", bos, prefill or "")
+        key = (chat, system or "", bos, prefill or "", thinking)
         if key not in self._views:
             view = copy.copy(self)
-            view.chat, view.prefill = chat, prefill or ""
+            view.chat, view.prefill, view._thinking = chat, prefill or "", thinking
             view._earlier = (("system", system),) if system else ()
             view.opening = self.bos if bos else self._usual_opening if bos is None and not chat else ()
             view._unwanted = self._written_bos(chat) if bos is False else ()
@@ -144,6 +147,15 @@ class Tokens:
                 "This model's tokenizer has no chat template. Leave out --chat, or choose a chat model, such "
                 "as HuggingFaceTB/SmolLM2-135M-Instruct."
             )
+        if self._thinking and not (self.chat and self._template and self._template.can_think):
+            raise LesionError(
+                "Thinking belongs to a chat with a model whose template has thoughts, such as Qwen3's. Add --chat, or "
+                "leave out --thinking."
+            )
+        if self._thinking and self.prefill:
+            raise LesionError(
+                "A prefill begins the answer, which leaves no room to think. Leave out --prefill or --thinking."
+            )
         self.prompt("Hello")  # a template that fails does so here
 
     def prompt(self, text: str) -> str:
@@ -156,7 +168,7 @@ class Tokens:
                 f"The text is in the model's chat template already, as it holds {mark!r}, and --chat would wrap "
                 "it again. Leave out --chat, or give only the user's message."
             )
-        return self._template.prompt(text, self._earlier, self.prefill)
+        return self._template.prompt(text, self._earlier, self.prefill, self._thinking)
 
     def before_answer(self, text: str) -> str:
         """The running text that an answer continues: the user's `text`, or in a chat the start of the reply."""

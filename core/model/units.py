@@ -1,7 +1,7 @@
 """Heads, neurons and MLPs, as immutable values. A new kind of unit is a name in `Kind` and a row in `UNIT_KINDS`."""
 
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -57,7 +57,7 @@ UNIT_KINDS: dict[Kind, UnitKind] = {
         example="n24.700 for a neuron",
         per_layer=lambda shape: shape.neurons,
         width=lambda shape: 1,
-        module=lambda family: f"mlp.{family.activation}",
+        module=lambda family: family.activation,
         if_absent=NEEDS_DENSE,
     ),
     "mlp": UnitKind(
@@ -67,7 +67,7 @@ UNIT_KINDS: dict[Kind, UnitKind] = {
         example="m24 for an MLP",
         per_layer=lambda shape: 1,
         width=lambda shape: shape.hidden,
-        module=lambda family: "mlp",
+        module=lambda family: family.mlp,
         ports=("",),
     ),
 }
@@ -172,19 +172,30 @@ class Shape:
     neurons: int
     hidden: int
     context: int
+    #: The layers of a hybrid that mix tokens by recurrence. They have no heads.
+    recurrent: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "recurrent", tuple(self.recurrent))  # a run's record has a list
+
+    def layers_of(self, kind: str) -> Sequence[int]:
+        """Return the layers that have units of this kind."""
+        layers = range(self.layers)
+        return [n for n in layers if n not in self.recurrent] if kind == "head" and self.recurrent else layers
 
     def per_layer(self, kind: Kind) -> int:
         return UNIT_KINDS[kind].per_layer(self)
 
     def count(self, kind: Kind) -> int:
-        return self.layers * self.per_layer(kind)
+        return len(self.layers_of(kind)) * self.per_layer(kind)
 
     def unit(self, kind: Kind, flat: int) -> Unit:
-        """Return the unit at this index of a flattened layer × unit array."""
-        return Unit(kind, *divmod(int(flat), self.per_layer(kind)))
+        """Return the unit at this index of a flattened array that has a row for each layer of its kind."""
+        row, number = divmod(int(flat), self.per_layer(kind))
+        return Unit(kind, self.layers_of(kind)[row], number)
 
     def flat(self, unit: Unit) -> int:
-        return unit.layer * self.per_layer(unit.kind) + unit.number
+        return self.layers_of(unit.kind).index(unit.layer) * self.per_layer(unit.kind) + unit.number
 
     def units(self, kind: Kind) -> list[Unit]:
         return [self.unit(kind, flat) for flat in range(self.count(kind))]
@@ -206,7 +217,7 @@ class Shape:
     def has(self, unit: Unit) -> bool:
         """Return whether the model has this part. Whether it has a direction is for the store to say."""
         return unit.is_direction or (
-            0 <= unit.layer < self.layers and 0 <= unit.number < self.per_layer(unit.kind)
+            unit.layer in self.layers_of(unit.kind) and 0 <= unit.number < self.per_layer(unit.kind)
         )
 
     def require_kind(self, kind: Kind) -> None:
@@ -224,6 +235,11 @@ class Shape:
                 for kind in UNIT_KINDS.values()
                 if kind.numbered and kind.per_layer(self)
             )
+            if self.recurrent:
+                ranges += (
+                    f". Only the layers {', '.join(map(str, self.layers_of('head')))} have heads: the others are "
+                    "recurrent"
+                )
             raise LesionError(
                 f"This model has no {format_units(missing)}. Its layers are 0 to {self.layers - 1}, each "
                 f"with {ranges}."

@@ -114,7 +114,7 @@ def card(model: Model, unit: Unit, corpus: Corpus, state: Arrays) -> dict[str, A
         for group, some in _chosen(state, unit.kind, shape.flat(unit)).items()
         for n in some
     ]
-    mean = state[f"{unit.kind}_sums"][unit.layer, shape.columns(unit)] / state["tokens"]
+    mean = state[f"{unit.kind}_sums"].reshape(shape.count(unit.kind), -1)[shape.flat(unit)] / state["tokens"]
     read = cards.readings(model, unit, [_ids(model, text) for _, text in chosen], mean.astype(np.float32))
     examples = [_example(model, *item, reading) for item, reading in zip(chosen, read, strict=True)]
     writes = [r.written[e["position"]] for e, r in zip(examples, read, strict=True) if e["group"] == "top"]

@@ -55,6 +55,10 @@ _UNKEPT = (
     "Your own code takes part in this model (a hook or a module), and Lesion cannot know when it changes. So this "
     "run is not in the store, and lasts until Python exits. Export it to keep it."
 )
+_IN_THOUGHT = (
+    "With --thinking, each answer was scored where the model's thought would begin, and not after it. To score the "
+    "answer itself, leave that out."
+)
 _NO_GRADIENTS = (
     "Total effects were left out, since they need gradients and the model was made inside torch.inference_mode(). "
     "Units that act through other heads were therefore not looked for. Load the model outside that mode."
@@ -106,6 +110,7 @@ def run_study(
         store = _unkept()
     computed_by: set[int] = set()
     opening = [] if knowable else [_UNKEPT]
+    opening += [_IN_THOUGHT] * (settings.thinking and TASKS[settings.study].tests_sets)
     if stages is None and "total" in names and held and held.net.get_input_embeddings().weight.is_inference():
         names.remove("total")
         opening.append(_NO_GRADIENTS)
@@ -191,7 +196,7 @@ def _record(settings: Settings, spec: ModelSpec, info: ModelInfo, data: str) -> 
         | {"device": info.device, "asked_precision": spec.precision, "asked_revision": spec.revision},
         "shape": asdict(info.shape),
         "settings": settings.as_json(),
-        "began_with_bos": info.tokens.framed(settings.chat, settings.system, settings.bos).has_bos,
+        "began_with_bos": info.tokens.framed(**settings.framing).has_bos,
         "data_hash": data,
         "methods": {"tasks": routines, "tables": raised or 1, "rules": RULES},
         "versions": _VERSIONS,

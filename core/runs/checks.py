@@ -7,6 +7,7 @@ import torch
 
 from lesion.core.engine.model import Model
 from lesion.core.loading import loading
+from lesion.core.loading.self_check import settle_arithmetic
 from lesion.core.model.info import ModelInfo
 from lesion.core.runs.store import PACKAGE, Store
 from lesion.core.seeds import digest
@@ -30,7 +31,8 @@ def _key(info: ModelInfo) -> str:
 def load_checked(info: ModelInfo, store: Store) -> Model:
     passed = store.root / "checks" / _key(info)
     if passed.exists():
-        return loading.load_weights(info)
+        settle_arithmetic(model := loading.load_weights(info))
+        return model
     model = loading.load(info)
     with suppress(OSError):  # a store that cannot be written costs only the check next time
         passed.parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 """Reading a run that was made under earlier defaults. Its stored files are never changed."""
 
 import json
+import re
 from collections import ChainMap
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -54,6 +55,10 @@ def faults_of(record: Mapping[str, Any]) -> list[str]:
         said.append(
             "This run's means pooled the first token, where values are huge, with all others. Its ablations can "
             "show harm that is not there. Run it again."
+        )
+    if settings.get("chat") and re.search("qwen3|smollm3|r1-distill", record["model"]["name"], re.IGNORECASE):
+        said.append(
+            "If this model can think, this run scored answers where its thought would begin. Run it again."
         )
     if record["study"] == "pairs":
         said.append(

@@ -23,6 +23,8 @@ from lesion.core.stages.options import Option, setting
 from lesion.core.stats.contrasts import FULL_DRAWS
 
 PRESETS = ("quick", "standard", "paper")
+#: The settings that say how a text becomes a prompt.
+FRAMING = ("chat", "system", "thinking", "bos")
 MAX_SAMPLES = 1_000_000
 MAX_SCALE = 4.0
 
@@ -111,6 +113,11 @@ class Settings(BaseModel):
         False, "Chat", "Make each text the user's message, in the tokenizer's chat template."
     )
     system: str | None = setting(None, "System message", "Put before each message of a chat.")
+    thinking: bool = setting(
+        False,
+        "Thinking",
+        "In a chat, let a model that can think do so first. By default its thought is empty.",
+    )
     bos: bool | None = setting(
         None,
         "Start token (BOS)",
@@ -176,7 +183,7 @@ class Settings(BaseModel):
         }
 
     @classmethod
-    def preset(cls, name: str = "quick", **changes: Any) -> Self:
+    def preset(cls, name: str = "quick", /, **changes: Any) -> Self:
         if name not in PRESETS:
             raise LesionError(f"There is no preset {name!r}. Choose {', '.join(PRESETS)}.")
         return cls(**cls.presets.get(name, {}) | changes)
@@ -239,6 +246,11 @@ class Settings(BaseModel):
     def given_rows(self) -> tuple[Any, ...]:
         """The rows that the settings hold. A task that makes its own samples has none."""
         return ()
+
+    @property
+    def framing(self) -> dict[str, Any]:
+        """How a text becomes a prompt, as the arguments of `Tokens.framed`."""
+        return {name: value for name, value in self if name in FRAMING}
 
     @property
     def holds_data(self) -> bool:

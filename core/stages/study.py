@@ -44,7 +44,7 @@ class Study(ExperimentRunner, Generic[S]):
         self.task, self.settings, self.runners, self.progress = task, settings, runners, progress
         self.runner = runners(None)
         super().__init__(self.runner.info, settings.averaged_inputs, self.runner.store)
-        self.tokens = self.info.tokens.framed(settings.chat, settings.system, settings.bos)
+        self.tokens = self.info.tokens.framed(**settings.framing)
         #: The results of the functions that are marked `once`.
         self.computed: dict[object, Any] = {}
 

@@ -32,10 +32,10 @@ def assert_equal(folder, logits, atol=2e-4):
     torch.testing.assert_close(Reference(folder).run(IDS)[0], logits, atol=atol, rtol=0)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.FAMILIES | tiny.HYBRIDS)
 def test_scaled_units_and_a_removed_direction_equal_plain_hooks(folder_of, family, tmp_path):
     model, reference = load_model(folder_of(family)), Reference(folder_of(family))
-    units = tiny.present(model, parse_units("0.1,1.3,n1.5,n2.0,m0"))
+    units = tiny.present(model, parse_units("1.1,1.3,n1.5,n2.0,m0"))
     save_model(tmp_path / "scaled", model, zero=map(str, units), scale=0.25, **SHORT)
     assert_equal(
         tmp_path / "scaled", reference.run(IDS, reference.setting(units, lambda site, layer, x: x / 4))[0]

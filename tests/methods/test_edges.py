@@ -19,7 +19,7 @@ from lesion.core.methods.search import eap_ig, learn_order, soft_top
 from lesion.core.model.answers import Pair
 from lesion.core.model.graph import Edge, Graph, graph_of
 
-NO_EDGES = ("olmo2", "olmo3", "olmoe")
+NO_EDGES = ("olmo2", "olmo3", "olmoe", "gpt_neo", "opt")
 #: They differ from the third token on, from the first, and in the last alone. All outrun the sliding windows.
 PAIRS = [
     Pair((5, 6, 7, 8, 9, 10, 11), (5, 6, 70, 8, 90, 10, 11), (12, 13), 14),

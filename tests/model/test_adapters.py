@@ -174,3 +174,43 @@ def test_what_was_stored_of_a_merge_into_both_ends_is_not_served(tied, folder_of
         assert (info.identity.revision != stored) == wrong == hub.was_merged_into_both(name, stored)
         assert loading.describe(info.spec).identity == info.identity
         assert not hub.was_merged_into_both(name, info.identity.revision)
+
+
+KINDS = {
+    "DoRA": {"use_dora": True},
+    "LoRA on the head": {"target_modules": ["lm_head", "q_proj"]},
+    "trainable tokens": {"trainable_token_indices": [20, 30, 7]},
+    "PiSSA": {"init_lora_weights": "pissa"},
+    "added tokens": {"modules_to_save": ["embed_tokens", "lm_head"]},
+    "added tokens, saved with the base": {},
+}
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "8bit", "4bit"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_adapter_equals_peft_or_gets_the_true_reason(tmp_path, kind, precision):
+    tied = kind in ("trainable tokens", "added tokens, saved with the base")
+    base = tiny.save(tiny.random_net("llama", tie_word_embeddings=tied).bfloat16(), tmp_path / "base")
+    net, ids = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32), (5, 20, 30, 40)
+    if kind.startswith("added"):
+        net.resize_token_embeddings(816, mean_resizing=False)
+        ids += (815,)
+    adapted = peft.get_peft_model(
+        net, peft.LoraConfig(**{"r": 2, "target_modules": ["q_proj", "up_proj"]} | KINDS[kind])
+    )
+    with torch.no_grad():
+        for parameter in filter(lambda parameter: parameter.requires_grad, adapted.parameters()):
+            parameter.add_(0.3 * torch.randn_like(parameter))
+        adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=kind.endswith("the base"))
+        expected = adapted.eval()(torch.tensor([ids])).logits[0]
+    if (kind == "PiSSA" and precision != "float32") or (kind == "DoRA" and precision.endswith("bit")):
+        with pytest.raises(
+            LesionError, match=f"{kind}.* computed from the base model's own weights.* float32"
+        ):
+            loading.describe(ModelSpec(str(tmp_path / "adapter"), precision))
+        return
+    model = load_model(tmp_path / "adapter", precision=precision)
+    found = model.logits(record(model, [ids], [0], [])[FINAL])
+    limit = {"float32": 1e-4, "bfloat16": 0.01, "8bit": 0.06, "4bit": 0.6}[precision]
+    assert (found - expected).norm() < limit * expected.norm()
+    assert model.info.config.vocab_size == expected.shape[1]

@@ -3,7 +3,7 @@
 import pytest
 import tiny
 
-from lesion.core import LesionError, load_model
+from lesion.core import LesionError, ask, load_model, run_pairs
 from lesion.core.model.chat import ChatTemplate
 from lesion.core.model.tokens import Tokens
 
@@ -130,3 +130,33 @@ def test_an_absurdly_long_text_never_reaches_the_tokenizer():
     for read in (tokens.encode, tokens.encode_prompt, tokens.framed(chat=True).prompt):
         with pytest.raises(LesionError, match=r"30,000,000 characters.*Shorten it"):
             read("a " * 15_000_000)
+
+
+_TURNS = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
+_TURNS += "{% if add_generation_prompt %}assistant"
+THINKERS = {
+    "a switch": (
+        "{% if enable_thinking is defined and not enable_thinking %}<think></think>{% endif %}",
+        "assistant<think></think>",
+        "assistant",
+    ),
+    "an open thought": ("<think>", "assistant<think>\n</think>\n\n", "assistant<think>"),
+    "channels": ("{# <|channel|>final<|message|> #}", "assistant<|channel|>final<|message|>", "assistant"),
+}
+
+
+@pytest.mark.parametrize("kind", THINKERS)
+def test_an_answer_follows_an_empty_thought_unless_the_reply_may_think(kind):
+    written, answering, thinking = THINKERS[kind]
+    model = load_model(tiny.random_net("llama"), tiny.chat_tokenizer(_TURNS + written + "{% endif %}"))
+    for given, ending in (({}, answering), ({"thinking": True}, thinking)):
+        text = f"user: Hi<|end|>{ending}"
+        assert model.tokens.framed(chat=True, **given).prompt("Hi") == text
+        assert ask("Hi", model, chat=True, **given).equals(ask(text, model, bos=False))
+    rows = [{"prompt": "3 plus 4", "counterfactual": "3 plus 5", "answer": "7"}]
+    run = run_pairs(rows, model, chat=True, stages=[])
+    assert model.tokens.decode(tuple(run["targets"]["prompt_ids"][0])).endswith(answering)
+    assert "thought would begin" in str(run_pairs(rows, model, chat=True, thinking=True, stages=[]))
+    for given in ({"chat": False}, {"chat": True, "prefill": "It is"}):
+        with pytest.raises(LesionError, match="--thinking"):
+            ask("Hi", model, thinking=True, **given)

@@ -4,19 +4,25 @@ from dataclasses import replace
 from itertools import islice
 from types import SimpleNamespace
 
+import numpy as np
 import pretend
 import pytest
 import tiny
 import torch
 
 from lesion.core import LesionError, activations, generate, load_model
+from lesion.core.engine import hardware
 from lesion.core.engine.model import Model
 from lesion.core.loading.self_check import require_sound
 from lesion.core.methods.ablation import ablate, unit_means
+from lesion.core.methods.attribution import importance
 from lesion.core.methods.means import MeanPlan
-from lesion.core.model.answers import Query
+from lesion.core.methods.pruning import Gated
+from lesion.core.methods.search import eap_ig
+from lesion.core.model.answers import Pair, Query
 from lesion.core.model.changes import Change
 from lesion.core.model.spec import GB, Identity
+from lesion.core.model.units import Unit
 from lesion.core.requests import crosscheck
 from lesion.core.runs.cluster import placement
 
@@ -134,3 +140,32 @@ def test_actors_are_placed_by_the_gpus_that_the_model_needs(gigabytes, gpus, wor
             placement(info, nodes, workers, 24 * GB)
     else:
         assert placement(info, nodes, workers, 24 * GB) == expected
+
+
+_LONG = tuple(100 + n * n % 97 for n in range(496))
+_PAIRS = [Pair((*_LONG, n, 20, 30, 40), (*_LONG, n + 50, 21, 30, 40), (7,)) for n in range(1, 41)]
+_APART = [
+    Pair((*_LONG[:470], n, *_LONG[:29]), (*_LONG[:470], n + 50, *_LONG[:29]), (7,)) for n in range(1, 13)
+]
+_KNOCKOUTS = [
+    Change(frozenset([Unit("head", 0, n % 4), Unit("neuron", 1, n)]), "zero", "last") for n in range(40)
+]
+_WORK = {
+    "knockouts": lambda model: ablate(model, [pair.query for pair in _PAIRS[:24]], _KNOCKOUTS),
+    "gradients": lambda model: importance(model, [Query((n, *_LONG), (7,)) for n in range(6)]),
+    "pruning": lambda model: Gated(
+        model, [pair.query for pair in _PAIRS * 6], np.zeros((3, 3, 64), np.float32), "last"
+    ).with_only(np.arange(6)),
+    "edges": lambda model: eap_ig(model, _APART, "logit"),
+}
+
+
+@pytest.mark.parametrize("work", _WORK)
+def test_500_token_prompts_stay_within_the_free_memory(trained, monkeypatch, work):
+    """Each needs several times this memory if its rows run all at once."""
+    free, there = 60_000_000, load_model(trained)
+    monkeypatch.setattr(hardware, "_free", lambda device: free)
+    with pretend.second_device() as device:
+        model = Model(replace(there.info, device="meta"), pretend.moved(there.net))
+        _WORK[work](model)
+    assert free / 20 < device.peak < free

@@ -78,7 +78,7 @@ def test_batches_grow_again_once_memory_is_back(llama):
 
 def test_work_with_gradients_has_its_own_budget(llama):
     llama.budget, llama.gradient_budget = 100, 5
-    assert list(in_batches(llama, range(20), [2] * 20, len, grad=True)) == [5] * 4
+    assert list(in_batches(llama, range(20), [2] * 20, len, kept=[1] * 20)) == [5] * 4
     assert list(in_batches(llama, range(20), [2] * 20, len)) == [20]
 
 
@@ -135,3 +135,10 @@ def test_a_models_room_is_its_gpus_and_not_the_ram(tmp_path, monkeypatch):
     for visible, expected in (("1", 80 * 2**30), ("GPU-a", 24 * 2**30), ("", memory.ram())):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         assert memory.room().bytes == expected
+
+
+def test_mps_gets_a_gpus_batches_and_auto_prefers_one_gpu(llama):
+    large = replace(llama.info, identity=Identity("m", "", "float32", int(362e6)))
+    assert [hardware.batch_tokens(large, {torch.device(name)}) for name in ("cpu", "mps")] == [303, 8192]
+    chosen = [hardware.choose_precision("m", "auto", 8e9, 1e9, 2 * one, one) for one in (24e9, 40e9)]
+    assert chosen == ["bfloat16", "float32"]

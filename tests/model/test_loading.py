@@ -19,7 +19,7 @@ from lesion.core.engine import hardware
 from lesion.core.engine.batches import FINAL, record
 from lesion.core.loading import architectures, loading, qwen_chatglm
 from lesion.core.model import sizes
-from lesion.core.model.families import FAMILIES
+from lesion.core.model.families import FAMILIES, MULTIMODAL
 from lesion.core.model.spec import PRECISIONS, ModelSpec
 from lesion.core.model.tokens import Tokens
 from lesion.core.model.units import Shape
@@ -27,7 +27,7 @@ from lesion.core.seeds import digest
 
 
 def test_every_listed_family_is_tested():
-    assert set(tiny.FAMILIES) == set(FAMILIES)
+    assert set(tiny.FAMILIES | tiny.HYBRIDS) == set(FAMILIES)
 
 
 def test_auto_is_float32_and_never_the_checkpoints_own(tmp_path):
@@ -106,8 +106,9 @@ def test_sliding_layers_do_not_limit_the_context(folder_of, family):
 
 
 @pytest.mark.parametrize("way", ["saved", "saved under new names", "in memory"])
-def test_a_multimodal_gemma_3_gives_its_text_models_logits(tmp_path, way):
-    net, ids = tiny.multimodal_net(), tuple(range(3, 15))
+@pytest.mark.parametrize("kind", MULTIMODAL)
+def test_a_multimodal_model_gives_its_text_models_logits(tmp_path, kind, way):
+    net, ids = tiny.multimodal_net(kind), tuple(range(3, 15))
     if way == "in memory":
         model = load_model(net, tiny.chat_tokenizer())
     else:
@@ -173,7 +174,13 @@ def test_the_chatglm2_tokenizer_equals_sentencepiece_after_its_opening(tmp_path)
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "not a decoder"),
         ({"model_type": "t5"}, "not a decoder"),
         ({"model_type": "novel"}, "never runs a model's own code"),
-        ({"model_type": "opt"}, "cannot find the heads"),
+        ({"model_type": "opt", "do_layer_norm_before": False}, "as OPT-350M does"),
+        ({"model_type": "starcoder2"}, "cannot find the heads"),
+        ({"model_type": "bloom"}, "attention in its own code"),
+        ({"model_type": "lfm2", "layer_types": ["conv"] * 32}, "recurrent layers"),
+        ({"model_type": "gemma3n"}, "an input of its own"),
+        ({"model_type": "gemma4_text"}, "an input of its own"),
+        ({"model_type": "llama4"}, "among other parts"),
         ({"model_type": "llama", "quantization_config": {"bits": 4}}, "already quantised"),
         ({"model_type": "chatglm", "rope_ratio": 16}, "rope_ratio"),
     ],

@@ -48,7 +48,7 @@ class Plain:
 
     def run(self, nodes, source=None, frozen=False):
         def edit(site, layer, x):
-            if frozen and site == "head":
+            if frozen and site in ("head", "recurrent"):
                 x[:] = self.intact[site, layer]
             for unit, position in nodes:
                 if (unit.kind, unit.layer) == (site, layer):
@@ -89,13 +89,16 @@ class Plain:
 
 @pytest.mark.parametrize(
     "family",
-    [f if f in ("gpt2", "mixtral") else pytest.param(f, marks=pytest.mark.slow) for f in tiny.FAMILIES],
+    [
+        f if f in ("gpt2", "mixtral") else pytest.param(f, marks=pytest.mark.slow)
+        for f in tiny.FAMILIES | tiny.HYBRIDS
+    ],
 )
 def test_effects_links_and_cuts_equal_plain_hooks(folder_of, family):
     run = explain(PROMPT, folder_of(family), ablation="zero")
     Plain(folder_of(family), run).assert_equal(run, every=3)
     kinds = {node.unit.kind for node in nodes_of(run["nodes"])}
-    assert kinds == {"head", "mlp" if family in tiny.EXPERTS else "neuron"}
+    assert kinds == {"head", "neuron" if run.record["shape"]["neurons"] else "mlp"}
 
 
 def test_a_cut_gives_the_mean_over_unrelated_sentences_and_the_first_position_has_its_own(folder_of, llama):
@@ -135,7 +138,7 @@ def test_estimates_are_first_order_and_the_same_when_a_long_prompt_goes_back_in_
             plain.effect(node, source=nudged[0]) - plain.effect(node, source=nudged[1])
         ) / 0.02 == pytest.approx(estimate, rel=0.01)
     whole = explaining.estimate_nodes(llama, ids, None, None, {})
-    llama.gradient_budget = len(ids)
+    llama.gradient_budget = 1
     for name, values in explaining.estimate_nodes(llama, ids, None, None, {}).items():
         np.testing.assert_allclose(values, whole[name], atol=1e-5, err_msg=name)
 

@@ -301,9 +301,7 @@ def test_replies_equal_greedy_decoding_with_plain_hooks(both):
             )
         assert row.text == model.tokens.decode(ids[len(prompt) : -1 if row.finished else None])
         assert row.finished or row.tokens == 12
-    *_, streamed = Playground(
-        model, (False, None, None), Change(frozenset([unit]), "scale", amount=3)
-    ).replies("The cat", 12)
+    *_, streamed = Playground(model, {}, Change(frozenset([unit]), "scale", amount=3)).replies("The cat", 12)
     assert [text for text, _ in streamed] == list(found["text"])
 
 
@@ -326,7 +324,7 @@ def test_a_space_at_the_prompts_end_is_pointed_out_and_both_tables_follow_one_pr
         ask("The cat sat on the ", trained)
     model = load_model(trained)
     best = ask("The cat sat on the", model, top=999).query("token == ' farm'").iloc[0]
-    found = Playground(model, (False, None, None)).next_tokens("The cat sat on the ", best["token"].strip())
+    found = Playground(model, {}).next_tokens("The cat sat on the ", best["token"].strip())
     assert "joins to the answer" in found.note
     assert found.probabilities[0] == pytest.approx(best["probability"], rel=1e-3)
     assert found.prompt[-1] == "␣the"

@@ -255,8 +255,9 @@ def tokens(request: Request) -> None:
 
 
 def run(request: Request) -> None:
-    page = navigation.PAGES["Find"]
-    results = Results(request, finding_stages(request.settings))
+    testing = bool(request.settings.units)  # units that the user brought are tested, and need not be found
+    page = navigation.PAGES["Test" if testing else "Find"]
+    results = Results(request, ["set"] if testing else finding_stages(request.settings))
     st.header(page.title)
     tab = session.session()
 
@@ -268,8 +269,6 @@ def run(request: Request) -> None:
     if results.run is not None and results.answer(results.main) and results.has(results.main):
         controls.button(
             "Open the results",
-            session.going(
-                "Test" if request.settings.units else page.name, partial(choices.on_rows_of, results.run)
-            ),
+            session.going(page.name, partial(choices.on_rows_of, results.run)),
             type="primary",
         )

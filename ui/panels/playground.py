@@ -15,6 +15,7 @@ from lesion.core.errors import LesionError
 from lesion.core.model.changes import INTACT
 from lesion.core.model.units import NEEDS_DENSE, Kind, Shape, Unit
 from lesion.core.stages.sentences import SUGGEST_CHAT, unit_names, with_directions_in_words
+from lesion.core.stages.settings import FRAMING
 from lesion.ui import sidebar
 from lesion.ui.jobs import work
 from lesion.ui.panels import ablations, explanation
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 def _computed(ask: Callable[["Playground"], Any], *key: object, ablated: bool = False) -> Any:
     """What `ask` gets of the playground; `None` until it has something to show. `key` is all that it depends on."""
     view, form = session.view(), choices.form_of(session.view())
-    framing: Any = tuple(form.value(choices.shown().settings, name) for name in ("chat", "system", "bos"))
+    framing = {name: form.value(choices.shown().settings, name) for name in FRAMING if name in form.options}
     change = ablations.plain_change(view) if ablated else INTACT
 
     def compute(model: Any) -> Any:

@@ -176,10 +176,10 @@ def mended(view: View) -> tuple[View, list[str]]:
             "heads= and neurons= were ignored: they count the strongest units of the run in ranking=."
         )
     view = view.replace(off=view.off | added_units(parse_strengths(view.added)))
-    named = {unit for unit in view.off if unit.is_direction}
-    if named and (lacking := named - set(resources.directions(spec_of(view).name))):
-        said.append(f"This store has no direction {min(lacking)} for this model, so it was ignored.")
-        view = view.replace(off=view.off - lacking)
+    directions = {unit for unit in view.off if unit.is_direction}
+    if directions and (unknown := directions - set(resources.directions(spec_of(view).name))):
+        said.append(f"This store has no direction {min(unknown)} for this model, so it was ignored.")
+        view = view.replace(off=view.off - unknown)
     view = view.replace(added=format_strengths(view.strengths))
     if shape := resources.shape(spec_of(view)):
         named = view.off | view.on | {unit for unit in (view.unit, view.head, view.neuron) if unit}

@@ -35,11 +35,9 @@ def into(
     """
     *together, (receiver, site) = sorted(receivers, key=lambda made: made.depth)
     sites, depth = tuple(inputs) or (site,), max(made.depth for made in receivers)
-    if not depth:
-        raise LesionError(
-            f"No head comes before {receiver}, which is in the first layer. Choose a later receiver."
-        )
-    settings, senders = study.settings, study.shape.units("head")[: depth * study.shape.heads]
+    settings, senders = study.settings, [head for head in study.shape.units("head") if head.layer < depth]
+    if not senders:
+        raise LesionError(f"No head comes before {receiver}. Choose a later receiver.")
     units = unit_columns(study.shape, "head", len(senders))
     pairs = [s.pair if len(s.pair.prompt) == len(s.pair.counterfactual) else s.positioned for s in samples]
     if unequal := sum(bool(pair.positions) for pair in pairs):
@@ -69,9 +67,11 @@ def into(
 
 def receivers(study: PairStudy) -> Tables:
     settings = study.settings
-    heads = [head for head in key_heads(study) if head.layer][: settings.receivers]
+    heads = [head for head in key_heads(study) if head.layer > study.shape.layers_of("head")[0]][
+        : settings.receivers
+    ]
     if not heads:
-        raise Unavailable("The key heads are all in the first layer, so no head feeds them.")
+        raise Unavailable("The key heads are all in the first layer that has heads, so no head feeds them.")
     samples = first_samples(study, settings.receiver_samples, TRACED)
     tables = {
         str(head): labelled(

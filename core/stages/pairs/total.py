@@ -67,7 +67,9 @@ def total_effects(
             key: sums[place] for key, sums in estimates.items()
         }
         part["change"] = part["change"][:, columns]
-        labels = pd.DataFrame(units, columns=["kind", "layer", "index"]).assign(position=name)
+        labels = pd.DataFrame([unit[:3] for unit in units], columns=["kind", "layer", "index"]).assign(
+            position=name
+        )
         numbers = np.array([chosen[column][1] for column in columns], int)
         tables.append(scaled_effects(study, labels, numbers, part, [samples[n] for n in rows]))
     return pd.concat(tables, ignore_index=True)

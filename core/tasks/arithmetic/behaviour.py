@@ -93,7 +93,7 @@ def behaviour(study: ArithmeticStudy) -> Tables:
                 weights @ attention[:, [study.shape.flat(head) for head in heads]], "attention_"
             )
             columns |= bootstrap.mean(weights @ arrays["writes"][rows.index], "writes_")
-            place = pd.DataFrame([head[1:] for head in heads], columns=["layer", "head"])
+            place = pd.DataFrame([head[1:3] for head in heads], columns=["layer", "head"])
             sorts.append(place.assign(sentences=name, tokens=sort, **columns, n=len(member)))
     return {
         "attention_share": labelled("sentences", shares),

@@ -37,7 +37,7 @@ class Asked(NamedTuple):
 
 def _tokens(study: ExplainStudy) -> Tokens:
     settings = study.settings
-    return study.tokens.framed(settings.chat, settings.system, settings.bos, settings.prefill)
+    return study.tokens.framed(**settings.framing, prefill=settings.prefill)
 
 
 def _plain_ids(study: ExplainStudy) -> Ids:

@@ -6,14 +6,14 @@ from pydantic import field_validator, model_validator
 
 from lesion.core.errors import LesionError
 from lesion.core.stages.options import setting
-from lesion.core.stages.settings import Settings
+from lesion.core.stages.settings import FRAMING, Settings
 
 MAX_TOKEN = 1000
 
 
 class ExplainSettings(Settings):
     study = "explain"
-    only = ("seed", "ablation", "chat", "system", "bos")
+    only = ("seed", "ablation", *FRAMING)
 
     ablation: Literal["mean", "zero"] = setting(
         "mean",

@@ -97,7 +97,7 @@ def roles(study: TypoStudy) -> Tables:
 
     bootstrap, one = study.bootstrap(samples), len(singles)
     typo, split = _changes(results["typo"]), _changes(results["split"])
-    table = pd.DataFrame(singles, columns=["kind", "layer", "index"])
+    table = pd.DataFrame([unit[:3] for unit in singles], columns=["kind", "layer", "index"])
     table = table.assign(**_effects(bootstrap, typo[:, :one], split[:, :one]))
     p = intervals.p_values(typo[:, :one])
     sign = np.where(table["typo_effect"] < 0, "compensation", "damage")
@@ -119,7 +119,7 @@ def roles(study: TypoStudy) -> Tables:
         **bootstrap.mean(placebo, "placebo_"),
         n=len(samples),
     )
-    members = [(*unit, role, estimates[unit]) for (_, role), units in groups.items() for unit in units]
+    members = [(*unit[:3], role, estimates[unit]) for (_, role), units in groups.items() for unit in units]
     names = [*map(str, singles), *(f"{role} {kind}s" for kind, role in groups)]
     per_sample = pd.DataFrame({"sample": [s.number for s in samples]}).merge(
         pd.DataFrame({"units": names}), how="cross"

@@ -30,7 +30,7 @@ class Screening:
 
     def __init__(self, runner: "Runner", settings: TypoSettings, progress: Progress) -> None:
         self.runner, self.settings, self.progress = runner, settings, progress
-        self._tokens = runner.info.tokens.framed(settings.chat, settings.system, settings.bos)
+        self._tokens = runner.info.tokens.framed(**settings.framing)
         self.dropped: Counter[str] = Counter()
         self.tried = self.correct = 0
 

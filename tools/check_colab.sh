@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Install Lesion on top of Colab's versions, check that this replaces none of them, and run the quick tests there.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+bin=.venv-colab/bin
+
+test -x $bin/python || "${PYTHON:-python3}" -m venv .venv-colab
+$bin/python -m pip install --quiet -r tools/colab-versions.txt
+before=$($bin/python -m pip freeze --exclude-editable | sort)
+$bin/python -m pip install --quiet -e .
+if replaced=$(comm -23 <(echo "$before") <($bin/python -m pip freeze | sort) | grep .); then
+    echo "Installing Lesion replaced: $replaced" >&2
+    exit 1
+fi
+$bin/python -m pip install --quiet -c tools/colab-versions.txt beartype hypothesis nbclient playwright pytest pytest-xdist tiktoken
+$bin/pytest -m "not real and not slow" "$@"
