@@ -105,7 +105,7 @@ def read(source: Source) -> tuple[Any, Any]:
 
 def architecture_of(name: str, config: Any) -> Any:
     """Return the class of a language model, or refuse one of which the configuration says that it cannot work."""
-    kind, text = config.model_type, config.get_text_config()
+    kind, text = config.model_type, getattr(config, "text_config", None) or config
     encoder = (
         config.is_encoder_decoder
         or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
@@ -151,6 +151,11 @@ def _obstacle(net: Any, family: Family | None) -> str | None:
         return f"has recurrent layers ({found[0]}), and of those Lesion runs only Qwen 3.5's and Qwen3-Next's"
     if "ALL_ATTENTION_FUNCTIONS" not in vars(sys.modules[type(net).__module__]):
         return "computes attention in its own code, and not through the interface by which Lesion reads and packs it"
+    if (
+        family
+        and len({module.weight.shape for name, module in net.named_modules() if name.endswith(".o_proj")}) > 1
+    ):
+        return "has layers with different numbers of heads, and Lesion's maps need the same in each"
     if family is None:
         lacked = (FAMILIES.get(net.config.model_type) or Family()).lacking(net.base_model)
         return f"is laid out as no family that Lesion knows, so it cannot find the heads and MLPs: it lacks `{lacked}`"
@@ -177,7 +182,9 @@ def shape_of(net: Any, family: Family) -> Shape:
         limits.append(rope.get("original_max_position_embeddings"))
     if config.model_type not in FAMILIES and config.model_type.removesuffix("_text") not in MULTIMODAL:
         # The self-check's prompts are too short to try its window.
-        limits += [getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size")]
+        limits += [
+            getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size", "index_topk")
+        ]
     return Shape(
         layers=len(layers),
         heads=config.num_attention_heads,
@@ -218,6 +225,8 @@ def tiny_copy(config: Any, architecture: Any, shape: Shape) -> Any | None:
     small = copy.deepcopy(config)
     try:
         small.update({key: value for key, value in sizes.items() if getattr(small, key, None) is not None})
+        for tower in filter(None, (getattr(small, name, None) for name in ("vision_config", "audio_config"))):
+            tower.update({depth: 1 for depth in ("num_hidden_layers", "num_blocks") if hasattr(tower, depth)})
         with torch.device("meta"):
             if architecture(small).num_parameters() > _MOST_TINY_PARAMETERS:
                 return None

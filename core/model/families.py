@@ -161,5 +161,5 @@ def find_family(base: Any) -> Family | None:
     The self-check then tests it.
     """
     own = FAMILIES.get(base.config.model_type)
-    rows = [own, *FAMILIES.values()] if own else FAMILIES.values()
+    rows = [*filter(None, [own]), *FAMILIES.values(), replace(_OLMO, experts=True)]
     return next((family for family in rows if not family.lacking(base)), None)

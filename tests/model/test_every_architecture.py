@@ -21,9 +21,15 @@ from lesion.core.model.spec import ModelSpec
 KINDS = (
     list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) if os.environ.get("LESION_EVERY_MODEL") else ["gemma", "mamba"]
 )
+#: Settings without which the default configuration of a type does not run.
+COMPLETED = {
+    "deepseek_v2": {"num_experts_per_tok": 2, "n_routed_experts": 4},
+    **{kind: {"head_dim": 128} for kind in ("ministral", "hunyuan_v1_dense", "hunyuan_v1_moe")},
+    "nemotron": {"num_key_value_heads": 8},
+}
 REASONS = (
     "not a decoder|recurrent layers|in its own code|cannot find the heads|among other parts|an input of its own|"
-    "failed the self-check|cannot run the self-check|transformers cannot (build|read)|too unlike"
+    "failed the self-check|cannot run the self-check|transformers cannot (build|read)|different numbers of heads"
 )
 
 
@@ -31,7 +37,7 @@ REASONS = (
 def test_it_equals_its_own_forward_pass_or_is_refused_before_any_weights(kind, tmp_path):
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     try:
-        AutoConfig.for_model(kind).save_pretrained(tmp_path)
+        AutoConfig.for_model(kind, **COMPLETED.get(kind, {})).save_pretrained(tmp_path)
     except Exception:  # some types have no default configuration
         (tmp_path / "config.json").write_text(f'{{"model_type": "{kind}"}}')
     PreTrainedTokenizerFast(tokenizer_object=tiny.byte_level()).save_pretrained(tmp_path)
@@ -41,7 +47,7 @@ def test_it_equals_its_own_forward_pass_or_is_refused_before_any_weights(kind, t
         print(f"\nOUTCOME {kind}: refused. {str(error).partition('Choose')[0]}")
         assert re.search(REASONS, str(error))
     else:
-        print(f"\nOUTCOME {kind}: {'accepted' if model else 'unchecked'}.")
+        print(f"\nOUTCOME {kind}: accepted.")
         ids = tuple(range(3, 40))
         with torch.no_grad():
             expected = model.net(torch.tensor([ids]), use_cache=False).logits[0]
