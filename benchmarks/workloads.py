@@ -47,7 +47,7 @@ def _arithmetic(model: Model, sizes: dict[str, int]) -> dict[str, Job]:
             "prompts": [pair.prompt for pair in pairs[: sizes[work]]],
             "counterfactuals": [pair.counterfactual for pair in pairs[: sizes[work]]],
             "answers": [pair.answer[0] for pair in pairs[: sizes[work]]],
-            "conditions": [[unit[1:] for unit in units] for units in conditions.get(work, [])],
+            "conditions": [[unit[1:3] for unit in units] for units in conditions.get(work, [])],
             "means": means["head"][:, LAST].tolist(),
         }
         for work in ("sweep", "estimate", "knockout", "toggle")

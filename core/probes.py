@@ -101,6 +101,11 @@ def patch_heads(
     )
 
 
+def _for_one_prompt(model: Any, *uses_store: object) -> Model:
+    """Return the loaded model. One that the user holds is identified by its weights only if the store is needed."""
+    return user_model.ready(model) if isinstance(model, Model) and not any(uses_store) else load_model(model)
+
+
 def _encoded(
     model: Model,
     prompt: str,
@@ -162,7 +167,8 @@ def ask(
     """
     if top < 1:
         raise LesionError(f"The top {top} tokens are none. Ask for at least 1.")
-    loaded = load_model(model)
+    zero = zero if isinstance(zero, str) else ",".join(zero)
+    loaded = _for_one_prompt(model, run is not None, add, set, "d:" in zero)
     ids = _encoded(loaded, prompt, chat, system, bos, prefill, thinking)
     change = asked_change(loaded.info.identity.name, zero, add, set)
     probabilities = prompting.next_probabilities(loaded, ids, _applied(loaded, run, ids, change))
@@ -193,7 +199,8 @@ def generate(
     """
     if type(tokens) is not int or tokens < 1:
         raise LesionError(f"A reply of {tokens!r} tokens is none. Ask for at least 1.")
-    loaded, rows = load_model(model), []
+    zero = zero if isinstance(zero, str) else ",".join(zero)
+    loaded, rows = _for_one_prompt(model, run is not None, add, set, "d:" in zero), []
     change = asked_change(loaded.info.identity.name, zero, add, set, scale)
     ids = _encoded(loaded, prompt, chat, system, bos, prefill, thinking)
     conditions = {"intact": prompting.Applied()}
@@ -230,7 +237,7 @@ def activations(
     """
     if kind not in _SITES:
         raise LesionError(f"There are no activations of the kind {kind!r}. Choose {', '.join(_SITES)}.")
-    loaded = load_model(model)
+    loaded = _for_one_prompt(model)
     if (site := _SITES[kind]) in KINDS:
         loaded.shape.require_kind(site)
     ids = _encoded(loaded, prompt, chat, system, bos, prefill, thinking)

@@ -26,6 +26,8 @@ class UserModel(Model):
     """A model, with the objects that the user gave for it."""
 
     given: tuple[Any, Any]
+    #: Its `_outline` when it was checked.
+    outline: list[Any]
 
     def require_ready(self) -> None:
         if any(module.training for module in self.net.modules()):
@@ -79,6 +81,35 @@ def _revision(net: Any, tokenizer: Any) -> str:
     return f"{IN_MEMORY}{state.hexdigest()[:32]}"
 
 
+def _outline(net: Any, tokenizer: Any) -> list[Any]:
+    """Return what the self-check and the tokens depend on, which is quick to read: all but the weights' values."""
+    found: list[Any] = [
+        dict(vars(net.config)),
+        len(tokenizer),
+        tokenizer.chat_template,
+        tokenizer.special_tokens_map,
+    ]
+    found += [
+        net.generation_config.eos_token_id,
+        *all_modules._global_forward_hooks,
+        *all_modules._global_forward_pre_hooks,
+    ]
+    for module in net.modules():
+        found += [
+            module,
+            type(module).forward,
+            vars(module).get("forward"),
+            *module._forward_hooks,
+            *module._forward_pre_hooks,
+        ]
+        found += [
+            (tensor.dtype, tensor.device, tensor.shape)
+            for tensor in module._parameters.values()
+            if tensor is not None
+        ]
+    return found
+
+
 def _language_model(given: Any) -> Any:
     net = given
     if hasattr(given, "get_base_model"):  # PEFT's wrapper; the adapter's layers are inside the base model
@@ -107,7 +138,7 @@ def _described(given: Any, tokenizer: Any) -> UserModel:
         shape = architectures.shape_of(net, family)
     info = ModelInfo(identity, str(net.device), shape, family, tokens, net.config, type(net), unquantised)
     model = UserModel(info, net)
-    model.given, model.outermost = (given, tokenizer), given
+    model.given, model.outermost, model.outline = (given, tokenizer), given, _outline(given, tokenizer)
     return model
 
 
@@ -128,3 +159,12 @@ def current(model: Model) -> Model:
         return model
     require_sound(now)
     return now
+
+
+def ready(model: Model) -> Model:
+    """Return the model for a pass of which nothing is stored or reused, so that its weights need not be read first."""
+    if isinstance(model, UserModel):
+        with model.lock.locked():
+            if _outline(*model.given) == model.outline:
+                return model
+    return current(model)

@@ -121,3 +121,23 @@ def test_a_change_of_the_special_tokens_is_seen(net):
     assert 77 in (model := user_model.current(model)).tokens.endings
     tokenizer.bos_token = "<|end|>"
     assert user_model.current(model).tokens.framed(chat=True).prompt("Hello").startswith("<|end|>")
+
+
+def test_asking_again_reads_no_weights_first_and_still_follows_every_change(net, model, monkeypatch):
+    before = ask("3 plus 4 is", model)
+    with monkeypatch.context() as patch:
+        patch.delattr(user_model, "_revision")
+        net.model.norm.weight.data.mul_(2)
+        after = ask("3 plus 4 is", model)
+    assert not after.equals(before) and after.equals(
+        ask("3 plus 4 is", load_model(net, tiny.chat_tokenizer()))
+    )
+
+    def steer_last_token(_, args, output):
+        output[:, -1] += 1
+
+    with (
+        net.model.layers[1].mlp.register_forward_hook(steer_last_token),
+        pytest.raises(LesionError, match="alike"),
+    ):
+        ask("3 plus 4 is", model)

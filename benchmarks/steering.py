@@ -1,0 +1,124 @@
+"""Directions: finding one against repeng, steered replies against plain ones, memory, and random halves of one set."""
+
+import argparse
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import islice, permutations
+
+import numpy as np
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from lesion.core import ask, find_direction, load_model
+from lesion.core.data.texts import example_set, read_texts
+from lesion.core.engine.model import Model
+from lesion.core.methods import prompting
+from lesion.core.runs.directions import direction_in
+from lesion.core.seeds import rng
+from lesion.core.tasks.direction.scores import adding
+
+from .clock import Clock
+
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _texts(name: str, times: int = 1) -> list[str]:
+    """Return a packaged set or, for more, texts that join the halves of two of its texts."""
+    texts = [text for text, _ in read_texts(example_set(name), name).rows]
+    pairs = list(permutations((text.split() for text in texts), 2))
+    rng(0, name).shuffle(pairs)
+    joined = (" ".join(one[: len(one) // 2] + other[len(other) // 2 :]) for one, other in pairs)
+    return list(islice(dict.fromkeys([*texts, *joined]), times * len(texts)))
+
+
+def _in_turn(rounds: int, **ways: Callable[[], object]) -> None:
+    seconds: dict[str, list[float]] = {name: [] for name in ways}
+    for name in [*ways] * rounds:
+        began = time.perf_counter()
+        ways[name]()
+        seconds[name].append(time.perf_counter() - began)
+    print(", ".join(f"{name} {np.median(values):.3f} s" for name, values in seconds.items()))
+
+
+def _find(model: Model, times: int) -> None:
+    with tempfile.TemporaryDirectory() as os.environ["LESION_CACHE"]:
+        clock = Clock()
+        find_direction(_texts("glad", times), _texts("sad", times), model, name="glad", stages=["layers"])
+        print(f"  Lesion peaks at {clock.read()['megabytes']:.0f} MB above the model.")
+
+
+def against_repeng(model: Model) -> None:
+    from repeng import ControlVector, DatasetEntry
+
+    name = model.info.identity.name
+    net, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(name, dtype="float32"),
+        AutoTokenizer.from_pretrained(name),
+    )
+    for times in (1, 10):
+        entries = [
+            DatasetEntry(*pair) for pair in zip(_texts("glad", times), _texts("sad", times), strict=True)
+        ]
+        print(f"{2 * len(entries)} texts:")
+        _in_turn(
+            2,
+            Lesion=partial(_find, model, times),
+            repeng=partial(ControlVector.train, net, tokenizer, entries),
+        )
+
+
+def replies(model: Model) -> None:
+    with tempfile.TemporaryDirectory() as os.environ["LESION_CACHE"]:
+        direction = direction_in(find_direction(model=model, example="glad", stages=["layers"]), "glad")
+    ids = model.tokens.encode("Yesterday I went to the market, and")
+
+    def reply(strength: float) -> None:
+        applied = prompting.Applied(adding(direction, strength)) if strength else prompting.Applied()
+        if len(list(prompting.continuation(model, ids, 20, applied))) < 20:
+            raise SystemExit("A reply ended early, so the times do not compare.")
+
+    _in_turn(9, plain=partial(reply, 0), steered=partial(reply, 1))
+
+
+def held(model: Model) -> None:
+    """Time a second `ask` of a model that the user holds, against that model's own forward pass."""
+    tokenizer = AutoTokenizer.from_pretrained(model.info.identity.name)
+    handle, prompt = load_model(model.net, tokenizer), "When Mary and John went home, John gave a drink to"
+    _in_turn(
+        15,
+        plain=partial(model.net, **tokenizer(prompt, return_tensors="pt")),
+        ask=partial(ask, prompt, handle),
+    )
+
+
+def halves(model: Model) -> None:
+    with tempfile.TemporaryDirectory() as os.environ["LESION_CACHE"]:
+        for seed in range(10):
+            texts = rng(seed, "halves").sample(_texts("glad"), 48)
+            run = find_direction(
+                texts[:24], texts[24:], model, name=f"half{seed}", side_text="The road is long."
+            )
+            test = run["steering_tests"].iloc[0]
+            print(
+                f"Split {seed}: p = {test['p']:.2f}, {'steers' if test['steers'] else 'does not pass'}",
+                flush=True,
+            )
+
+
+WORK = {work.__name__: work for work in (against_repeng, replies, held, halves)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=_MODEL)
+    parser.add_argument("--only", nargs="+", choices=WORK, default=list(WORK))
+    options = parser.parse_args()
+    model = load_model(options.model, precision="float32", device="cpu")
+    for work in options.only:
+        WORK[work](model)
+
+
+if __name__ == "__main__":
+    main()
