@@ -47,12 +47,13 @@ def settings_page() -> str:
         "the presets `quick`, `standard` and `paper`.",
     ]
     common = list(Settings.options())
-    lines += ["", "## Every task", "", *_settings(Settings, common)]
+    lines += ["", "## Shared by arithmetic, typos and pairs", "", *_settings(Settings, common)]
     for task in TASKS.values():
         kind = task.settings
         presets = {name for preset in kind.presets.values() for name in preset}
         lines += ["", f"## {task.title}: `lesion {task.command}`", ""]
-        lines += _settings(kind, [name for name in kind.options() if name not in common or name in presets])
+        own = [name for name in kind.options() if name not in common or name in presets]
+        lines += _settings(kind, own if task.tests_sets else list(kind.options()))
     return "\n".join(lines) + "\n"
 
 

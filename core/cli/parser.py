@@ -48,10 +48,8 @@ def _framing(parser: Parser) -> None:
         _option(parser, Settings.options()[name])
 
 
-def _prefill(parser: Parser) -> None:
-    help = (
-        "the start of the reply in a chat, after which the answer is scored; {slots} take each side's values"
-    )
+def _prefill(parser: Parser, more: str = "") -> None:
+    help = f"the start of the reply in a chat, after which the answer is scored{more}"
     parser.add_argument("--prefill", metavar="TEXT", default=_ABSENT, help=help)
 
 
@@ -144,7 +142,7 @@ def _studies(add: Any) -> None:
         help="pairs to draw from a template (default: 64)",
     )
     _reading(patch)
-    _prefill(patch)
+    _prefill(patch, "; {slots} take each side's values")
     for flag, help in (
         ("--lists-as-text", "keep an answer such as ['a', 'b'] as that text, and not as a set"),
         ("--pair-rows", "give a row with no counterfactual the prompt of one with another answer"),

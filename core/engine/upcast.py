@@ -78,7 +78,8 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Any, None]:
-        total, start = 0, 0
+        total: Tensor | int = 0
+        start = 0
         for block in context.blocks():
             part = gradient[..., start : start + len(block)]
             total = total + (product(part, block.T, context.split) if context.split else part @ block.float())

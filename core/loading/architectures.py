@@ -68,8 +68,9 @@ def text_model(net: Any) -> Any:
     if net.config.model_type not in MULTIMODAL:
         return net
     config = _text_config(net.config)
+    architecture: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     with torch.device("meta"):
-        text = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](config).eval()
+        text = architecture(config).eval()
     text.model, text.lm_head = net.model.language_model, net.lm_head
     text.config, text.generation_config = text.model.config, net.generation_config
     return text
