@@ -154,7 +154,9 @@ def record(
         def keep(place: Place) -> Callable[[Tensor], None]:
             return lambda x: kept.__setitem__(place, x.clone() if place in cached else x[tails.to(x.device)])
 
-        keep(FINAL)(model.run(tree, {place: keep(place) for place in places + cached}, cache=prefix))
+        kept[FINAL] = model.run(
+            tree, {place: keep(place) for place in places + cached}, cache=prefix, read=tails
+        )
         return tree.paths, len(tree.tokens), kept
 
     order = sorted(range(len(rows)), key=rows.__getitem__)

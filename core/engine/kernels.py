@@ -1,7 +1,7 @@
 """Linear layers through oneDNN, which PyTorch ships but does not use for float32.
 
-Its default, MKL, is about a quarter slower on AMD processors, and is left alone on any other. The weights
-stay as they are.
+Its default, MKL, takes up to twice as long on AMD processors, and is left alone on any other. The weights stay as
+they are.
 """
 
 import os
@@ -31,7 +31,7 @@ def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows = values.reshape(-1, values.shape[-1]).contiguous()
-    if len(rows) > _FEW_ROWS:
+    if len(rows) > _FEW_ROWS or not weight.is_contiguous():
         result = _product(rows, weight, bias)
     else:
         result = _product(weight, rows).T.contiguous()
@@ -39,15 +39,34 @@ def linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return result.view(*values.shape[:-1], -1)
 
 
+class _Linear(torch.autograd.Function):
+    """`linear`, with a gradient for its input. Lesion never asks for a weight's."""
+
+    @staticmethod
+    def forward(context: Any, values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.weight = weight.detach()
+        return linear(values, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return linear(gradient, context.weight.T), None, None
+
+
 class _Rerouted(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func is torch.nn.functional.linear and not kwargs and not torch.is_grad_enabled():
-            values, weight = args[:2]
-            if values.is_cpu and values.numel() and values.dtype == weight.dtype == torch.float32:
-                return linear(*args)
-        return func(*args, **(kwargs or {}))
+        if func is torch.nn.functional.linear and not kwargs:
+            values, weight, bias = (*args, None)[:3]
+        elif func is torch.addmm and not kwargs and args[0].dim() == 1:  # GPT-2's Conv1D
+            values, weight, bias = args[1], args[2].T, args[0]
+        else:
+            return func(*args, **(kwargs or {}))
+        if not (values.is_cpu and values.numel() and values.dtype == weight.dtype == torch.float32):
+            return func(*args)
+        return (
+            _Linear.apply(values, weight, bias) if torch.is_grad_enabled() else linear(values, weight, bias)
+        )
 
 
 def fastest(device: torch.device, hidden: int) -> AbstractContextManager[Any]:

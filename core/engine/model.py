@@ -196,13 +196,15 @@ class Model:
         cache: Mapping[Place, Tensor] | None = None,
         resume: tuple[int, Tensor] | None = None,
         through: int | None = None,
+        read: Tensor | None = None,
         embeddings: Tensor | None = None,
         grad: bool = False,
     ) -> Tensor:
         """One pass over a pack. Returns the normalised final state, N × hidden.
 
         `cache` holds the keys and values of the rows' pasts. `resume` skips to a layer, whose input it
-        gives. `through` stops once that layer's heads are computed, and the result is then empty.
+        gives. `through` stops once that layer's heads are computed, and the result is then empty. With `read`,
+        the result has only those nodes.
         """
         taps = dict(taps or {})
         self.info.require_length(int(pack.positions.max()) + 1)
@@ -227,6 +229,8 @@ class Model:
                 stack.enter_context(
                     self._hook(("recurrent" if through in self._mixers else "head", through), _stop)
                 )
+            if read is not None and len(read) < len(pack.tokens):
+                self._spare_last_mlp(stack, taps, read, len(pack.tokens))
             if embeddings is None:
                 embeddings = self.embed(pack)
             try:
@@ -237,7 +241,26 @@ class Model:
                 )
             except _Finished:
                 return torch.empty(0)
-            return self.finite(output.last_hidden_state[0])
+            final = output.last_hidden_state[0]
+            return self.finite(final if read is None else final[read.to(final.device)])
+
+    def _spare_last_mlp(self, stack: ExitStack, taps: Mapping[Place, Tap], read: Tensor, nodes: int) -> None:
+        """Run the last MLP only on the nodes that are read, since no other node attends to its output."""
+        last = self.shape.layers - 1
+        if any((site, last) in taps for site in ("neuron", "mlp", "mlp_write")):
+            return
+
+        def chosen(values: Tensor) -> Tensor:
+            return values[read.to(values.device)]
+
+        def spread(values: Tensor) -> Tensor:
+            return values.new_zeros(nodes, values.shape[1]).index_copy(0, read.to(values.device), values)
+
+        mlp = self.layers[last].get_submodule(self.info.family.mlp)
+        stack.enter_context(
+            mlp.register_forward_pre_hook(lambda _, args: (_tapped(chosen, args[0]), *args[1:]))
+        )
+        stack.enter_context(mlp.register_forward_hook(lambda _, args, output: _tapped(spread, output)))
 
     def embed(self, pack: Pack) -> Tensor:
         table = self.net.get_input_embeddings()

@@ -214,10 +214,10 @@ class Baseline:
 
         layer = min(change.first_layer for change in numbers)
         taps = edits.taps(edit for item in sources.items() for edit in self._edits(*item, tree.positions))
-        final = self.model.run(tree, taps, cache=trace.cache, resume=(layer, trace["resid", layer][slots]))
         queries = [self.queries[n] for _, n in branches]
         scored = tree.nodes([len(q.prompt) - 1 - len(row.past) for q, row in zip(queries, rows, strict=True)])
-        return final[scored.to(final.device)]
+        resume = layer, trace["resid", layer][slots]
+        return self.model.run(tree, taps, cache=trace.cache, resume=resume, read=scored)
 
     def _edits(self, change: Change, sources: dict[int, int], positions: Tensor) -> list[edits.Edit]:
         nodes, slots = torch.tensor(list(sources.items())).T

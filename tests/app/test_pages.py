@@ -135,7 +135,7 @@ import sys
 from streamlit.testing.v1 import AppTest
 app = AppTest.from_file({str(PACKAGE / "app.py")!r}, default_timeout=120).run()
 assert not app.exception and len(app.get("vega_lite_chart")) == 2
-assert sum("Stored example" in element.proto.body for element in app.get("html")) == 2
+assert sum("Stored example" in element.proto.body for element in app.get("html")) == 3
 assert not {{"torch", "transformers"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

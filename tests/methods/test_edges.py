@@ -87,8 +87,9 @@ def test_the_pass_equals_the_reference_under_a_random_mask(loaded, family):
 
 
 @pytest.mark.parametrize("family", NO_EDGES)
-def test_a_family_whose_heads_share_a_norm_is_refused_with_the_reason(folder_of, family):
-    with pytest.raises(LesionError, match="across all heads"):
+def test_a_family_without_edges_is_refused_with_the_reason(folder_of, family):
+    reason = "across all heads" if family.startswith("olmo") else "cannot yet take this family's layers apart"
+    with pytest.raises(LesionError, match=reason):
         graph_of(load_model(folder_of(family)).info)
 
 

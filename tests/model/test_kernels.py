@@ -1,12 +1,17 @@
 """oneDNN's linear layers, against float64 and against PyTorch's default."""
 
+import numpy as np
 import pytest
 import torch
 
+from lesion.core import load_model
 from lesion.core.engine import kernels
 from lesion.core.engine.batches import FINAL, record
+from lesion.core.methods.attribution import importance
 from lesion.core.methods.patching import patch_to_logits
+from lesion.core.methods.search import learn_order
 from lesion.core.model.answers import Pair
+from lesion.core.model.graph import graph_of
 
 pytestmark = pytest.mark.skipif(not kernels.PRESENT, reason="This build of PyTorch has no oneDNN.")
 
@@ -44,11 +49,18 @@ def test_every_family_keeps_its_logits(both, calls):
         assert len(row) in calls
 
 
-def test_gradients_still_flow_and_the_switch_turns_it_off(llama, calls, monkeypatch):
-    pairs = [Pair((5, 6, 7), (5, 8, 7), (9,))]
-    rerouted = patch_to_logits(llama, pairs, exact=3)
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "mixtral"])
+def test_gradients_are_the_same_and_the_switch_turns_it_off(folder_of, family, calls, monkeypatch):
+    model, pairs = load_model(folder_of(family)), [Pair((5, 6, 7), (5, 8, 7), (9,))]
+
+    def computed():
+        start = {"scores": np.linspace(0, 1, len(graph_of(model.info)))}
+        learned = learn_order(model, pairs, "logit", start, [([0], 20, 0.1, False)], (1, 1))["exp_avg"]
+        return patch_to_logits(model, pairs, exact=3), importance(model, [pairs[0].query]), learned
+
+    rerouted = computed()
     assert calls
     calls.clear()
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    torch.testing.assert_close(rerouted, patch_to_logits(llama, pairs, exact=3), atol=1e-4, rtol=0)
+    torch.testing.assert_close(rerouted, computed(), atol=1e-4, rtol=0)
     assert not calls

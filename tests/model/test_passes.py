@@ -106,7 +106,9 @@ def test_a_head_is_its_columns_of_the_output_projection(folder_of):
     model, reference = load_model(folder_of("qwen3")), Reference(folder_of("qwen3"))
     reference.layers[1].self_attn.o_proj.weight.data[:, 48:64] = 0
     ids = model.tokens.encode("Snow is cold")
-    ours = prompting.next_probabilities(model, ids, [Unit("head", 1, 3)])
+    ours = prompting.next_probabilities(
+        model, ids, prompting.Applied(Change(frozenset([Unit("head", 1, 3)])))
+    )
     torch.testing.assert_close(ours, reference.run(ids)[0][-1].softmax(-1))
 
 

@@ -236,4 +236,9 @@ def test_gpt2_names_mary_through_the_heads_that_wang_et_al_found():
     run = explain(prompt, load_model("openai-community/gpt2"))
     shown = run["nodes"].query("shown and position == 13").set_index("unit")["effect"]
     assert run["answer"]["token"][0] == "␣Mary"
-    assert (shown[["9.6", "10.0"]] < 0).all() and (shown[["10.7", "11.10"]] > 0).all()
+    direct = (
+        run["links"].query("receiver == 'logits' and sender_position == 13").set_index("sender")["effect"]
+    )
+    assert {"9.6", "10.0"} == set(direct.nsmallest(2).index)  # name movers
+    assert {"10.7", "11.10"} == set(shown.nlargest(2).index)  # negative name movers
+    assert shown["10.0"] < 0 < shown["9.6"]  # later heads more than make up for 9.6
