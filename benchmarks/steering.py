@@ -24,7 +24,7 @@ from .clock import Clock
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def _texts(name: str, times: int = 1) -> list[str]:
+def example_texts(name: str, times: int = 1) -> list[str]:
     """Return a packaged set or, for more, texts that join the halves of two of its texts."""
     texts = [text for text, _ in read_texts(example_set(name), name).rows]
     pairs = list(permutations((text.split() for text in texts), 2))
@@ -45,7 +45,9 @@ def _in_turn(rounds: int, **ways: Callable[[], object]) -> None:
 def _find(model: Model, times: int) -> None:
     with tempfile.TemporaryDirectory() as os.environ["LESION_CACHE"]:
         clock = Clock()
-        find_direction(_texts("glad", times), _texts("sad", times), model, name="glad", stages=["layers"])
+        find_direction(
+            example_texts("glad", times), example_texts("sad", times), model, name="glad", stages=["layers"]
+        )
         print(f"  Lesion peaks at {clock.read()['megabytes']:.0f} MB above the model.")
 
 
@@ -59,7 +61,8 @@ def against_repeng(model: Model) -> None:
     )
     for times in (1, 10):
         entries = [
-            DatasetEntry(*pair) for pair in zip(_texts("glad", times), _texts("sad", times), strict=True)
+            DatasetEntry(*pair)
+            for pair in zip(example_texts("glad", times), example_texts("sad", times), strict=True)
         ]
         print(f"{2 * len(entries)} texts:")
         _in_turn(
@@ -96,7 +99,7 @@ def held(model: Model) -> None:
 def halves(model: Model) -> None:
     with tempfile.TemporaryDirectory() as os.environ["LESION_CACHE"]:
         for seed in range(10):
-            texts = rng(seed, "halves").sample(_texts("glad"), 48)
+            texts = rng(seed, "halves").sample(example_texts("glad"), 48)
             run = find_direction(
                 texts[:24], texts[24:], model, name=f"half{seed}", side_text="The road is long."
             )

@@ -81,14 +81,47 @@ def positions() -> dict[str, float]:
     return _timed(cases, "positions", estimate=True)
 
 
-WORK = {work.__name__: work for work in (first_chart, prefix, positions)}
+def verdict() -> dict[str, float]:
+    """Time the panel on the stored sums: a toggle of the top ten heads, and then their verdict."""
+    from lesion.core import load_model
+    from lesion.core.inspect import toggles
+    from lesion.core.inspect.live_runner import LiveRunner
+    from lesion.core.runs.store import Store
+    from lesion.core.tasks.ranking import top_units
+    from lesion.core.tasks.registry import from_record
+
+    run = next(run for run in Store().runs() if run.study == "arithmetic")
+    stored, top = from_record(run.record), top_units(run, "head", 10)
+    runner = LiveRunner(load_model(), run, stored.averaged_inputs)
+    one, ten = (
+        toggles.on_panel_samples(stored.testing(stored.change(heads)), runner.samples)
+        for heads in (top[:1], top)
+    )
+    found = {}
+    for name, steps in {
+        "the plain passes": toggles.full_test(runner, one),
+        "a toggle": toggles.look(runner, ten),
+        "19 matched sets": toggles.look(runner, ten, None),
+        "the rest of the verdict": toggles.full_test(runner, ten),
+    }.items():
+        began = time.perf_counter()
+        list(steps)
+        found[name] = time.perf_counter() - began
+    return found
+
+
+WORK = {work.__name__: work for work in (first_chart, prefix, positions, verdict)}
 
 
 def main() -> None:
     from lesion.benchmarks.versions import versions
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--against", metavar="COMMIT", help="also run this earlier commit, in turn")
+    parser.add_argument(
+        "--against",
+        metavar="COMMIT",
+        help="also run this earlier commit, in turn; a212b1c has prefix and positions",
+    )
     parser.add_argument("--only", nargs="+", choices=WORK, default=list(WORK))
     parser.add_argument("--rounds", type=int, default=3)
     options, rows = parser.parse_args(), []
@@ -100,7 +133,7 @@ def main() -> None:
                     said = subprocess.check_output(command, env=version.environment(store), cwd=store)
                 rows += [(work, case, version.name, seconds) for case, seconds in json.loads(said).items()]
     table = pd.DataFrame(rows, columns=["work", "case", "version", "seconds"])
-    print(table.pivot_table("seconds", ["work", "case"], "version", "median", sort=False).round(1))
+    print(table.pivot_table("seconds", ["work", "case"], "version", "median", sort=False).round(2))
 
 
 if __name__ == "__main__":

@@ -134,11 +134,14 @@ def test_a_slice_of_the_typo_example_is_recomputed(examples, model):
 @pytest.mark.real
 def test_the_manuals_python_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    for block in re.findall(r"```python\n(.*?)```", (PACKAGE / "docs/python.md").read_text(), re.DOTALL):
+    names, page = {}, (PACKAGE / "docs/python.md").read_text()
+    page = page.replace("SmolLM2-360M", "SmolLM2-135M-Instruct").replace(
+        "24.9", "24.8"
+    )  # a third of the time
+    for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(block, names)
     assert (tmp_path / "results/report.html").exists()
-    assert len(names["effects"]) == 480
+    assert len(names["effects"]) == 270 and len(names["why"]["links"])
 
 
 @pytest.mark.real

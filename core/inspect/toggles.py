@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from lesion.core.experiments.controls import control_read, control_sets
-from lesion.core.experiments.experiment import Results, measure, measuring
+from lesion.core.experiments.experiment import Results, measuring
 from lesion.core.experiments.samples import Sample, changeable, with_role
 from lesion.core.methods.metrics import METRICS
 from lesion.core.model.units import Shape
@@ -85,17 +85,16 @@ def preview(runner: "LiveRunner", settings: Settings, place: int, name: str) -> 
     )
 
 
-def look(runner: "LiveRunner", settings: Settings, draws: int | None) -> Iterator[Tried]:
-    """Yield the change's results on more and more samples, and then once more with the control's first draws."""
+def look(runner: "LiveRunner", settings: Settings, draws: int | None = 0) -> Iterator[Tried]:
+    """Yield the change's results on more and more samples, beside the control's first `draws`, or all for `None`."""
     notes: list[str] = []
     samples = changeable(
         set_samples(settings, runner.samples, notes.append), settings.set_change, notes.append
     )
     control = control_read(runner.shape, settings.set_change.units)
-    for so_far in measuring(set_experiment(settings, samples, [control], first_draws=0), runner):
+    for so_far in measuring(set_experiment(settings, samples, [control], draws), runner):
         results = so_far()
         yield Tried(results, len(results[settings.inputs[0]].samples) / len(samples), tuple(notes))
-    yield Tried(measure(set_experiment(settings, samples, [control], draws), runner), 1.0, tuple(notes))
 
 
 def full_test(runner: "LiveRunner", settings: Settings) -> Iterator[Tried]:

@@ -21,7 +21,7 @@ def browser(lacking):
     if not path:
         lacking("The browser tests did not run: install Chromium, or set LESION_BROWSER to its path.")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])  # or it emulates one
 
 
 @pytest.fixture

@@ -65,7 +65,7 @@ def test_each_click_toggles_once_and_scaling_is_not_called_off(app, stocked, tra
     tab.type("Scale them by", "1.5").reads(tab.page.locator(".headline").first, ["2 units × 1.5"])
     tab.type("Toggle by name", "9.9").says(".st-key-message", "has no 9.9")
     verdict = Panel(load_model(trained), stocked["arithmetic"]).verdict(parse_units("2.3,m1"), scale_by=1.5)
-    tab.press("Test against all other sets").says("#live-test", *verdict.splitlines()).settle()
+    tab.says("#live-test", *verdict.splitlines()).settle()  # it is quick, so it comes unasked
     expect(tab.page.locator("#live-draws .drawn")).to_have_count(3)  # the other heads of layer 2
     tab.press("Clear").has_query({"run": stocked["arithmetic"].id})
 

@@ -21,7 +21,7 @@ from lesion.core.tasks.registry import TASKS
 from lesion.ui import navigation
 from lesion.ui.jobs.models import Models
 from lesion.ui.jobs.studies import StudyJob
-from lesion.ui.panels import explanation
+from lesion.ui.panels import explanation, live
 from lesion.ui.state import resources, session
 from lesion.ui.widgets import controls
 
@@ -203,8 +203,8 @@ def test_ablations_are_a_top_k_with_hand_toggles_and_follow_the_user(stocked):
     stored = (
         run["ablation"].query("units == 'neurons' and choice == 'top' and input == 'typo'")["accuracy"].item()
     )
-    live = app.session_state["lesion"].work["accuracy"].value
-    assert live.results["typo"].accuracy()["accuracy"][1] == stored
+    tried = app.session_state["lesion"].work["accuracy"].value
+    assert tried.results["typo"].accuracy()["accuracy"][1] == stored
     top = run["neurons"].nlargest(1, "delta").iloc[0]
     strongest = f"n{top['layer']}.{top['neuron']}"
     settle(field(app.text_input, "Toggle by name").set_value(f"1.2, {strongest}").run())
@@ -214,6 +214,15 @@ def test_ablations_are_a_top_k_with_hand_toggles_and_follow_the_user(stocked):
     assert "12 units off" in shown(settle(app.switch_page("pages/Test.py").run()))
     settle(field(press(app, "Compensation neurons").number_input, "Scale them by").set_value(2).run())
     assert "scaled by 2 at every position" in shown(app)
+
+
+def test_a_quick_verdict_comes_unasked_and_a_slow_one_waits_for_its_button(stocked, monkeypatch):
+    app = opened("Find", run=stocked["arithmetic"].id)
+    assert 'id="live-test"' in shown(settle(field(app.text_input, "Toggle by name").set_value("1.2").run()))
+    monkeypatch.setattr(live, "_UNASKED_SECONDS", 0)
+    settle(field(app.text_input, "Toggle by name").set_value("2.1").run())
+    assert 'id="live-test"' not in shown(app) and "of 3</b> other sets" in shown(app)
+    assert 'id="live-test"' in shown(settle(press(app, "Test against all other sets")))
 
 
 @pytest.mark.parametrize(

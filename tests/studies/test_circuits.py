@@ -96,6 +96,17 @@ def test_an_exported_graph_is_imported_and_measures_the_same(run, graph, trained
     assert "The file marks" in again.findings["graph"]
 
 
+def test_an_8b_models_graph_is_read_back_and_all_its_edges_would_fit_the_limit():
+    graph = Graph(36, 32, False)  # Qwen3-8B
+    numbers = np.arange(len(graph))[::-400]
+    scores = np.linspace(1, 1e-3, len(numbers)) / 3
+    data = graphs.written(graph, 4096, graph.edges(numbers), scores.tolist(), (scores > 0.3).tolist())
+    assert 1e8 < len(data) * 400 < graphs.MAX_BYTES
+    read = graphs.unpack(graphs.read(data))
+    assert (read.graph, list(read.order)) == (graph, list(numbers))
+    assert set(read.circuit) == set(numbers[scores > 0.3])
+
+
 def test_a_graph_for_another_shape_is_refused_with_both(graph, trained, tmp_path):
     graph["cfg"]["n_layers"] = 12
     (tmp_path / "graph.json").write_text(json.dumps(graph))

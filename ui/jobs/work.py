@@ -1,6 +1,5 @@
 """Work for the screen, done behind it: the script never waits for a model, and the page asks again."""
 
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,25 +22,15 @@ class Work(Job):
         self.key, self._function, self._after = key, function, after
         self.value: Any = None
         self.version = 0  # rises with each value
-        self._valued = threading.Event()
 
     def work(self) -> None:
-        while self._after and not self._after.begun(0.02):
+        while self._after and not self._after.finished.wait(0.02):
             self.checkpoint()
         self._after = None
         result = self._function()
         for self.value in result if isinstance(result, Iterator) else [result]:
             self.version += 1
-            self._valued.set()
             self.checkpoint()
-
-    def _run(self) -> None:
-        super()._run()
-        self._valued.set()
-
-    def begun(self, patience: float = 0) -> bool:
-        """Whether it has something to show, or never will."""
-        return self._valued.wait(patience)
 
 
 def run_in_background(
@@ -54,7 +43,7 @@ def run_in_background(
 ) -> Work:
     """This tab's work for a purpose. A new key cancels the old work.
 
-    It starts once the work for the purpose `after` has a value. New work gets `patience` seconds to give one.
+    It starts once the work for the purpose `after` has ended. New work gets `patience` seconds to end.
     """
     tab, models = session.session(), resources.models()
     job: Work | None = tab.work.get(purpose)
@@ -62,7 +51,7 @@ def run_in_background(
         drop(purpose)
         job = tab.work[purpose] = Work((spec, key), function, tab.work.get(after))
         job.start()
-        job.begun(patience if models.held(spec) else 0)
+        job.finished.wait(patience if models.held(spec) else 0)
     _watch(job, spec)
     return job
 

@@ -27,8 +27,9 @@ from lesion.ui.state import resources, session
 from lesion.ui.state.view import View
 from lesion.ui.widgets import controls, text
 
-_WORK = ("preview", "accuracy", "test")
-#: All of the control's sets are drawn unasked if that takes fewer seconds than this, and otherwise so many.
+_WORK = ("preview", "accuracy", "controls", "test")
+#: The control's sets, and then the full test, are run unasked if that takes fewer seconds than this. Otherwise only
+#: so many sets are drawn.
 _UNASKED_SECONDS, _FEW_DRAWS = 15, 3
 _OTHER_SETS = {
     "matched": "The other sets have as many units, drawn from the same layers.",
@@ -100,9 +101,10 @@ def _seconds(
 def _full_test(
     run: Run, spec: ModelSpec, settings: Settings, seconds: float | None, ready: bool
 ) -> Tried | None:
-    """The button that tests the change, and its verdict. Returns the results once it has one."""
+    """Draw the verdict on the change, or the button that asks for a slow one. Return its results once it has them."""
     tab, models, key = session.session(), resources.models(), (run.id, settings)
-    if tab.tested != key:
+    begun = tab.tested == key or (seconds is not None and seconds < _UNASKED_SECONDS)
+    if not begun:
         work.drop("test")
 
     def ask(view: View) -> View:
@@ -113,17 +115,15 @@ def _full_test(
     if seconds is not None:
         label += f" ({'under a minute' if seconds < 45 else 'about ' + cost.duration(seconds)})"
     help = "Rank these units among other sets from the same layers, on the same samples, and give a verdict."
-    controls.button(
-        label, ask, key="full-test", disabled=not ready or tab.tested == key, help=help, width="stretch"
-    )
-    if not ready or tab.tested != key:
+    controls.button(label, ask, key="full-test", disabled=not ready or begun, help=help, width="stretch")
+    if not ready or not begun:
         return None
     job = work.run_in_background(
         "test",
         spec,
         key,
         lambda: toggles.full_test(models.runner(run, settings, spec.device), settings),
-        "accuracy",
+        "controls",
     )
     tried: Tried | None = job.value
     if job.error:
@@ -196,11 +196,14 @@ def panel(results: Results) -> None:
             "preview", spec, (key, shown), lambda: toggles.preview(runner(), settings, *shown), patience=0.3
         )
         second = work.run_in_background(
-            "accuracy", spec, key, lambda: toggles.look(runner(), settings, draws), "preview"
+            "accuracy", spec, key, lambda: toggles.look(runner(), settings), "preview"
         )
-        doing = work.doing(spec, "Measuring") if second.active else ""
-        preview, tried = first.value, second.value
-        if broken := next((job for job in (first, second) if job.error), None):
+        third = work.run_in_background(
+            "controls", spec, key, lambda: [*toggles.look(runner(), settings, draws)][-1], "accuracy"
+        )
+        doing = work.doing(spec, "Measuring") if third.active else ""
+        preview, tried = first.value, third.value or second.value
+        if broken := next((job for job in (first, second, third) if job.error), None):
             work.failed(broken, *_WORK)
     else:
         work.drop(*_WORK)
