@@ -168,14 +168,17 @@ def main() -> None:
         sync_playwright() as playwright,
     ):
         browser = playwright.chromium.launch(
-            executable_path=os.environ.get("LESION_BROWSER") or shutil.which("chromium")
+            executable_path=os.environ.get("LESION_BROWSER") or shutil.which("chromium"),
+            args=["--disable-gpu"],  # or it emulates one, on the cores that the model needs
         )
         for _ in range(options.rounds):
             print(f"Plain transformers loads the model in {plain_loading():.1f} s.")
             for version in found:
                 with browser.new_page(viewport={"width": 1280, "height": 800}) as page:
                     page.set_default_timeout(120_000)
-                    rows += [(version.name, *item) for item in session(page, version, Path(root)).items()]
+                    store = Path(root) / version.name
+                    store.mkdir(exist_ok=True)
+                    rows += [(version.name, *item) for item in session(page, version, store).items()]
     table = pd.DataFrame(rows, columns=["version", "wait", "seconds"])
     print(table.pivot_table("seconds", "wait", "version", "median", sort=False).round(1))
 

@@ -29,12 +29,14 @@ def main() -> None:
         sync_playwright() as playwright,
     ):
         browser = playwright.chromium.launch(
-            executable_path=os.environ.get("LESION_BROWSER") or shutil.which("chromium")
+            executable_path=os.environ.get("LESION_BROWSER") or shutil.which("chromium"),
+            args=["--disable-gpu"],
         )
         tab = Tab(browser.new_page(viewport={"width": 1280, "height": 800}), address)
         _save(tab.open("Find", off="24.2,24.9").press("See the effect"), "find")
-        for page in ("Playground", "Test", "Unit", "Transfer"):
+        for page in ("Test", "Unit", "Transfer"):
             _save(tab.go(page), page.lower())
+        _save(tab.open().press("See the graph, and cut it").press("Cut the top"), "playground")
         _save(tab.open("Circuit", task="ioi", model="openai-community/gpt2"), "circuit")
         _save(tab.open("Own_data").press("Try the example"), "own-data")
         _save(tab.go("Runs"), "runs")

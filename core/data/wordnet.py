@@ -47,7 +47,7 @@ def _installed() -> Any:
     for folder in filter(None, (os.environ.get("WNSEARCHDIR"), *SYSTEM_FOLDERS)):
         if (Path(folder) / "data.noun").is_file():
             nltk.data.path.append(folder)  # NLTK refuses to read outside these
-            return folder
+            return nltk.data.FileSystemPathPointer(folder)
     return None
 
 
@@ -95,10 +95,10 @@ def wordnet_words() -> list[Word]:
 
 def example_sentences() -> list[str]:
     """Return WordNet's examples of use that have at least six words, in order."""
-    with _READING, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of the multilingual data, which we do not load
-        reader, found = _Reader(_locate(), None), set()
-        for part in ("noun", "verb", "adj", "adv"):  # making every synset takes ten times as long
-            with reader.open(f"data.{part}") as file:
-                found |= set(re.findall(r'; "([^"\n]+)"', file.read()))
+    found = set()
+    with _READING:
+        root = _locate()
+        for part in ("noun", "verb", "adj", "adv"):  # NLTK's reader would first spend seconds on its index
+            with root.join(f"data.{part}").open() as file:
+                found |= set(re.findall(r'; "([^"\n]+)"', file.read().decode()))
     return sorted(text.strip() for text in found if len(text.split()) >= 6)

@@ -1,5 +1,6 @@
 """Work for the screen, done behind it: the script never waits for a model, and the page asks again."""
 
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,19 +18,20 @@ from lesion.ui.widgets.text import said
 class Work(Job):
     """`value` is the function's result or, if it yields, the latest thing that it gave."""
 
-    def __init__(self, key: object, function: Callable[[], Any], after: "Work | None") -> None:
+    def __init__(self, key: object, function: Callable[[], Any], after: "Work | None", pace: float) -> None:
         super().__init__()
-        self.key, self._function, self._after = key, function, after
+        self.key, self._function, self._after, self._pace = key, function, after, pace
         self.value: Any = None
-        self.version = 0  # rises with each value
+        self.version = 0  # rises when a value is worth drawing
 
     def work(self) -> None:
         while self._after and not self._after.finished.wait(0.02):
             self.checkpoint()
         self._after = None
-        result = self._function()
+        result, drawn = self._function(), time.monotonic()
         for self.value in result if isinstance(result, Iterator) else [result]:
-            self.version += 1
+            if time.monotonic() - drawn >= self._pace:
+                self.version, drawn = self.version + 1, time.monotonic()
             self.checkpoint()
 
 
@@ -40,16 +42,18 @@ def run_in_background(
     function: Callable[[], Any],
     after: str = "",
     patience: float = 0,
+    pace: float = 0,
 ) -> Work:
     """This tab's work for a purpose. A new key cancels the old work.
 
-    It starts once the work for the purpose `after` has ended. New work gets `patience` seconds to end.
+    It starts once the work for the purpose `after` has ended. New work gets `patience` seconds to end. Its
+    values before the last are drawn at most every `pace` seconds, since drawing holds the work up.
     """
     tab, models = session.session(), resources.models()
     job: Work | None = tab.work.get(purpose)
     if job is None or job.key != (spec, key):
         drop(purpose)
-        job = tab.work[purpose] = Work((spec, key), function, tab.work.get(after))
+        job = tab.work[purpose] = Work((spec, key), function, tab.work.get(after), pace)
         job.start()
         job.finished.wait(patience if models.held(spec) else 0)
     _watch(job, spec)

@@ -1,7 +1,8 @@
 """A unit's card, which is the same wherever the unit is clicked."""
 
 from collections.abc import Iterator
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import streamlit as st
 
@@ -29,23 +30,30 @@ _SOURCES = {
 _BEFORE, _AFTER = 24, 6
 
 
-@st.cache_resource(show_spinner=False, max_entries=4)
-def _corpus(source: str, upload: Upload | None) -> Corpus:
-    return corpus_of(NamedBytes(upload.name, upload.data) if upload else source or None)
+class _Texts(NamedTuple):
+    """Which texts were chosen. Reading them can take seconds, which a click must not wait for."""
+
+    source: str
+    upload: Upload | None = None
 
 
-def _chosen_corpus(view: View) -> Corpus | None:
-    """Draw the choice of texts, and return them unless a file is still to come."""
+@lru_cache(maxsize=4)
+def _corpus(texts: _Texts) -> Corpus:
+    return corpus_of(NamedBytes(*texts.upload[:2]) if texts.upload else texts.source or None)
+
+
+def _chosen_texts(view: View) -> _Texts | None:
+    """Draw the choice of texts, and return it unless a file is still to come."""
     controls.select("Look for examples in", "texts", _SOURCES, view.texts, width=260)
     if view.texts != "own":
-        return _corpus(view.texts, None)
+        return _Texts(view.texts)
 
     def keep(view: View, file: Any) -> View:
         return view.replace(uploads=view.uploads | {"texts": Upload(file.name, file.getvalue())})
 
     label = "One text on each line, or a table with a column text"
     controls.upload(label, "texts-file", keep, max_upload_size=MAX_BYTES // 10**6)
-    return _corpus("own", view.uploads["texts"]) if "texts" in view.uploads else None
+    return _Texts("own", view.uploads["texts"]) if "texts" in view.uploads else None
 
 
 def _steps(model: Any, unit: Unit, corpus: Corpus, asked: bool) -> Iterator[Card | float | None]:
@@ -113,21 +121,21 @@ def _show(card: Card) -> None:
 
 def draw(spec: ModelSpec, unit: Unit) -> None:
     place = st.container(key="card", gap="xsmall")
-    if (corpus := _chosen_corpus(session.view())) is None:
+    if (texts := _chosen_texts(session.view())) is None:
         work.drop("card")
         return
-    key, models = (spec, hash(corpus)), resources.models()
+    key, models = (spec, texts), resources.models()
     asked = key in session.session().surveyed
     with place:
         if not work.allowed(spec):
-            _offer(spec, corpus, key)
+            _offer(spec, _corpus(texts), key)
             return
         job = work.run_in_background(
             "card",
             spec,
             (key, unit, asked),
-            lambda: _steps(models.get(spec), unit, corpus, asked),
-            "accuracy",
+            lambda: _steps(models.get(spec), unit, _corpus(texts), asked),
+            "controls",
         )
         active, found = job.active, job.value
         if job.error:
@@ -135,7 +143,7 @@ def draw(spec: ModelSpec, unit: Unit) -> None:
         elif isinstance(found, dict):
             _show(found)
         elif not active:
-            _offer(spec, corpus, key)
+            _offer(spec, _corpus(texts), key)
         else:
             st.progress(
                 found or 0.0, work.doing(spec, "Reading the texts" if asked else "Looking for its card")

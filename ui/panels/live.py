@@ -31,6 +31,8 @@ _WORK = ("preview", "accuracy", "controls", "test")
 #: The control's sets, and then the full test, are run unasked if that takes fewer seconds than this. Otherwise only
 #: so many sets are drawn.
 _UNASKED_SECONDS, _FEW_DRAWS = 15, 3
+#: Seconds between two drawings of unfinished numbers.
+_PACE = 2
 _OTHER_SETS = {
     "matched": "The other sets have as many units, drawn from the same layers.",
     "random": "The other sets have as many units, drawn from any layer.",
@@ -124,6 +126,7 @@ def _full_test(
         key,
         lambda: toggles.full_test(models.runner(run, settings, spec.device), settings),
         "controls",
+        pace=_PACE,
     )
     tried: Tried | None = job.value
     if job.error:
@@ -196,7 +199,7 @@ def panel(results: Results) -> None:
             "preview", spec, (key, shown), lambda: toggles.preview(runner(), settings, *shown), patience=0.3
         )
         second = work.run_in_background(
-            "accuracy", spec, key, lambda: toggles.look(runner(), settings), "preview"
+            "accuracy", spec, key, lambda: toggles.look(runner(), settings), "preview", pace=_PACE
         )
         third = work.run_in_background(
             "controls", spec, key, lambda: [*toggles.look(runner(), settings, draws)][-1], "accuracy"
