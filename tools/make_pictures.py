@@ -19,7 +19,7 @@ from tab import Tab, served  # type: ignore[import-not-found]
 def _save(tab: Tab, name: str) -> None:
     tab.page.mouse.move(0, 0)
     image = Image.open(io.BytesIO(tab.settle().page.screenshot())).convert("RGB")
-    image.quantize(128).save(PACKAGE / f"docs/pictures/{name}.png", optimize=True)
+    image.save(PACKAGE / f"docs/pictures/{name}.png", optimize=True)
 
 
 def main() -> None:
@@ -33,6 +33,7 @@ def main() -> None:
             args=["--disable-gpu"],
         )
         tab = Tab(browser.new_page(viewport={"width": 1280, "height": 800}), address)
+        tab.page.set_default_timeout(600_000)
         _save(tab.open("Find", off="24.2,24.9").press("See the effect"), "find")
         for page in ("Test", "Unit", "Transfer"):
             _save(tab.go(page), page.lower())

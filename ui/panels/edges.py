@@ -94,7 +94,7 @@ def _numbers(rows: dict[str, Any], done: bool) -> str:
         for name, row in zip(_NAMES, map(rows.get, CONDITIONS), strict=True)
         if name != "no edges"
     )
-    head = '<tr><th style="width: 31%"></th><th>faithfulness</th><th>KL</th><th>accuracy</th></tr>'
+    head = '<tr><th style="width: 27%"></th><th style="width: 27%">faithfulness</th><th>KL</th><th>accuracy</th></tr>'
     marked = ' id="live-circuit"' if done else ""
     return f'<table class="live"{marked}><thead>{head}</thead><tbody>{body}</tbody></table>'
 
