@@ -2,12 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test quick lint docs pictures examples benchmarks
+.PHONY: run test thorough quick lint docs pictures examples benchmarks
 
 run: $(INSTALLED)
 	$(BIN)/streamlit run app.py
 
 test: $(INSTALLED)-dev
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not thorough"
+
+thorough: $(INSTALLED)-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 quick: $(INSTALLED)-dev

@@ -15,6 +15,7 @@ from reference import Reference
 from tab import served
 
 from lesion.core import load_model, run_arithmetic, run_pairs, run_typos
+from lesion.core.export import formats
 from lesion.core.loading import qwen_chatglm
 from lesion.core.model.tokens import Tokens
 from lesion.core.notebook import ShownRun
@@ -43,6 +44,14 @@ def store(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def threads(request):
     torch.set_num_threads(CORES if request.node.get_closest_marker("real") else 1)
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Exports get blank figures, for a test of their tables. Drawing takes most of an export's time."""
+    monkeypatch.setattr(
+        formats, "as_images", lambda chart, kinds=formats.IMAGES, columns=2: dict.fromkeys(kinds, b"")
+    )
 
 
 @pytest.fixture(scope="session")
@@ -150,6 +159,12 @@ def finished(trained, words_file, made_once):
 def serve(tmp_path):
     with ExitStack() as stack:
         yield lambda *arguments, **options: stack.enter_context(served(tmp_path, *arguments, **options))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Put the long tests first, so that no process is left with one when the other has finished."""
+    items.sort(key=lambda item: not (item.get_closest_marker("real") or item.path.parent.name == "app"))
 
 
 def pytest_collection_finish():

@@ -18,6 +18,7 @@ pytestmark = [
 ]
 
 
+@pytest.mark.thorough
 def test_every_entry_gives_lesions_result(trained):
     jobs = workloads.jobs(load_model(trained), dict.fromkeys(workloads.SIZES, 8))
     with (

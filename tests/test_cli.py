@@ -31,6 +31,7 @@ def columns(path, count):
     return ",".join(pd.read_csv(path).columns[:count])
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_arithmetic_exports_samples_that_patch_reads_and_a_record_that_reruns(
     lesion, trained, tmp_path, monkeypatch
 ):
@@ -77,6 +78,7 @@ def test_arithmetic_exports_samples_that_patch_reads_and_a_record_that_reruns(
     )
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_typos_exports_the_designed_columns(lesion, trained, words_file, tmp_path):
     lesion(
         "typos",

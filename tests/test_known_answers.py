@@ -62,6 +62,7 @@ def test_the_command_finds_the_classes_of_the_indirect_object_circuit(tmp_path, 
     )  # induction, duplicate token
 
 
+@pytest.mark.thorough
 def test_the_previous_token_head_is_found_where_the_counterfactual_changes_the_first_mention(model):
     """It acts before the name is repeated, so a counterfactual that changes only the repeat cannot show it."""
     rows = [row for row in own("ioi", 32) if row["prompt"].split()[1] == row["answer"]][:12]
@@ -69,7 +70,9 @@ def test_the_previous_token_head_is_found_where_the_counterfactual_changes_the_f
     assert "4.11" in named(run_pairs(rows, model).findings["total"], at="after difference 1")
 
 
-@pytest.mark.parametrize("units", ["0.1,3.0,4.11,5.5,6.9,5.8,5.9", "0.1,0.10,3.0"])
+@pytest.mark.parametrize(
+    "units", [pytest.param("0.1,3.0,4.11,5.5,6.9,5.8,5.9", marks=pytest.mark.thorough), "0.1,0.10,3.0"]
+)
 def test_the_upstream_heads_matter_when_they_are_named(model, units):
     said = run_pairs(own("ioi", 10), model, units=units).findings["set"]
     assert "did more harm than all 19 other sets from the same layers" in said and "no more than" not in said
@@ -83,6 +86,7 @@ def test_the_late_mlps_carry_greater_than(model):
     assert "begin it with a space" not in str(run)
 
 
+@pytest.mark.thorough
 def test_the_induction_heads_carry_repeated_random_tokens(model):
     found = run_pairs(own("induction", 8), model).findings
     heads = [unit for unit in named(found["total"], at="last") if not unit.startswith("m")]
@@ -121,6 +125,7 @@ def test_counterfactuals_that_keep_the_answer_find_nothing(model):
     assert "The pairs do not contrast" in run.findings["patch"] and names_no_unit(run)
 
 
+@pytest.mark.thorough
 def test_sums_that_the_model_cannot_do_find_nothing(model):
     run = run_pairs(own("two-digit-sums", 4), model)
     assert next(iter(run.findings.values())).startswith("The model gets 0 of 4 prompts right")

@@ -34,6 +34,7 @@ def examples():
 
 
 @pytest.mark.real
+@pytest.mark.usefixtures("undrawn")
 def test_patch_agrees_with_the_reference_effects(fixtures, tmp_path):
     assert (
         main(
@@ -102,6 +103,7 @@ def test_the_examples_are_small_whole_current_and_of_the_standard_size(examples)
 
 
 @pytest.mark.real
+@pytest.mark.thorough
 def test_a_slice_of_the_arithmetic_example_is_recomputed(examples, model):
     stored = examples["arithmetic"]
     assert list(run_arithmetic(model, samples=6, stages=[])["samples"]["prompt"]) == list(
@@ -132,6 +134,7 @@ def test_a_slice_of_the_typo_example_is_recomputed(examples, model):
 
 
 @pytest.mark.real
+@pytest.mark.usefixtures("undrawn")
 def test_the_manuals_python_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names, page = {}, (PACKAGE / "docs/python.md").read_text()

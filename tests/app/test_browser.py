@@ -24,9 +24,8 @@ MARKUP = "Pay $4 or $9 for <b>a_b_c</b> *now* :red[x] :smile: :material/home: ->
 
 @pytest.mark.real
 def test_a_newcomer_clicks_a_head_and_sees_the_answer_fall_without_scrolling(app):
-    tab = app().open().go("Test")
-    tab.says(".label", "Stored example").has_query({})
-    head = tab.go("Find").mark("24.2")
+    tab = app().open().go("Find")
+    head = tab.says(".label", "Stored example").has_query({}).mark("24.2")
     before = head.bounding_box()
     tab.click("24.2")
     expect(tab.button("See the effect").or_(tab.page.locator("#live-preview")).first).to_be_visible()
@@ -43,11 +42,11 @@ def test_a_link_changes_nothing_in_the_query_and_a_bad_value_is_named(app, train
     tab = app()
     for path, query, link in (
         ("Find", {"model": trained, "seed": "3"}, "Test"),
-        ("Find", {"off": "24.2", "scale": "0.5"}, "Circuit"),
-        ("Find", {"task": "typos", "kind": "swap"}, "Transfer"),
+        ("Unit", {"off": "24.2", "scale": "0.5"}, "Runs"),
+        ("Circuit", {"task": "typos", "kind": "swap"}, "Unit"),
     ):
         assert tab.open(path, **query).go(link).has_query(query).settle().query == query
-    tab.open("Find", seed="-1", revision="step 1000", scale="nan", off="99.99", top="3").has_query(
+    tab.open("Unit", seed="-1", revision="step 1000", scale="nan", off="99.99", top="3").has_query(
         {"top": "3"}
     )
     assert "24.2" not in tab.says(

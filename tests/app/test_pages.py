@@ -182,6 +182,7 @@ def test_a_first_look_is_drawn_before_anything_is_stored(trained, monkeypatch, t
     assert "So far" not in shown(settle(app)) and not app.error
 
 
+@pytest.mark.thorough
 def test_a_run_on_ray_workers_from_the_app(trained):
     app = settle(press(opened("Find", model=trained, samples=12, workers=1), "Run this page"))
     assert "measured on 6 pairs" in shown(app), errors(app)

@@ -123,7 +123,7 @@ class Walker:
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("study", ["arithmetic", "typos"])
+@pytest.mark.parametrize("study", ["arithmetic", pytest.param("typos", marks=pytest.mark.thorough)])
 def test_a_random_walk(app, stocked, study, seed):
     run, tab, fresh = stocked[study], app(), app()
     query = {"model": model_of(run).name, "task": study} | ({"data": run.id} if study == "typos" else {})

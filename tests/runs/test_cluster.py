@@ -50,6 +50,7 @@ def test_two_workers_give_a_local_runs_tables(trained, words_file, tmp_path):
     assert_equals_local(run, trained, tmp_path)
 
 
+@pytest.mark.thorough
 def test_a_worker_killed_part_way_changes_nothing(trained, tmp_path, store):
     killed = []
 
@@ -88,6 +89,7 @@ def test_a_local_cluster_listens_on_loopback_only():
     assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening), listening
 
 
+@pytest.mark.thorough
 def test_joining_a_cluster_by_its_address(ray, trained, tmp_path):
     command = [
         sys.executable,

@@ -10,7 +10,10 @@ from lesion.core.tasks.registry import default_stages, from_record
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "float16", "8bit", "4bit"])
+@pytest.mark.parametrize(
+    "precision",
+    ["bfloat16", "8bit", *(pytest.param(name, marks=pytest.mark.thorough) for name in ("float16", "4bit"))],
+)
 def test_whole_studies_run_and_follow_float32(finished, trained, words_file, precision):
     model = load_model(trained, precision=precision)
     small = {"draws": 1, "top": 5, "receiver_samples": 1, "receiver_exact": 2, "related": "1 plus 1 is => 2"}
