@@ -53,7 +53,7 @@ PROMPTS = (
 #: Each has twelve tokens for the default model.
 _TIMED = (
     "When Mary and John went home, John gave a drink to",
-    "The old keys to the wooden cabinet on the far left",
+    "The old brass keys to the wooden cabinet on the far left",
     "My friend said that the largest city in all of Japan is",
 )
 

@@ -67,7 +67,7 @@ def _timed(cases: dict[str, pd.DataFrame], stage: str, **settings: Any) -> dict[
 
 def prefix() -> dict[str, float]:
     cases = {"warm-up": _pairs(2, 5)} | {f"{count} pairs": _pairs(count, 500) for count in (2, 16)}
-    return _timed(cases, "patch")
+    return _timed(cases, "patch", metric="logit")
 
 
 def positions() -> dict[str, float]:
