@@ -3,10 +3,12 @@
 import base64
 import io
 from functools import cache
+from importlib.metadata import version
 from itertools import islice
 
 import sentencepiece
 import torch
+from packaging.version import Version
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from torch.overrides import TorchFunctionMode
 from transformers import (
@@ -168,6 +170,8 @@ EXPERTS = {
     "olmoe": _ROUTED | {"num_experts": 4, "clip_qkv": 1.5},
     "gpt_oss": _ROUTED | _MIXED_WINDOWS | {"num_local_experts": 4, "head_dim": 12},
 }
+if Version(version("transformers")) < Version("5.27"):  # whose GPT-J computes attention in its own code
+    del AWKWARD["gptj"]
 FAMILIES = AWKWARD | EXPERTS
 _RECURRENT = _GROUPED | {
     "num_hidden_layers": 5,

@@ -13,4 +13,6 @@ if replaced=$(comm -23 <(echo "$before") <($bin/python -m pip freeze | sort) | g
     exit 1
 fi
 $bin/python -m pip install --quiet -c tools/colab-versions.txt beartype hypothesis nbclient playwright pytest pytest-xdist tiktoken
+# Colab's PEFT refuses to make any adapter beside Colab's torchao, which Lesion does not use.
+$bin/python -m pip uninstall --quiet --yes torchao
 $bin/pytest -m "not real and not slow" "$@"

@@ -32,10 +32,6 @@ ENCODINGS = {
     "cp949": "Windows-949 (Korean)",
 }
 _GUESSED = (*ENCODINGS, "ascii", "utf-8-sig", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-#: Colab has chardet 5, which takes no options and always guesses among all encodings.
-_DETECTION: dict[str, Any] = (
-    {} if chardet.__version__ < "7" else {"max_bytes": MAX_BYTES, "include_encodings": _GUESSED}
-)
 
 #: A row's number in its file, and its cells. A cell that is not text is a `NotText`.
 Grid = list[tuple[int, list[str]]]
@@ -56,9 +52,17 @@ def too_long(length: int) -> str:
     return f"{length:,} characters long, and a text may have at most {MAX_CHARACTERS:,}; shorten it"
 
 
+def _guess(data: bytes) -> str | None:
+    if chardet.__version__ >= "7":
+        return chardet.detect(data, max_bytes=MAX_BYTES, include_encodings=_GUESSED)["encoding"]
+    # Colab has chardet 5, which takes UTF-8 with few accents for Latin-1.
+    is_utf8 = b"\0" not in data and data.decode(errors="ignore").encode() == data
+    return "utf-8-sig" if is_utf8 else chardet.detect(data)["encoding"]
+
+
 def decode(data: bytes, encoding: str | None = None) -> tuple[str, str]:
     """A file's text, with `\\n` for every line ending, and its encoding: the one given, or chardet's guess."""
-    encoding = encoding or chardet.detect(data, **_DETECTION)["encoding"]
+    encoding = encoding or _guess(data)
     if not encoding:
         raise LesionError(
             "The file is not text, or is dense with control characters. Save it as CSV, TSV, JSON, JSON Lines, "

@@ -69,6 +69,11 @@ def applied(net: Any, adapter: Source) -> Any:
         report: Any = set_peft_model_state_dict(adapted, weights)
         problems = [f"it lacks {name}" for name in report.missing_keys if ".lora_" in name]
         problems += [f"the model has no {name}" for name in report.unexpected_keys]
+    except ImportError as error:  # as in Colab, whose torchao is too old for its own PEFT
+        raise LesionError(
+            f"PEFT cannot apply an adapter with the packages that are installed ({first_line(error)}). Upgrade or "
+            "uninstall the package that it names."
+        ) from error
     except (RuntimeError, ValueError) as error:
         problems = [first_line(error)]
     if problems:

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 
+import chardet
 import openpyxl
 import pandas as pd
 import pytest
@@ -120,6 +121,8 @@ def test_tables_in_python():
     ],
 )
 def test_other_encodings_are_read_as_typed_and_named(encoding, row):
+    if encoding == "cp1250" and chardet.__version__ < "7":
+        pytest.xfail("chardet 5 does not know Windows-1250.")
     data = "\r\n".join(";".join(cells) for cells in (HEADER, row)).encode(encoding)
     found = sources.load(data)
     assert found.rows[0][:3] == row
