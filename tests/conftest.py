@@ -161,9 +161,20 @@ def serve(tmp_path):
         yield lambda *arguments, **options: stack.enter_context(served(tmp_path, *arguments, **options))
 
 
-@pytest.hookimpl(trylast=True)
+#: Families that share their modules' layout with another. `make test` compares only their passes with plain hooks.
+ALIKE = ("qwen2", "mistral", "ministral3", "smollm3", "glm", "olmo3", "olmoe", "qwen3_moe", "gemma3_text")
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
-    """Put the long tests first, so that no process is left with one when the other has finished."""
+    for item in items:
+        given = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        if item.path.parent.name != "model" and any(
+            isinstance(name, str) and name in ALIKE for name in given
+        ):
+            item.add_marker(pytest.mark.thorough)
+    yield
+    # The long tests go first, so that no process is left with one when the other has finished.
     items.sort(key=lambda item: not (item.get_closest_marker("real") or item.path.parent.name == "app"))
 
 

@@ -13,7 +13,7 @@ from playwright.sync_api import sync_playwright
 from lesion.core.runs.store import PACKAGE
 
 sys.path.insert(0, str(PACKAGE / "tests"))
-from tab import Tab, served  # type: ignore[import-not-found]
+from tab import Tab, served
 
 
 def _save(tab: Tab, name: str) -> None:

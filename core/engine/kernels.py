@@ -57,7 +57,7 @@ class _Rerouted(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func is torch.nn.functional.linear and not kwargs:
-            values, weight, bias = (*args, None)[:3]
+            values, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
         elif func is torch.addmm and not kwargs and args[0].dim() == 1:  # GPT-2's Conv1D
             values, weight, bias = args[1], args[2].T, args[0]
         else:
