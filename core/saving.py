@@ -85,7 +85,7 @@ def _side_effects(
     change = amount((after - before).sum() / lengths.sum(), float(low), float(high), "logprob")
     said = [
         f"On {counted(len(prose), 'line')} of text that should be spared, a token's log-probability is {change}, "
-        f"from a mean of {before.sum() / lengths.sum():.2f} in the original. Brackets are a 95% interval."
+        f"from a mean of −{-before.sum() / lengths.sum():.2f} in the original. Brackets are a 95% interval."
     ]
     for (prompt, answer), chances in zip(
         related, np.exp(logprobs(list(related.values()))).T if related else (), strict=True

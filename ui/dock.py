@@ -1,5 +1,7 @@
 """What floats at the foot of every page: the last event's message, and each running study."""
 
+from functools import partial
+
 import streamlit as st
 
 from lesion.ui.jobs.studies import StudyJob
@@ -15,7 +17,7 @@ def _active() -> list[StudyJob]:
 def watch_jobs() -> None:
     """The page is drawn again whenever a running study has more to show."""
     for job in _active():
-        session.session().watch(lambda job=job: (job.version, job.active))  # type: ignore[misc]
+        session.session().watch_job(job, partial(getattr, job, "version"))
 
 
 def _bar(job: StudyJob) -> None:
@@ -23,7 +25,7 @@ def _bar(job: StudyJob) -> None:
         doing = "Stopping" if job.cancelled.is_set() else job.label
         return " · ".join(filter(None, [str(job.request), job.step, doing]))
 
-    session.session().watch(lambda: (words(), job.active))
+    session.session().watch_job(job, words)
     with st.container(key=f"job-{job.number}", border=True, horizontal=True, vertical_alignment="center"):
         st.progress(job.fraction, plain(words()))
         controls.button("Cancel", session.doing(job.cancelled.set), key=f"cancel-{job.number}")

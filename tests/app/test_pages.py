@@ -19,6 +19,7 @@ from lesion.core.runs import runner, sets
 from lesion.core.runs.store import PACKAGE, Store
 from lesion.core.tasks.registry import TASKS
 from lesion.ui import navigation
+from lesion.ui.jobs.job import Job
 from lesion.ui.jobs.models import Models
 from lesion.ui.jobs.studies import StudyJob
 from lesion.ui.panels import explanation, live
@@ -323,3 +324,13 @@ def test_a_widget_that_reports_its_old_value_after_it_was_replaced_moves_nothing
     state[new["key"]] = 3
     new["on_change"]()
     assert tab.view.sample == 3
+
+
+def test_a_job_that_ends_just_before_it_is_watched_leaves_no_page_waiting():
+    tab, running, ended = session.Session(), Job(), Job()
+    ended.finished.set()
+    for job in (running, ended):
+        tab.watch_job(job, lambda: 0)
+    assert [probe.stale for probe in tab.probes] == [False, True]
+    running.finished.set()
+    assert tab.probes[0].stale

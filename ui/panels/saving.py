@@ -52,7 +52,7 @@ def button(held: Callable[[], Change], shown: Change | None) -> None:
     tab, spec = session.session(), choices.spec_of(session.view())
     job: SavingJob | None = tab.work.get("saving")
     if job and job.active:
-        tab.watch(lambda: (job.step, job.active))
+        tab.watch_job(job, lambda: job.step)
     with (
         st.popover("Save the model", type="tertiary", icon=":material/save:", key="save-model"),
         st.container(width=400),

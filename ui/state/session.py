@@ -10,6 +10,7 @@ import streamlit as st
 from lesion.core.errors import LesionError
 from lesion.core.model.units import Unit
 from lesion.core.requests.request import Request
+from lesion.ui.jobs.job import Job
 from lesion.ui.state import resources
 from lesion.ui.state.view import View
 
@@ -78,9 +79,13 @@ class Session:
         """Say what an event did to the store."""
         self.message, self.redraw = ("success", sentence), True
 
-    def watch(self, read: Callable[[], object]) -> None:
-        """Draw again when `read` gives something else. Call this before reading what is to be drawn."""
-        self.probes.append(Probe(read))
+    def watch_job(self, job: Job, read: Callable[[], object]) -> None:
+        """Draw again when `read` gives something else, or the job ends. Call this before reading what is to be drawn.
+
+        The job was seen to be active. If it has ended since, the page is drawn once more.
+        """
+        probe = Probe(lambda: (read(), job.active))
+        self.probes.append(probe if job.active else Probe(object))  # which never equals what was drawn
 
 
 def session() -> Session:
