@@ -52,6 +52,7 @@ def _find(model: Model, times: int) -> None:
 
 
 def against_repeng(model: Model) -> None:
+    vars(np)["float_"] = np.float64  # repeng names this, which NumPy 2 has dropped
     from repeng import ControlVector, DatasetEntry
 
     name = model.info.identity.name
