@@ -44,9 +44,8 @@ class StubModule(nn.Module):
 @contextmanager
 def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
     original = getattr(owner, name)
-    is_method = inspect.ismethod(original) and name not in vars(
-        owner
-    )  # which is the class's, and stays there
+    # A method belongs to the class, so putting it back would leave a copy on the instance.
+    is_method = inspect.ismethod(original) and name not in vars(owner)
     setattr(owner, name, value)
     try:
         yield
