@@ -24,6 +24,8 @@ Result = TypeVar("Result")
 FINAL: Place = ("final", 0)
 #: A shorter prefix is not worth a pass of its own.
 _LONG = 48
+#: The last batch may be this much larger than the others, which spares a pass over a few tokens.
+_STRETCH = 1.25
 
 
 def in_batches(
@@ -32,20 +34,23 @@ def in_batches(
     costs: Sequence[float],
     work: Callable[[Sequence[Item]], Result],
     kept: Sequence[float] | None = None,
+    share: float = 1,
 ) -> Iterator[Result]:
     """Apply `work` to runs of items whose costs, in tokens, fit the budget, one turn of the lock each.
 
-    If `work` keeps a pass for its gradient, `kept` has each item's `gradient_cost`. When memory runs out the
-    batch halves and the same items are tried again, so `work` must not keep anything of a batch that it did
-    not finish.
+    If `work` keeps a pass for its gradient, `kept` has each item's `gradient_cost`. If it runs only a `share` of
+    the model, its batches are that much larger. When memory runs out the batch halves and the same items are
+    tried again, so `work` must not keep anything of a batch that it did not finish.
     """
     start, squeeze = 0, model.squeezes[kept is not None]
     held = [0, *accumulate(kept or [0] * len(items))]
+    left, usual = sum(costs), model.budget / share
     while start < len(items):
         end, spent = start + 1, costs[start]
+        most = min(usual * (_STRETCH if left <= usual * _STRETCH else 1), model.memory_budget, squeeze.tokens)
         while (
             end < len(items)
-            and spent + costs[end] <= min(model.budget, squeeze.tokens)
+            and spent + costs[end] <= most
             and held[end + 1] - held[start] <= model.gradient_budget
         ):
             end, spent = end + 1, spent + costs[end]
@@ -61,7 +66,7 @@ def in_batches(
         else:
             squeeze.fitted()
             yield result
-            start = end
+            start, left = end, left - spent
 
 
 def gradient_costs(model: Model, rows: Iterable[Ids]) -> list[float]:

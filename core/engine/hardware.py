@@ -15,12 +15,14 @@ from lesion.core.model.info import ModelInfo
 from lesion.core.model.spec import GB, PRECISIONS, memory_needed
 from lesion.core.model.units import Shape
 
-#: Operations in one batch on a CPU: under two seconds of two cores, so that a toggle never waits longer.
+#: Operations in a brief batch. On a CPU that is about two seconds of two cores, so that a toggle never waits longer.
 _CPU_BATCH = 2.2e11
 _GPU_BATCH = 4e13
 #: With fewer rows than these a matmul waits on memory, so smaller turns would only make the job longer.
 _CPU_ROWS = 96
 _GPU_ROWS = 1024
+#: Reading the weights takes a CPU as long as multiplying 70 rows does, which is a tenth of a batch of so many.
+_AMPLE_ROWS = 640
 
 
 def choose_device(wanted: str) -> str:
@@ -154,12 +156,12 @@ def tokens_in_memory(info: ModelInfo, devices: Collection[torch.device], grad: b
     return max(1, int((_least_free(devices) - 4 * widened) / 3 / (4 * values)))
 
 
-def batch_tokens(info: ModelInfo, devices: Collection[torch.device], grad: bool = False) -> int:
-    """Return the tokens of a batch: as many as memory holds, and no more than a short turn."""
+def batch_tokens(info: ModelInfo, devices: Collection[torch.device], brief: bool = False) -> int:
+    """Return the tokens of a batch, within what memory holds. `brief` ones are slower, but let a click cut in."""
     on_gpu = any(device.type in ("cuda", "mps") for device in devices)
     operations, fewest = (_GPU_BATCH, _GPU_ROWS) if on_gpu else (_CPU_BATCH, _CPU_ROWS)
-    brief = min(max(int(operations / (2 * info.identity.parameters)), fewest), 8192)
-    return min(brief, tokens_in_memory(info, devices, grad))
+    tokens = max(int(operations / (2 * info.identity.parameters)), fewest, 0 if brief else _AMPLE_ROWS)
+    return min(tokens, 8192, tokens_in_memory(info, devices))
 
 
 def split_type(precision: str, devices: Collection[torch.device]) -> torch.dtype | None:

@@ -99,9 +99,10 @@ class Model:
         self._mixers = {n: self.layers[n].get_submodule(info.family.recurrent) for n in info.shape.recurrent}
         self.device = net.get_input_embeddings().weight.device
         self.lock = lock_of(net)
-        devices = {parameter.device for parameter in net.parameters()}
-        #: How many tokens one batch may hold, and how many memory holds with gradients.
+        self._devices = devices = {parameter.device for parameter in net.parameters()}
+        #: How many tokens one batch should have, and how many memory holds without and with gradients.
         self.budget = hardware.batch_tokens(info, devices)
+        self.memory_budget = hardware.tokens_in_memory(info, devices)
         self.gradient_budget = hardware.tokens_in_memory(info, devices, grad=True)
         #: How many values attention may hold at one time.
         self.attention_values = hardware.attention_values(devices)
@@ -114,6 +115,15 @@ class Model:
 
     def require_ready(self) -> None:
         """Called before any work. Only a model that the user holds can have been made unfit for it."""
+
+    def keep_turns_brief(self) -> None:
+        """Shorten the batches, for a model that answers clicks while it runs a study."""
+        self.budget = hardware.batch_tokens(self.info, self._devices, brief=True)
+
+    def share_from(self, layer: int) -> float:
+        """Return the share of a whole pass's work that a pass from this layer to the logits has."""
+        unembedding = self.info.config.vocab_size * self.shape.hidden / self.info.identity.parameters
+        return 1 - max(0, 1 - unembedding) * layer / self.shape.layers
 
     def projection(self, layer: int) -> nn.Module:
         """Return the layer's output projection, whose input is the heads' `z`."""
@@ -302,7 +312,8 @@ class Model:
         return cap * torch.tanh(logits / cap) if cap else logits
 
     def finite(self, values: Tensor) -> Tensor:
-        if not bool(values.isfinite().all()):
+        # One value that is not finite spoils the sum, which takes a hundredth of the time of a test of each.
+        if not bool(values.detach().sum(dtype=torch.float32).isfinite()):
             remedy = "Lower any scaling that you applied, or check the model's weights."
             raise LesionError(f"The model's activations overflowed. {remedy}")
         return values

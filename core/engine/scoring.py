@@ -20,6 +20,8 @@ from lesion.core.model.changes import Change
 from lesion.core.model.tokens import Ids
 
 TOP = 5
+#: The most logits to hold at one time on a CPU. A larger block is fresh memory, which is slower to touch than to fill.
+_CPU_LOGITS = 6_400_000
 
 
 @dataclass(frozen=True)
@@ -89,10 +91,12 @@ def judge(model: Model, branches: Sequence[Query], final: Float[Tensor, "positio
 
     def work(slots: Sequence[int]) -> list[np.ndarray]:
         span = slice(slots[0], slots[-1] + 1)
-        logprobs = model.logits(final[span]).log_softmax(-1)
+        logits = model.logits(final[span])
+        logprobs = torch.log_softmax(logits, -1, out=logits)
         return [part.cpu().numpy() for part in (logprob_of(logprobs, allowed[span]), *logprobs.topk(TOP))]
 
-    parts = list(in_batches(model, range(len(allowed)), [1] * len(allowed), work))
+    cost = max(1, model.budget * model.info.config.vocab_size / _CPU_LOGITS) if final.is_cpu else 1
+    parts = list(in_batches(model, range(len(allowed)), [cost] * len(allowed), work))
     logprobs, top_logprobs, top = (np.concatenate(column) for column in zip(*parts, strict=True))
     correct, total, firsts, at = [], [], [], 0
     for query in branches:
@@ -182,7 +186,8 @@ class Baseline:
                 tail = len(self._plan(change, n)[1])
                 branches.append((change, n))
                 costs.append(min(whole[place], tail) if whole else tail)
-        scores = Scores.join([self._intact, *in_batches(self.model, branches, costs, self._run)])
+        share = self.model.share_from(distinct[0].first_layer if distinct else 0)
+        scores = Scores.join([self._intact, *in_batches(self.model, branches, costs, self._run, share=share)])
         first = {change: count * (n + 1) for n, change in enumerate(distinct)}
         rank = np.argsort(order)
         parts = [scores[first[c] + rank if c in first else np.arange(count)] for c in changes]

@@ -70,7 +70,7 @@ class LiveRunner(ExperimentRunner):
         return super().means_at(where)
 
     def samples_at_once(self, change: Change, inputs: int) -> int:
-        return 16 if change.where == "last" else 8 if inputs == 1 else 4
+        return (32 if change.where == "last" else 16) // inputs
 
     def advance(self, label: str, done: int, total: int) -> None:
         """The panel follows the steps themselves."""

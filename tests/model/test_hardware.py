@@ -51,7 +51,8 @@ def test_batches_follow_the_gpus_that_hold_the_model_its_precision_and_gradients
             shape=Shape(64, 40, 128, 27648, 5120, 32768),
             config=SimpleNamespace(vocab_size=152064),
         )
-        return hardware.batch_tokens(qwen_32b, {torch.device("cuda", n) for n in gpus}, grad)
+        devices = {torch.device("cuda", n) for n in gpus}
+        return hardware.tokens_in_memory(qwen_32b, devices, grad) if grad else hardware.batch_tokens(qwen_32b, devices)
 
     assert tokens([1]) == 1024
     assert asked == {1}
@@ -74,6 +75,24 @@ def test_batches_grow_again_once_memory_is_back(llama):
     assert sum(size > 8 for size in tried) < 0.03 * len(tried)
     room[0] = 1000
     assert list(in_batches(llama, range(4000), [1] * 4000, work))[-2] == 32
+
+
+def test_a_small_remainder_joins_the_last_batch_and_late_layers_take_more_but_only_within_memory(llama):
+    def sizes(count, share=1):
+        return list(in_batches(llama, range(count), [1] * count, len, share=share))
+
+    llama.budget = 20
+    assert (sizes(45), sizes(46), sizes(120, share=0.25)) == ([20, 25], [20, 20, 6], [80, 40])
+    llama.memory_budget = 22
+    assert (sizes(45), sizes(50, share=0.25)) == ([20, 22, 3], [22, 22, 6])
+
+
+@pytest.mark.parametrize("bad", [[torch.inf], [-torch.inf], [torch.nan], [torch.inf, -torch.inf]])
+def test_any_value_that_is_not_finite_is_refused_and_large_ones_are_not(llama, bad):
+    values = torch.full((1000,), 60_000, dtype=torch.float16)
+    assert llama.finite(values) is values
+    with pytest.raises(LesionError, match="overflowed"):
+        llama.finite(torch.cat([values, torch.tensor(bad)]))
 
 
 def test_work_with_gradients_has_its_own_budget(llama):
@@ -139,6 +158,7 @@ def test_a_models_room_is_its_gpus_and_not_the_ram(tmp_path, monkeypatch):
 
 def test_mps_gets_a_gpus_batches_and_auto_prefers_one_gpu(llama):
     large = replace(llama.info, identity=Identity("m", "", "float32", int(362e6)))
-    assert [hardware.batch_tokens(large, {torch.device(name)}) for name in ("cpu", "mps")] == [303, 8192]
+    assert [hardware.batch_tokens(large, {torch.device(name)}) for name in ("cpu", "mps")] == [640, 8192]
+    assert hardware.batch_tokens(large, {torch.device("cpu")}, brief=True) == 303
     chosen = [hardware.choose_precision("m", "auto", 8e9, 1e9, 2 * one, one) for one in (24e9, 40e9)]
     assert chosen == ["bfloat16", "float32"]

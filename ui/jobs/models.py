@@ -68,6 +68,7 @@ class Models:
             if self._model is None or self._model.info.spec != info.spec:
                 self._model, self._asked, self._runner = None, set(), None
                 self._model = load_checked(info, Store())
+                self._model.keep_turns_brief()
                 name, revision, precision = (
                     info.identity.name,
                     info.identity.revision,

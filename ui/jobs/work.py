@@ -56,15 +56,9 @@ def run_in_background(
         job = tab.work[purpose] = Work((spec, key), function, tab.work.get(after), pace)
         job.start()
         job.finished.wait(patience if models.held(spec) else 0)
-    _watch(job, spec)
-    return job
-
-
-def _watch(job: Work, spec: ModelSpec) -> None:
-    models = resources.models()
-    probe = session.Probe(lambda: (job.version, job.active, models.held(spec) is None))
     if job.active:
-        session.session().probes.append(probe)
+        tab.watch_job(job, lambda: (job.version, models.held(spec) is None))
+    return job
 
 
 def drop(*purposes: str) -> None:

@@ -75,6 +75,11 @@ class Session:
             self.view.cut - before.cut or self.view.cuts - before.cuts
         ) or self.view.edges not in (None, before.edges)
 
+    @property
+    def stale(self) -> bool:
+        """Whether something has changed since the page was drawn."""
+        return self.redraw or any(probe.stale for probe in self.probes)
+
     def tell(self, sentence: str) -> None:
         """Say what an event did to the store."""
         self.message, self.redraw = ("success", sentence), True

@@ -6,6 +6,7 @@
 const CHART = '[class*="st-key-chart-"]'
 const LINK = '[data-testid="stPageLink-NavLink"]'
 const PATIENCE = 3000
+const LONGEST_POLL = 10000
 
 // Vega keeps each mark's item on its element. Those that show a pointer can be clicked.
 const datumOf = (element) => (element.__data__?.cursor === "pointer" && element.__data__.datum) || {}
@@ -18,8 +19,8 @@ function paint(tab) {
   for (const mark of document.querySelectorAll(`${CHART} .role-mark > path`)) {
     const { unit, part, at } = datumOf(mark)
     if (unit && !part) {
-      mark.setAttribute("data-unit", unit)
-      if (at) mark.setAttribute("data-at", at)
+      if (mark.dataset.unit !== unit) mark.dataset.unit = unit // even the same value would restyle the mark
+      if (at && mark.dataset.at !== String(at)) mark.dataset.at = at
       mark.toggleAttribute("data-active", active.has(unit))
     }
   }
@@ -46,31 +47,35 @@ function clicked(tab, event) {
   tab.clicks.push({ number: ++tab.count, chart: name, unit: unit ?? null, part: part ?? null, position: at ?? null })
   tab.held = { chart, top: chart.getBoundingClientRect().top }
   paint(tab)
-  ask(tab, tab.redraw)
+  ask(tab, "redraw")
 }
 
-// One request at a time, unless its answer is overdue.
-function ask(tab, send) {
-  if (!send || Date.now() < Math.max(tab.quietUntil, tab.leaving?.until ?? 0)) return
+// One request at a time, unless its answer is overdue. A poll waits at the server for news, so a redraw may cut in.
+function ask(tab, role) {
+  const send = tab[role]
+  const polls = role === "poll"
+  if (!send || Date.now() < Math.max(tab.quietUntil, polls ? tab.pollingUntil : 0, tab.leaving?.until ?? 0)) return
   tab.askedAt = Date.now()
-  tab.quietUntil = tab.askedAt + PATIENCE
+  if (polls) tab.pollingUntil = tab.askedAt + LONGEST_POLL + PATIENCE
+  else tab.quietUntil = tab.askedAt + PATIENCE
   send({ clicks: [...tab.clicks], asked: ++tab.asked })
 }
 
-// A poll takes processor time from the work that it waits for, so polls thin out as the user's wait grows.
+// Drawing takes processor time from the work that it shows, so news comes more rarely as the user's wait grows.
 function due(tab) {
   return Date.now() - tab.askedAt >= Math.min((tab.askedAt - tab.since) / 4, 1000)
 }
 
 function tick(tab) {
   if (!tab.waiting) tab.since = Date.now()
-  if (tab.clicks.length || tab.stale) ask(tab, tab.redraw)
-  else if ((tab.waiting && due(tab)) || Date.now() > tab.warmAt) ask(tab, tab.poll)
+  if (tab.clicks.length || tab.stale) ask(tab, "redraw")
+  else if ((tab.waiting && due(tab)) || Date.now() > tab.warmAt) ask(tab, "poll")
   document.body.toggleAttribute("data-busy", Boolean(tab.clicks.length || tab.waiting || !tab.redraw))
 }
 
 function listen() {
-  const tab = { clicks: [], count: 0, asked: 0, active: [], quietUntil: 0, askedAt: 0, since: 0, warmAt: Infinity }
+  const tab = { clicks: [], count: 0, asked: 0, active: [], askedAt: 0, since: 0 }
+  Object.assign(tab, { quietUntil: 0, pollingUntil: 0, warmAt: Infinity })
   const acted = () => Object.assign(tab, { held: null, since: Date.now() })
   document.addEventListener("click", (event) => clicked(tab, event), true)
   window.addEventListener("popstate", () => leave(tab))
@@ -93,10 +98,11 @@ export default function ({ data, setStateValue }) {
   const tab = (window.lesion ??= listen())
   const role = data.role
   const send = (tab[role] = (news) => setStateValue("news", news))
-  if (data.answered >= tab.asked) tab.quietUntil = 0
+  if (data.answered >= tab.asked) tab.quietUntil = tab.pollingUntil = 0
   if (role === "poll") {
     tab.stale = data.stale
     if (data.answered) tab.warmAt = Infinity
+    if (data.stale) setTimeout(() => tick(tab))
   } else {
     tab.clicks = tab.clicks.filter((click) => click.number > data.handled)
     tab.count = Math.max(tab.count, data.handled)

@@ -1,10 +1,13 @@
 """The server's end of `bridge.js`: each click on a chart becomes one event."""
 
+import time
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import streamlit as st
+from streamlit.runtime.scriptrunner import get_script_run_ctx
+from streamlit.runtime.scriptrunner_utils.script_requests import ScriptRequestType
 
 from lesion.core.model.nodes import Node
 from lesion.core.model.units import Unit
@@ -13,6 +16,8 @@ from lesion.ui.state.view import View
 from lesion.ui.widgets import controls
 
 _SCRIPT = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
+#: In seconds. `bridge.js` gives a poll up for lost soon after this.
+_LONGEST_POLL = 10
 
 
 def _clicked(tab: session.Session, click: dict[str, Any], view: View) -> View:
@@ -53,14 +58,26 @@ def _mount(role: str, **data: Any) -> None:
         )
 
 
+def _only_polling() -> bool:
+    """Return whether this run is a poll and nothing more, and the browser has asked for no other since."""
+    context = get_script_run_ctx()
+    if not (context and context.script_requests and len(context.fragment_ids_this_run or ()) == 1):
+        return False
+    # Streamlit lets no fragment interrupt another, and has no public way to see that one is waiting.
+    return context.script_requests._state is ScriptRequestType.CONTINUE
+
+
 @st.fragment
 def listen() -> None:
     """Goes ahead of the charts, to hear a click on the first while the last is being drawn.
 
-    The browser polls by running this alone, which costs the work that it waits for almost nothing.
+    The browser polls by running this alone. Each answer makes it render the whole page, on the cores that the model
+    needs. So a poll is answered only when there is news, or when the user does something.
     """
-    tab = session.session()
-    _mount("poll", stale=tab.redraw or any(probe.stale for probe in tab.probes))
+    tab, until = session.session(), time.monotonic() + _LONGEST_POLL
+    while tab.probes and not tab.stale and _only_polling() and time.monotonic() < until:
+        time.sleep(0.02)
+    _mount("poll", stale=tab.stale)
 
 
 def connect() -> None:
