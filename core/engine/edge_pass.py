@@ -3,7 +3,7 @@
 A flow is told what each sender gives, and says what each receiver reads. It takes the residual stream's place.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -108,46 +108,70 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        by_block = context.saved_tensors[0].split(context.sizes, dim=1)
-        return gradient @ context.stack.T, None, *(mask.T @ gradient for mask in by_block)
+        by_sender = context.saved_tensors[0].T @ gradient
+        return gradient @ context.stack.T, None, *by_sender.split(context.sizes)
+
+
+class _Changes:
+    """How the senders so far differ from the counterfactual's at some nodes, and the mask that those nodes have."""
+
+    def __init__(self, mask: Float[Tensor, "receivers senders"], nodes: int, hidden: int) -> None:
+        self._mask, self._size = mask, (nodes, hidden)
+        self._stack = torch.empty(mask.shape[1], nodes * hidden, device=mask.device)
+        self._blocks: list[Tensor] = []
+        self._filled = 0
+
+    def add(self, change: Float[Tensor, "senders nodes hidden"]) -> None:
+        change = change.flatten(1)
+        first, self._filled = self._filled, self._filled + len(change)
+        self._stack[first : self._filled] = change.detach()
+        self._blocks.append(change if self._mask.requires_grad else self._stack[first : self._filled])
+
+    def reaching(self, receivers: slice) -> Float[Tensor, "receivers nodes hidden"]:
+        mask, stack = self._mask[receivers, : self._filled], self._stack[: self._filled]
+        if not mask.requires_grad:  # most senders of a small circuit have no edge to this layer
+            used = mask.any(0).nonzero()[:, 0]
+            if 2 * len(used) < len(stack):
+                mask, stack = mask[:, used], stack[used]
+        return _Product.apply(mask, stack, *self._blocks).unflatten(1, self._size)
+
+    def latest_reaching(self, receiver: int) -> Float[Tensor, "nodes hidden"]:
+        latest = self._blocks[-1]
+        return (self._mask[receiver, self._filled - len(latest) : self._filled] @ latest).view(self._size)
 
 
 class Masked(Flow):
     """An edge carries its sender's output in this run where the mask is 1, and the counterfactual's where it is 0.
 
     So a receiver reads the counterfactual's residual stream, plus one product of the mask with the senders'
-    changes. `counterfactual` has the values at `sender_places`, for the pack's nodes.
+    changes. `counterfactual` has the values at `sender_places`, for the pack's nodes. Each mask serves so many
+    `nodes`, one after another.
     """
 
     def __init__(
-        self, model: Model, counterfactual: Mapping[Place, Tensor], mask: Float[Tensor, "receivers senders"]
+        self,
+        model: Model,
+        counterfactual: Mapping[Place, Tensor],
+        masks: Sequence[Tensor],
+        nodes: Sequence[int],
     ) -> None:
         super().__init__(model)
-        self._counterfactual, self._mask = counterfactual, mask
-        self._size = counterfactual[EMBEDDING].shape
-        self._stack = torch.empty(self.graph.senders, self._size.numel(), device=model.device)
-        self._blocks: list[Tensor] = []
-        self._filled = 0
+        self._counterfactual, self._nodes, hidden = counterfactual, list(nodes), model.shape.hidden
+        self._changes = [_Changes(mask, count, hidden) for mask, count in zip(masks, nodes, strict=True)]
 
     def send(self, place: Place, value: Float[Tensor, "nodes columns"]) -> None:
         other = self.parts.outputs(place, self._counterfactual[place]).to(self.model.device)
         self._add(other)
-        change = (self.parts.outputs(place, value).to(other) - other).flatten(1)
-        first, self._filled = self._filled, self._filled + len(change)
-        self._stack[first : self._filled] = change.detach()
-        self._blocks.append(change if self._mask.requires_grad else self._stack[first : self._filled])
+        change = self.parts.outputs(place, value).to(other) - other
+        for changes, own in zip(self._changes, change.split(self._nodes, dim=1), strict=True):
+            changes.add(own)
 
     def read(self, receivers: slice) -> Float[Tensor, "receivers nodes hidden"]:
-        mask, stack = self._mask[receivers, : self._filled], self._stack[: self._filled]
-        if not mask.requires_grad:  # most senders of a small circuit have no edge to this layer
-            used = mask.any(0).nonzero()[:, 0]
-            if 2 * len(used) < len(stack):
-                mask, stack = mask[:, used], stack[used]
-        return self._total + _Product.apply(mask, stack, *self._blocks).unflatten(1, self._size)
+        parts = [changes.reaching(receivers) for changes in self._changes]
+        return self._total + (torch.cat(parts, dim=1) if len(parts) > 1 else parts[0])
 
     def read_latest(self, receiver: int) -> Float[Tensor, "nodes hidden"]:
-        mask = self._mask[receiver, self._filled - self.graph.heads : self._filled]
-        return self._sums[-1] + (mask @ self._blocks[-1]).view(self._size)
+        return self._sums[-1] + torch.cat([changes.latest_reaching(receiver) for changes in self._changes])
 
 
 def as_mask(graph: Graph, weights: Float[Tensor, " edges"]) -> Float[Tensor, "receivers senders"]:

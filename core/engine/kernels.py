@@ -17,26 +17,15 @@ PRESENT = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _AMD = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 #: oneDNN compiles a kernel for each shape, which a narrower model does not repay.
 _NARROWEST = 256
-#: oneDNN repacks its second operand at every call. With few rows, those are cheaper to repack than the weight.
-_FEW_ROWS = 100
 
 if _AMD:  # Two caches hold those kernels, at half a megabyte each. By default they grow to 1,024.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
 
 
-def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
-
-
 def linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows = values.reshape(-1, values.shape[-1]).contiguous()
-    if len(rows) > _FEW_ROWS or not weight.is_contiguous():
-        result = _product(rows, weight, bias)
-    else:
-        result = _product(weight, rows).T.contiguous()
-        result = result if bias is None else result + bias
-    return result.view(*values.shape[:-1], -1)
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "").view(*values.shape[:-1], -1)
 
 
 class _Linear(torch.autograd.Function):

@@ -36,7 +36,7 @@ def activation_sums(model: Model, rows: Sequence[tuple[Ids, Ids]], where: Where,
     `rows` are prompts, each with the rows of as many of its last tokens as are to be summed.
     """
     sums: Arrays = {}
-    step = 128 if where == "last" else 8  # all of a row's activations are large
+    step = 128 if where == "last" else 16  # all of a row's activations are large
     # First tokens go by themselves, so that the other rows can share a long beginning.
     parts = [[row for row in rows if (len(row[0]) == 1) == alone] for alone in (True, False)]
     for some in (part[first : first + step] for part in parts for first in range(0, len(part), step)):

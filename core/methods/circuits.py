@@ -57,23 +57,28 @@ class Recorded:
         ]
         self._batches: dict[tuple[int, ...], Batch] = {}
 
-    def each(
-        self, work: Callable[["Batch"], Result], grad: bool = False, which: Sequence[int] | None = None
-    ) -> list[Result]:
-        """Apply `work` to all the pairs, or to those numbered in `which`, in batches that fit the model."""
+    def each(self, work: Callable[["Batch"], Result], grad: bool = False) -> list[Result]:
+        """Apply `work` to all the pairs, in batches that fit the model."""
 
-        def batch(numbers: Sequence[int]) -> Result:
+        def kept(numbers: Sequence[int]) -> Result:
             key = tuple(numbers)
             if key not in self._batches:
                 self._batches[key] = Batch(self, key)
             return work(self._batches[key])
 
-        which = range(len(self.pairs)) if which is None else which
-        costs = [COST * (BACKWARD if grad else 1) * self._tokens[n] for n in which]
+        return self.in_batches(range(len(self.pairs)), kept, grad)
+
+    def in_batches(
+        self, numbers: Sequence[int], work: Callable[[Sequence[int]], Result], grad: bool
+    ) -> list[Result]:
+        """Apply `work` to runs of places in `numbers` whose pairs fit the model together."""
+        costs = [COST * (BACKWARD if grad else 1) * self._tokens[n] for n in numbers]
         # Without gradients a pass still keeps every sender's output, which is about a fifth as much.
         shape, share = self.model.shape, 1 if grad else 0.2
-        kept = [share * gradient_cost(shape, self._tokens[n], len(self.pairs[n].prompt), True) for n in which]
-        return list(in_batches(self.model, which, costs, batch, kept))
+        kept = [
+            share * gradient_cost(shape, self._tokens[n], len(self.pairs[n].prompt), True) for n in numbers
+        ]
+        return list(in_batches(self.model, range(len(numbers)), costs, work, kept))
 
     def mask(self, edges: np.ndarray, cut_out: bool = False) -> Float[Tensor, "receivers senders"]:
         """The mask of the circuit with these edges or, if it is `cut_out`, of all the others."""
@@ -90,16 +95,19 @@ class Batch:
         self.measure = Measure(self.model, [recorded.pairs[n] for n in numbers], recorded.metric)
         trace, half = recorded.trace, recorded.half
         rows, tails = [], []
-        for n in numbers:
+        for place, n in enumerate(numbers):
             own = recorded.rows_of[n]
             start = trace.starts[own[0]]
             rows += own
-            tails += [Row(recorded.rows[row][start:], trace.paths[own[0]][:start], n) for row in own]
+            tails += [Row(recorded.rows[row][start:], trace.paths[own[0]][:start], place) for row in own]
         self._pack = pack(tails, trace.cached)
+        firsts = {tail.tag: path[0] for tail, path in zip(tails, self._pack.paths, strict=True)}
+        #: Where each pair's nodes begin, and where the last one's end.
+        self._bounds = np.array([*firsts.values(), len(self._pack.tokens)])
         self._slots = torch.empty(2, len(self._pack.tokens), dtype=torch.long)  # in the trace, for each side
         for row, path in zip(rows, self._pack.paths, strict=True):
-            firsts = torch.tensor([[trace.offsets[row]], [trace.offsets[half + row]]])
-            self._slots[:, path] = firsts + torch.arange(len(path))
+            offsets = torch.tensor([[trace.offsets[row]], [trace.offsets[half + row]]])
+            self._slots[:, path] = offsets + torch.arange(len(path))
         self._read = torch.tensor([path[-1] for path in self._pack.paths])
         #: The final states of the plain prompts and counterfactuals, where the metric reads them.
         self.plain = trace[FINAL][self._slots[:, self._read]]
@@ -125,7 +133,17 @@ class Batch:
 
     def masked(self, mask: Float[Tensor, "receivers senders"]) -> Float[Tensor, "slots hidden"]:
         """The final states under a mask, with gradients if it wants them."""
-        return self.run(Masked(self.model, self._counterfactual, mask), mask.requires_grad)
+        return self.masked_apart([mask], [len(self._bounds) - 1])
+
+    def masked_apart(self, masks: Sequence[Tensor], pairs: Sequence[int]) -> Float[Tensor, "slots hidden"]:
+        """The final states when each mask serves so many `pairs`, one after another."""
+        nodes = np.diff(self._bounds[np.cumsum([0, *pairs])]).tolist()
+        return self.run(Masked(self.model, self._counterfactual, masks, nodes), masks[0].requires_grad)
+
+    def distances(self, final: Float[Tensor, "slots hidden"]) -> tuple[Tensor, Tensor]:
+        """For each pair: KL from the prompt's next token, and the metric's absolute difference from the prompt's."""
+        read, whole = Readout(self.measure, final), self.measure(self.plain[0])
+        return -METRICS["kl"].value(read)[self._firsts], (self.measure.metric.value(read) - whole).abs()
 
     def judge(self, final: Float[Tensor, "slots hidden"]) -> dict[str, Tensor]:
         """For each pair: the metric, KL from the prompt's next token, and how a right first token fares."""

@@ -32,6 +32,7 @@ class Measure:
         self.prompts = [pairs[n].prompt + begun for n, begun in self.slots]
         self.counterfactuals = [pairs[n].counterfactual + begun for n, begun in self.slots]
         self._plain: Sequence[Tensor] = ()
+        self._logprobs: dict[int, Tensor] = {}
 
     def _beginnings(self, pair: Pair) -> list[Ids]:
         if not self.metric.whole:
@@ -44,10 +45,12 @@ class Measure:
         """The plain runs' final states, which `kl` measures from."""
         self._plain = (prompts, counterfactuals)
 
-    @cached_property
-    def plain_logprobs(self) -> list[Tensor]:
-        with torch.no_grad():
-            return [self.model.logits(final).log_softmax(-1) for final in self._plain]
+    def plain_logprobs(self, side: int) -> Tensor:
+        """Return the log-probabilities after the prompts (0) or the counterfactuals (1)."""
+        if side not in self._logprobs:
+            with torch.no_grad():
+                self._logprobs[side] = self.model.logits(self._plain[side]).log_softmax(-1)
+        return self._logprobs[side]
 
     def __call__(self, final: Float[Tensor, "*rows slots hidden"]) -> Float[Tensor, "*rows pairs"]:
         return self.metric.value(Readout(self, final))
@@ -84,11 +87,11 @@ class Readout:
     @property
     def on_prompt(self) -> Tensor:
         """The plain prompt's log-probabilities."""
-        return self._measure.plain_logprobs[0]
+        return self._measure.plain_logprobs(0)
 
     @property
     def on_counterfactual(self) -> Tensor:
-        return self._measure.plain_logprobs[1]
+        return self._measure.plain_logprobs(1)
 
     def mean_logit(self, tokens: Sequence[Ids]) -> Float[Tensor, "*rows pairs"]:
         """The mean logit of each pair's tokens, from those rows of the unembedding alone."""

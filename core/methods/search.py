@@ -1,5 +1,6 @@
 """Ordering a model's edges: by EAP-IG, and by learning an order in which every beginning is a good circuit."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
@@ -83,11 +84,14 @@ def learn_order(
     state: Arrays,
     steps: Sequence[tuple[Sequence[int], float, float, bool]],
     scales: tuple[float, float],
+    at_once: int = 1,
 ) -> Arrays:
     """Some steps of Adam on the edges' scores. `state` is the result of the steps before, or `scores` alone.
 
     Each step has the numbers of its pairs, a size of circuit, a learning rate, and whether its mask is hard. It
     descends on KL and on the metric's distance from the prompt's, each divided by its entry of `scales`.
+
+    The gradients of `at_once` steps are all taken at the scores from before the first of them, in one pass.
     """
     recorded = Recorded(model, pairs, metric)
     scores = torch.tensor(state["scores"], dtype=torch.float32, device=model.device)
@@ -97,20 +101,28 @@ def learn_order(
             state[name], device="cpu" if name == "step" else model.device
         )
 
-    def gradient(batch: Batch, size: float, hard: bool) -> Tensor:
+    def gradients(drawn: Sequence[tuple[int, int]], places: Sequence[int]) -> dict[int, Tensor]:
+        """Return each step's gradient, summed over those of its pairs that are at these places in `drawn`."""
+        counts = Counter(drawn[place][0] for place in places)
+        batch = Batch(recorded, [drawn[place][1] for place in places])
         with taped(model) as tape:
-            mask = as_mask(
-                recorded.graph, (hard_top if hard else soft_top)(tape.watch("scores", scores), size)
-            )
-            judged = batch.judge(batch.masked(mask))
-            error = (judged["metric"] - batch.whole["metric"]).abs()
-            return tape.gradients(judged["kl"] / scales[0] + _METRIC_WEIGHT * error / scales[1])["scores"]
+            masks = []
+            for step in counts:
+                _, size, _, hard = steps[step]
+                top = hard_top if hard else soft_top
+                masks.append(as_mask(recorded.graph, top(tape.watch(step, scores), size)))
+            kl, error = batch.distances(batch.masked_apart(masks, list(counts.values())))
+            return tape.gradients(kl / scales[0] + _METRIC_WEIGHT * error / scales[1])
 
-    for which, size, rate, hard in steps:
-        found = recorded.each(partial(gradient, size=size, hard=hard), True, which)
-        scores.grad = torch.stack(found).sum(0) / len(which)
-        optimiser.param_groups[0]["lr"] = rate
-        optimiser.step()
+    for first in range(0, len(steps), at_once):
+        together = range(first, min(first + at_once, len(steps)))
+        drawn = [(step, pair) for step in together for pair in steps[step][0]]
+        parts = recorded.in_batches([pair for _, pair in drawn], partial(gradients, drawn), grad=True)
+        for step in together:
+            pairs, _, rate, _ = steps[step]
+            scores.grad = torch.stack([part[step] for part in parts if step in part]).sum(0) / len(pairs)
+            optimiser.param_groups[0]["lr"] = rate
+            optimiser.step()
     return {
         name: values.cpu().numpy() for name, values in (optimiser.state[scores] | {"scores": scores}).items()
     }

@@ -224,6 +224,30 @@ def test_a_search_in_two_shards_equals_one(loaded):
     assert np.abs(whole["scores"] - half["scores"]).max() > 0.05
 
 
+@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
+@pytest.mark.parametrize("budget", [10_000, 70, 1])
+def test_steps_that_share_a_pass_have_the_gradients_that_each_has_alone(folder_of, family, budget):
+    model = load_model(folder_of(family))
+    start = {"scores": -np.log(np.arange(1, len(graph_of(model.info)) + 1))}
+    steps = [((0, 1), 20.0, 0.1, False), ((0,), 60.0, 0.2, False), ((0, 2), 90.0, 0.05, True)]
+    expected = torch.tensor(start["scores"], dtype=torch.float32)
+    adam = torch.optim.Adam([expected])
+    for step in steps:
+        alone = learn_order(model, PAIRS, "answer-logprob", start, [step], (1.0, 1.0))
+        expected.grad = torch.tensor(alone["exp_avg"]) / 0.1  # after one step, Adam's mean is a tenth of it
+        adam.param_groups[0]["lr"] = step[2]
+        adam.step()
+
+    model.budget = budget  # at the smaller ones, a step's pairs fall into different batches
+    found = learn_order(model, PAIRS, "answer-logprob", start, steps, (1.0, 1.0), at_once=3)
+    mean = adam.state[expected]["exp_avg"].numpy()
+    np.testing.assert_allclose(found["exp_avg"], mean, atol=1e-4 * np.abs(mean).max())
+    moved = np.abs(mean) > 1e-2 * np.abs(mean).max()  # Adam would magnify the others' rounding
+    np.testing.assert_allclose(found["scores"][moved], expected.numpy()[moved], atol=1e-3)
+    in_turn = learn_order(model, PAIRS, "answer-logprob", start, steps, (1.0, 1.0))
+    assert np.abs(in_turn["exp_avg"] - mean).max() > 1e-3 * np.abs(mean).max()
+
+
 def test_shapes_are_checked_against_their_annotations():
     with pytest.raises(jaxtyping.TypeCheckError):
         soft_top(torch.ones(2, 2), 1)

@@ -52,7 +52,11 @@ def test_batches_follow_the_gpus_that_hold_the_model_its_precision_and_gradients
             config=SimpleNamespace(vocab_size=152064),
         )
         devices = {torch.device("cuda", n) for n in gpus}
-        return hardware.tokens_in_memory(qwen_32b, devices, grad) if grad else hardware.batch_tokens(qwen_32b, devices)
+        return (
+            hardware.tokens_in_memory(qwen_32b, devices, grad)
+            if grad
+            else hardware.batch_tokens(qwen_32b, devices)
+        )
 
     assert tokens([1]) == 1024
     assert asked == {1}

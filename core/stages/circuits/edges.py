@@ -103,7 +103,9 @@ def compute(study: PairStudy) -> Tables:
         ),
         FOUND.curves: labelled("order", curves),
         FOUND.cuts: test.cuts("learned", [order[:count] for count in small], size),
-        FOUND.setup: test.setup(size, len(found)).assign(hard_steps=orders.hard_steps(settings.edge_steps)),
+        FOUND.setup: test.setup(size, len(found)).assign(
+            hard_steps=orders.hard_steps(settings.edge_steps), steps_at_once=orders.STEPS_AT_ONCE
+        ),
         FOUND.pairs: targets_table([*found, *tested]),
     }
     if others:
@@ -183,6 +185,11 @@ def methods(tables: Tables, settings: PatchSettings) -> str:
         if hard
         else "soft in every step"
     )
+    together = ""
+    if (at_once := int(setup.get("steps_at_once", 1))) > 1:
+        together = (
+            f"Every {at_once} consecutive steps took their gradients at the scores from before the first. "
+        )
     low, high = orders.trained_sizes(setup["edges"])
     return (
         f"{words.PASS} On {counted(setup['identify'], 'pair')} we ranked the {setup['edges']:,} edges by EAP-IG with "
@@ -191,6 +198,7 @@ def methods(tables: Tables, settings: PatchSettings) -> str:
         f"of Adam, each under a mask of the best k edges ({masks}), with k log-uniform from {low:,.0f} to "
         f"{high:,.0f}. The loss "
         "was the KL divergence from the whole model plus the metric's absolute error. "
+        f"{together}"
         f"{words.faithfulness(settings.metric, counted(setup['n'], 'held-out pair'))} The size of the reported "
         "circuit was chosen on that held-out curve."
     )
@@ -243,6 +251,7 @@ STAGE = Stage(
             {
                 **stored.SETUP.columns,
                 "hard_steps": "How many steps, at the end of the search, had a hard mask",
+                "steps_at_once": "How many steps took their gradients at the same scores, in one pass",
             },
         ),
         FOUND.pairs: PAIR_TARGETS,

@@ -13,6 +13,8 @@ from lesion.core.stats.intervals import Arrays
 
 RATE = 0.1
 PAIRS_A_STEP = 2
+#: Steps whose gradients share a pass. Two pairs are so few tokens that their pass mostly waits for the weights.
+STEPS_AT_ONCE = 5
 #: Steps in a shard. It records the plain runs of at most as many pairs.
 _STEPS = 20
 #: The sizes that are trained on GPT-2, which has this many edges.
@@ -88,7 +90,7 @@ def learn(trial: CircuitEvaluator, start: np.ndarray, seeds: Sequence[int]) -> l
     study.progress.advance(label, 0, steps * len(seeds))
     for plans in zip(*(_plan(trial, seed, steps) for seed in seeds), strict=True):
         shards = [
-            plan | {"metric": _metric(trial), "state": state, "scales": scales}
+            plan | {"metric": _metric(trial), "state": state, "scales": scales, "at_once": STEPS_AT_ONCE}
             for plan, state in zip(plans, states, strict=True)
         ]
         states = []
