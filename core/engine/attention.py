@@ -7,6 +7,7 @@ window come from the positions in the tree.
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,6 +20,8 @@ from lesion.core.engine.packing import Pack
 NAME = "lesion_tree"
 #: The sites that lie within attention.
 SITES = ("q", "k", "v", "attention")
+#: If all rows begin with at least so many nodes in common, they read one copy of their keys and values.
+_COMMON = 32
 
 #: A site and a layer. The sites, with the shape of what a tap sees for N nodes:
 #: `resid` (the layer's input) and `mlp` (its MLP's output), N × hidden; `head` (`z`), N × heads·width;
@@ -51,10 +54,16 @@ class Tree:
             self._layouts[device, window] = tuple(part.to(device) for part in parts)
         return self._layouts[device, window]
 
-    def steps(self, values_a_key: int) -> list[slice]:
-        """Return groups of rows that fit the room. Each row gathers its own copy of a shared prefix."""
-        rows, keys = self.pack.keys.shape
-        step = max(1, self.room // (keys * values_a_key))
+    @cached_property
+    def common(self) -> int:
+        """How many of their first keys all rows have in common, or 0 if those are few."""
+        keys = self.pack.keys
+        count = int((keys[:, :-1] == keys[0, :-1]).all(0).cumprod(0).sum())
+        return count if count >= _COMMON and len(keys) > 1 else 0
+
+    def steps(self, values_a_row: int) -> list[slice]:
+        """Return groups of rows that fit the room."""
+        rows, step = len(self.pack.keys), max(1, self.room // values_a_row)
         return [slice(first, first + step) for first in range(0, rows, step)]
 
     def inputs(self, site: str, layer: int, states: Tensor) -> Tensor:
@@ -64,7 +73,7 @@ class Tree:
             nodes = changed
         if site != "q" and (site, layer) in self.cache:
             nodes = torch.cat([spread(self.cache[site, layer], nodes.shape[1]), nodes])
-        return nodes
+        return nodes.contiguous()
 
 
 CURRENT: ContextVar[Tree] = ContextVar("tree")
@@ -81,9 +90,19 @@ def _grouped_product(left: Tensor, right: Tensor) -> Tensor:
     return (left.reshape(rows, right.shape[1], -1, left.shape[3]) @ right).view(rows, heads, length, -1)
 
 
+def _common_product(left: Tensor, right: Tensor) -> Tensor:
+    """`_grouped_product`, where all rows share the one row of `right`."""
+    rows, heads, length, _ = left.shape
+    product = left.transpose(0, 1).reshape(right.shape[1], -1, left.shape[3]) @ right[0]
+    return product.view(heads, rows, length, -1).transpose(0, 1)
+
+
 def _gathered(nodes: Tensor, index: Tensor) -> Tensor:
     """Return the nodes of each row, as rows × heads × nodes × width."""
-    return nodes.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2).float()
+    heads = nodes.shape[1]
+    by_head = index[:, None] * heads + torch.arange(heads, device=index.device)[:, None]
+    # In this order a product can read them as they lie. Transposing afterwards would copy them again.
+    return nodes.flatten(0, 1).index_select(0, by_head.flatten()).unflatten(0, by_head.shape).float()
 
 
 def _by_node(parts: list[Tensor], real: Tensor) -> Tensor:
@@ -110,9 +129,14 @@ def attend(
         tree.inputs(site, layer, states) for site, states in zip("qkv", (query, key, value), strict=True)
     )
     tap, outputs, maps = tree.taps.get(("attention", layer)), [], []
-    for rows in tree.steps(3 * k[0].numel() + 3 * q.shape[1] * queries.shape[1]):
-        scores = _grouped_product(_gathered(q, queries[rows]), _gathered(k, keys[rows]).transpose(2, 3))
-        scores = scores * (scaling or q.shape[-1] ** -0.5)
+    common, own = keys[:1, : tree.common], keys[:, tree.common :]
+    for rows in tree.steps(
+        3 * k[0].numel() * own.shape[1] + 3 * q.shape[1] * queries.shape[1] * keys.shape[1]
+    ):
+        asking = _gathered(q, queries[rows]) * (scaling or q.shape[-1] ** -0.5)
+        scores = _grouped_product(asking, _gathered(k, own[rows]).mT)
+        if tree.common:
+            scores = torch.cat([_common_product(asking, _gathered(k, common).mT), scores], dim=-1)
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)
         scores = scores.masked_fill(hidden[rows], -torch.inf)
@@ -121,7 +145,10 @@ def attend(
             weights = weights * torch.sigmoid(
                 scores.logsumexp(-1, keepdim=True) - s_aux.float()[:, None, None]
             )
-        outputs.append(_grouped_product(weights, _gathered(v, keys[rows])))
+        output = _grouped_product(weights[..., tree.common :], _gathered(v, own[rows]))
+        if tree.common:
+            output = output + _common_product(weights[..., : tree.common], _gathered(v, common))
+        outputs.append(output)
         maps += [weights] if tap else []
     if tap:
         tap(_by_node(maps, real))
@@ -144,7 +171,7 @@ def recur(forward: Callable[..., Tensor], layer: int, hidden_states: Tensor, **_
     nodes = tree.inputs("k", layer, hidden_states[None])
     tree.inputs("v", layer, hidden_states[None, ..., :0])
     places, outputs = tree.pack.positions.to(keys.device)[queries], []
-    for rows in tree.steps(64 * nodes.shape[-1]):
+    for rows in tree.steps(64 * nodes.shape[-1] * keys.shape[1]):
         mixed = forward(hidden_states=_gathered(nodes, keys[rows])[:, 0])
         outputs.append(mixed.take_along_dim(places[rows, :, None], dim=1)[:, None])
     return _by_node(outputs, real).transpose(0, 1)

@@ -125,7 +125,7 @@ def _least_free(devices: Collection[torch.device]) -> int:
 def attention_values(devices: Collection[torch.device]) -> int:
     """Return how many float32 values attention may gather at one time: a sixth of the free memory, or less."""
     return min(
-        _least_free(devices) // 6 // 4, 2**24 if all(device.type == "cpu" for device in devices) else 2**29
+        _least_free(devices) // 6 // 4, 2**22 if all(device.type == "cpu" for device in devices) else 2**29
     )
 
 

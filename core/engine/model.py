@@ -223,7 +223,7 @@ class Model:
             stack.callback(attention.CURRENT.reset, attention.CURRENT.set(tree))
             for layer, mixer in self._mixers.items():
                 stack.enter_context(swapped(mixer, "forward", partial(attention.recur, mixer.forward, layer)))
-            for block in self.layers if self.net.config.model_type == "gpt_neo" else ():
+            for block in self.layers if self.info.family.own_attention else ():
                 own = block.attn.attention
                 stack.enter_context(swapped(own, "_attn", partial(attention.attend_in_gpt_neo, block.attn)))
             if resume is not None:

@@ -69,9 +69,10 @@ class Replay:
         """The residual stream at the end, senders × n × hidden, when each sender takes the donor's value.
 
         Senders come in order of layer, and each joins the batch at its own. `None` patches nothing, and
-        counts as layer 0.
+        joins with the first of the others.
         """
-        model, layers = self.model, [sender.layer if sender else 0 for sender in senders]
+        model, first = self.model, next((sender.layer for sender in senders if sender), 0)
+        layers = [sender.layer if sender else first for sender in senders]
         state = self.reference["resid", layers[0]][None][:0]
         products = self._products
         for layer in range(layers[0], self.end):

@@ -1,7 +1,7 @@
 """How well a model answers, with and without changes."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
@@ -123,18 +123,25 @@ class Baseline:
     from the cache. At the last position that is one token a query.
 
     `like` tells what to keep: later changes may have any units of the same kinds, but may not start
-    at an earlier position.
+    at an earlier position. If one of `others` has the plain pass that this needs, it is not run again.
     """
 
     def __init__(
-        self, model: Model, queries: Sequence[Query], like: Sequence[Change], means: Means | None = None
+        self,
+        model: Model,
+        queries: Sequence[Query],
+        like: Sequence[Change],
+        means: Means | None = None,
+        others: Iterable["Baseline"] = (),
     ) -> None:
         self.model, self.means, self._branches = model, means or {}, Branches(queries)
         self.queries = queries = self._branches.rows
         self._plans: dict[tuple[str, str, int], tuple[int, Ids]] = {}
         starts = [[self._plan(change, n)[0] for change in like] for n in range(len(queries))]
         rows, cache = [query.ids for query in queries], any(map(any, starts))
-        self._trace = record(model, rows, list(map(min, starts)), everywhere(model, "resid"), cache)
+        firsts = list(map(min, starts))
+        known = next((other._trace for other in others if other._holds(rows, firsts, cache)), None)
+        self._trace: Trace = known or record(model, rows, firsts, everywhere(model, "resid"), cache)
         self._donors = self._record_donors({u.kind for i in like if i.action == "resample" for u in i.units})
         scored = [
             self._trace.slot(n, position)
@@ -142,6 +149,14 @@ class Baseline:
             for position in range(len(query.prompt) - 1, len(query.ids))
         ]
         self._intact = judge(model, queries, self._trace[FINAL][scored])
+
+    def _holds(self, rows: Sequence[Ids], starts: Sequence[int], cache: bool) -> bool:
+        """Return whether its plain pass has these rows from these starts on, and their keys if those are wanted."""
+        return (
+            rows == [query.ids for query in self.queries]
+            and all(own <= start for own, start in zip(self._trace.starts, starts, strict=True))
+            and (bool(self._trace.cache) or not cache)
+        )
 
     def _plan(self, change: Change, n: int) -> tuple[int, Ids]:
         """Return where a change's pass over a row starts, and its sources from there on.

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -49,6 +50,8 @@ class LiveRunner(ExperimentRunner):
         #: The plain passes and the scores of each step, for the last two sorts of change that were tried.
         self._passes = lru_cache(maxsize=2)(lambda sort: dict[tuple[Query, ...], Baseline]())
         self._scores = lru_cache(maxsize=2)(lambda sort: dict[tuple[Query, ...], dict[Change, Scores]]())
+        #: Those that are still kept, so that another sort of change can share their plain pass.
+        self._baselines: WeakValueDictionary[int, Baseline] = WeakValueDictionary()
         self.one_pass = lru_cache(maxsize=4)(self._baseline)
 
     @cached_property
@@ -79,7 +82,10 @@ class LiveRunner(ExperimentRunner):
         return self.means_at(sort.where) if sort.action == "mean" else {}
 
     def _baseline(self, queries: tuple[Query, ...], sort: Change) -> Baseline:
-        return Baseline(self.model, queries, [sort], self._means_for(sort))
+        others = [other for reference in self._baselines.valuerefs() if (other := reference())]
+        baseline = Baseline(self.model, queries, [sort], self._means_for(sort), others)
+        self._baselines[id(baseline)] = baseline
+        return baseline
 
     def scores(self, queries: Sequence[Query], changes: Sequence[Change], size: int) -> Iterator[Arrays]:
         sort = sort_of(next((change for change in changes if change.units), INTACT))

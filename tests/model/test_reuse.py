@@ -5,11 +5,15 @@ import pandas as pd
 import pytest
 
 from lesion.core import load_model, run_arithmetic, run_pairs
-from lesion.core.engine import batches
-from lesion.core.engine.scoring import score
+from lesion.core.engine import attention, batches
+from lesion.core.engine.scoring import Baseline, score
 from lesion.core.loading import loading
+from lesion.core.methods.attribution import importance
+from lesion.core.methods.behaviour import last_rows
 from lesion.core.model.answers import Query
+from lesion.core.model.changes import Change
 from lesion.core.model.spec import ModelSpec
+from lesion.core.model.units import Unit
 from lesion.core.requests import execute
 from lesion.core.runs import runner
 from lesion.core.runs.checks import load_checked
@@ -41,6 +45,48 @@ def test_a_long_prefix_gives_what_plain_passes_give(both, monkeypatch):
         queries = [Query((*shared, n, 3), (4, 2)) for n in (1, 2)]
         expected = [reference.logprob(query.prompt, query.answer) for query in queries]
         np.testing.assert_allclose(score(model, queries).logprob, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("room", [1, 2**22])
+def test_rows_that_read_one_copy_of_their_common_keys_get_what_plain_passes_give(both, monkeypatch, room):
+    model, reference = both
+    monkeypatch.setattr(attention, "_COMMON", 2)
+    monkeypatch.setattr(model, "attention_values", room)
+    shared, products = tuple(range(5, 14)), []
+    common_product = attention._common_product
+    monkeypatch.setattr(
+        attention, "_common_product", lambda *both: products.append(1) or common_product(*both)
+    )
+    queries = [Query((*shared, *own), (4, 2)) for own in ((1, 3), (2,), (2, 30, 31, 32))]
+    expected = [reference.logprob(query.prompt, query.answer) for query in queries]
+    np.testing.assert_allclose(score(model, queries).logprob, expected, atol=1e-4)
+    assert products
+
+    found = (
+        importance(model, queries)["importance"],
+        last_rows(model, [q.ids for q in queries], [Unit("head", 1)]),
+    )
+    monkeypatch.setattr(attention, "_COMMON", 10**6)
+    np.testing.assert_allclose(found[0], importance(model, queries)["importance"], rtol=1e-3, atol=1e-5)
+    apart = last_rows(model, [query.ids for query in queries], [Unit("head", 1)])
+    np.testing.assert_allclose(found[1]["attention"], apart["attention"], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kept", "wanted", "shared"),
+    [("last", "last", True), ("named", "last", True), ("last", "named", False), ("all", "last", False)],
+)
+def test_a_baseline_takes_anothers_plain_pass_only_if_that_has_all_it_needs(llama, kept, wanted, shared):
+    def asked(where, order=(1, 2)):
+        queries = [Query((5, 6, n, 8, 9), (4, 2), named=(2,) * (where == "named")) for n in order]
+        return queries, [Change(frozenset([Unit("head", 1, 2)]), "zero", where)]
+
+    queries, changes = asked(wanted)
+    others = [Baseline(llama, *asked(wanted, (2, 1))), Baseline(llama, *asked(kept))]
+    baseline = Baseline(llama, queries, changes, others=others)
+    assert [baseline._trace is other._trace for other in others] == [False, shared]
+    expected = Baseline(llama, queries, changes).under(changes)
+    np.testing.assert_allclose(baseline.under(changes).logprob, expected.logprob, atol=1e-5)
 
 
 def test_in_every_stage_a_shared_prefix_runs_once(trained, tmp_path, monkeypatch):
