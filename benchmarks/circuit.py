@@ -4,7 +4,9 @@ import argparse
 import json
 import os
 import subprocess
+import sys
 import tempfile
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -22,16 +24,33 @@ from lesion.core.stages.circuits.evaluator import SHARD
 from lesion.core.stages.circuits.stored import edge_table
 
 from .clock import Clock, megabytes
+from .versions import versions
 
 _PAIRS = 2 * SHARD
 
 
-def one_seed(model: Model) -> None:
-    clock = Clock()
-    run_pairs(task="ioi", model=model, samples=100, stages=["edges"], edge_seeds=1)
-    print(
-        f"One seed took {clock.read()['seconds']:.0f} s. The process peaked at {megabytes('VmHWM'):.0f} MB."
-    )
+_ONE_SEED = """
+import json, resource, time
+from lesion.core import load_model, run_pairs
+
+model, began = load_model({name!r}, precision="float32", device="cpu"), time.perf_counter()
+run = run_pairs(task="ioi", model=model, samples=100, stages=["edges"], edge_seeds=1, seed={seed})
+found = {{"seconds": time.perf_counter() - began, "peak MB": resource.getrusage(0).ru_maxrss / 1000}}
+curve = run["faithfulness"].query("order == 'learned' and edges in (32, 64, 162, 324)")
+print(json.dumps(found | dict(zip(curve["edges"].tolist(), curve["faithfulness"].tolist()))))
+"""
+
+
+def one_seed(name: str, commit: str | None, rounds: int) -> None:
+    """Time the stage in a process of its own, and give its faithfulness at some sizes. Each round has a new seed."""
+    rows = []
+    with versions(commit) as found:
+        for seed, version in product(range(rounds), found):
+            with tempfile.TemporaryDirectory() as store:
+                command = [sys.executable, "-c", _ONE_SEED.format(name=name, seed=seed)]
+                said = subprocess.check_output(command, env=version.environment(store), cwd=store)
+            rows.append({"version": version.name, "seed": seed} | json.loads(said))
+    print(pd.DataFrame(rows).round(2).to_string(index=False))
 
 
 def against_autocircuit(model: Model, run: Run, python: str, rounds: int) -> None:
@@ -61,16 +80,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--python", help="an interpreter with requirements-autocircuit.txt, to compare with")
     parser.add_argument("--rounds", type=int, default=3)
-    options, model = (
-        parser.parse_args(),
-        load_model(TEMPLATES["ioi"].model, precision="float32", device="cpu"),
-    )
+    parser.add_argument("--against", metavar="COMMIT", help="also run this earlier commit's stage, in turn")
+    options, name = parser.parse_args(), TEMPLATES["ioi"].model
+    if not options.python:
+        one_seed(name, options.against, options.rounds)
+        return
+    model = load_model(name, precision="float32", device="cpu")
     with tempfile.TemporaryDirectory() as os.environ["LESION_CACHE"]:
-        if options.python:
-            run = run_pairs(task="ioi", model=model, stages=[])
-            against_autocircuit(model, run, options.python, options.rounds)
-        else:
-            one_seed(model)
+        run = run_pairs(task="ioi", model=model, stages=[])
+        against_autocircuit(model, run, options.python, options.rounds)
 
 
 if __name__ == "__main__":

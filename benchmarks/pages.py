@@ -35,6 +35,10 @@ _READING = 10
 _IDLE = """() => document.querySelector('[data-test-script-state="notRunning"]')
     && !document.querySelector('[data-stale="true"], [data-testid="stSkeleton"], body[data-busy]')
     && [...document.querySelectorAll('.stVegaLiteChart')].every(chart => chart.querySelector('svg, canvas'))"""
+_IN_SIGHT = _IDLE.replace(
+    "every(chart => ",
+    "every(chart => chart.closest('[class*=st-key-chart-]').getBoundingClientRect().top > innerHeight || ",
+)
 _CHANGED = "before => (document.querySelector('#live-preview')?.innerText ?? before) != before"
 _BEGUN = "() => document.querySelector('#live-draws, #live-difference b')"
 _MEASURED = "() => document.querySelector('#live-accuracy')"
@@ -89,13 +93,15 @@ def served(version: Version, root: Path) -> Iterator[tuple[str, psutil.Process]]
             server.kill()
 
 
-def opening(page: Page, address: str) -> float:
-    """Seconds until the page has drawn every chart."""
+def opening(page: Page, name: str, address: str) -> dict[str, float]:
+    """Seconds until the page has drawn the charts that are in sight, and until it has drawn every chart."""
     began = time.perf_counter()
     page.goto(address)
-    page.locator(".stVegaLiteChart").first.wait_for()
-    page.wait_for_function(_IDLE, polling=50)
-    seconds = time.perf_counter() - began
+    page.locator(".stVegaLiteChart").first.wait_for(state="attached")
+    seconds = {}
+    for charts, condition in (("in sight", _IN_SIGHT), ("every chart", _IDLE)):
+        page.wait_for_function(condition, polling=50)
+        seconds[f"{name}: {charts}"] = time.perf_counter() - began
     if page.locator('[data-testid="stException"]').count():
         raise SystemExit(f"{page.url} shows an exception.")
     return seconds
@@ -136,23 +142,31 @@ def _page(version: Version, address: str, name: str, study: str) -> str:
     return f"{address}/{name}?task={study}"
 
 
+def _later_clicks(page: Page, name: str) -> dict[str, float]:
+    medians = pd.DataFrame(clicking(page, unit) for unit in ("24.9", "26.2", "24.10")).median()
+    return {f"{name}: {wait}": took for wait, took in medians.items()}
+
+
 def session(page: Page, version: Version, root: Path) -> dict[str, float]:
     """A new server, on a store that is new but for any passed self-check."""
     with served(version, root) as (address, _):
-        found = {"the first page": opening(page, _page(version, address, "Find", "arithmetic"))}
+        find = _page(version, address, "Find", "arithmetic")
+        found = opening(page, "the first page", find)
         page.wait_for_timeout(1000 * _READING)
         found |= {f"first click: {name}": took for name, took in clicking(page, "24.2").items()}
-        later = pd.DataFrame(clicking(page, unit) for unit in ("24.9", "26.2", "24.10")).median()
-        found |= {f"later clicks: {name}": took for name, took in later.items()}
+        found |= _later_clicks(page, "later clicks")
+        if version.root == PACKAGE:  # A click acts at every position. In release a212b1c it acts at the last.
+            opening(page, "", f"{find}&at=last")
+            clicking(page, "24.2")
+            found |= _later_clicks(page, "later clicks at the last position")
         for study, names in PAGES.items():
-            found |= {
-                f"open {name}, {study}": opening(page, _page(version, address, name, study)) for name in names
-            }
+            for name in names:
+                found |= opening(page, f"{name}, {study}", _page(version, address, name, study))
         for run in Store(root).runs() if version.root == PACKAGE else ():
             if is_example(run) and run.study in PAGES:
                 large = enlarged(run, Store(root))
                 for name in PAGES[run.study]:
-                    found[f"open {name}, {run.study}, 32B"] = opening(page, f"{address}/{name}?run={large}")
+                    found |= opening(page, f"{name}, {run.study}, 32B", f"{address}/{name}?run={large}")
                 shutil.rmtree(Store(root).run_folder(large))
         return found
 
@@ -180,7 +194,7 @@ def main() -> None:
                     store.mkdir(exist_ok=True)
                     rows += [(version.name, *item) for item in session(page, version, store).items()]
     table = pd.DataFrame(rows, columns=["version", "wait", "seconds"])
-    print(table.pivot_table("seconds", "wait", "version", "median", sort=False).round(1))
+    print(table.pivot_table("seconds", "wait", "version", "median", sort=False).round(1).to_string())
 
 
 if __name__ == "__main__":

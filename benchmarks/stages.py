@@ -9,6 +9,7 @@ import pandas as pd
 
 from lesion.core import describe_unit, load_model
 from lesion.core.data.builtin import TEMPLATES
+from lesion.core.engine.model import Model
 from lesion.core.model.spec import DEFAULT_MODEL
 from lesion.core.requests import inputs
 from lesion.core.requests.execute import run_study
@@ -23,6 +24,8 @@ from .clock import Clock
 from .steering import example_texts
 
 _SMALL, _CHAT = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+#: Tokens in a batch. Memory can only be flat once a batch is full, and the fewer samples fill one of this size.
+_BATCH = 256
 Readings = dict[str, dict[str, float]]
 
 
@@ -37,8 +40,14 @@ class _ByStage(Progress):
         self._clock.start()
 
 
+def _model(name: str) -> Model:
+    model = load_model(name)
+    model.budget = _BATCH
+    return model
+
+
 def _study(name: str, settings: Settings, stages: list[str] | None = None) -> Readings:
-    run_study(settings, load_model(name), stages or all_stages(settings), progress=(progress := _ByStage()))
+    run_study(settings, _model(name), stages or all_stages(settings), progress=(progress := _ByStage()))
     progress.stage("", 0, 0)
     return progress.readings
 
@@ -46,12 +55,14 @@ def _study(name: str, settings: Settings, stages: list[str] | None = None) -> Re
 def pairs(times: int) -> Readings:
     few = {
         "receiver_samples": times,
+        "total_samples": 4 * times,
+        "edge_samples": 10 * times,
         "edge_steps": 20,
         "edge_seeds": 1,
         "units": "5.1",
         "metric": "logit-diff",
     }
-    rows = TEMPLATES["ioi"].rows(4 * times, hold_out=True)
+    rows = TEMPLATES["ioi"].rows(32 * times, hold_out=True)
     return _study(_SMALL, inputs.pair_settings(rows, "quick", None, hold_out=True, **few))
 
 
@@ -66,12 +77,12 @@ def typos(times: int) -> Readings:
 
 
 def direction(times: int) -> Readings:
-    first, second = (tuple(example_texts(name, 2)[: 6 * times]) for name in ("glad", "sad"))
+    first, second = (tuple(example_texts(name, 3)[: 12 * times]) for name in ("glad", "sad"))
     return _study(_SMALL, DirectionSettings(name="glad", first=first, second=second))
 
 
 def cards(times: int) -> Readings:
-    model, texts = load_model(_SMALL), example_texts("glad", 2 * times)
+    model, texts = _model(_SMALL), example_texts("glad", 2 * times)
     clock = Clock()
     describe_unit("n5.0", model, text=texts)
     return {"card": clock.read()}

@@ -23,6 +23,7 @@ _QUIET = """() => document.querySelector('[data-testid="stException"]')
     || window.lesion?.redraw && !window.lesion.clicks.length && !window.lesion.waiting
     && !window.lesion.stale && !window.lesion.leaving
     && !document.querySelector('[data-stale="true"], [data-testid="stSkeleton"]')
+    && !document.querySelector('[class*="st-key-chart-"]:not([data-shown])')
     && document.querySelector('[data-test-script-state="notRunning"]')"""
 
 

@@ -7,7 +7,7 @@ they are.
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,16 +41,31 @@ class _Linear(torch.autograd.Function):
         return linear(gradient, context.weight.T), None, None
 
 
+class Call(NamedTuple):
+    """A linear layer's call."""
+
+    values: Tensor
+    weight: Tensor  # outputs × inputs
+    bias: Tensor | None
+    stored: Tensor  # the weight as the module holds it
+
+
+def linear_call(func: Callable[..., Any], args: Any) -> Call | None:
+    """Return the operands, if this function and its positional arguments are a linear layer's."""
+    if func is torch.nn.functional.linear and len(args) > 1:
+        return Call(args[0], args[1], args[2] if len(args) > 2 else None, args[1])
+    if func is torch.addmm and len(args) == 3 and args[0].dim() == 1:  # GPT-2's Conv1D
+        return Call(args[1], args[2].T, args[0], args[2])
+    return None
+
+
 class _Rerouted(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func is torch.nn.functional.linear and not kwargs:
-            values, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
-        elif func is torch.addmm and not kwargs and args[0].dim() == 1:  # GPT-2's Conv1D
-            values, weight, bias = args[1], args[2].T, args[0]
-        else:
+        if kwargs or (call := linear_call(func, args)) is None:
             return func(*args, **(kwargs or {}))
+        values, weight, bias, _ = call
         if not (values.is_cpu and values.numel() and values.dtype == weight.dtype == torch.float32):
             return func(*args)
         return (

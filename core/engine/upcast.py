@@ -9,13 +9,15 @@ exact and are summed in float32.
 
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+
+from lesion.core.engine.kernels import Call, linear_call
 
 #: Gives a weight's rows, in 16 bits or in float32, one block after another.
 Blocks = Callable[[], Iterator[Tensor]]
@@ -92,25 +94,12 @@ def _linear(values: Tensor, blocks: Blocks, bias: Tensor | None) -> Tensor:
     return product if bias is None else product + bias
 
 
-class _Call(NamedTuple):
-    """A linear layer's call on float32 values and a 16-bit weight."""
-
-    values: Float[Tensor, "*rows inputs"]
-    weight: Float[Tensor, "outputs inputs"]
-    bias: Tensor | None
-    stored: Tensor  # the weight as the module holds it
-
-
-def _narrow_call(func: Callable[..., Any], args: Any) -> _Call | None:
-    if func is functional.linear and len(args) > 1:
-        call = _Call(args[0], args[1], args[2] if len(args) > 2 else None, args[1])
-    elif func is torch.addmm and len(args) == 3:  # GPT-2's Conv1D
-        call = _Call(args[1], args[2].T, args[0], args[2])
-    elif func in _MATMULS and len(args) == 2 and args[1].dim() == 2:  # GPT-OSS's experts
-        call = _Call(args[0], args[1].T, None, args[1])
-    else:
-        return None
-    return call if call.values.dtype == torch.float32 and call.weight.dtype in _NARROW else None
+def _narrow_call(func: Callable[..., Any], args: Any) -> Call | None:
+    """Return the operands of a linear layer's call on float32 values and a 16-bit weight, if this is one."""
+    call = linear_call(func, args)
+    if func in _MATMULS and len(args) == 2 and args[1].dim() == 2:  # GPT-OSS's experts
+        call = Call(args[0], args[1].T, None, args[1])
+    return call if call and call.values.dtype == torch.float32 and call.weight.dtype in _NARROW else None
 
 
 def _wide(value: Any) -> Any:

@@ -38,6 +38,19 @@ def test_a_newcomer_clicks_a_head_and_sees_the_answer_fall_without_scrolling(app
     assert tab.in_sight(head) and head.bounding_box() == before
 
 
+def test_the_charts_in_sight_are_drawn_first_and_the_others_follow_unscrolled(app):
+    tab = app()
+    tab.page.add_init_script(
+        """new MutationObserver(changes => changes.forEach(({target}) => {
+            target.dataset.drawnBefore = document.querySelectorAll(".marks").length
+        })).observe(document, {subtree: true, attributeFilter: ["data-shown"]})"""
+    )
+    charts = tab.open("Find").page.locator('[class*="st-key-chart-"]')
+    expect(charts.locator(".marks")).to_have_count(charts.count())
+    before = charts.evaluate_all("charts => charts.map(chart => +chart.dataset.drawnBefore)")
+    assert (before[0], before[-1]) == (0, len(before) - 1) and len(before) > 4
+
+
 def test_a_link_changes_nothing_in_the_query_and_a_bad_value_is_named(app, trained):
     tab = app()
     for path, query, link in (

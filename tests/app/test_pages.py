@@ -7,9 +7,11 @@ import subprocess
 import sys
 import threading
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import tiny
+from streamlit.runtime.scriptrunner_utils.script_requests import RerunData, ScriptRequests
 from streamlit.testing.v1 import AppTest
 
 from lesion.core import run_arithmetic
@@ -24,7 +26,7 @@ from lesion.ui.jobs.models import Models
 from lesion.ui.jobs.studies import StudyJob
 from lesion.ui.panels import explanation, live
 from lesion.ui.state import resources, session
-from lesion.ui.widgets import controls
+from lesion.ui.widgets import bridge, controls
 
 pytestmark = pytest.mark.slow
 
@@ -334,3 +336,36 @@ def test_a_job_that_ends_just_before_it_is_watched_leaves_no_page_waiting():
     assert [probe.stale for probe in tab.probes] == [False, True]
     running.finished.set()
     assert tab.probes[0].stale
+
+
+@pytest.mark.parametrize(
+    ("fragments", "event", "naps"),
+    [
+        (["poll"], "the job ends", 3),
+        (["poll"], "a click", 3),
+        (["poll"], "the tab closes", 3),
+        (["poll"], "nothing", bridge._LONGEST_POLL),
+        (["poll", "redraw"], "nothing", 0),
+        (None, "nothing", 0),
+    ],
+)
+def test_a_poll_waits_for_news_but_holds_nothing_else_up(monkeypatch, fragments, event, naps):
+    tab, job, requests, taken = session.Session(), Job(), ScriptRequests(), []
+    tab.watch_job(job, lambda: 0)
+    happen = {
+        "the job ends": job.finished.set,
+        "a click": lambda: requests.request_rerun(RerunData(fragment_id="redraw")),
+        "the tab closes": requests.request_stop,
+        "nothing": lambda: None,
+    }[event]
+
+    def nap(seconds):
+        taken.append(seconds)
+        if len(taken) == 3:
+            happen()
+
+    context = SimpleNamespace(script_requests=requests, fragment_ids_this_run=fragments)
+    monkeypatch.setattr(bridge, "get_script_run_ctx", lambda: context)
+    monkeypatch.setattr(bridge, "time", SimpleNamespace(sleep=nap, monotonic=lambda: len(taken)))
+    bridge._wait_for_news(tab)
+    assert len(taken) == naps

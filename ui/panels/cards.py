@@ -135,7 +135,7 @@ def draw(spec: ModelSpec, unit: Unit) -> None:
             spec,
             (key, unit, asked),
             lambda: _steps(models.get(spec), unit, _corpus(texts), asked),
-            "controls",
+            "accuracy",
         )
         active, found = job.active, job.value
         if job.error:

@@ -101,9 +101,12 @@ def _seconds(
 
 
 def _full_test(
-    run: Run, spec: ModelSpec, settings: Settings, seconds: float | None, ready: bool
+    run: Run, spec: ModelSpec, settings: Settings, seconds: float | None, ready: bool, measured: bool
 ) -> Tried | None:
-    """Draw the verdict on the change, or the button that asks for a slow one. Return its results once it has them."""
+    """Draw the verdict on the change, or the button that asks for a slow one. Return its results once it has them.
+
+    The test waits until the change's own accuracy is `measured`.
+    """
     tab, models, key = session.session(), resources.models(), (run.id, settings)
     begun = tab.tested == key or (seconds is not None and seconds < _UNASKED_SECONDS)
     if not begun:
@@ -119,6 +122,9 @@ def _full_test(
     help = "Rank these units among other sets from the same layers, on the same samples, and give a verdict."
     controls.button(label, ask, key="full-test", disabled=not ready or begun, help=help, width="stretch")
     if not ready or not begun:
+        return None
+    if not measured:
+        st.progress(0.0, "Testing…")
         return None
     job = work.run_in_background(
         "test",
@@ -190,7 +196,7 @@ def panel(results: Results) -> None:
     shown = _sample(results, samples, change)
 
     preview = tried = None
-    doing = ""
+    doing, measured = "", False
     if ready:
         runner, key = partial(models.runner, run, settings, spec.device), (run.id, settings)
         seconds = _seconds(run, spec, settings, samples, full=False)
@@ -201,17 +207,25 @@ def panel(results: Results) -> None:
         second = work.run_in_background(
             "accuracy", spec, key, lambda: toggles.look(runner(), settings), "preview", pace=_PACE
         )
-        third = work.run_in_background(
-            "controls", spec, key, lambda: [*toggles.look(runner(), settings, draws)][-1], "accuracy"
-        )
-        doing = work.doing(spec, "Measuring") if third.active else ""
-        preview, tried = first.value, third.value or second.value
-        if broken := next((job for job in (first, second, third) if job.error), None):
+        jobs = [first, second]
+        # The controls begin once the accuracy is being drawn, since they would take the cores from that.
+        if measured := not second.active:
+            jobs.append(
+                work.run_in_background(
+                    "controls", spec, key, lambda: [*toggles.look(runner(), settings, draws)][-1]
+                )
+            )
+        else:
+            work.drop("controls", "test")
+        doing = work.doing(spec, "Measuring") if not measured or jobs[-1].active else ""
+        preview, tried = first.value, jobs[-1].value or second.value
+        if broken := next((job for job in jobs if job.error), None):
             work.failed(broken, *_WORK)
     else:
         work.drop(*_WORK)
     st.html(live_tables.tokens(preview))
-    tried = _full_test(run, spec, settings, _seconds(run, spec, settings, samples, full=True), ready) or tried
+    seconds = _seconds(run, spec, settings, samples, full=True)
+    tried = _full_test(run, spec, settings, seconds, ready, measured) or tried
     columns = ("intact", "kept" if view.only else ablations.verb(view), "other sets")
     numbers.html(live_tables.numbers(columns, settings, shown, preview, tried, doing))
     with st.container(horizontal=True, gap="xsmall"):

@@ -1,9 +1,11 @@
 // Carries clicks on charts to the server, outlines the active units, and asks for news while work is unfinished.
+// It also has the charts that are in sight drawn first.
 //
 // A click is numbered, and sent until the server says that it has handled that number. So it is never lost
 // to a rerun or to a change of page, and never counts twice.
 
 const CHART = '[class*="st-key-chart-"]'
+const DEFERRED = `${CHART}:not([data-shown])`
 const LINK = '[data-testid="stPageLink-NavLink"]'
 const PATIENCE = 3000
 const LONGEST_POLL = 10000
@@ -24,6 +26,28 @@ function paint(tab) {
       mark.toggleAttribute("data-active", active.has(unit))
     }
   }
+}
+
+// The stylesheet hides a chart until it is shown here, and Streamlit draws none that is hidden.
+function watchCharts(tab) {
+  for (const chart of document.querySelectorAll(DEFERRED)) tab.sight.observe(chart)
+}
+
+function cameIntoSight(entries, observer) {
+  for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
+    target.toggleAttribute("data-shown", true)
+    observer.unobserve(target)
+  }
+}
+
+// Once the page is whole, the other charts follow one at a time, so that a click can come between two.
+function showNextChart(tab) {
+  const next = document.querySelector(DEFERRED)
+  if (!next || !tab.redraw) return
+  const shown = [...document.querySelectorAll(`${CHART}[data-shown]`)]
+  if (shown.some((chart) => chart.offsetWidth && !chart.querySelector(".marks"))) return
+  next.toggleAttribute("data-shown", true)
+  tab.sight.unobserve(next)
 }
 
 // Details that close above the clicked chart must not move it, until the user does something else.
@@ -67,6 +91,7 @@ function due(tab) {
 }
 
 function tick(tab) {
+  showNextChart(tab)
   if (!tab.waiting) tab.since = Date.now()
   if (tab.clicks.length || tab.stale) ask(tab, "redraw")
   else if ((tab.waiting && due(tab)) || Date.now() > tab.warmAt) ask(tab, "poll")
@@ -76,6 +101,8 @@ function tick(tab) {
 function listen() {
   const tab = { clicks: [], count: 0, asked: 0, active: [], askedAt: 0, since: 0 }
   Object.assign(tab, { quietUntil: 0, pollingUntil: 0, warmAt: Infinity })
+  tab.sight = new IntersectionObserver(cameIntoSight)
+  watchCharts(tab)
   const acted = () => Object.assign(tab, { held: null, since: Date.now() })
   document.addEventListener("click", (event) => clicked(tab, event), true)
   window.addEventListener("popstate", () => leave(tab))
@@ -83,10 +110,12 @@ function listen() {
     document.addEventListener(name, acted, { capture: true, passive: true })
   }
   new MutationObserver(() => {
+    watchCharts(tab)
     holdStill(tab)
     tab.frame ??= requestAnimationFrame(() => {
       tab.frame = null
       paint(tab)
+      showNextChart(tab)
     })
   }).observe(document.body, { childList: true, subtree: true })
   setInterval(() => tick(tab), 150)
@@ -106,7 +135,7 @@ export default function ({ data, setStateValue }) {
   } else {
     tab.clicks = tab.clicks.filter((click) => click.number > data.handled)
     tab.count = Math.max(tab.count, data.handled)
-    Object.assign(tab, { active: data.active, waiting: data.waiting, page: data.page, stale: false })
+    Object.assign(tab, { active: data.active, waiting: data.waiting, page: data.page, stale: false, pollingUntil: 0 })
     if (tab.leaving?.page !== data.page) tab.leaving = null
     tab.warmAt = data.cold ? Date.now() + 1500 : Infinity
     paint(tab)

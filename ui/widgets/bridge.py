@@ -67,6 +67,12 @@ def _only_polling() -> bool:
     return context.script_requests._state is ScriptRequestType.CONTINUE
 
 
+def _wait_for_news(tab: session.Session) -> None:
+    until = time.monotonic() + _LONGEST_POLL
+    while tab.probes and not tab.stale and _only_polling() and time.monotonic() < until:
+        time.sleep(0.02)
+
+
 @st.fragment
 def listen() -> None:
     """Goes ahead of the charts, to hear a click on the first while the last is being drawn.
@@ -74,9 +80,7 @@ def listen() -> None:
     The browser polls by running this alone. Each answer makes it render the whole page, on the cores that the model
     needs. So a poll is answered only when there is news, or when the user does something.
     """
-    tab, until = session.session(), time.monotonic() + _LONGEST_POLL
-    while tab.probes and not tab.stale and _only_polling() and time.monotonic() < until:
-        time.sleep(0.02)
+    _wait_for_news(tab := session.session())
     _mount("poll", stale=tab.stale)
 
 
