@@ -74,7 +74,7 @@ def one_round(
             else:
                 result["difference"] = difference(work, f"{library} ({way})", values, expected)
             result["top ten"] = top_ten_found(values, expected) if work == "estimate" else None
-            rows.append({"work": work, "library": library, "way": way, **result})
+            rows.append({"round": number, "work": work, "library": library, "way": way, **result})
             print(
                 f"round {number + 1}, {work}, {library} ({way}): {result['seconds']:.2f} s", file=sys.stderr
             )
@@ -108,6 +108,15 @@ def summary(rows: list[dict[str, Any]]) -> tuple[pd.DataFrame, pd.DataFrame]:
         for taught in ["sweep" if work == "estimate" else work]
     ]
     return times, pd.DataFrame(ratios).set_index("work")
+
+
+def within_rounds(rows: list[dict[str, Any]]) -> pd.DataFrame:
+    """The faster of the peers' fastest entries over Lesion's, in each round. A machine's drift cancels in that."""
+    table, keys = pd.DataFrame(rows), ["work", "round"]
+    theirs = table.query("way == 'fastest'").groupby(keys)["seconds"].min()
+    ours = table.query("way == 'ours'").join(theirs.rename("theirs"), on=keys)
+    ratios = (ours["theirs"] / ours["seconds"]).groupby([ours["work"], ours["library"]], sort=False)
+    return ratios.agg(["median", "min", "max"])
 
 
 def main() -> None:
@@ -144,6 +153,8 @@ def main() -> None:
     times, ratios = summary(rows)
     print(times.to_string(float_format="{:.4g}".format, na_rep=""), end="\n\n")
     print(ratios.to_string(float_format="{:.2f}".format), end="\n\n")
+    if "fastest" in options.ways:
+        print("× fastest, within rounds", within_rounds(rows).round(2).to_string(), sep="\n", end="\n\n")
     if "sweep" in jobs:
         seconds, rate = times["seconds"].to_dict(), float(np.median(rates))
         ours = seconds["sweep", "ours", "Lesion"]

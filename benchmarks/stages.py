@@ -68,7 +68,7 @@ def pairs(times: int) -> Readings:
 
 def arithmetic(times: int) -> Readings:
     """Return the stages that it does not share with pairs."""
-    settings = ArithmeticSettings(samples=4 * times, side_samples=times, estimate=True)
+    settings = ArithmeticSettings(samples=4 * times, side_samples=2 * times, estimate=True)
     return _study(DEFAULT_MODEL, settings, ["behaviour", "transfer", "operations", "counterfactuals"])
 
 
