@@ -119,8 +119,8 @@ def learn_order(
         drawn = [(step, pair) for step in together for pair in steps[step][0]]
         parts = recorded.in_batches([pair for _, pair in drawn], partial(gradients, drawn), grad=True)
         for step in together:
-            pairs, _, rate, _ = steps[step]
-            scores.grad = torch.stack([part[step] for part in parts if step in part]).sum(0) / len(pairs)
+            which, _, rate, _ = steps[step]
+            scores.grad = torch.stack([part[step] for part in parts if step in part]).sum(0) / len(which)
             optimiser.param_groups[0]["lr"] = rate
             optimiser.step()
     return {
