@@ -18,6 +18,8 @@ from lesion.core.stats.intervals import Arrays, largest
 
 #: The most pairs whose passes are kept at one time.
 _AT_ONCE = 64
+#: The most tokens in a batch of replays on a CPU. With more, the MLPs' values wait on fresh memory.
+_REPLAYED = 320
 
 
 class _Patcher:
@@ -45,7 +47,8 @@ class _Patcher:
         def work(batch: Sequence[Unit | None]) -> np.ndarray:
             return self.measure(model.normalise(self.replay.patched(batch, self.donor))).cpu().numpy()
 
-        values = np.concatenate(list(in_batches(model, rows, costs, work)))
+        larger = max(1, model.budget / _REPLAYED) if model.device.type == "cpu" else 1
+        values = np.concatenate(list(in_batches(model, rows, [cost * larger for cost in costs], work)))
         place = {unit: n for n, unit in enumerate(rows)}
         with model.locked():
             other = self.measure(self.donor[FINAL]).cpu().numpy()
