@@ -35,16 +35,20 @@ def in_batches(
     work: Callable[[Sequence[Item]], Result],
     kept: Sequence[float] | None = None,
     share: float = 1,
+    on_cpu: float = float("inf"),
 ) -> Iterator[Result]:
     """Apply `work` to runs of items whose costs, in tokens, fit the budget, one turn of the lock each.
 
     If `work` keeps a pass for its gradient, `kept` has each item's `gradient_cost`. If it runs only a `share` of
-    the model, its batches are that much larger. When memory runs out the batch halves and the same items are
-    tried again, so `work` must not keep anything of a batch that it did not finish.
+    the model, its batches are that much larger. `on_cpu` is a lower budget, for work that a CPU does faster in
+    small batches. When memory runs out the batch halves and the same items are tried again, so `work` must not
+    keep anything of a batch that it did not finish.
     """
     start, squeeze = 0, model.squeezes[kept is not None]
     held = [0, *accumulate(kept or [0] * len(items))]
     left, usual = sum(costs), model.budget / share
+    if model.device.type == "cpu":
+        usual = min(usual, on_cpu)
     while start < len(items):
         end, spent = start + 1, costs[start]
         most = min(usual * (_STRETCH if left <= usual * _STRETCH else 1), model.memory_budget, squeeze.tokens)

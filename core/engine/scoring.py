@@ -95,8 +95,8 @@ def judge(model: Model, branches: Sequence[Query], final: Float[Tensor, "positio
         logprobs = torch.log_softmax(logits, -1, out=logits)
         return [part.cpu().numpy() for part in (logprob_of(logprobs, allowed[span]), *logprobs.topk(TOP))]
 
-    cost = max(1, model.budget * model.info.config.vocab_size / _CPU_LOGITS) if final.is_cpu else 1
-    parts = list(in_batches(model, range(len(allowed)), [cost] * len(allowed), work))
+    rows = _CPU_LOGITS / model.info.config.vocab_size
+    parts = list(in_batches(model, range(len(allowed)), [1] * len(allowed), work, on_cpu=rows))
     logprobs, top_logprobs, top = (np.concatenate(column) for column in zip(*parts, strict=True))
     correct, total, firsts, at = [], [], [], 0
     for query in branches:

@@ -140,10 +140,13 @@ class Batch:
         nodes = np.diff(self._bounds[np.cumsum([0, *pairs])]).tolist()
         return self.run(Masked(self.model, self._counterfactual, masks, nodes), masks[0].requires_grad)
 
+    def _kl(self, read: Readout) -> Tensor:
+        return -METRICS["kl"].value(read)[self._firsts]
+
     def distances(self, final: Float[Tensor, "slots hidden"]) -> tuple[Tensor, Tensor]:
         """For each pair: KL from the prompt's next token, and the metric's absolute difference from the prompt's."""
         read, whole = Readout(self.measure, final), self.measure(self.plain[0])
-        return -METRICS["kl"].value(read)[self._firsts], (self.measure.metric.value(read) - whole).abs()
+        return self._kl(read), (self.measure.metric.value(read) - whole).abs()
 
     def judge(self, final: Float[Tensor, "slots hidden"]) -> dict[str, Tensor]:
         """For each pair: the metric, KL from the prompt's next token, and how a right first token fares."""
@@ -155,7 +158,7 @@ class Batch:
         right = right.to(logprobs.device)
         return {
             "metric": self.measure.metric.value(read),
-            "kl": -METRICS["kl"].value(read)[self._firsts],
+            "kl": self._kl(read),
             "correct": right.gather(1, logprobs.argmax(1, keepdim=True))[:, 0],
             "probability": (logprobs.exp() * right).sum(1),
         }

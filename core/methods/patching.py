@@ -47,8 +47,7 @@ class _Patcher:
         def work(batch: Sequence[Unit | None]) -> np.ndarray:
             return self.measure(model.normalise(self.replay.patched(batch, self.donor))).cpu().numpy()
 
-        larger = max(1, model.budget / _REPLAYED) if model.device.type == "cpu" else 1
-        values = np.concatenate(list(in_batches(model, rows, [cost * larger for cost in costs], work)))
+        values = np.concatenate(list(in_batches(model, rows, costs, work, on_cpu=_REPLAYED)))
         place = {unit: n for n, unit in enumerate(rows)}
         with model.locked():
             other = self.measure(self.donor[FINAL]).cpu().numpy()

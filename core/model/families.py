@@ -29,9 +29,7 @@ class Family:
     down: str = "mlp.down_proj"
     recurrent: str = ""  # what some layers of a hybrid have in the place of `attention`
     returns_tuple: bool = False  # whether a layer does
-    own_attention: bool = (
-        False  # whether it attends in a method `_attn`, and not through transformers' interface
-    )
+    own_attention: bool = False  # whether it attends in its own `_attn`, outside transformers' interface
     after_attention: str | None = None  # a norm of the output, before it joins the residual stream
     after_mlp: str | None = None
     experts: bool = False  # whether MLPs are mixtures of experts, which have no `activation` and no `down`

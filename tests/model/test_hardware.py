@@ -91,6 +91,12 @@ def test_a_small_remainder_joins_the_last_batch_and_late_layers_take_more_but_on
     assert (sizes(45), sizes(50, share=0.25)) == ([20, 22, 3], [22, 22, 6])
 
 
+def test_a_cpus_own_budget_lowers_the_models_and_never_raises_it(llama):
+    llama.budget = 20
+    assert list(in_batches(llama, range(40), [1] * 40, len, on_cpu=10)) == [10] * 4
+    assert list(in_batches(llama, range(40), [1] * 40, len, on_cpu=100)) == [20] * 2
+
+
 @pytest.mark.parametrize("bad", [[torch.inf], [-torch.inf], [torch.nan], [torch.inf, -torch.inf]])
 def test_any_value_that_is_not_finite_is_refused_and_large_ones_are_not(llama, bad):
     values = torch.full((1000,), 60_000, dtype=torch.float16)
