@@ -15,6 +15,7 @@ from streamlit.runtime.scriptrunner_utils.script_requests import RerunData, Scri
 from streamlit.testing.v1 import AppTest
 
 from lesion.core import run_arithmetic
+from lesion.core.charts import tokens
 from lesion.core.charts.catalogue import catalogue
 from lesion.core.model.spec import ModelSpec
 from lesion.core.runs import runner, sets
@@ -26,7 +27,7 @@ from lesion.ui.jobs.models import Models
 from lesion.ui.jobs.studies import StudyJob
 from lesion.ui.panels import explanation, live
 from lesion.ui.state import resources, session
-from lesion.ui.widgets import bridge, controls
+from lesion.ui.widgets import bridge, controls, figures
 
 pytestmark = pytest.mark.slow
 
@@ -242,6 +243,20 @@ def test_a_quick_verdict_comes_unasked_and_a_slow_one_waits_for_its_button(stock
 def test_any_units_details(stocked, study, page, unit, sign):
     app = opened(page, run=stocked[study].id)
     assert sign in captions(settle(field(app.text_input, "Toggle by name").set_value(unit).run()))
+
+
+def test_a_heads_charts_are_built_once_and_each_head_has_its_own(stocked, monkeypatch):
+    built, last_rows = [], tokens.last_rows
+    monkeypatch.setattr(
+        tokens, "last_rows", lambda table, title: built.append(title) or last_rows(table, title)
+    )
+    figures.built_once.clear()
+    app = opened("Find", run=stocked["arithmetic"].id)
+    for head in ("0.3", "1.2"):
+        settle(settle(field(app.text_input, "Toggle by name").set_value(head).run()).run())
+        title = f"Where head {head} looks from the last position"
+        assert built.count(title) == 1
+        assert any(title in chart.proto.spec for chart in app.get("vega_lite_chart"))
 
 
 def test_the_playgrounds_views(trained):

@@ -91,6 +91,13 @@ def _computed(run: Run, function: Callable[..., pd.DataFrame], *arguments: Any) 
     return work.result("details", spec, key, lambda model: function(model, run, *arguments))
 
 
+def _figure(
+    name: str, build: Callable[[], list[Chart]], help: str, tables: figures.Sources, *key: object
+) -> None:
+    """Draw a unit's figure. The details are drawn again with each new number of the panel, so it is built once."""
+    figures.show(name, figures.built_once(build, name, key), help, tables, key)
+
+
 def _exciting(results: Results, run: Run, unit: Unit) -> None:
     if (table := _computed(run, details.exciting_samples, unit)) is None:
         return
@@ -111,27 +118,33 @@ def _attention(results: Results, run: Run, unit: Unit) -> None:
     sample = controls.select("Word", "word", words, session.view().word, width=250)
     if (table := _computed(run, details.head_attention, unit, sample)) is None:
         return
-    chart = tokens.attention_maps(table, input_labels(samples, sample), f"Attention of head {unit}")
+
+    def build() -> list[Chart]:
+        return [tokens.attention_maps(table, input_labels(samples, sample), f"Attention of head {unit}")]
+
     typos = counted(results.settings.as_json()["typos"], "typo")
     help = f"The same word's clean, typo and split inputs, with the run's {typos}."
-    figures.show("head_attention", [chart], help, {"attention": lambda: table}, (results.key, unit, sample))
+    _figure("head_attention", build, help, {"attention": lambda: table}, results.key, unit, sample)
 
 
 def _behaviour(results: Results, run: Run, unit: Unit) -> None:
     if (table := _computed(run, details.head_behaviour, unit)) is None:
         return
-    panels = [
-        tokens.last_rows(table, f"Where head {unit} looks from the last position"),
-        tokens.attention_scatter(table, f"What head {unit} reads and writes"),
-    ]
+
+    def build() -> list[Chart]:
+        return [
+            tokens.last_rows(table, f"Where head {unit} looks from the last position"),
+            tokens.attention_scatter(table, f"What head {unit} reads and writes"),
+        ]
+
     help = "A head that copies what it looks at has points that rise to the right."
-    figures.show("head_behaviour", panels, help, {"tokens": lambda: table}, (results.key, unit))
+    _figure("head_behaviour", build, help, {"tokens": lambda: table}, results.key, unit)
 
 
 def _grid(results: Results, run: Run, unit: Unit) -> None:
     if (table := _computed(run, details.neuron_grid, unit)) is not None:
         help = "Its activation at the last token."
-        figures.show("grid", [maps.neuron_grid(table)], help, {"grid": lambda: table}, (results.key, unit))
+        _figure("grid", lambda: [maps.neuron_grid(table)], help, {"grid": lambda: table}, results.key, unit)
 
 
 def _on_samples(results: Results, run: Run, unit: Unit) -> None:

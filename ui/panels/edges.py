@@ -54,9 +54,10 @@ def graph(results: Results) -> None:
         return
     size, cut = _size(circuit), session.view().cut
     shown = circuit.at(size)
-    chart = edge_graph(shown, circuit.graph, cut, 520)
+    key = results.key, size, cut
+    chart = figures.built_once(partial(edge_graph, shown, circuit.graph, cut, 520), "edges-0", key)
     with st.container(key="figure-edges", gap="xsmall"):
-        figures.panel("edges-0", chart, (results.key, size, cut), stretch=False)
+        figures.panel("edges-0", chart, key, stretch=False)
         more = (
             f" Only the best {MOST_DRAWN} of its {len(shown):,} edges are drawn."
             if len(shown) > MOST_DRAWN

@@ -87,9 +87,10 @@ def _graph(results: Results) -> None:
     view, nodes = session.view(), results.tables["nodes"]
     most = int(nodes["shown"].sum())
     count = min(view.nodes, most)
-    chart = pruned_graph(results.tables, count, view.cuts)
+    key = results.key, count, format_nodes(view.cuts)
+    chart = figures.built_once(partial(pruned_graph, results.tables, count, view.cuts), "graph-0", key)
     with st.container(key="figure-graph", gap="xsmall"):
-        figures.panel("graph-0", chart, (results.key, count, format_nodes(view.cuts)), stretch=False)
+        figures.panel("graph-0", chart, key, stretch=False)
         tables = {name: partial(results.tables[name].copy) for name in ("nodes", "links")}
         figures.footer("graph", _HELP, partial(pruned_graph, results.tables, count), tables)
     if most > 1:

@@ -35,11 +35,6 @@ _ROWS = {
 }
 
 
-@st.cache_resource(show_spinner=False, max_entries=128)
-def _panels(_tables: Tables, _settings: dict[str, Any], key: object, study: str, name: str) -> list[Chart]:
-    return draw(catalogue(study)[name], _tables, _settings, frozenset())
-
-
 @st.cache_data(show_spinner=False, max_entries=256)
 def _finding(_tables: Tables, _settings: Any, key: object, stage: str) -> str | None:
     return finding(stage, _tables, _settings)
@@ -153,7 +148,8 @@ class Results:
     def panels(self, name: str) -> list[Chart]:
         if name not in catalogue(self.study):
             return []
-        return _panels(self.tables, self.settings.as_json(), self.key, self.study, name)
+        build = partial(draw, catalogue(self.study)[name], self.tables, self.settings.as_json(), frozenset())
+        return figures.built_once(build, name, self.study, self.key)
 
     def _sources(self, table: str) -> figures.Sources:
         source = self.tables if self.partial or self.run is None else self.run  # a download has no script

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import altair as alt
 import pandas as pd
@@ -30,6 +31,12 @@ def _draw(chart: Chart, stretch: bool) -> None:
 def _draw_once(_chart: Chart, key: object, stretch: bool) -> None:
     """Streamlit replays what this drew, which saves turning the chart into JSON again."""
     _draw(_chart, stretch)
+
+
+@st.cache_resource(show_spinner=False, max_entries=128)
+def built_once(_build: Callable[[], Any], *key: object) -> Any:
+    """Return the charts that `_build` makes, which can take half a second. `key` says all that they are made from."""
+    return _build()
 
 
 def panel(name: str, chart: Chart, key: object = None, stretch: bool = True) -> None:
