@@ -82,6 +82,12 @@ def decode(data: bytes, encoding: str | None = None) -> tuple[str, str]:
     return re.sub(r"\r\r?\n|\r", "\n", text.removeprefix("\ufeff")).rstrip("\x1a"), encoding
 
 
+def unfenced(text: str) -> str:
+    """Return a file's text without a Markdown code fence around the whole of it. Lines keep their numbers."""
+    opening, (body, _, last) = re.match(r"(\s*+)```\w*+ *\n", text), text.rstrip().rpartition("\n")
+    return f"{opening[1]}\n{body[opening.end() :]}" if opening and last.strip() == "```" else text
+
+
 def delimited(text: str, delimiter: str, padded: bool) -> Iterator[tuple[int, list[str]]]:
     """Rows by the line on which they start. With `padded`, spaces after a delimiter are not part of a cell."""
     last, counted = "", 0

@@ -140,9 +140,8 @@ def parse(
         raise LesionError(
             f"The file is not text in {encoding}. Save it as CSV, TSV, JSON, JSON Lines, Parquet or xlsx."
         )
-    return with_encoding(
-        checked(_from_text(text, layout, named), layout, named, lists_as_text), text, encoding
-    )
+    rows = _from_text(decoding.unfenced(text), layout, named)
+    return with_encoding(checked(rows, layout, named, lists_as_text), text, encoding)
 
 
 def read_bytes(path: Path | str, limit: int = MAX_BYTES) -> bytes:

@@ -66,7 +66,7 @@ def _read(source: Any, columns: Mapping[str, str] | None, encoding: str | None) 
                 raise LesionError(
                     f"It is not text in {encoding}. Save it as UTF-8, with one text on each line."
                 )
-            return files.with_encoding(_from_lines(text.split("\n")), text, encoding)
+            return files.with_encoding(_from_lines(decoding.unfenced(text).split("\n")), text, encoding)
     elif isinstance(source, Iterable) and not isinstance(source, bytes | pd.DataFrame | Mapping):
         source = list(source)
         if all(isinstance(item, str) for item in source):

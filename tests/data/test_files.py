@@ -72,6 +72,16 @@ def test_titles_empty_rows_extra_columns_and_other_names():
     )
 
 
+def test_a_code_fence_around_the_file_is_ignored_and_lines_keep_their_numbers():
+    found = files.parse(f"\n```csv\n{delimited([HEADER, *ROWS])}```\n".encode(), files.PAIRS)
+    assert (found.rows, found.lines) == (EXPECTED, (4, 6, 8, 10, 12))
+    records = json.dumps([dict(zip(HEADER, row, strict=True)) for row in ROWS], indent=2)
+    assert pairs(f"```json\n{records}\n```") == EXPECTED
+    assert pairs("prompt,counterfactual,answer\na,b,```") == (("a", "b", "```", ""),)
+    with pytest.raises(LesionError, match="is empty"):
+        pairs("```\n```")
+
+
 def test_json_in_its_usual_shapes():
     records = [dict(zip(HEADER, row, strict=True)) for row in ROWS]
     table = pd.DataFrame(records)

@@ -114,6 +114,8 @@ def test_one_pass_serves_all_units_resumes_and_does_not_grow(llama, monkeypatch)
             "a.jsonl",
             b'{"text": "Gr\\u00f6\\u00dfe, \\"so\\" long", "label": 1}\n{"text": "second one", "label": 0}',
         ),
+        ("a.txt", '```\nGröße, "so" long\nsecond one\n```\n'.encode()),
+        ("a.csv", '\r\n```csv\r\ntext\r\nGröße, "so" long\r\nsecond one\r\n```'.encode()),
     ],
 )
 def test_texts_are_read_as_users_save_them(tmp_path, name, data):
