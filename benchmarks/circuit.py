@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import subprocess
-import sys
 import tempfile
 from itertools import product
 
@@ -46,10 +45,8 @@ def one_seed(name: str, commit: str | None, rounds: int) -> None:
     rows = []
     with versions(commit) as found:
         for seed, version in product(range(rounds), found):
-            with tempfile.TemporaryDirectory() as store:
-                command = [sys.executable, "-c", _ONE_SEED.format(name=name, seed=seed)]
-                said = subprocess.check_output(command, env=version.environment(store), cwd=store)
-            rows.append({"version": version.name, "seed": seed} | json.loads(said))
+            figures = version.measured("-c", _ONE_SEED.format(name=name, seed=seed))
+            rows.append({"version": version.name, "seed": seed} | figures)
     print(pd.DataFrame(rows).round(2).to_string(index=False))
 
 

@@ -1,8 +1,10 @@
 """This checkout beside an earlier commit, so that a benchmark can run them in turn."""
 
 import io
+import json
 import os
 import subprocess
+import sys
 import tarfile
 import tempfile
 from collections.abc import Iterator
@@ -21,6 +23,12 @@ class Version(NamedTuple):
         """One in which `import lesion` finds this version."""
         path = {} if self.root == PACKAGE else {"PYTHONPATH": str(self.root.parent)}
         return os.environ | path | {"LESION_CACHE": str(store)}
+
+    def measured(self, *arguments: str) -> dict[str, float]:
+        """Run Python on this version, with a new store, and return the JSON that it prints."""
+        with tempfile.TemporaryDirectory() as store:
+            command = [sys.executable, "-P", *arguments]
+            return json.loads(subprocess.check_output(command, env=self.environment(store), cwd=store))
 
 
 @contextmanager

@@ -2,9 +2,7 @@
 
 import argparse
 import json
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -128,10 +126,8 @@ def main() -> None:
     with versions(options.against) as found:
         for work in options.only * options.rounds:
             for version in found:
-                with tempfile.TemporaryDirectory() as store:
-                    command = [sys.executable, "-P", str(Path(__file__).resolve()), "--one", work]
-                    said = subprocess.check_output(command, env=version.environment(store), cwd=store)
-                rows += [(work, case, version.name, seconds) for case, seconds in json.loads(said).items()]
+                times = version.measured(str(Path(__file__).resolve()), "--one", work)
+                rows += [(work, case, version.name, seconds) for case, seconds in times.items()]
     table = pd.DataFrame(rows, columns=["work", "case", "version", "seconds"])
     print(table.pivot_table("seconds", ["work", "case"], "version", "median", sort=False).round(2))
 

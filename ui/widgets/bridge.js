@@ -8,7 +8,6 @@ const CHART = '[class*="st-key-chart-"]'
 const DEFERRED = `${CHART}:not([data-shown])`
 const LINK = '[data-testid="stPageLink-NavLink"]'
 const PATIENCE = 3000
-const LONGEST_POLL = 10000
 
 // Vega keeps each mark's item on its element. Those that show a pointer can be clicked.
 const datumOf = (element) => (element.__data__?.cursor === "pointer" && element.__data__.datum) || {}
@@ -80,7 +79,7 @@ function ask(tab, role) {
   const polls = role === "poll"
   if (!send || Date.now() < Math.max(tab.quietUntil, polls ? tab.pollingUntil : 0, tab.leaving?.until ?? 0)) return
   tab.askedAt = Date.now()
-  if (polls) tab.pollingUntil = tab.askedAt + LONGEST_POLL + PATIENCE
+  if (polls) tab.pollingUntil = tab.askedAt + 1000 * tab.longestPoll + PATIENCE
   else tab.quietUntil = tab.askedAt + PATIENCE
   send({ clicks: [...tab.clicks], asked: ++tab.asked })
 }
@@ -129,7 +128,7 @@ export default function ({ data, setStateValue }) {
   const send = (tab[role] = (news) => setStateValue("news", news))
   if (data.answered >= tab.asked) tab.quietUntil = tab.pollingUntil = 0
   if (role === "poll") {
-    tab.stale = data.stale
+    Object.assign(tab, { stale: data.stale, longestPoll: data.longest })
     if (data.answered) tab.warmAt = Infinity
     if (data.stale) setTimeout(() => tick(tab))
   } else {

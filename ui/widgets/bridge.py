@@ -81,7 +81,7 @@ def listen() -> None:
     needs. So a poll is answered only when there is news, or when the user does something.
     """
     _wait_for_news(tab := session.session())
-    _mount("poll", stale=tab.stale)
+    _mount("poll", stale=tab.stale, longest=_LONGEST_POLL)
 
 
 def connect() -> None:
