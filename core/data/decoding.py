@@ -84,8 +84,10 @@ def decode(data: bytes, encoding: str | None = None) -> tuple[str, str]:
 
 def unfenced(text: str) -> str:
     """Return a file's text without a Markdown code fence around the whole of it. Lines keep their numbers."""
-    opening, (body, _, last) = re.match(r"(\s*+)```\w*+ *\n", text), text.rstrip().rpartition("\n")
-    return f"{opening[1]}\n{body[opening.end() :]}" if opening and last.strip() == "```" else text
+    if not (opening := re.match(r"(\s*+)```\w*+ *\n", text)):
+        return text
+    body, _, last = text.rstrip().rpartition("\n")
+    return f"{opening[1]}\n{body[opening.end() :]}" if last.strip() == "```" else text
 
 
 def delimited(text: str, delimiter: str, padded: bool) -> Iterator[tuple[int, list[str]]]:
