@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from lesion.core import load_model, run_pairs
-from lesion.core.data.builtin import TEMPLATES
+from lesion.core.data.templates.builtin import TEMPLATES
 from lesion.core.engine.model import Model
 from lesion.core.experiments.samples import read_targets
 from lesion.core.methods.search import eap_ig
@@ -19,8 +19,8 @@ from lesion.core.model.graph import graph_of
 from lesion.core.runs.run import Run
 from lesion.core.runs.shards import chunks
 from lesion.core.runs.store import PACKAGE
-from lesion.core.stages.circuits.evaluator import SHARD
-from lesion.core.stages.circuits.stored import edge_table
+from lesion.core.stages.edges.evaluator import SHARD
+from lesion.core.stages.edges.stored import edge_table
 
 from .clock import Clock, megabytes
 from .versions import versions
@@ -30,7 +30,8 @@ _PAIRS = 2 * SHARD
 
 _ONE_SEED = """
 import json, resource, time
-from lesion.core import load_model, run_pairs
+from lesion.core import load_model
+from lesion.core import run_pairs
 
 model, began = load_model({name!r}, precision="float32", device="cpu"), time.perf_counter()
 run = run_pairs(task="ioi", model=model, samples=100, stages=["edges"], edge_seeds=1, seed={seed})

@@ -14,7 +14,7 @@ import pandas as pd
 import torch
 
 from lesion.core import explain, load_model
-from lesion.core.data.arithmetic import unrelated_sentences
+from lesion.core.data.papers.arithmetic import unrelated_sentences
 from lesion.core.engine.model import Model
 from lesion.core.model.nodes import Node, parse_nodes
 from lesion.core.model.spec import DEFAULT_MODEL

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lesion.core.data.typos import Span, TypoInputs
+from lesion.core.data.papers.typos import Span, TypoInputs
 from lesion.core.engine.edits import Means
 from lesion.core.engine.model import Model
 from lesion.core.engine.scoring import Baseline

@@ -11,8 +11,8 @@ import torch
 from scipy.stats import spearmanr
 
 from lesion.core import load_model
-from lesion.core.data import sources
 from lesion.core.data.pairs import tokenise_pairs
+from lesion.core.data.reading import sources
 from lesion.core.engine import hardware
 from lesion.core.methods.patching import patch_to_logits
 from lesion.core.model.spec import DEFAULT_MODEL

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import pandas as pd
 
 from lesion.core import describe_unit, load_model
-from lesion.core.data.builtin import TEMPLATES
+from lesion.core.data.templates.builtin import TEMPLATES
 from lesion.core.engine.model import Model
 from lesion.core.model.spec import DEFAULT_MODEL
 from lesion.core.requests import inputs

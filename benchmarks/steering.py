@@ -12,7 +12,7 @@ import numpy as np
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lesion.core import ask, find_direction, load_model
-from lesion.core.data.texts import example_set, read_texts
+from lesion.core.data.reading.texts import example_set, read_texts
 from lesion.core.engine.model import Model
 from lesion.core.methods import prompting
 from lesion.core.runs.directions import direction_in

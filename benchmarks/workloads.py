@@ -2,9 +2,9 @@
 
 from itertools import accumulate, islice
 
-from lesion.core.data import arithmetic
-from lesion.core.data.typos import INPUTS, Question
-from lesion.core.data.words import DEFAULT_PROMPT, starter_words
+from lesion.core.data.papers import arithmetic
+from lesion.core.data.papers.typos import INPUTS, Question
+from lesion.core.data.papers.words import DEFAULT_PROMPT, starter_words
 from lesion.core.engine.model import Model
 from lesion.core.experiments.controls import random_order
 from lesion.core.methods.ablation import unit_means

@@ -4,7 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lesion.core.api import (
+    from lesion.core.charts.catalogue import figures
+    from lesion.core.errors import LesionError
+    from lesion.core.interface.notebook import show_app
+    from lesion.core.interface.prompts import (
+        activations,
+        ask,
+        describe_unit,
+        generate,
+        load_model,
+        patch_heads,
+    )
+    from lesion.core.interface.saving import save_model
+    from lesion.core.interface.studies import (
         diff_runs,
         explain,
         export_run,
@@ -16,12 +28,7 @@ if TYPE_CHECKING:
         run_task,
         run_typos,
     )
-    from lesion.core.charts.catalogue import figures
-    from lesion.core.errors import LesionError
-    from lesion.core.notebook import show_app
-    from lesion.core.probes import activations, ask, describe_unit, generate, load_model, patch_heads
     from lesion.core.runs.run import Run
-    from lesion.core.saving import save_model
 
 __all__ = [
     "LesionError",
@@ -50,11 +57,11 @@ _HOMES = {
     "LesionError": "errors",
     "Run": "runs.run",
     "figures": "charts.catalogue",
-    "save_model": "saving",
-    "show_app": "notebook",
+    "save_model": "interface.saving",
+    "show_app": "interface.notebook",
 }
 _HOMES |= dict.fromkeys(
-    ("activations", "ask", "describe_unit", "generate", "load_model", "patch_heads"), "probes"
+    ("activations", "ask", "describe_unit", "generate", "load_model", "patch_heads"), "interface.prompts"
 )
 
 
@@ -62,4 +69,4 @@ def __getattr__(name: str) -> Any:
     """Import on first use, so that the app's first page and `lesion --help` do not wait for torch."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'interface.studies')}"), name)

@@ -16,9 +16,9 @@ from tab import served
 
 from lesion.core import load_model, run_arithmetic, run_pairs, run_typos
 from lesion.core.export import formats
+from lesion.core.interface.notebook import ShownRun
 from lesion.core.loading import qwen_chatglm
 from lesion.core.model.tokens import Tokens
-from lesion.core.notebook import ShownRun
 from lesion.core.runs.store import Store, is_example
 from lesion.core.tasks.registry import TASKS
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from lesion.core import find_direction
-from lesion.core.data.arithmetic import unrelated_sentences
+from lesion.core.data.papers.arithmetic import unrelated_sentences
 
 FIRST = [f"{n} plus {n * 7 % 10} is {n + n * 7 % 10}" for n in range(9)]
 SECOND = [text[:30].strip() for text in unrelated_sentences()[:9]]

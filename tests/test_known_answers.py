@@ -12,7 +12,7 @@ from verdicts import named, names_no_unit
 
 from lesion.core import ask, load_model, open_run, run_pairs
 from lesion.core.cli import main
-from lesion.core.data.builtin import TEMPLATES
+from lesion.core.data.templates.builtin import TEMPLATES
 from lesion.core.runs.store import Store
 
 pytestmark = pytest.mark.real

@@ -11,8 +11,8 @@ from reference import Reference
 
 from lesion.core import load_model, run_arithmetic, run_pairs, run_typos
 from lesion.core.cli import main
-from lesion.core.data.typos import INPUTS
-from lesion.core.data.words import starter_words
+from lesion.core.data.papers.typos import INPUTS
+from lesion.core.data.papers.words import starter_words
 from lesion.core.engine.batches import FINAL, record
 from lesion.core.methods.ablation import ablate
 from lesion.core.model.answers import Query

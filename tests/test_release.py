@@ -105,7 +105,8 @@ def test_a_run_of_an_older_version_is_kept_beside_the_new_one(trained, tmp_path)
 def test_opening_and_reading_a_run_imports_no_torch(released):
     script = f"""
 import sys
-from lesion.core import open_run, figures
+from lesion.core import open_run
+from lesion.core import figures
 run = open_run({RUNS[0]!r})
 assert len(run["heads"]) and run.findings and figures(run)
 assert not {{"torch", "transformers"}} & set(sys.modules)

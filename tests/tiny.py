@@ -19,9 +19,9 @@ from transformers import (
 )
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from lesion.core.data import arithmetic
-from lesion.core.data.typos import Question
-from lesion.core.data.words import DEFAULT_PROMPT, SLOT, starter_words
+from lesion.core.data.papers import arithmetic
+from lesion.core.data.papers.typos import Question
+from lesion.core.data.papers.words import DEFAULT_PROMPT, SLOT, starter_words
 from lesion.core.model.tokens import Tokens
 
 WORDS = starter_words()[:24]

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from lesion.core.data.builtin import TEMPLATES
+from lesion.core.data.templates.builtin import TEMPLATES
+from lesion.core.interface.terminal import TerminalProgress
 from lesion.core.model.spec import ModelSpec
 from lesion.core.requests import inputs
 from lesion.core.requests.execute import run_study
@@ -17,7 +18,6 @@ from lesion.core.tasks.arithmetic.settings import ArithmeticSettings
 from lesion.core.tasks.explain.settings import ExplainSettings
 from lesion.core.tasks.registry import all_stages
 from lesion.core.tasks.typos.settings import TypoSettings
-from lesion.core.terminal import TerminalProgress
 
 _LARGE = 40_000  # rows: the tables with one for every neuron or edge
 _BITS = 12

@@ -7,7 +7,7 @@ from typing import Any
 
 import streamlit as st
 
-from lesion.core.data.decoding import MAX_ROWS
+from lesion.core.data.reading.decoding import MAX_ROWS
 from lesion.core.errors import LesionError
 from lesion.core.model.memory import Room, room
 from lesion.core.model.sizes import LISTED, Size

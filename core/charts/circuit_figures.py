@@ -6,7 +6,7 @@ from lesion.core.charts import plots
 from lesion.core.charts.edge_graph import MOST_DRAWN, edge_graph
 from lesion.core.charts.figure import Figure, FigureData, collector
 from lesion.core.charts.style import Chart
-from lesion.core.stages.circuits.stored import FOUND, IMPORTED, Stored
+from lesion.core.stages.edges.stored import FOUND, IMPORTED, Stored
 
 FIGURES: dict[str, Figure] = {}
 figure = collector(FIGURES)

@@ -12,7 +12,7 @@ from lesion.core.charts.edge_layout import NODE_HEIGHT, NODE_WIDTH, depth, laid_
 from lesion.core.charts.style import Chart
 from lesion.core.model.graph import Graph
 from lesion.core.model.units import Unit
-from lesion.core.stages.circuits.stored import edges_of, is_cut
+from lesion.core.stages.edges.stored import edges_of, is_cut
 
 #: More edges than this are a tangle, so only the best are drawn.
 MOST_DRAWN = 400

@@ -6,7 +6,7 @@ from lesion.core.charts import circuit as drawing
 from lesion.core.charts import contrasts, maps, plots, published, tokens
 from lesion.core.charts.figure import Figure, FigureData, collector, of_first
 from lesion.core.charts.style import Chart
-from lesion.core.data import arithmetic
+from lesion.core.data.papers import arithmetic
 from lesion.core.stages.sentences import largest_rows, unit_names
 from lesion.core.stages.tables import labelled
 

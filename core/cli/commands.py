@@ -10,9 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lesion.core.data import sources
-from lesion.core.data.cells import visible
+from lesion.core.data.reading import sources
+from lesion.core.data.reading.cells import visible
 from lesion.core.errors import LesionError
+from lesion.core.interface.terminal import TerminalProgress, summary
 from lesion.core.model.spec import DEFAULT_MODEL, ModelSpec
 from lesion.core.model.units import Unit, format_units, parse_units
 from lesion.core.requests import inputs
@@ -26,7 +27,6 @@ from lesion.core.stages.sentences import SUGGEST_CHAT, counted, interval, larges
 from lesion.core.stages.settings import Settings
 from lesion.core.tasks.diff import diff_finding
 from lesion.core.tasks.registry import TASKS, chosen_stages
-from lesion.core.terminal import TerminalProgress, summary
 
 
 def _spec(arguments: Namespace) -> ModelSpec:
@@ -146,9 +146,9 @@ def _probe(arguments: Namespace, function: Callable[..., Any], **options: Any) -
 
 
 def generate(arguments: Namespace) -> None:
-    from lesion.core import probes
+    from lesion.core.interface import prompts
 
-    table = _probe(arguments, probes.generate, tokens=arguments.tokens, scale=arguments.scale)
+    table = _probe(arguments, prompts.generate, tokens=arguments.tokens, scale=arguments.scale)
     if arguments.json:
         print(json.dumps(table.to_dict("records")))
         return
@@ -158,9 +158,9 @@ def generate(arguments: Namespace) -> None:
 
 
 def ask(arguments: Namespace) -> None:
-    from lesion.core import probes
+    from lesion.core.interface import prompts
 
-    table = _probe(arguments, probes.ask, top=arguments.top)
+    table = _probe(arguments, prompts.ask, top=arguments.top)
     if arguments.json:
         print(json.dumps(table.to_dict("records")))
     else:
@@ -170,7 +170,7 @@ def ask(arguments: Namespace) -> None:
 def save_model(arguments: Namespace) -> None:
     spec, changed = _changed(arguments)
     texts = {name: value for name, value in vars(arguments).items() if name in ("side_text", "related")}
-    from lesion.core import saving
+    from lesion.core.interface import saving
 
     saved = saving.save_model(
         arguments.out,
@@ -185,9 +185,9 @@ def save_model(arguments: Namespace) -> None:
 
 
 def unit(arguments: Namespace) -> None:
-    from lesion.core import probes
     from lesion.core.data.corpus import corpus_of
     from lesion.core.inspect.card_words import as_text
+    from lesion.core.interface import prompts
     from lesion.core.loading import loading
     from lesion.core.runs.checks import load_checked
 
@@ -200,7 +200,7 @@ def unit(arguments: Namespace) -> None:
         file=sys.stderr,
     )
     model = load_checked(info, Store())
-    card = probes.describe_unit(arguments.unit, model, text=arguments.text, encoding=arguments.encoding)
+    card = prompts.describe_unit(arguments.unit, model, text=arguments.text, encoding=arguments.encoding)
     print(json.dumps(card) if arguments.json else visible(as_text(card)))
 
 
@@ -238,8 +238,8 @@ def _tell_agreement(found: Any) -> bool:
 
 
 def diff(arguments: Namespace) -> None:
-    from lesion.core.api import diff_runs
     from lesion.core.export.formats import as_csv
+    from lesion.core.interface.studies import diff_runs
 
     table = diff_runs(*arguments.runs)
     print(diff_finding(table))

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from lesion.core.cli import commands, library_commands
-from lesion.core.data.builtin import TEMPLATES
-from lesion.core.data.texts import EXAMPLES
+from lesion.core.data.reading.texts import EXAMPLES
+from lesion.core.data.templates.builtin import TEMPLATES
 from lesion.core.errors import LesionError
 from lesion.core.model.spec import DEFAULT_MODEL, PRECISION_HELP, PRECISIONS
 from lesion.core.stages.options import Option

@@ -3,9 +3,9 @@
 from functools import cache
 from typing import NamedTuple
 
-from lesion.core.data.arithmetic import unrelated_sentences
-from lesion.core.data.texts import TextSource, name_of, read_texts
-from lesion.core.data.words import starter_words
+from lesion.core.data.papers.arithmetic import unrelated_sentences
+from lesion.core.data.papers.words import starter_words
+from lesion.core.data.reading.texts import TextSource, name_of, read_texts
 from lesion.core.seeds import rng
 
 #: All of WordNet's sentences would take over half an hour on two cores, for the default model.
@@ -30,7 +30,7 @@ def _packaged() -> Corpus:
 
 @cache
 def _from_wordnet() -> Corpus:
-    from lesion.core.data.wordnet import example_sentences
+    from lesion.core.data.papers.wordnet import example_sentences
 
     every = example_sentences()
     chosen = rng(0, "sentences for cards").sample(every, min(WORDNET_SENTENCES, len(every)))
@@ -44,7 +44,7 @@ def corpus_of(source: TextSource | None, encoding: str | None = None) -> Corpus:
     With no source they are WordNet's if it is on this machine, and else the packaged ones.
     """
     if source is None:
-        from lesion.core.data.wordnet import is_installed
+        from lesion.core.data.papers.wordnet import is_installed
 
         source = "wordnet" if is_installed() else "packaged"
     if isinstance(source, str) and source in ("wordnet", "packaged"):

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
 
-from lesion.core.data.cells import Cell, members
 from lesion.core.data.chats import BARE, Chat, Chats, whole_text
 from lesion.core.data.contrast import repeated_difference
+from lesion.core.data.reading.cells import Cell, members
 from lesion.core.data.spacing import following
 from lesion.core.errors import LesionError, listed
 from lesion.core.model.answers import Pair, cut, shared_length

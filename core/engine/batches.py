@@ -44,14 +44,14 @@ def in_batches(
     small batches. When memory runs out the batch halves and the same items are tried again, so `work` must not
     keep anything of a batch that it did not finish.
     """
-    start, squeeze = 0, model.squeezes[kept is not None]
+    start, limit = 0, model.batch_limits[kept is not None]
     held = [0, *accumulate(kept or [0] * len(items))]
     left, usual = sum(costs), model.budget / share
     if model.device.type == "cpu":
         usual = min(usual, on_cpu)
     while start < len(items):
         end, spent = start + 1, costs[start]
-        most = min(usual * (_STRETCH if left <= usual * _STRETCH else 1), model.memory_budget, squeeze.tokens)
+        most = min(usual * (_STRETCH if left <= usual * _STRETCH else 1), model.memory_budget, limit.tokens)
         while (
             end < len(items)
             and spent + costs[end] <= most
@@ -66,9 +66,9 @@ def in_batches(
                 raise
             if end == start + 1:
                 raise LesionError(hardware.no_room(model.info.identity.precision)) from None
-            squeeze.ran_out(spent)
+            limit.ran_out(spent)
         else:
-            squeeze.fitted()
+            limit.fitted()
             yield result
             start, left = end, left - spent
 

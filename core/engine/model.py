@@ -111,7 +111,7 @@ class Model:
         #: The last long prefix that ran, with its keys and values.
         self.prefix: tuple[tuple[int, ...], dict[Place, Tensor]] = (), {}
         #: Lower limits while memory is short, by whether gradients are kept.
-        self.squeezes = {False: hardware.BatchLimit(), True: hardware.BatchLimit()}
+        self.batch_limits = {False: hardware.BatchLimit(), True: hardware.BatchLimit()}
 
     def require_ready(self) -> None:
         """Called before any work. Only a model that the user holds can have been made unfit for it."""

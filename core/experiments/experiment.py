@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lesion.core.experiments.conditions import Condition
-from lesion.core.experiments.measured import Measured
+from lesion.core.experiments.measurements import Measurements
 from lesion.core.experiments.runner import ExperimentRunner
 from lesion.core.experiments.samples import Sample, changeable
 from lesion.core.model.changes import INTACT, Change
@@ -14,7 +14,7 @@ from lesion.core.runs.shards import stacked
 from lesion.core.stats.intervals import Arrays
 
 #: What was measured on each input, by its name.
-Results = dict[str, Measured]
+Results = dict[str, Measurements]
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Experiment:
         return next((condition.change for condition in self.conditions if condition.change.units), INTACT)
 
 
-def measuring(
+def measure_in_steps(
     experiment: Experiment, runner: ExperimentRunner, label: str = ""
 ) -> Iterator[Callable[[], Results]]:
     """Score more and more of the samples. After each step, yield a function that returns the results so far."""
@@ -71,7 +71,7 @@ def measuring(
                 scores = {key: np.concatenate([scores[key], extra[0][key][:, 1:]], 1) for key in scores}
                 places = np.concatenate([places, passes[1][1]])
             order = np.argsort(places)
-            found[name] = Measured(
+            found[name] = Measurements(
                 samples[: len(scores["correct"])],
                 [arms[place] for place in places[order]],
                 {key: rows[:, 1 + order] for key, rows in scores.items()},
@@ -88,5 +88,5 @@ def measuring(
 
 def measure(experiment: Experiment, runner: ExperimentRunner, label: str = "") -> Results:
     """Score every condition and control on every sample. `label` tells the user what is being done."""
-    *_, results = measuring(experiment, runner, label)
+    *_, results = measure_in_steps(experiment, runner, label)
     return results()

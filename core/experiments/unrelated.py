@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from lesion.core.data.arithmetic import unrelated_sentences
+from lesion.core.data.papers.arithmetic import unrelated_sentences
 from lesion.core.methods import routines
 from lesion.core.methods.means import from_sums
 from lesion.core.model.answers import BETWEEN, FIRST, LAST

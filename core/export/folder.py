@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 from lesion.core.charts.catalogue import captions, figures
-from lesion.core.data.cells import visible
+from lesion.core.data.reading.cells import visible
 from lesion.core.errors import LesionError, NotDrawn
 from lesion.core.export import archive, formats, ownership, swap
 from lesion.core.export.report import report

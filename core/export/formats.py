@@ -11,7 +11,7 @@ import pandas as pd
 
 from lesion.core.charts import printing
 from lesion.core.charts.style import Chart
-from lesion.core.data.cells import guarded, visible
+from lesion.core.data.reading.cells import guarded, visible
 from lesion.core.errors import NotDrawn
 from lesion.core.export import renderer
 from lesion.core.runs.run import Run

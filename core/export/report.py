@@ -5,7 +5,7 @@ from collections.abc import Callable
 from html import escape
 
 from lesion.core.charts.catalogue import captions, catalogue, figures
-from lesion.core.data.cells import visible
+from lesion.core.data.reading.cells import visible
 from lesion.core.export.formats import svg_or_notice
 from lesion.core.export.methods import methods_paragraph
 from lesion.core.glossary import terms_in

@@ -13,7 +13,7 @@ from lesion.core.methods.metrics import OWN
 from lesion.core.runs.run import Run
 from lesion.core.runs.shards import chunks, stacked
 from lesion.core.seeds import rng
-from lesion.core.stages.circuits.stored import CONDITIONS, Stored, edges_of, is_cut
+from lesion.core.stages.edges.stored import CONDITIONS, Stored, edges_of, is_cut
 from lesion.core.stats.intervals import Arrays, Bootstrap
 
 #: At most this many pairs are tried, so many at a time.

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import pandas as pd
 
-from lesion.core.data.typos import INPUTS
+from lesion.core.data.papers.typos import INPUTS
 from lesion.core.experiments.samples import ids_of
 from lesion.core.methods import routines
 from lesion.core.model.tokens import Ids

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from lesion.core.data.pairs import require_in_model, tokenise_pair
+from lesion.core.data.papers.typos import Span, TypoInputs
 from lesion.core.data.spacing import ending_space
-from lesion.core.data.typos import Span, TypoInputs
 from lesion.core.engine.model import Model
 from lesion.core.engine.scoring import score_under
 from lesion.core.errors import LesionError

@@ -6,8 +6,8 @@ from typing import Any
 import pandas as pd
 
 from lesion.core.data.pairs import tokenise_pairs
-from lesion.core.data.typos import Question
-from lesion.core.data.words import Word
+from lesion.core.data.papers.typos import Question
+from lesion.core.data.papers.words import Word
 from lesion.core.engine.model import Model
 from lesion.core.engine.scoring import score
 from lesion.core.model.answers import Query

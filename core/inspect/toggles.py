@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from lesion.core.experiments.controls import control_read, control_sets
-from lesion.core.experiments.experiment import Results, measuring
+from lesion.core.experiments.experiment import Results, measure_in_steps
 from lesion.core.experiments.samples import Sample, changeable, with_role
 from lesion.core.methods.metrics import METRICS
 from lesion.core.model.units import Shape
@@ -54,7 +54,7 @@ def control_tokens(settings: Settings, samples: Sequence[Sample], shape: Shape, 
 def preview(runner: "LiveRunner", settings: Settings, place: int, name: str) -> pd.DataFrame:
     """Return one sample's five likeliest tokens and its answer's probability, without and with the change."""
     from lesion.core.inspect.live_runner import sort_of
-    from lesion.core.methods.measuring import Measure
+    from lesion.core.methods.pair_metric import PairMetric
 
     change, model = settings.set_change.with_directions(runner.direction), runner.model
     sample = changeable(set_samples(settings, runner.samples, runner.note), change, runner.note)[place]
@@ -66,7 +66,7 @@ def preview(runner: "LiveRunner", settings: Settings, place: int, name: str) -> 
         if metric and metric.whole:
             values = scores.logprob[:, 0].tolist()
         elif metric and metric.name != "logit" and (sample.wrong or metric.needs != "wrong answer"):
-            measured = Measure(model, [sample.pair], metric)
+            measured = PairMetric(model, [sample.pair], metric)
             finals = [baseline.finals([(made, 0)])[sample.shared, None] for made in changes]
             measured.anchor(finals[0], finals[0])
             values = [float(measured(final)) for final in finals]
@@ -92,7 +92,7 @@ def look(runner: "LiveRunner", settings: Settings, draws: int | None = 0) -> Ite
         set_samples(settings, runner.samples, notes.append), settings.set_change, notes.append
     )
     control = control_read(runner.shape, settings.set_change.units)
-    for so_far in measuring(set_experiment(settings, samples, [control], draws), runner):
+    for so_far in measure_in_steps(set_experiment(settings, samples, [control], draws), runner):
         results = so_far()
         yield Tried(results, len(results[settings.inputs[0]].samples) / len(samples), tuple(notes))
 
@@ -106,7 +106,7 @@ def full_test(runner: "LiveRunner", settings: Settings) -> Iterator[Tried]:
     experiments += filter(None, [second_experiment(settings, samples, runner.shape)])
     done: list[Results] = []
     for experiment in experiments:
-        for so_far in measuring(experiment, runner):
+        for so_far in measure_in_steps(experiment, runner):
             results = so_far()
             yield Tried({}, (len(done) + len(results[first].samples) / len(samples)) / len(experiments), ())
         done.append(results)

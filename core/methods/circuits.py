@@ -17,8 +17,8 @@ from lesion.core.engine.hardware import gradient_cost
 from lesion.core.engine.model import Model
 from lesion.core.engine.packing import Row, pack
 from lesion.core.errors import LesionError
-from lesion.core.methods.measuring import Measure, Readout
 from lesion.core.methods.metrics import METRICS, Metric
+from lesion.core.methods.pair_metric import PairMetric, Readout
 from lesion.core.model.answers import Pair, shared_length
 from lesion.core.model.graph import graph_of
 from lesion.core.stats.intervals import Arrays
@@ -41,7 +41,7 @@ class Recorded:
 
     def __init__(self, model: Model, pairs: Sequence[Pair], metric: str | Metric) -> None:
         self.model, self.pairs, self.metric, self.graph = model, pairs, metric, graph_of(model.info)
-        measure = Measure(model, pairs, metric)
+        measure = PairMetric(model, pairs, metric)
         self.rows = measure.prompts + measure.counterfactuals
         #: Each pair's prompts among `rows`. Their counterfactuals follow by `half`.
         self.rows_of: list[list[int]] = [[] for _ in pairs]
@@ -92,7 +92,7 @@ class Batch:
 
     def __init__(self, recorded: Recorded, numbers: Sequence[int]) -> None:
         self.model, self._trace = recorded.model, recorded.trace
-        self.measure = Measure(self.model, [recorded.pairs[n] for n in numbers], recorded.metric)
+        self.measure = PairMetric(self.model, [recorded.pairs[n] for n in numbers], recorded.metric)
         trace, half = recorded.trace, recorded.half
         rows, tails = [], []
         for place, n in enumerate(numbers):

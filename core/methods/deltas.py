@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lesion.core.data.typos import INPUTS, TypoInputs
+from lesion.core.data.papers.typos import INPUTS, TypoInputs
 from lesion.core.engine.attention import Place, Tap
 from lesion.core.engine.batches import in_batches, tree_costs
 from lesion.core.engine.model import Model

@@ -1,6 +1,6 @@
 """What patching measures. A metric is one record, and every stage takes every metric.
 
-Importing this does not import torch: each function works on a `Readout` (`measuring.py`).
+Importing this does not import torch: each function works on a `Readout` (`pair_metric.py`).
 """
 
 import uuid
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from weakref import WeakValueDictionary
 
 if TYPE_CHECKING:
-    from lesion.core.methods.measuring import Readout
+    from lesion.core.methods.pair_metric import Readout
 
 #: What a change of the metric is divided by: the gap between prompt and counterfactual, the mean, or nothing.
 Scale = Literal["gap", "mean", "raw"]

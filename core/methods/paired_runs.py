@@ -11,8 +11,8 @@ from lesion.core.engine.attention import Place
 from lesion.core.engine.batches import FINAL, everywhere, record
 from lesion.core.engine.model import Model
 from lesion.core.engine.packing import Pack, Row, pack
-from lesion.core.methods.measuring import Measure
 from lesion.core.methods.metrics import Metric
+from lesion.core.methods.pair_metric import PairMetric
 from lesion.core.model.answers import Pair, Position, shared_length
 
 
@@ -27,7 +27,7 @@ class PairedRuns:
         self, model: Model, pair: Pair, metric: str | Metric, reverse: bool, sites: Sequence[str]
     ) -> None:
         self.model, self.pair, self._reverse = model, pair, reverse
-        self.measure = Measure(model, [pair], metric)
+        self.measure = PairMetric(model, [pair], metric)
         sides = [self.measure.prompts, self.measure.counterfactuals]
         self._rows, donors = sides[::-1] if reverse else sides
         self._length, self._count = len(self._rows[0]), len(self._rows)

@@ -10,8 +10,8 @@ from lesion.core.engine.batches import FINAL, everywhere, in_batches, record
 from lesion.core.engine.gradients import first_order, taped
 from lesion.core.engine.model import Model
 from lesion.core.engine.replay import Replay, Values
-from lesion.core.methods.measuring import Measure
 from lesion.core.methods.metrics import Metric
+from lesion.core.methods.pair_metric import PairMetric
 from lesion.core.model.answers import Pair
 from lesion.core.model.units import Kind, Unit
 from lesion.core.stats.intervals import Arrays, largest
@@ -28,7 +28,7 @@ class _Patcher:
     def __init__(
         self, model: Model, pairs: Sequence[Pair], kind: Kind, metric: str | Metric, reverse: bool
     ) -> None:
-        self.model, self.kind, self.measure = model, kind, Measure(model, pairs, metric)
+        self.model, self.kind, self.measure = model, kind, PairMetric(model, pairs, metric)
         rows, slots = self.measure.prompts + self.measure.counterfactuals, len(self.measure.slots)
         places = everywhere(model, *{"resid", "head", "recurrent", kind})
         trace = record(model, rows, [len(row) - 1 for row in rows], places)
@@ -78,7 +78,7 @@ def both_sides(model: Model, pairs: Sequence[Pair], metrics: Sequence[str]) -> A
     rows = [pair.prompt for pair in pairs] + [pair.counterfactual for pair in pairs]
     final = record(model, rows, [len(row) - 1 for row in rows], [])[FINAL].unflatten(0, (2, -1))
     with model.locked():
-        return {name: Measure(model, pairs, name)(final).T.cpu().numpy() for name in metrics}
+        return {name: PairMetric(model, pairs, name)(final).T.cpu().numpy() for name in metrics}
 
 
 def _joined(first: Arrays, second: Arrays) -> Arrays:

@@ -26,13 +26,13 @@ class _Paths:
     A replay with every head frozen gives what each receiver would read, and an ordinary pass then gets that.
     """
 
-    def __init__(self, twins: PairedRuns, groups: Sequence[Sequence[Receiver]]) -> None:
-        self.model, self.twins, self.groups = twins.model, twins, groups
+    def __init__(self, paired: PairedRuns, groups: Sequence[Sequence[Receiver]]) -> None:
+        self.model, self.paired, self.groups = paired.model, paired, groups
         self.receivers = sorted({receiver for group in groups for receiver in group})
         self.end = max(receiver.depth for receiver in self.receivers)
-        self.replay = Replay(self.model, twins.reference, end=self.end)
+        self.replay = Replay(self.model, paired.reference, end=self.end)
         self.donor = {
-            place: twins.donor(place) for place in everywhere(self.model, "head") if place[1] < self.end
+            place: paired.donor(place) for place in everywhere(self.model, "head") if place[1] < self.end
         }
 
     def _replayed(self, replay: Callable[[], Tensor], count: int, grad: bool) -> dict[Place, Tensor]:
@@ -44,15 +44,15 @@ class _Paths:
 
         def filled(place: Place) -> Tensor:
             """Senders that come after a place had not joined the replay there, and leave it as it was."""
-            plain = self.twins.reference[place].repeat(count, 1)
+            plain = self.paired.reference[place].repeat(count, 1)
             return torch.cat([seen[place], plain[len(seen[place]) :]]) if place in seen else plain
 
         return {place: filled(place) for place in places}
 
     def _through(self, replay: Callable[[], Tensor], count: int, grad: bool = False) -> list[Tensor]:
         """For each group, the final states that the metric reads: copies × slots × hidden."""
-        model, shape, cache = self.model, self.model.shape, self.twins.trace.cache
-        tree, read = self.twins.copies([0] * count)
+        model, shape, cache = self.model, self.model.shape, self.paired.trace.cache
+        tree, read = self.paired.copies([0] * count)
         received = self._replayed(replay, count, grad)
         for layer in sorted({unit.layer for unit, site in self.receivers if site != "mlp"}):
             reads = {(site, layer): partial(remember, received, (site, layer)) for site in "qkv"}
@@ -75,7 +75,7 @@ class _Paths:
             for unit, site in group:
                 units.setdefault((site, unit.layer), []).append(unit)
             first = min(layer for _, layer in units)
-            plain = (first, self.twins.reference["resid", first].repeat(count, 1))
+            plain = (first, self.paired.reference["resid", first].repeat(count, 1))
             taps = {place: tap(place, some) for place, some in units.items()}
             finals.append(model.run(tree, taps, cache=cache, resume=plain, grad=grad)[read])
         return finals
@@ -84,11 +84,11 @@ class _Paths:
         """The metric as groups × (unpatched, then each sender)."""
         rows = [None, *sorted(senders)]
         later = 1 - min(unit.layer for unit, _ in self.receivers) / self.model.shape.layers
-        cost = self.twins.nodes * (0.4 + len(self.groups) * later)
+        cost = self.paired.nodes * (0.4 + len(self.groups) * later)
 
         def work(batch: Sequence[Unit | None]) -> np.ndarray:
             finals = self._through(partial(self.replay.patched, batch, self.donor), len(batch))
-            return self.twins.measure(torch.stack(finals))[..., 0].cpu().numpy()
+            return self.paired.measure(torch.stack(finals))[..., 0].cpu().numpy()
 
         values = np.concatenate(list(in_batches(self.model, rows, [cost] * len(rows), work)), axis=1)
         return values[:, [0, *(rows.index(unit) for unit in senders)]]
@@ -98,9 +98,11 @@ class _Paths:
         estimates = []
         with taped(self.model) as tape:
             for final in self._through(partial(self.replay.watched, tape, "head"), 1, grad=True):
-                gradients = tape.gradients(self.twins.measure.differentiable(final), again=True)
+                gradients = tape.gradients(self.paired.measure.differentiable(final), again=True)
                 layers = [
-                    first_order(self.model.shape, "head", gradient, self.donor[at] - self.twins.reference[at])
+                    first_order(
+                        self.model.shape, "head", gradient, self.donor[at] - self.paired.reference[at]
+                    )
                     for at, gradient in gradients.items()
                 ]
                 estimates.append(torch.cat(layers, dim=1).sum(0).numpy())
@@ -150,7 +152,7 @@ def patch_to_receiver(
     for pair in pairs:
         paths = _paths(model, pair, groups, metric, reverse)
         values.append(paths.exact(senders))
-        others.append(paths.twins.ends[1])
+        others.append(paths.paired.ends[1])
     metrics = np.array(values)
     return {
         "reference": metrics[:, 0, 0],

@@ -29,32 +29,34 @@ class _Patch(NamedTuple):
     position: Position
 
 
-def _changes(twins: PairedRuns, patches: Sequence[_Patch]) -> np.ndarray:
+def _changes(paired: PairedRuns, patches: Sequence[_Patch]) -> np.ndarray:
     """Each patch's change of the metric. Its pass starts at its own layer and at its first token."""
-    model, trace = twins.model, twins.trace
-    links = {patch.position: twins.links(patch.position) for patch in patches}
+    model, trace = paired.model, paired.trace
+    links = {patch.position: paired.links(patch.position) for patch in patches}
     first = {position: int(nodes.min()) for position, (nodes, _) in links.items() if len(nodes)}
 
     def work(numbers: Sequence[int]) -> np.ndarray:
         batch = [patches[n] for n in numbers]
         firsts, layer = [first[patch.position] for patch in batch], batch[0].place[1]
-        tree, read = twins.copies(firsts)
-        ends = accumulate(twins.nodes - start for start in firsts)
+        tree, read = paired.copies(firsts)
+        ends = accumulate(paired.nodes - start for start in firsts)
         edits = []
         for (place, columns, position), end in zip(batch, ends, strict=True):
             nodes, slots = links[position]
-            edits.append(Edit(place, nodes + end - twins.nodes, columns, new=trace[place][slots][:, columns]))
-        state = torch.cat([twins.reference["resid", layer][start:] for start in firsts])
+            edits.append(
+                Edit(place, nodes + end - paired.nodes, columns, new=trace[place][slots][:, columns])
+            )
+        state = torch.cat([paired.reference["resid", layer][start:] for start in firsts])
         final = model.run(tree, taps(edits), cache=trace.cache, resume=(layer, state))
-        return twins.measure(final[read])[:, 0].cpu().numpy()
+        return paired.measure(final[read])[:, 0].cpu().numpy()
 
     # A patch before the pair's first difference changes nothing, and is not run.
     order = [n for n, patch in enumerate(patches) if patch.position in first]
     order.sort(key=lambda n: patches[n].place[1])
-    costs = [twins.nodes - first[patches[n].position] for n in order]
+    costs = [paired.nodes - first[patches[n].position] for n in order]
     changes = np.zeros(len(patches), np.float32)
     if order:
-        changes[order] = np.concatenate(list(in_batches(model, order, costs, work))) - twins.ends[0]
+        changes[order] = np.concatenate(list(in_batches(model, order, costs, work))) - paired.ends[0]
     return changes
 
 
@@ -65,10 +67,10 @@ def _arrays(found: Sequence[tuple[np.ndarray, np.ndarray]]) -> Arrays:
 
 
 def _by_layer(
-    twins: PairedRuns, positions: Sequence[Position], only: Sequence[int] | None = None
+    paired: PairedRuns, positions: Sequence[Position], only: Sequence[int] | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    patches = [_Patch(place, EVERY, at) for place in everywhere(twins.model, "resid") for at in positions]
-    return twins.ends, _changes(twins, patches if only is None else [patches[n] for n in only])
+    patches = [_Patch(place, EVERY, at) for place in everywhere(paired.model, "resid") for at in positions]
+    return paired.ends, _changes(paired, patches if only is None else [patches[n] for n in only])
 
 
 def patch_positions(
@@ -87,12 +89,12 @@ def patch_positions(
     return _arrays([_by_layer(PairedRuns(model, pair, metric, reverse, []), tokens, only) for pair in pairs])
 
 
-def _gradients(twins: PairedRuns, places: Sequence[Place]) -> dict[Place, Tensor]:
+def _gradients(paired: PairedRuns, places: Sequence[Place]) -> dict[Place, Tensor]:
     """The metric's gradient at these places, at every node."""
-    tree, read = twins.copies([0])
-    with taped(twins.model) as tape:
-        final = twins.model.run(tree, tape.taps(places), cache=twins.trace.cache, grad=True)
-        return tape.gradients(twins.measure.differentiable(final[read]))
+    tree, read = paired.copies([0])
+    with taped(paired.model) as tape:
+        final = paired.model.run(tree, tape.taps(places), cache=paired.trace.cache, grad=True)
+        return tape.gradients(paired.measure.differentiable(final[read]))
 
 
 def estimate_positions(model: Model, pairs: Sequence[Pair], metric: str | Metric, reverse: bool) -> Arrays:
@@ -100,13 +102,13 @@ def estimate_positions(model: Model, pairs: Sequence[Pair], metric: str | Metric
     length, places = len(pairs[0].prompt), everywhere(model, "resid")
     estimates = np.zeros((len(pairs), len(places), length))
     for row, pair in zip(estimates, pairs, strict=True):
-        twins = PairedRuns(model, pair, metric, reverse, [])
-        gradients = _gradients(twins, places)
+        paired = PairedRuns(model, pair, metric, reverse, [])
+        gradients = _gradients(paired, places)
         by_node = torch.stack(
-            [(gradients[at] * (twins.donor(at) - twins.reference[at])).sum(-1).cpu() for at in places]
+            [(gradients[at] * (paired.donor(at) - paired.reference[at])).sum(-1).cpu() for at in places]
         )
-        own = length - twins.start
-        row[:, twins.start :] = by_node[:, :own]
+        own = length - paired.start
+        row[:, paired.start :] = by_node[:, :own]
         row[:, -1] += by_node[:, own:].sum(1).numpy()  # the answer's tokens go with the prompt's last
     return {"estimate": estimates.sum(0).ravel(), "magnitude": np.abs(estimates).sum(0).ravel()}
 
@@ -118,20 +120,20 @@ def patch_named_positions(model: Model, pairs: Sequence[Pair], metric: str | Met
     )
 
 
-def _named(twins: PairedRuns, names: Sequence[str]) -> list[Position]:
+def _named(paired: PairedRuns, names: Sequence[str]) -> list[Position]:
     """The pair's position of each name. One that it lacks has no tokens."""
-    known = {position.name: position for position in (twins.everywhere, *twins.pair.positions)}
+    known = {position.name: position for position in (paired.everywhere, *paired.pair.positions)}
     return [known.get(name, Position(name, (), ())) for name in names]
 
 
-def _estimates(twins: PairedRuns, names: Sequence[str], kinds: Sequence[Kind]) -> np.ndarray:
-    model, trace = twins.model, twins.trace
-    gradients = _gradients(twins, everywhere(model, *kinds))
+def _estimates(paired: PairedRuns, names: Sequence[str], kinds: Sequence[Kind]) -> np.ndarray:
+    model, trace = paired.model, paired.trace
+    gradients = _gradients(paired, everywhere(model, *kinds))
     rows = []
-    for nodes, slots in map(twins.links, _named(twins, names)):
+    for nodes, slots in map(paired.links, _named(paired, names)):
         layers = [
             first_order(
-                model.shape, kind, gradients[at][nodes], trace[at][slots] - twins.reference[at][nodes]
+                model.shape, kind, gradients[at][nodes], trace[at][slots] - paired.reference[at][nodes]
             )
             for kind in kinds
             for at in everywhere(model, kind)
@@ -165,9 +167,9 @@ def patch_totals(
     """The exact total effect of each chosen unit at its named position: pairs × chosen."""
     found, kinds = [], sorted({unit.kind for unit, _ in chosen})
     for pair in pairs:
-        twins = PairedRuns(model, pair, metric, reverse, kinds)
+        paired = PairedRuns(model, pair, metric, reverse, kinds)
         patches = []
-        for (unit, _), position in zip(chosen, _named(twins, [name for _, name in chosen]), strict=True):
+        for (unit, _), position in zip(chosen, _named(paired, [name for _, name in chosen]), strict=True):
             patches.append(_Patch((unit.kind, unit.layer), model.shape.columns(unit), position))
-        found.append((twins.ends, _changes(twins, patches)))
+        found.append((paired.ends, _changes(paired, patches)))
     return _arrays(found)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lesion.core.data import builtin
+from lesion.core.data.templates import builtin
 from lesion.core.engine.model import Model
 from lesion.core.errors import LesionError, first_line
 from lesion.core.loading import loading

@@ -6,9 +6,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from lesion.core.data import builtin, decoding, files, graphs, side_texts, sources, texts
-from lesion.core.data.layouts import PAIRS, PROMPTS, WORDS
-from lesion.core.data.rows import Rows
+from lesion.core.data.reading import decoding, files, graphs, side_texts, sources, texts
+from lesion.core.data.reading.layouts import PAIRS, PROMPTS, WORDS
+from lesion.core.data.reading.rows import Rows
+from lesion.core.data.templates import builtin
 from lesion.core.errors import LesionError
 from lesion.core.methods.metrics import METRICS, OWN
 from lesion.core.stages.settings import Settings

@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from lesion.core.data import builtin
-from lesion.core.data.layouts import PAIRS, PROMPTS, WORDS
+from lesion.core.data.reading.layouts import PAIRS, PROMPTS, WORDS
+from lesion.core.data.templates import builtin
 from lesion.core.errors import LesionError
 from lesion.core.model.spec import DEFAULT_MODEL, ModelSpec
 from lesion.core.runs.files import FORMAT

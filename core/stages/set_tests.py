@@ -6,7 +6,7 @@ import pandas as pd
 
 from lesion.core.experiments.conditions import Condition
 from lesion.core.experiments.controls import CONTROLS
-from lesion.core.experiments.measured import Measured
+from lesion.core.experiments.measurements import Measurements
 from lesion.core.experiments.samples import unseen
 from lesion.core.model.changes import Change
 from lesion.core.runs.run import Tables
@@ -24,14 +24,14 @@ def against_controls(settings: Settings, change: Change, named: bool = False, **
 
 
 def tests_tables(name: str, *made: Tests) -> Tables:
-    """Return the results of `Measured.tests` as a stage's two tables, or none if nothing was tested."""
+    """Return the results of `Measurements.tests` as a stage's two tables, or none if nothing was tested."""
     if not (some := [tests for tests in made if len(tests[0])]):
         return {}
     tests, draws = (pd.concat(tables, ignore_index=True) for tables in zip(*some, strict=True))
     return {f"{name}_tests": tests, f"{name}_test_draws": draws}
 
 
-def held_out_tests(study: Study[Any], name: str, measured: Measured, **labels: Any) -> Tables:
+def held_out_tests(study: Study[Any], name: str, measured: Measurements, **labels: Any) -> Tables:
     """Return the tests of units that the study chose, on those held-out samples that took no part in the choice."""
     samples = unseen(measured.samples, study.identify, study.note)
     return tests_tables(name, measured.of_samples(samples).tests(**labels)) if samples else {}

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
 
-from lesion.core.data import side_texts
+from lesion.core.data.reading import side_texts
 from lesion.core.errors import LesionError
 from lesion.core.methods.metrics import OWN
 from lesion.core.model.changes import Ablation, Change, Where, parse_positions

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lesion.core.data import side_texts
-from lesion.core.data.arithmetic import unrelated_sentences
-from lesion.core.data.cells import hidden_characters
 from lesion.core.data.pairs import tokenise_pairs
+from lesion.core.data.papers.arithmetic import unrelated_sentences
+from lesion.core.data.reading import side_texts
+from lesion.core.data.reading.cells import hidden_characters
 from lesion.core.errors import LesionError
 from lesion.core.experiments.conditions import Condition
 from lesion.core.experiments.controls import control_read, controls_of

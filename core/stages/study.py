@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
 from lesion.core.errors import Unavailable
 from lesion.core.experiments.conditions import Condition
 from lesion.core.experiments.experiment import Experiment, measure
-from lesion.core.experiments.measured import Measured
+from lesion.core.experiments.measurements import Measurements
 from lesion.core.experiments.runner import ExperimentRunner
 from lesion.core.experiments.samples import Sample, require_positions, with_role
 from lesion.core.methods import routines
@@ -69,7 +69,7 @@ class Study(ExperimentRunner, Generic[S]):
         """Return the resamples of these samples, by their groups."""
         return Bootstrap([sample.group for sample in samples], self.settings.seed)
 
-    def measure(self, label: str, samples: Sequence[Sample], conditions: Sequence[Condition]) -> Measured:
+    def measure(self, label: str, samples: Sequence[Sample], conditions: Sequence[Condition]) -> Measurements:
         """Run an experiment on the samples' first input."""
         name = next(iter(samples[0].inputs))
         return measure(Experiment(samples, conditions, self.settings.seed, [name]), self, label)[name]

@@ -7,10 +7,9 @@ from typing import Any
 from lesion.core.errors import LesionError
 from lesion.core.runs import upgrade
 from lesion.core.runs.run import Run, Tables
-from lesion.core.stages.circuits import edges, imported
+from lesion.core.stages.edges import imported, search
 from lesion.core.stages.named_set import SET
 from lesion.core.stages.pairs import (
-    circuit,
     dose,
     knockout,
     neurons,
@@ -18,6 +17,7 @@ from lesion.core.stages.pairs import (
     positions,
     ranking,
     receivers,
+    smallest_set,
     total,
 )
 from lesion.core.stages.pairs.baseline import cannot_do, nothing_to_find
@@ -42,7 +42,7 @@ from lesion.core.tasks.typos import dose as typo_dose
 from lesion.core.tasks.typos.samples import SAMPLES as WORD_SAMPLES
 from lesion.core.tasks.typos.settings import TypoSettings
 
-_ON_REQUEST = (dose.DOSE, edges.STAGE, imported.STAGE)
+_ON_REQUEST = (dose.DOSE, search.STAGE, imported.STAGE)
 ARITHMETIC = Task(
     title="Arithmetic",
     command="arithmetic",
@@ -59,7 +59,7 @@ ARITHMETIC = Task(
         receivers.RECEIVERS,
         operations.OPERATIONS,
         NEURONS_WITH_GRIDS,
-        circuit.CIRCUIT,
+        smallest_set.CIRCUIT,
         counterfactuals.COUNTERFACTUALS,
         SET,
         total.TOTAL,
@@ -115,7 +115,7 @@ OWN_PAIRS = replace(
         knockout.KNOCKOUT,
         receivers.RECEIVERS,
         neurons.NEURONS,
-        circuit.CIRCUIT,
+        smallest_set.CIRCUIT,
         positions.POSITIONS,
         SET,
         *_ON_REQUEST,

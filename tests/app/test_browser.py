@@ -15,7 +15,7 @@ from lesion.core import generate, load_model, run_arithmetic, run_pairs
 from lesion.core.model.units import parse_units
 from lesion.core.runs import sets
 from lesion.core.runs.store import PACKAGE, Store
-from lesion.core.stages.circuits.stored import FOUND, IMPORTED, Stored
+from lesion.core.stages.edges.stored import FOUND, IMPORTED, Stored
 
 pytestmark = pytest.mark.slow
 

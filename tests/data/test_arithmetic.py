@@ -4,7 +4,7 @@ from itertools import chain, islice
 
 import tiny
 
-from lesion.core.data import arithmetic
+from lesion.core.data.papers import arithmetic
 from lesion.core.model.tokens import Tokens
 
 POOLS = {slot: text.split() for slot, text in arithmetic.definitions()["pools"].items()}

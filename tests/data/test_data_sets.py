@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from lesion.core import LesionError
-from lesion.core.data import sources
-from lesion.core.data.layouts import PROMPTS, WORDS
+from lesion.core.data.reading import sources
+from lesion.core.data.reading.layouts import PROMPTS, WORDS
 
 SHAPES = Path(__file__).parents[1] / "fixtures/shapes"
 

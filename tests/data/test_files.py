@@ -14,7 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lesion.core import LesionError
-from lesion.core.data import decoding, files, slots
+from lesion.core.data.reading import decoding, files
+from lesion.core.data.templates import slots
 from lesion.core.export.formats import as_csv
 from lesion.core.runs.store import PACKAGE
 

@@ -5,7 +5,8 @@ from itertools import permutations, product
 
 import pytest
 
-from lesion.core.data import builtin, slots, sources
+from lesion.core.data.reading import sources
+from lesion.core.data.templates import builtin, slots
 
 
 def halves(found):

@@ -8,8 +8,9 @@ import pandas as pd
 import pytest
 
 from lesion.core import LesionError
-from lesion.core.data import slots, sources, templates
-from lesion.core.data.decoding import MAX_CHARACTERS
+from lesion.core.data.reading import sources
+from lesion.core.data.reading.decoding import MAX_CHARACTERS
+from lesion.core.data.templates import slots
 
 TEMPLATE = 'prompt = "{x}"\ncounterfactual = "b"\nanswer = "c"\n[slots]\nx = ["a"]\n'
 
@@ -90,7 +91,7 @@ def test_dots_in_a_text_or_a_comment_are_no_key(quote):
 
 
 def test_too_many_ranges_are_refused_before_any_is_listed(monkeypatch):
-    monkeypatch.delattr(templates, "_values")
+    monkeypatch.delattr(parsing, "_values")
     unused = "".join(f"s{n} = {{ from = 1, to = 10000 }}\n" for n in range(1500))
     with pytest.raises(LesionError, match="over 100,000 numbers in its ranges"):
         slots.expand((TEMPLATE + unused).encode(), 1, 0)

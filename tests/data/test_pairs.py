@@ -8,9 +8,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig
 
 from lesion.core import LesionError
-from lesion.core.data import builtin, slots, sources
 from lesion.core.data.pairs import pair_notes, tokenise_pairs
 from lesion.core.data.positions import named_positions
+from lesion.core.data.reading import sources
+from lesion.core.data.templates import builtin, slots
 from lesion.core.model.chat import ChatTemplate
 from lesion.core.model.tokens import Tokens
 

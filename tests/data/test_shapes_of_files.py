@@ -12,8 +12,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from lesion.core import LesionError
-from lesion.core.data import builtin, graphs, slots, sources
-from lesion.core.data.decoding import MAX_CELLS
+from lesion.core.data.reading import graphs, sources
+from lesion.core.data.reading.decoding import MAX_CELLS
+from lesion.core.data.templates import builtin, slots
 from lesion.core.model.graph import Edge
 from lesion.core.model.units import parse_receivers, parse_units
 from lesion.core.runs.store import PACKAGE

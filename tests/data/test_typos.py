@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lesion.core import LesionError
-from lesion.core.data import typo_kinds, wordnet
 from lesion.core.data.holdout import choose_part
-from lesion.core.data.splits import random_cut
-from lesion.core.data.typos import Question
-from lesion.core.data.words import DEFAULT_PROMPT, Word, starter_words
+from lesion.core.data.papers import typo_kinds, wordnet
+from lesion.core.data.papers.splits import random_cut
+from lesion.core.data.papers.typos import Question
+from lesion.core.data.papers.words import DEFAULT_PROMPT, Word, starter_words
 from lesion.core.model.tokens import Tokens
 
 VOCABULARY = [

@@ -16,7 +16,7 @@ from steering import found, steered
 
 from lesion.core import LesionError, load_model, run_pairs, save_model
 from lesion.core.cli.parser import main
-from lesion.core.data.arithmetic import unrelated_sentences
+from lesion.core.data.papers.arithmetic import unrelated_sentences
 from lesion.core.export import checkpoint, weights
 from lesion.core.loading import loading
 from lesion.core.model.units import parse_units

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from lesion.core import load_model
-from lesion.core.data import arithmetic
+from lesion.core.data.papers import arithmetic
 from lesion.core.experiments.controls import CONTROLS, control_sets
 from lesion.core.methods.ablation import ablate
 from lesion.core.methods.effects import Scaling, effect_columns

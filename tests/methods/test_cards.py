@@ -10,9 +10,9 @@ from reference import Reference
 
 from lesion.core import LesionError, describe_unit, load_model
 from lesion.core.cli.parser import main
-from lesion.core.data.arithmetic import unrelated_sentences
 from lesion.core.data.corpus import corpus_of
-from lesion.core.data.texts import read_texts
+from lesion.core.data.papers.arithmetic import unrelated_sentences
+from lesion.core.data.reading.texts import read_texts
 from lesion.core.methods import survey
 from lesion.core.model.units import Unit
 from lesion.core.requests import cards

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from lesion.core.data.typos import INPUTS, Span, TypoInputs
+from lesion.core.data.papers.typos import INPUTS, Span, TypoInputs
 from lesion.core.methods import behaviour
 from lesion.core.methods.attribution import importance, resampling_estimates
 from lesion.core.methods.deltas import delta_sums, focus

@@ -7,7 +7,7 @@ import torch
 from reference import Reference
 
 from lesion.core import LesionError, activations, describe_unit, figures, load_model, run_pairs
-from lesion.core.data.typos import Span, TypoInputs
+from lesion.core.data.papers.typos import Span, TypoInputs
 from lesion.core.engine.batches import FINAL, record
 from lesion.core.engine.scoring import score_under
 from lesion.core.experiments.samples import read_targets

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from lesion.core import LesionError, load_model, run_arithmetic, run_pairs
-from lesion.core.data import graphs
+from lesion.core.data.reading import graphs
 from lesion.core.export.formats import tables_of
 from lesion.core.inspect.circuit import LiveCircuit
 from lesion.core.methods.circuits import measure_circuits
@@ -16,8 +16,9 @@ from lesion.core.requests.matching import outdated
 from lesion.core.runs.run import Run, folder_of
 from lesion.core.runs.store import Store
 from lesion.core.seeds import digest
-from lesion.core.stages.circuits import edges, orders
-from lesion.core.stages.circuits.stored import edges_of, stored_in
+from lesion.core.stages.edges import orders
+from lesion.core.stages.edges import search as edges
+from lesion.core.stages.edges.stored import edges_of, stored_in
 from lesion.core.tasks.registry import from_record
 
 ROWS = [

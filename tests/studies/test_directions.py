@@ -16,7 +16,7 @@ from steering import FIRST, SECOND, found, steered
 
 from lesion.core import LesionError, ask, find_direction, generate, load_model, open_run, run_pairs
 from lesion.core.cli.parser import main
-from lesion.core.data.arithmetic import unrelated_sentences
+from lesion.core.data.papers.arithmetic import unrelated_sentences
 from lesion.core.experiments.samples import read_targets
 from lesion.core.export.methods import methods_paragraph
 from lesion.core.model.units import parse_units

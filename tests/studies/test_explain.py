@@ -11,7 +11,7 @@ from reference import Reference
 
 from lesion.core import LesionError, explain, load_model, open_run
 from lesion.core.cli.parser import main
-from lesion.core.data.arithmetic import unrelated_sentences
+from lesion.core.data.papers.arithmetic import unrelated_sentences
 from lesion.core.inspect.cut_prompt import after_cutting
 from lesion.core.methods import explaining
 from lesion.core.model.nodes import Node, parse_nodes

@@ -19,9 +19,9 @@ from lesion.core import (
     run_pairs,
     run_typos,
 )
-from lesion.core.data import builtin
 from lesion.core.data.pairs import tokenise_pair
 from lesion.core.data.positions import named_positions
+from lesion.core.data.templates import builtin
 from lesion.core.experiments.samples import ids_of
 from lesion.core.inspect.playground import Playground
 from lesion.core.model.changes import Change
@@ -212,8 +212,8 @@ def test_a_chat_is_the_tokenizers_own_template_with_no_space_added(chatty, bos):
 
 
 def test_typos_in_a_chat_go_only_into_the_users_text(chatty):
-    from lesion.core.data.typos import Question
-    from lesion.core.data.words import SLOT, Word
+    from lesion.core.data.papers.typos import Question
+    from lesion.core.data.papers.words import SLOT, Word
 
     tokens = load_model(chatty).tokens.framed(True, "a farm animal")
     question = Question(tokens, SLOT, Word("cow", "a farm animal"))
@@ -267,7 +267,7 @@ def test_estimated_positions_are_exact_where_they_say_so(trained, monkeypatch):
 
 
 def test_typos_on_ones_own_prompts_and_misspellings(trained):
-    from lesion.core.data.words import DEFAULT_PROMPT, SLOT
+    from lesion.core.data.papers.words import DEFAULT_PROMPT, SLOT
 
     prompts = [DEFAULT_PROMPT.replace(SLOT, word.definition) for word in tiny.WORDS[:12]]
     data = pd.DataFrame({"prompt": prompts, "answer": [word.word for word in tiny.WORDS[:12]]})

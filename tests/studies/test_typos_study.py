@@ -13,8 +13,8 @@ from scipy import stats
 
 from lesion.core import LesionError, figures, load_model, run_typos
 from lesion.core.charts.catalogue import captions
-from lesion.core.data.typos import INPUTS
-from lesion.core.data.words import DEFAULT_PROMPT, SLOT
+from lesion.core.data.papers.typos import INPUTS
+from lesion.core.data.papers.words import DEFAULT_PROMPT, SLOT
 from lesion.core.experiments.samples import ids_of
 from lesion.core.export.methods import methods_paragraph
 from lesion.core.inspect import details
@@ -322,7 +322,7 @@ OF_WORD_LISTS = re.compile(r"\b(words?|definitions?)\b", re.IGNORECASE)
 def test_a_run_on_prompts_never_speaks_of_words_and_definitions(trained, monkeypatch):
     said = []
     monkeypatch.setattr(
-        "lesion.core.notebook.ProgressBar.advance", lambda _, label, *rest: said.append(label)
+        "lesion.core.interface.notebook.ProgressBar.advance", lambda _, label, *rest: said.append(label)
     )
     stages = [name for name, stage in TASKS["typos"].stages.items() if not stage.given]
     run = run_typos(trained, words=prompts(tiny.WORDS[:12]), stages=stages, draws=1, curve=[0, 2], many=2)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from lesion.core.inspect.circuit import LiveCircuit
     from lesion.core.inspect.live_runner import LiveRunner
     from lesion.core.model.info import ModelInfo
-    from lesion.core.stages.circuits.stored import Stored
+    from lesion.core.stages.edges.stored import Stored
 
 
 #: What every use of a model needs. The second is most of what transformers imports when it loads one.

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import streamlit as st
 
 from lesion.core.data.corpus import WORDNET_SENTENCES, Corpus, corpus_of
-from lesion.core.data.decoding import MAX_BYTES
-from lesion.core.data.texts import NamedBytes
+from lesion.core.data.reading.decoding import MAX_BYTES
+from lesion.core.data.reading.texts import NamedBytes
 from lesion.core.inspect import card_words
 from lesion.core.inspect.card_words import Card
 from lesion.core.model.sizes import Size

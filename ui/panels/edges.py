@@ -9,11 +9,11 @@ import pandas as pd
 import streamlit as st
 
 from lesion.core.charts.edge_graph import MOST_DRAWN, edge_graph
-from lesion.core.data import graphs
+from lesion.core.data.reading import graphs
 from lesion.core.requests.request import Request
 from lesion.core.runs.run import Run, model_of
 from lesion.core.runs.store import Store
-from lesion.core.stages.circuits.stored import CONDITIONS, Stored, is_cut, stored_in
+from lesion.core.stages.edges.stored import CONDITIONS, Stored, is_cut, stored_in
 from lesion.core.stages.sentences import counted
 from lesion.core.tasks.registry import TASKS
 from lesion.ui.jobs import work

@@ -7,7 +7,7 @@ from typing import Any
 import streamlit as st
 
 from lesion.core.charts.explain_figures import pruned_graph
-from lesion.core.data.cells import visible
+from lesion.core.data.reading.cells import visible
 from lesion.core.model.nodes import Node, format_nodes
 from lesion.core.model.units import format_units
 from lesion.core.runs.run import Run, model_of, shape_of

@@ -6,7 +6,7 @@ from html import escape
 import numpy as np
 import pandas as pd
 
-from lesion.core.experiments.measured import Measured
+from lesion.core.experiments.measurements import Measurements
 from lesion.core.inspect.toggles import Tried
 from lesion.core.stages.sentences import counted
 from lesion.core.stages.settings import Settings
@@ -25,7 +25,7 @@ def _percent(share: float) -> str:
     return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
 
 
-def _drawn(measured: Measured, score: str) -> np.ndarray:
+def _drawn(measured: Measurements, score: str) -> np.ndarray:
     """One score as samples × the control's draws."""
     return np.asarray(measured.scores[score][:, [arm.is_control for arm in measured.arms]], float)
 
@@ -71,7 +71,7 @@ def _accuracy(tried: Tried | None, inputs: Sequence[str]) -> list[str]:
     return rows
 
 
-def _dots(measured: Measured | None) -> str:
+def _dots(measured: Measurements | None) -> str:
     """Each draw's change of log-probability as a dot on a line, with the chosen set's. A dot names its units."""
     if measured is None:
         return '<div class="draws"></div>'

@@ -7,10 +7,11 @@ from typing import Any
 import pandas as pd
 import streamlit as st
 
-from lesion.core.data import cells, slots, sources
-from lesion.core.data.decoding import ENCODINGS, MAX_BYTES, MAX_ROWS
-from lesion.core.data.layouts import PAIRS, WORDS, Layout, MissingColumns
-from lesion.core.data.rows import FaultyRows, Rows
+from lesion.core.data.reading import cells, sources
+from lesion.core.data.reading.decoding import ENCODINGS, MAX_BYTES, MAX_ROWS
+from lesion.core.data.reading.layouts import PAIRS, WORDS, Layout, MissingColumns
+from lesion.core.data.reading.rows import FaultyRows, Rows
+from lesion.core.data.templates import slots
 from lesion.core.errors import LesionError
 from lesion.core.methods.metrics import metric_of
 from lesion.core.requests import inputs

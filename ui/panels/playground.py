@@ -10,7 +10,7 @@ import numpy as np
 import streamlit as st
 
 from lesion.core.charts import maps, tokens
-from lesion.core.data.cells import visible
+from lesion.core.data.reading.cells import visible
 from lesion.core.errors import LesionError
 from lesion.core.model.changes import INTACT
 from lesion.core.model.units import NEEDS_DENSE, Kind, Shape, Unit

@@ -30,8 +30,8 @@ class SavingJob(Job):
 
     def work(self) -> None:
         self._models.import_torch()
+        from lesion.core.interface.saving import save_change
         from lesion.core.loading import loading
-        from lesion.core.saving import save_change
 
         model = self._models.held(self._spec) or loading.describe(self._spec)
         self.report = save_change(self.folder, model, self._change, tell=self._tell).report

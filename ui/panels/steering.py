@@ -7,9 +7,9 @@ from typing import Any
 import pandas as pd
 import streamlit as st
 
-from lesion.core.data import texts
-from lesion.core.data.decoding import MAX_BYTES
-from lesion.core.data.texts import NamedBytes, TwoSets
+from lesion.core.data.reading import texts
+from lesion.core.data.reading.decoding import MAX_BYTES
+from lesion.core.data.reading.texts import NamedBytes, TwoSets
 from lesion.core.model.units import Unit
 from lesion.core.requests.request import Request
 from lesion.core.runs.directions import name_of

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
-from lesion.core.data import builtin
+from lesion.core.data.templates import builtin
 from lesion.core.errors import LesionError
 from lesion.core.model.directions import added_units, format_strengths, parse_strengths
 from lesion.core.model.spec import ModelSpec

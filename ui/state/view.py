@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
 
-from lesion.core.data import builtin, slots
-from lesion.core.data.decoding import MAX_ROWS
+from lesion.core.data.reading.decoding import MAX_ROWS
+from lesion.core.data.templates import builtin, slots
 from lesion.core.methods.node_lists import SHOWN
 from lesion.core.model.changes import parse_positions
 from lesion.core.model.directions import Strengths, added_units, format_strengths, parse_strengths

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lesion.core.data.builtin import TEMPLATES
+from lesion.core.data.templates.builtin import TEMPLATES
 from lesion.core.methods.effects import clearly_positive
 from lesion.core.methods.metrics import OWN, metric_of
 from lesion.core.model.spec import DEFAULT_MODEL

@@ -5,8 +5,8 @@ from itertools import islice
 
 import pandas as pd
 
-from lesion.core.data import arithmetic
-from lesion.core.data.arithmetic import Problem
+from lesion.core.data.papers import arithmetic
+from lesion.core.data.papers.arithmetic import Problem
 from lesion.core.methods import routines
 from lesion.core.methods.effects import unit_columns
 from lesion.core.model.tokens import Ids, Tokens

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lesion.core.data import arithmetic
-from lesion.core.data.arithmetic import Problem, Template
 from lesion.core.data.holdout import choose_part
+from lesion.core.data.papers import arithmetic
+from lesion.core.data.papers.arithmetic import Problem, Template
 from lesion.core.data.positions import named_positions
 from lesion.core.errors import LesionError
 from lesion.core.experiments.samples import Sample

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from lesion.core.data import arithmetic
+from lesion.core.data.papers import arithmetic
 from lesion.core.errors import Unavailable
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from lesion.core.data import arithmetic
+from lesion.core.data.papers import arithmetic
 from lesion.core.experiments.samples import targets_table
 from lesion.core.model.spec import DEFAULT_MODEL
 from lesion.core.runs.run import Tables

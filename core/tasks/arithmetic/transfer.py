@@ -6,7 +6,7 @@ from itertools import islice
 import numpy as np
 import pandas as pd
 
-from lesion.core.data import arithmetic
+from lesion.core.data.papers import arithmetic
 from lesion.core.errors import Unavailable
 from lesion.core.experiments.conditions import Condition
 from lesion.core.experiments.samples import of_queries

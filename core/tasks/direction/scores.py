@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lesion.core.experiments.measured import Measured
+from lesion.core.experiments.measurements import Measurements
 from lesion.core.experiments.samples import Sample
 from lesion.core.model.changes import Change
 from lesion.core.model.directions import Direction
@@ -21,7 +21,7 @@ def lengths_of(samples: Sequence[Sample]) -> np.ndarray:
     return np.array([len(sample.inputs["prompt"].answer) for sample in samples])
 
 
-def per_token(measured: Measured, chosen: np.ndarray | None = None) -> np.ndarray:
+def per_token(measured: Measurements, chosen: np.ndarray | None = None) -> np.ndarray:
     """Return texts × arms, whose mean is the change of a token's mean log-probability in the chosen texts.
 
     Each text's value is that mean plus the text's own pull on it, so the usual intervals over texts hold.
@@ -34,7 +34,7 @@ def per_token(measured: Measured, chosen: np.ndarray | None = None) -> np.ndarra
     return np.asarray(mean + (gains - np.outer(lengths, mean)) / lengths.mean())
 
 
-def steering_scores(measured: Measured) -> np.ndarray:
+def steering_scores(measured: Measurements) -> np.ndarray:
     """Return texts × arms, whose mean is each arm's change of the steering score."""
     first = in_first(measured.samples)
     return np.asarray(per_token(measured, first) - per_token(measured, ~first))

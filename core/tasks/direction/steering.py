@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lesion.core.data import side_texts
-from lesion.core.data.arithmetic import unrelated_sentences
+from lesion.core.data.papers.arithmetic import unrelated_sentences
+from lesion.core.data.reading import side_texts
 from lesion.core.errors import LesionError
 from lesion.core.experiments.conditions import Condition
-from lesion.core.experiments.measured import Measured
+from lesion.core.experiments.measurements import Measurements
 from lesion.core.experiments.samples import Sample, of_queries
 from lesion.core.model.info import ModelInfo
 from lesion.core.runs.run import Tables
@@ -44,7 +44,7 @@ def _prose(study: DirectionStudy) -> list[Sample]:
     return prose_samples(study.info, study.settings.side_text, study.settings.bos)
 
 
-def _test(measured: Measured, scores: np.ndarray) -> pd.DataFrame:
+def _test(measured: Measurements, scores: np.ndarray) -> pd.DataFrame:
     own, *controls = [n for n, arm in enumerate(measured.arms) if arm.labels["strength"] == TESTED]
     row = contrast(scores[:, own], scores[:, controls], "logprob", better=True)
     steers = row["verdict"] == "more" and row["set_low"] > 0

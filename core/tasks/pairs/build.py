@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from lesion.core.data.cells import Cell, as_cell, members, shown
 from lesion.core.data.chats import BARE, whole_text
 from lesion.core.data.holdout import split_pairs
-from lesion.core.data.layouts import PAIRS
 from lesion.core.data.pairs import Tokenised, tokenise_pairs
 from lesion.core.data.positions import named_positions
+from lesion.core.data.reading.cells import Cell, as_cell, members, shown
+from lesion.core.data.reading.layouts import PAIRS
 from lesion.core.errors import LesionError, listed
 from lesion.core.experiments.samples import Sample
 from lesion.core.methods.metrics import OWN, metric_of

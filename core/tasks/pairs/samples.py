@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from lesion.core.data.builtin import TEMPLATES
-from lesion.core.data.cells import hidden_characters, members
 from lesion.core.data.pairs import pair_notes
+from lesion.core.data.reading.cells import hidden_characters, members
+from lesion.core.data.templates.builtin import TEMPLATES
 from lesion.core.experiments.samples import targets_table
 from lesion.core.methods.metrics import METRICS, metric_of
 from lesion.core.runs.run import Tables

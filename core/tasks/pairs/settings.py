@@ -5,8 +5,8 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from lesion.core.data.cells import Cell
 from lesion.core.data.chats import Chats
+from lesion.core.data.reading.cells import Cell
 from lesion.core.errors import LesionError
 from lesion.core.model.units import parse_receivers
 from lesion.core.stages.options import setting

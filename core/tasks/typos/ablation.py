@@ -5,8 +5,8 @@ from dataclasses import replace
 import pandas as pd
 
 from lesion.core.experiments.conditions import Condition
-from lesion.core.experiments.experiment import Experiment, Results, measuring
-from lesion.core.experiments.measured import MEASURES, SCORE_OF
+from lesion.core.experiments.experiment import Experiment, Results, measure_in_steps
+from lesion.core.experiments.measurements import MEASURES, SCORE_OF
 from lesion.core.model.changes import INTACT
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
@@ -67,7 +67,7 @@ def ablation(study: TypoStudy) -> Tables:
     def tables(results: Results) -> Tables:
         return by_input(results, "ablation") | {"specificity": _specificity(results)}
 
-    steps = study.showing(measuring(experiment, study, "Ablating"), lambda done: tables(done[-1]()))
+    steps = study.showing(measure_in_steps(experiment, study, "Ablating"), lambda done: tables(done[-1]()))
     results = steps[-1]()
     return {**tables(results), **tests_tables("ablation", results["typo"].tests("units"))}
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lesion.core.data.typos import INPUTS, TypoInputs
+from lesion.core.data.papers.typos import INPUTS, TypoInputs
 from lesion.core.methods import routines
 from lesion.core.methods.effects import unit_columns
 from lesion.core.model.units import Kind, Shape, Unit

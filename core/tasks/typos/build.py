@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from lesion.core.data.holdout import choose_part
-from lesion.core.data.typos import Question, TypoInputs
-from lesion.core.data.words import Word, starter_words
+from lesion.core.data.papers.typos import Question, TypoInputs
+from lesion.core.data.papers.words import Word, starter_words
 from lesion.core.errors import LesionError, Unavailable
 from lesion.core.experiments.samples import Sample
 from lesion.core.methods import routines
@@ -72,7 +72,7 @@ def _listed(study: TypoStudy) -> list[Word]:
         return [Word(*row) for row in study.settings.rows]
     if study.settings.words == "starter":
         return starter_words()
-    from lesion.core.data.wordnet import wordnet_words  # NLTK takes a second to import
+    from lesion.core.data.papers.wordnet import wordnet_words  # NLTK takes a second to import
 
     return wordnet_words()
 

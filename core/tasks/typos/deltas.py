@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from lesion.core.data.typos import INPUTS
+from lesion.core.data.papers.typos import INPUTS
 from lesion.core.methods import routines
 from lesion.core.model.units import NEEDS_DENSE, Kind, Unit
 from lesion.core.runs.run import Tables

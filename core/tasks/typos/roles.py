@@ -9,7 +9,7 @@ import pandas as pd
 
 from lesion.core.experiments.conditions import Condition
 from lesion.core.experiments.experiment import Experiment, measure
-from lesion.core.experiments.measured import Measured
+from lesion.core.experiments.measurements import Measurements
 from lesion.core.experiments.samples import Sample
 from lesion.core.methods import routines
 from lesion.core.model.changes import Change
@@ -60,7 +60,7 @@ def _carried(word: KeptWord, seed: int) -> Sample:
     return Sample(word.number, inputs, word.number, "evaluate")
 
 
-def _changes(measured: Measured, choice: str = "top") -> np.ndarray:
+def _changes(measured: Measurements, choice: str = "top") -> np.ndarray:
     """Return the change of the answer's log-probability, as samples × the arms of one choice."""
     logprob = measured.scores["logprob"][:, [arm.choice == choice for arm in measured.arms]]
     return np.asarray(logprob.astype(float) - measured.intact["logprob"][:, None])

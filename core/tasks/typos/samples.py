@@ -4,8 +4,8 @@ from collections import Counter
 
 import pandas as pd
 
-from lesion.core.data.cells import hidden_characters
-from lesion.core.data.typos import INPUTS
+from lesion.core.data.papers.typos import INPUTS
+from lesion.core.data.reading.cells import hidden_characters
 from lesion.core.experiments.samples import targets_table
 from lesion.core.model.spec import DEFAULT_MODEL
 from lesion.core.runs.run import Tables

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from itertools import tee
 from typing import TYPE_CHECKING
 
-from lesion.core.data.typos import Question
-from lesion.core.data.words import Word
+from lesion.core.data.papers.typos import Question
+from lesion.core.data.papers.words import Word
 from lesion.core.errors import LesionError
 from lesion.core.methods import routines
 from lesion.core.runs.shards import chunks

@@ -4,8 +4,8 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import field_validator
 
-from lesion.core.data.typo_kinds import TYPO_KINDS
-from lesion.core.data.words import DEFAULT_PROMPT, SLOT, check_prompt
+from lesion.core.data.papers.typo_kinds import TYPO_KINDS
+from lesion.core.data.papers.words import DEFAULT_PROMPT, SLOT, check_prompt
 from lesion.core.model.spec import ModelSpec
 from lesion.core.stages.options import setting
 from lesion.core.stages.settings import SAMPLES_SETTING, Settings, count_setting, share_setting

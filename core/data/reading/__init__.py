@@ -1,0 +1,1 @@
+"""Reading the user's files and tables into checked rows."""

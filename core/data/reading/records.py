@@ -1,0 +1,144 @@
+"""Rows that name their own cells: JSON objects, Python dicts, and the rows of Parquet or a DataFrame."""
+
+import json
+import numbers
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lesion.core.data.reading.conversations import conversation
+from lesion.core.data.reading.decoding import MAX_CELLS, MAX_COLUMNS, NotText, parquet_rows, too_large
+from lesion.core.data.reading.documents import rows_of, unfolded
+from lesion.core.data.reading.layouts import Layout
+from lesion.core.errors import LesionError, first_line
+
+#: A cell before it is checked: a text, or a list of them.
+Raw = str | tuple[str, ...]
+#: A row's number, the names of its cells, and the cells. One that cannot be read has no names, and says why.
+Record = tuple[int, tuple[str, ...], list[Raw]]
+
+_DEPTH = 5  # how far down the fields of nested objects are named
+_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+
+
+class Float(str):
+    """A number that Python holds as a float, so that its spelling is lost."""
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, str):
+        return value if isinstance(value, NotText) else str.__str__(value)
+    if isinstance(value, Mapping | list | tuple | set | frozenset | np.ndarray):
+        return NotText("it holds an object or a nested list; write a text, or name one of its fields")
+    if value is None or pd.isna(value) is True:
+        return ""
+    if isinstance(value, float | np.floating):
+        return Float(value)
+    if isinstance(value, numbers.Integral | np.bool_):
+        return str(value)
+    return NotText(
+        f"it is a {type(value).__name__}, and how it was typed is lost; give texts (read a file with "
+        "dtype=str, or give its path)"
+    )
+
+
+def _json_text(value: Any) -> str:
+    return json.dumps(value) if isinstance(value, bool) else _text(value)
+
+
+def _cell(value: Any, from_json: bool = False) -> Raw:
+    text = _json_text if from_json else _text
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    if isinstance(value, set | frozenset):
+        return tuple(sorted(map(text, value)))
+    if isinstance(value, list | tuple):
+        return conversation(value) or tuple(map(text, value))
+    return text(value)
+
+
+def _fields(row: Iterable[tuple[Any, Any]], within: str = "") -> Iterator[tuple[str, Any]]:
+    """An object's fields, and those of the objects in it under names such as `target.text`."""
+    for key, value in row:
+        yield f"{within}{key}", value
+        if isinstance(value, Mapping) and within.count(".") < _DEPTH:
+            yield from _fields(value.items(), f"{within}{key}.")
+
+
+def _flat(number: int, items: Iterable[tuple[Any, Any]], from_json: bool = False) -> Record:
+    fields = list(_fields(items))
+    return number, tuple(name for name, _ in fields), [_cell(value, from_json) for _, value in fields]
+
+
+def record(number: int, row: Any, from_json: bool = False) -> Record:
+    if not isinstance(row, Mapping):
+        return number, (), [NotText("it is not an object; write each row as {...}")]
+    return _flat(number, row.items(), from_json)
+
+
+def _numbered(rows: Iterable[Any], from_json: bool = False) -> Iterator[Record]:
+    every = (row for given in rows for row in unfolded(given))
+    return (record(number, row, from_json) for number, row in enumerate(every, start=1))
+
+
+def from_python(table: Any, layout: Layout, named: Mapping[str, str]) -> Iterator[Record]:
+    """The rows of a DataFrame, of any iterable of dicts, or of a dict of columns, numbered from 1."""
+    if isinstance(table, pd.DataFrame):
+        if len(table.columns) > MAX_COLUMNS:
+            raise too_large("columns")
+        names = list(table.columns)
+        for number, values in enumerate(table.itertuples(index=False, name=None), start=1):
+            yield _flat(number, zip(names, values, strict=True))
+    else:
+        yield from _numbered(rows_of(table, layout, named) if isinstance(table, Mapping) else table)
+
+
+def from_parquet(data: bytes) -> Iterator[Record]:
+    return _numbered(parquet_rows(data))
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        found[key] = NotText("its key is given twice; keep one") if key in found else value
+    return found
+
+
+_parse = json.JSONDecoder(
+    parse_int=str, parse_float=str, parse_constant=str, strict=False, object_pairs_hook=_unique
+).decode
+
+
+def _values(text: str) -> int:
+    return sum(map(text.count, ",{["))
+
+
+def _from_lines(text: str) -> Iterator[Record]:
+    number, seen = 1, 0
+    for line in re.finditer(r"\S.*", text):
+        number += text.count("\n", seen, line.start())
+        seen = line.start()
+        try:
+            yield from (record(number, row, from_json=True) for row in unfolded(_parse(line[0])))
+        except (json.JSONDecodeError, RecursionError) as error:
+            yield number, (), [NotText(f"it is not JSON ({first_line(error)}); mend the line")]
+
+
+def from_json(text: str, layout: Layout, named: Mapping[str, str]) -> Iterator[Record]:
+    """Objects by their number (JSON) or line (JSON Lines). Numbers keep their spelling."""
+    if _values(text) > MAX_CELLS and _values(_JSON_STRING.sub("", text)) > MAX_CELLS:
+        raise too_large("cells")
+    try:
+        rows = rows_of(_parse(text), layout, named)
+    except RecursionError as error:
+        raise LesionError("The JSON is nested too deeply. Write it as a list of flat objects.") from error
+    except json.JSONDecodeError as error:
+        if re.match(r"\s*+\{.*+\n\s*+\{", text):
+            return _from_lines(text)
+        raise LesionError(
+            f"The JSON is broken at line {error.lineno}, column {error.colno}: {error.msg}. Mend it there."
+        ) from error
+    return _numbered(rows, from_json=True)

@@ -1,0 +1,1 @@
+"""The Python interface, and what it shows in a notebook and in a terminal."""

@@ -1,0 +1,58 @@
+"""What a study prints: progress on stderr, and a summary on stdout."""
+
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+from lesion.core.data.reading.cells import visible
+from lesion.core.errors import LesionError
+from lesion.core.requests.matching import outdated
+from lesion.core.runs.run import Run
+from lesion.core.stages.progress import Progress
+from lesion.core.tasks.registry import findings
+
+
+class TerminalProgress(Progress):
+    """One line that rewrites itself on a terminal; elsewhere, a line for each step and every few seconds."""
+
+    def __init__(self) -> None:
+        self._stage, self._label, self._printed = "", "", 0.0
+
+    def model_read(self, info: Any, settings: Any) -> None:
+        if settings.given_rows:
+            from lesion.core.inspect.preview import cut_rows
+
+            with suppress(LesionError):  # the typo study drops such a row, and counts it
+                for number, row in cut_rows(info, settings, 2)[1].iterrows():
+                    print("How the first rows are cut into tokens:" if not number else "", file=sys.stderr)
+                    for name, text in row.items():
+                        print(
+                            f"{name:>16}: {visible(text if len(text) < 300 else '…' + text[-300:])}",
+                            file=sys.stderr,
+                        )
+
+    def stage(self, name: str, number: int, total: int) -> None:
+        self._stage = f"[{number + 1}/{total} {name}] "
+
+    def advance(self, label: str, done: int, total: int) -> None:
+        line = self._stage + label + (f": {done}/{total}" if total else "")
+        if sys.stderr.isatty():
+            print(f"\r\033[K{line}", end="\n" if done == total else "", file=sys.stderr, flush=True)
+        elif label != self._label or done == total or time.monotonic() - self._printed > 3:
+            print(line, file=sys.stderr, flush=True)
+            self._label, self._printed = label, time.monotonic()
+
+
+def summary(run: Run) -> str:
+    record = run.record
+    dropped = "; ".join(f"{row.count} {row.reason}" for row in run["dropped"].itertuples()) or "none"
+    lines = [
+        f"Run {run.id}: {record['model']['name']} in {record['model']['precision']}",
+        f"samples: {len(run['samples'])} kept. Dropped: {dropped}.",
+    ][: 1 if run.study == "explain" else 2]
+    said = findings(run)
+    for stage in record["stages"]:
+        sentences = [said.get(stage), *record["notes"].get(stage, [])]
+        lines += [f"{stage}: {' '.join(sentence.splitlines())}" for sentence in sentences if sentence]
+    return "\n".join(lines + outdated(run))
