@@ -10,7 +10,7 @@ import pytest
 from lesion.core import LesionError
 from lesion.core.data.reading import sources
 from lesion.core.data.reading.decoding import MAX_CHARACTERS
-from lesion.core.data.templates import slots
+from lesion.core.data.templates import parsing, slots
 
 TEMPLATE = 'prompt = "{x}"\ncounterfactual = "b"\nanswer = "c"\n[slots]\nx = ["a"]\n'
 
