@@ -1,4 +1,11 @@
-"""The errors that users see."""
+"""The errors that users see, and how any message names a setting."""
+
+import ast
+import re
+from collections.abc import Callable
+from typing import Any
+
+_KEYWORD = re.compile(r"‹([a-z_]+)(?:=([^‹›\n]+))?›")
 
 
 class LesionError(Exception):
@@ -25,6 +32,33 @@ class NotDrawn(LesionError):
 
 class Cancelled(Exception):
     """The user stopped a job. Its finished shards stay in the store."""
+
+
+def keyword(name: str, value: Any = None) -> str:
+    """Name a setting in an error, a note or a warning, as in ‹seed› or, with a value, ‹chat=True›.
+
+    That is the keyword argument, so Python and stored runs show it as it is. The command line puts the flag in its
+    place, and the app the label of the control.
+    """
+    return f"‹{name}›" if value is None else f"‹{name}={value!r}›"
+
+
+def keywords(message: str) -> list[str]:
+    """Return the names of the settings that a message names."""
+    return [found[1] for found in _KEYWORD.finditer(message)]
+
+
+def reworded(message: str, word: Callable[[str, Any], str]) -> str:
+    """Return the message with `word(name, value)` in the place of each `keyword(name, value)`."""
+
+    def one(found: re.Match[str]) -> str:
+        try:
+            value = ast.literal_eval(found[2] or "None")
+        except (ValueError, SyntaxError):  # the user's own text, which only looks like a keyword
+            return found[0]
+        return word(found[1], value)
+
+    return _KEYWORD.sub(one, message)
 
 
 def first_line(error: BaseException) -> str:

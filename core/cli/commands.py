@@ -13,7 +13,7 @@ from typing import Any
 from lesion.core.data.reading import sources
 from lesion.core.data.reading.cells import visible
 from lesion.core.errors import LesionError
-from lesion.core.interface.terminal import TerminalProgress, summary
+from lesion.core.interface.terminal import TerminalProgress, summary, tell, with_flags
 from lesion.core.model.spec import DEFAULT_MODEL, ModelSpec
 from lesion.core.model.units import Unit, format_units, parse_units
 from lesion.core.requests import inputs
@@ -50,11 +50,9 @@ def _execute(arguments: Namespace, request: Request, keep: Sequence[Path] = ()) 
     run = run_study(
         settings, spec, stages, progress=TerminalProgress(), workers=arguments.workers, ray=arguments.ray
     )
-    print(summary(run))
+    print(with_flags(summary(run)))
     if arguments.out:
-        folder.export_run(
-            run, arguments.out, keep=keep, tell=lambda sentence: print(sentence, file=sys.stderr)
-        )
+        folder.export_run(run, arguments.out, keep=keep, tell=tell)
         print(f"Exported to {arguments.out}")
     return run
 
@@ -85,7 +83,7 @@ def study(task: str, arguments: Namespace) -> None:
     source, given = vars(arguments).get("source"), _given(arguments, TASKS[task].settings)
     settings, found = inputs.read_settings(task, source, arguments.preset, arguments.stages, given)
     for sentence in (*found.notes, *found.hints) if found else settings.reading:
-        print(sentence, file=sys.stderr)
+        tell(sentence)
     stages = None if arguments.stages is None else tuple(arguments.stages)
     read = [Path(path) for path in (source, vars(arguments).get("second")) if path]
     _execute(arguments, Request(settings, _spec(arguments), stages), read)
@@ -135,13 +133,13 @@ def _probe(arguments: Namespace, function: Callable[..., Any], **options: Any) -
     change.with_directions(partial(directions.find, Store(), info.identity))
     info.tokens.framed(**framing)
     if info.tokens.has_template and "chat" not in framing:
-        print(SUGGEST_CHAT, file=sys.stderr)
-    print(loading.announcement(info), file=sys.stderr)
+        tell(SUGGEST_CHAT)
+    tell(loading.announcement(info))
     model = loading.load(info)
     with warnings.catch_warnings(record=True) as notes:
         table = function(arguments.prompt, model, **changed, **options, **framing)
     for note in notes:
-        print(note.message, file=sys.stderr)
+        tell(note.message)
     return table
 
 
@@ -179,9 +177,9 @@ def save_model(arguments: Namespace) -> None:
         **texts,
         scale=arguments.scale,
         ablation=arguments.ablation,
-        tell=partial(print, file=sys.stderr),
+        tell=tell,
     )
-    print(visible(f"{saved.report}\nSaved to {saved.folder}"))
+    print(visible(f"{with_flags(saved.report)}\nSaved to {saved.folder}"))
 
 
 def unit(arguments: Namespace) -> None:
@@ -194,7 +192,7 @@ def unit(arguments: Namespace) -> None:
     chosen, corpus = Unit.parse(arguments.unit), corpus_of(arguments.text, arguments.encoding)
     info = loading.describe(_spec(arguments))
     info.shape.require([chosen])
-    print(loading.announcement(info), file=sys.stderr)
+    tell(loading.announcement(info))
     print(
         f"The examples come from {counted(len(corpus.texts), 'text')}, which are read once for all units.",
         file=sys.stderr,
@@ -209,7 +207,7 @@ def check(arguments: Namespace) -> None:
     from lesion.core.loading.self_check import require_sound, run_check
 
     info = loading.describe(_spec(arguments))
-    print(loading.announcement(info), file=sys.stderr)
+    tell(loading.announcement(info))
     model = loading.load_weights(info)
     comparisons, shape = run_check(model), info.shape
     print(
@@ -242,7 +240,7 @@ def diff(arguments: Namespace) -> None:
     from lesion.core.interface.studies import diff_runs
 
     table = diff_runs(*arguments.runs)
-    print(diff_finding(table))
+    print(with_flags(diff_finding(table)))
     for _, row in largest_rows(table, "difference", 10).iterrows():
         print(
             f"{row['unit']:>10}  {row['first']:+.4f} to {row['second']:+.4f}: {interval(row, 'difference', '+.4f')}"

@@ -13,6 +13,7 @@ from lesion.core.cli import commands, library_commands
 from lesion.core.data.reading.texts import EXAMPLES
 from lesion.core.data.templates.builtin import TEMPLATES
 from lesion.core.errors import LesionError
+from lesion.core.interface.terminal import tell
 from lesion.core.model.spec import DEFAULT_MODEL, PRECISION_HELP, PRECISIONS
 from lesion.core.stages.options import Option
 from lesion.core.stages.settings import FRAMING, PRESETS, Settings
@@ -281,7 +282,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has all that it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's own last flush fails too
     except LesionError as error:
-        print(f"lesion: {error}", file=sys.stderr)
+        tell(f"lesion: {error}")
         return 2
     except KeyboardInterrupt:
         print(

@@ -6,11 +6,31 @@ from contextlib import suppress
 from typing import Any
 
 from lesion.core.data.reading.cells import visible
-from lesion.core.errors import LesionError
+from lesion.core.errors import LesionError, reworded
 from lesion.core.requests.matching import outdated
 from lesion.core.runs.run import Run
 from lesion.core.stages.progress import Progress
-from lesion.core.tasks.registry import findings
+from lesion.core.tasks.registry import OPTIONS, findings
+
+
+def _flag(name: str, value: Any) -> str:
+    if name == "columns":
+        return " ".join(f"--column {role}={column}" for role, column in (value or {}).items()) or "--column"
+    option = OPTIONS.get(name)
+    if option and isinstance(value, bool):
+        return next((flag for flag, gives in option.switches().items() if gives == value), option.flag)
+    flag = option.flag if option else "--" + name.replace("_", "-")
+    return flag if value is None or value is True else f"{flag} {value}"
+
+
+def with_flags(message: str) -> str:
+    """Return a message as the command line words it: each setting that it names is a flag."""
+    return reworded(message, _flag)
+
+
+def tell(message: object) -> None:
+    """Print a note, a warning or an error on stderr."""
+    print(with_flags(str(message)), file=sys.stderr)
 
 
 class TerminalProgress(Progress):

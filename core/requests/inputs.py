@@ -10,7 +10,7 @@ from lesion.core.data.reading import decoding, files, graphs, side_texts, source
 from lesion.core.data.reading.layouts import PAIRS, PROMPTS, WORDS
 from lesion.core.data.reading.rows import Rows
 from lesion.core.data.templates import builtin
-from lesion.core.errors import LesionError
+from lesion.core.errors import LesionError, keyword
 from lesion.core.methods.metrics import METRICS, OWN
 from lesion.core.stages.settings import Settings
 from lesion.core.tasks.direction.settings import DirectionSettings
@@ -30,7 +30,9 @@ def read_graph(given: dict[str, Any]) -> None:
     """Put the contents of a `graph.json` in the place of its path."""
     if (path := given.pop("graph", None)) is not None:
         if not isinstance(path, str | PathLike):
-            raise LesionError(f"The setting graph is {path!r:.60}. It must be the path of a graph.json.")
+            raise LesionError(
+                f"The setting {keyword('graph')} is {path!r:.60}. It must be the path of a graph.json."
+            )
         given["graph"] = graphs.read(Path(path))
 
 
@@ -80,7 +82,9 @@ def read_pairs(
     if task is not None:
         samples, prefill = reading.pop("samples", None), reading.pop("prefill", None)
         if reading:
-            raise LesionError(f"A built-in task has no file to read. Leave out {', '.join(reading)}.")
+            raise LesionError(
+                f"A built-in task has no file to read. Leave out {', '.join(map(keyword, reading))}."
+            )
         given.setdefault("metric", builtin.find(task).metric)
         return builtin.find(task).rows(samples, seed, halved, prefill=prefill)
     assert source is not None
@@ -113,7 +117,9 @@ def read_words(words: sources.Source | None, given: dict[str, Any]) -> Rows | No
         given["words"] = "starter"  # a preset's list would only be named, and not used
         return sources.load_for_typos(words, **reading)
     if reading:
-        raise LesionError(f"Only a file is read with {', '.join(reading)}. Give one, or leave that out.")
+        raise LesionError(
+            f"Only a file is read with {', '.join(map(keyword, reading))}. Give one, or leave that out."
+        )
     if words is not None:
         given["words"] = words
     return None

@@ -58,7 +58,7 @@ class Request:
             )
         except (KeyError, TypeError) as error:
             raise LesionError(
-                "This record names no model or stages. Give the run.json that --out wrote."
+                "This record names no model or stages. Give the run.json of an exported run."
             ) from error
 
     def __str__(self) -> str:

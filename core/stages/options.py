@@ -8,7 +8,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 from pydantic import Field
 from pydantic.fields import FieldInfo
 
-from lesion.core.errors import LesionError
+from lesion.core.errors import LesionError, keyword
 
 #: How a setting that is `None` is written.
 UNSET = "none"
@@ -85,7 +85,7 @@ class Option:
         return {self.flag: not self.default}
 
     def refusal(self, value: Any) -> LesionError:
-        return LesionError(f"The setting {self.name} is {value!r:.80}. It must be {self.allowed}.")
+        return LesionError(f"The setting {keyword(self.name)} is {value!r:.80}. It must be {self.allowed}.")
 
     def admits(self, value: Any) -> bool:
         """Whether a value of the right type is within the limits."""

@@ -9,13 +9,15 @@ from typing import Any
 
 import pandas as pd
 
+from lesion.core.errors import keyword
 from lesion.core.model.changes import Change
 from lesion.core.model.units import UNIT_KINDS, Unit
 from lesion.core.stages.settings import Settings
 from lesion.core.stats.claims import CONTROL_NAMES, amount, tested
 
 SUGGEST_CHAT = (
-    "This model has a chat template, which was not used. To ask as a chat would, turn chat on (--chat)."
+    "This model has a chat template, which was not used. To ask as a chat would, "
+    f"use {keyword('chat', True)}."
 )
 
 

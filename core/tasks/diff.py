@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lesion.core.errors import LesionError
+from lesion.core.errors import LesionError, keyword
 from lesion.core.methods.effects import shown_metric, unit_columns
 from lesion.core.methods.metrics import Scale, metric_of
 from lesion.core.model.units import Kind, Shape
@@ -82,7 +82,7 @@ def _require_paired(first: Run, second: Run) -> Shape:
     if len({(shape.layers, shape.heads, shape.neurons) for shape in shapes}) > 1:
         sizes = " and ".join(f"{shape.layers} layers of {shape.heads} heads" for shape in shapes)
         raise LesionError(
-            f"The two models have different units: {sizes}. Compare them by depth, on the app's Runs page."
+            f"The two models have different units: {sizes}. They can only be compared by depth."
         )
     if (first.study == "typos") != (second.study == "typos") or _texts(first) != _texts(second):
         raise LesionError(
@@ -122,8 +122,10 @@ def what_differs(first: Run, second: Run) -> str:
         } | {name: getattr(settings, name) for name in settings.options()}
 
     ours, theirs = choices(first), choices(second)
+    if ours["model"] != theirs["model"]:  # their revisions then differ as a matter of course
+        del ours["revision"]
     apart = [
-        f"{name} ({ours[name]!s:.60} and {theirs[name]!s:.60})"
+        f"{keyword(name)} ({ours[name]!s:.60} and {theirs[name]!s:.60})"
         for name in ours
         if theirs.get(name, ours[name]) != ours[name]
     ]

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from lesion.core.errors import LesionError
+from lesion.core.errors import LesionError, keyword
 from lesion.core.runs import upgrade
 from lesion.core.runs.run import Run, Tables
 from lesion.core.stages.edges import imported, search
@@ -98,7 +98,7 @@ TYPOS = Task(
     strength=words.delta_strength,
     chosen=lambda run: ("neuron", int(run["neurons"]["top"].sum()) if "neurons" in run else 0),
     unscreened=words.unscreened,
-    none_held_out="No sample is held out to test on. Set identify below the number of samples.",
+    none_held_out=f"No sample is held out to test on. Set {keyword('identify')} below the number of samples.",
 )
 OWN_PAIRS = replace(
     ARITHMETIC,
@@ -148,6 +148,8 @@ DIRECTION = Task(
     strength=lambda run, kind: run[f"{kind}s"]["found"],
 )
 TASKS = {task.settings.study: task for task in (ARITHMETIC, TYPOS, OWN_PAIRS, EXPLAIN, DIRECTION)}
+#: Each setting of any task, by name.
+OPTIONS = {name: option for task in TASKS.values() for name, option in task.settings.options().items()}
 
 
 def from_record(record: dict[str, Any]) -> Settings:
@@ -156,7 +158,7 @@ def from_record(record: dict[str, Any]) -> Settings:
         kind = TASKS[record["study"]].settings
         return kind(**upgrade.settings_of(record, kind.options()))
     except (KeyError, TypeError, AttributeError) as error:
-        raise LesionError("This is not the record of a run. Give the run.json that --out wrote.") from error
+        raise LesionError("This is not the record of a run. Give the run.json of an exported run.") from error
 
 
 def _brought(settings: Settings) -> list[str]:

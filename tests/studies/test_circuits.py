@@ -117,7 +117,7 @@ def test_a_graph_for_another_shape_is_refused_with_both(graph, trained, tmp_path
 
 def test_unequal_pairs_are_named_and_can_be_left_out(trained):
     rows = [*ROWS, ROWS[0] | {"counterfactual": "The axolotl and 1 plus 2 is"}]
-    with pytest.raises(LesionError, match=r"(?s)--drop-unequal.*row 10: the prompt has"):
+    with pytest.raises(LesionError, match=r"(?s)‹drop_unequal=True›.*row 10: the prompt has"):
         run_pairs(rows, trained, **SMALL)
     run = run_pairs(rows, trained, drop_unequal=True, **SMALL)
     assert "row 10" in run.record["notes"]["edges"][0]

@@ -208,7 +208,7 @@ def test_a_chat_is_the_tokenizers_own_template_with_no_space_added(chatty, bos):
         "after difference 1",
         "last",
     ]
-    assert "--chat" in notes(run_pairs(SUMS[:1], chatty, stages=[]))
+    assert "‹chat=True›" in notes(run_pairs(SUMS[:1], chatty, stages=[]))
 
 
 def test_typos_in_a_chat_go_only_into_the_users_text(chatty):

@@ -39,7 +39,7 @@ def unopened(tmp_path_factory):
 def test_the_record_says_whether_prompts_began_with_bos_and_one_can_be_added(unopened):
     plain = run_pairs(ROWS, unopened, stages=[])
     assert plain.record["began_with_bos"] is False and plain.record["settings"]["bos"] is None
-    assert "--bos" in " ".join(plain.record["notes"]["samples"])
+    assert "bos" in " ".join(plain.record["notes"]["samples"])
     assert "No BOS token was put" in methods_paragraph(plain)
     opened = run_pairs(ROWS, unopened, stages=[], bos=True)
     assert opened.record["began_with_bos"] is True and "--bos" not in " ".join(
@@ -60,7 +60,7 @@ def test_both_flags_for_bos_reach_the_model(unopened, capsys):
 
 def test_an_empty_reply_of_a_chat_model_that_was_not_asked_as_one_has_a_hint(unopened, monkeypatch):
     monkeypatch.setattr("lesion.core.methods.prompting.continuation", lambda *given: iter([0]))
-    with pytest.warns(UserWarning, match="reply is empty.*--chat"):
+    with pytest.warns(UserWarning, match="reply is empty.*chat"):
         assert generate("Hello", unopened)["text"][0] == ""
 
 

@@ -1,7 +1,6 @@
 """A result's label: whose it is, what made it, and how to make it again."""
 
 import json
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import streamlit as st
 
+from lesion.core.errors import keywords
 from lesion.core.model.spec import ModelSpec
 from lesion.core.model.units import parse_units
 from lesion.core.requests.matching import outdated
@@ -163,10 +163,7 @@ def notes(results: "Results", stage: str) -> None:
     for note in found:
         st.caption(said(note))
         # A note on a cap names the setting that lifts it.
-        flag = re.search(r"To use more, raise (--[a-z-]+)", note)
-        options = [
-            option for option in results.settings.options().values() if flag and option.flag == flag[1]
-        ]
-        if options and results.run is not None:
-            more = partial(_use_more, results.run, options[0].name)
+        caps = [name for name in keywords(note) if name in results.settings.options()]
+        if caps and "To use more, raise" in note and results.run is not None:
+            more = partial(_use_more, results.run, caps[0])
             controls.button("Use more pairs", more, key=f"more-{stage}-{found.index(note)}", type="tertiary")

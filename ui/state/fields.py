@@ -5,31 +5,31 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from lesion.core.errors import LesionError
+from lesion.core.errors import LesionError, reworded
 from lesion.core.stages.options import Option
 from lesion.core.stages.settings import Settings
+from lesion.core.tasks import registry
 from lesion.core.tasks.registry import TASKS
 
 _STUDIES = [name for name, task in TASKS.items() if task.tests_sets]
 #: Each setting of any study, by name.
 OPTIONS = {name: option for study in _STUDIES for name, option in TASKS[study].settings.options().items()}
-#: What the app calls the flags that are not settings.
-_FLAGS = {
-    "--model": "“Model”",
-    "--precision": "“Precision”",
-    "--device": "“Device”",
-    "--revision": "“Revision”",
-    "--workers": "“Ray workers”",
-    "--ray": "“Ray address”",
-    "--preset": "“Size of run”",
-    "--encoding": "“Encoding”",
-    "--column": "“Columns”",
-    "--pair-rows": "“Pair the rows”",
-    "--lists-as-text": "“Keep lists as text”",
-    "--set": "“Set to test”",
-    "--toward": "“Point towards”",
-    "--zero": "“Toggle by name”",
-    "--out": "an export",
+#: The labels of the controls that messages name, and that are not settings of a task.
+_LABELS = {
+    "model": "Model",
+    "precision": "Precision",
+    "device": "Device",
+    "revision": "Revision",
+    "workers": "Ray workers",
+    "ray": "Ray address",
+    "preset": "Size of run",
+    "encoding": "Encoding",
+    "columns": "Columns",
+    "pair_rows": "Pair the rows",
+    "lists_as_text": "Keep lists as text",
+    "set": "Set to test",
+    "toward": "Point towards",
+    "zero": "Toggle by name",
 }
 #: Data that a task accepts, with which its other settings can be checked.
 _ANY_DATA: dict[str, dict[str, Any]] = {
@@ -102,16 +102,21 @@ def described(chosen: Mapping[str, Any]) -> list[str]:
         if option.kind is bool:
             return label if value else f"{label} off"
         text = "automatic" if value is None else option.text(value)
-        return f"{label} {text if len(text) <= 40 else text[:39] + '…'}"
+        text = text if len(text) <= 40 else text[:39] + "…"
+        typed = option.kind is str and not option.choices and value is not None
+        return f"{label} “{text}”" if typed else f"{label} {text}"
 
     return [words(OPTIONS[name], value) for name, value in chosen.items()]
 
 
-def by_flag(flag: str) -> str:
-    """What the app calls a flag of the command line."""
-    for option in OPTIONS.values():
-        if option.kind is bool and flag in option.switches():
-            return f"“{option.label}”" if option.switches()[flag] else f"“{option.label}” off"
-        if option.flag == flag:
-            return f"“{option.label}”"
-    return _FLAGS.get(flag, flag)
+def _label(name: str, value: Any) -> str:
+    option = registry.OPTIONS.get(name)
+    label = option.label if option else _LABELS.get(name, name.replace("_", " ").capitalize())
+    if value is False:
+        return f"“{label}” off"
+    return f"“{label}” set to {value}" if option and value is not None and value is not True else f"“{label}”"
+
+
+def with_labels(message: str) -> str:
+    """Return a message as the app words it: each setting that it names is the label of a control."""
+    return reworded(message, _label)

@@ -27,13 +27,9 @@ def plain(text: str) -> str:
 
 
 def said(message: str) -> str:
-    """Markdown for one of the library's messages: each flag as the app calls it, and each command as code."""
-    parts = _COMMAND.split(message)
-    for place in range(0, len(parts), 2):
-        parts[place] = plain(
-            re.sub(r"(?<![\w-])--[a-z-]+", lambda flag: fields.by_flag(flag[0]), parts[place])
-        )
-    return "".join(parts)
+    """Return Markdown for one of the library's messages, with each setting as its label and each command as code."""
+    parts = _COMMAND.split(fields.with_labels(message))
+    return "".join(part if place % 2 else plain(part) for place, part in enumerate(parts))
 
 
 def units_counted(units: Collection[Unit]) -> str:
@@ -50,7 +46,7 @@ def units_named(units: Collection[Unit], most: int = 8) -> str:
 def _glossed(sentences: str) -> str:
     """HTML for some sentences, in which a term that is new on this page has its meaning as a tooltip."""
     seen, parts = session.session().glossed, []
-    for piece, term in glossary.pieces(sentences):
+    for piece, term in glossary.pieces(fields.with_labels(sentences)):
         if term and term.name not in seen:
             seen.add(term.name)
             parts.append(f'<abbr title="{escape(term.meaning)}">{escape(piece)}</abbr>')

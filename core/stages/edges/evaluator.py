@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lesion.core.errors import LesionError, Unavailable, listed
+from lesion.core.errors import LesionError, Unavailable, keyword, listed
 from lesion.core.experiments.samples import Sample
 from lesion.core.methods import routines
 from lesion.core.methods.faithfulness import NOTHING, judged, score_alike, summarised
@@ -33,7 +33,7 @@ def equal_lengths(study: PairStudy) -> set[int]:
     if unequal and not study.settings.drop_unequal:
         sentence = (
             "An edge acts at every position, so a prompt and its counterfactual need equal lengths. Reword these "
-            "pairs, or leave out unequal pairs (--drop-unequal)."
+            f"pairs, or leave out unequal pairs ({keyword('drop_unequal', True)})."
         )
         raise LesionError(listed(sentence, unequal))
     if unequal:
@@ -54,7 +54,7 @@ def chosen(study: PairStudy, samples: Sequence[Sample], equal: set[int], use: st
         return fitting
     study.notes.append(
         f"A random {most:,} of {len(fitting):,} pairs are used to {use} the circuit. To use more, raise "
-        "--edge-samples."
+        f"{keyword('edge_samples')}."
     )
     picks = rng(study.settings.seed, "edges", use).sample(range(len(fitting)), most)
     return [fitting[pick] for pick in sorted(picks)]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lesion.core.errors import keyword
 from lesion.core.experiments.samples import Sample
 from lesion.core.methods import routines
 from lesion.core.methods.effects import Scaling, effect_table, gap_is_clear, support, unit_columns
@@ -29,7 +30,7 @@ NONE_HELD_OUT = (
 
 #: With `estimate`, this many samples choose this many units to compute exactly.
 CHOOSING_SAMPLES, EXACT_UNITS = 64, 32
-TRACED = "--receiver-samples"
+TRACED = "receiver_samples"
 #: The columns that `samples_table` always has.
 PAIR = (
     {
@@ -52,7 +53,7 @@ def first_samples(study: PairStudy, most: int, setting: str) -> list[Sample]:
     """The first finding samples, for a stage that is too slow for all."""
     if len(study.identify) > most:
         study.notes.append(
-            f"This uses the first {most:,} of {len(study.identify):,} pairs. To use more, raise {setting}."
+            f"This uses the first {most:,} of {len(study.identify):,} pairs. To use more, raise {keyword(setting)}."
         )
     return study.identify[:most]
 

@@ -76,7 +76,7 @@ def total_effects(
 
 
 def total_samples(study: PairStudy) -> list[Sample]:
-    return first_samples(study, study.settings.total_samples, "--total-samples")
+    return first_samples(study, study.settings.total_samples, "total_samples")
 
 
 def total(study: PairStudy) -> Tables:

@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import field_validator, model_validator
 
-from lesion.core.errors import LesionError
+from lesion.core.errors import LesionError, keyword
 from lesion.core.stages.options import setting
 from lesion.core.stages.settings import FRAMING, Settings
 
@@ -61,6 +61,6 @@ class ExplainSettings(Settings):
         if self.versus and self.token:
             raise LesionError(
                 "An answer is contrasted with another at the first token that tells them apart, so no later token "
-                "can be chosen. Leave out --versus or --token."
+                f"can be chosen. Leave out {keyword('versus')} or {keyword('token')}."
             )
         return self

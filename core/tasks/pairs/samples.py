@@ -7,6 +7,7 @@ import pandas as pd
 from lesion.core.data.pairs import pair_notes
 from lesion.core.data.reading.cells import hidden_characters, members
 from lesion.core.data.templates.builtin import TEMPLATES
+from lesion.core.errors import keyword
 from lesion.core.experiments.samples import targets_table
 from lesion.core.methods.metrics import METRICS, metric_of
 from lesion.core.runs.run import Tables
@@ -42,8 +43,8 @@ def _notes(study: OwnPairsStudy) -> Iterator[str]:
     yield from hidden_characters(settings.rows, answer_column=2)
     if spaced := sum(row.spaced for row in tokenised(study)):
         yield (
-            f"A space was put between prompt and answer in {spaced:,} {of_all}. To keep the text as it is, turn "
-            "that off (--no-space)."
+            f"A space was put between prompt and answer in {spaced:,} {of_all}. To keep the text as it is, use "
+            f"{keyword('add_spaces', False)}."
         )
     yield from pair_notes(study.tokens, tokenised(study))
     if ids := [m for row in settings.rows for m in members(row[2]) if isinstance(m, int)]:

@@ -12,7 +12,7 @@ import pandas as pd
 from lesion.core.data.holdout import choose_part
 from lesion.core.data.papers.typos import Question, TypoInputs
 from lesion.core.data.papers.words import Word, starter_words
-from lesion.core.errors import LesionError, Unavailable
+from lesion.core.errors import LesionError, Unavailable, keyword
 from lesion.core.experiments.samples import Sample
 from lesion.core.methods import routines
 from lesion.core.model.spec import DEFAULT_MODEL
@@ -178,12 +178,12 @@ def _choosing(study: TypoStudy, answers: Sequence[str]) -> list[bool]:
     if len(counts) == 1 and (settings.identify or 0) < fewest:
         raise LesionError(
             f"All {fewest:,} {text}s that the model answers have the same {answer}, but {why}. Add {text}s with "
-            f"other {answer}s. To measure Δ and test nothing, set identify to {fewest}."
+            f"other {answer}s. To measure Δ and test nothing, set {keyword('identify')} to {fewest}."
         )
     if size < fewest:
         raise LesionError(
             f"Every {answer} has more than {size:,} {text}s, and {why}. Add {text}s with other {answer}s, or "
-            f"raise identify to {fewest}."
+            f"raise {keyword('identify')} to {fewest}."
         )
     return choose_part(answers, size, settings.seed)
 
