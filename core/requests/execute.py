@@ -73,14 +73,14 @@ def _unkept() -> Store:
     return Store(Path(folder))
 
 
-def store_for(model: Model) -> Store:
+def store_for(model: Model, store: Store | None = None) -> Store:
     """Return the store that may hold this model's results."""
-    return Store() if model.info.identity.storable else _unkept()
+    return (store or Store()) if model.info.identity.storable else _unkept()
 
 
-def runner_for(model: Model) -> Runner:
+def runner_for(model: Model, store: Store | None = None) -> Runner:
     """Return a runner that stores the shards of a loaded model, for work that belongs to no run."""
-    return Runner(model.info, LocalPool(lambda: model), store_for(model), set())
+    return Runner(model.info, LocalPool(lambda: model), store_for(model, store), set())
 
 
 def run_study(
@@ -110,7 +110,8 @@ def run_study(
         store = _unkept()
     computed_by: set[int] = set()
     opening = [] if knowable else [_UNKEPT]
-    opening += [_IN_THOUGHT] * (settings.thinking and TASKS[settings.study].tests_sets)
+    if settings.thinking and TASKS[settings.study].tests_sets:
+        opening.append(_IN_THOUGHT)
     if stages is None and "total" in names and held and held.net.get_input_embeddings().weight.is_inference():
         names.remove("total")
         opening.append(_NO_GRADIENTS)

@@ -21,19 +21,19 @@ def _merged_wrongly(model: dict[str, Any]) -> bool:
     return hub.was_merged_into_both(model["name"], model["revision"])
 
 
-def matches(run: Run, settings: Settings, spec: ModelSpec) -> bool:
+def matches(run: Run, settings: Settings, spec: ModelSpec, store: Store | None = None) -> bool:
     """Whether a run is of these settings and this model, and free of faults that have since been mended."""
     if run.study != settings.study or upgrade.faults_of(record := run.record):
         return False
     model, folder = record["model"], local_folder(spec.name)
-    precisions = {
-        model["precision"],
-        model["asked_precision"],
-        *(["auto"] * (model["precision"] == "float32")),
-    }
+    precisions = {model["precision"], model["asked_precision"]}
+    if model["precision"] == "float32":
+        precisions.add("auto")
     if model["name"] != spec.name or spec.precision not in precisions or _merged_wrongly(model):
         return False
-    if (used := record.get("directions")) and set(used.values()) - {run.id for run in runs_named(Store())}:
+    if (used := record.get("directions")) and set(used.values()) - {
+        run.id for run in runs_named(store or Store())
+    }:
         return False  # a direction of that name may have been found anew
     try:
         same = from_record(record).key() == settings.key()
