@@ -21,7 +21,7 @@ Row = tuple[str, str, Cell, Cell]
 
 @dataclass(frozen=True)
 class Tokenised:
-    """A row with no answer has `()` for it."""
+    """One row in tokens, with what had to be done to it. If the row has no answer, `pair.answer` is empty."""
 
     line: int
     pair: Pair
@@ -69,9 +69,9 @@ def _join(side: _Side, answer: str, wrong: str, add_spaces: bool) -> _Join:
 
 
 def _together(tokens: Tokens, ours: _Join, theirs: _Join) -> Pair | None:
-    """The pair as the model would have met it in running text, or `None` if that spoils it.
+    """Return the pair, tokenised together with its answers as running text would be.
 
-    It does if the two sides then end at different places, or if a scored token holds nothing of its answer.
+    Return `None` if the two sides then end at different places, or if a scored token holds nothing of its answer.
     """
     if (ours.cut_off, ours.shared) != (theirs.cut_off, theirs.shared):
         return None
@@ -101,7 +101,7 @@ def _member(tokens: Tokens, text: str, member: str | int) -> Ids:
 def _apart(prompt: _Side, other: _Side, answer: Cell, wrong: Cell, add_spaces: bool) -> Pair:
     """Tokenise the two sides separately.
 
-    A start that all answers share joins the prompt, if it is blank or some are wrong.
+    Tokens with which all answers begin go to the prompt, if they are blank or if the row has a wrong answer.
     """
     # A space at a side's end belongs to the first token of an answer that is text.
     tokens, words = prompt.tokens, [m for m in members(answer) if isinstance(m, str)]
@@ -142,7 +142,7 @@ def _apart(prompt: _Side, other: _Side, answer: Cell, wrong: Cell, add_spaces: b
 
 
 def _require_neutral_start(tokens: Tokens, pair: Pair, prompt: str, counterfactual: str) -> None:
-    """What both answers begin with is added to the counterfactual too, so it must suit both sides."""
+    """Refuse answers whose common start suits only the prompt, as that start is added to the counterfactual too."""
     if not pair.shared:
         return
     start = tokens.decode(pair.prompt[-pair.shared :])
@@ -194,7 +194,7 @@ def _tokenised(tokens: Tokens, context: int, line: int, row: Row, add_spaces: bo
 
 
 def tokenise_pair(tokens: Tokens, context: int, row: Row, add_spaces: bool) -> tuple[Pair, bool]:
-    """A row's pair, and whether a missing space was supplied."""
+    """Return a row's pair, and whether a missing space was supplied."""
     done = _tokenised(tokens, context, 1, row, add_spaces, (BARE, BARE))
     return done.pair, done.spaced
 
@@ -217,7 +217,7 @@ def tokenise_pairs(
     tokens: Tokens | None = None,
     chats: Chats = (),
 ) -> list[Tokenised]:
-    """`tokens` is the model's own tokenizer, framed as the run asks."""
+    """Tokenise every row, or refuse with all the rows that fail. `tokens` is the view that the run asks for."""
     tokens = tokens or info.tokens
     if chats and not tokens.chat:
         raise LesionError(

@@ -41,15 +41,14 @@ def _differences(prompt: Ids, counterfactual: Ids) -> list[_Stretch]:
     else:
         for tag, a, b, c, d in SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes():
             if tag != "equal":
-                more = tag != "replace" and b < len(
-                    ours
-                )  # an insertion takes in the next token, for a partner
+                # An insertion or a deletion takes in the next token, so that neither side is empty.
+                more = 1 if tag != "replace" and b < len(ours) else 0
                 found.append((range(a, b + more), range(c, d + more)))
     return [(f"difference {n}", own, other) for n, (own, other) in enumerate(found, start=1)]
 
 
 def _position(name: str, own: range, other: range) -> Position:
-    """Token by token or, where the two lengths differ, by their last tokens."""
+    """Pair two stretches token by token. If their lengths differ, pair only their last tokens."""
     return (
         Position(name, tuple(own), tuple(other))
         if len(own) == len(other)
@@ -60,7 +59,10 @@ def _position(name: str, own: range, other: range) -> Position:
 def named_positions(
     tokens: Tokens, pair: Pair, texts: tuple[str, str], slots: Sequence[Slot] = (), chat: Chat | None = None
 ) -> tuple[Position, ...]:
-    """A template's slots, or else the stretches that differ; the stretches between them; and the last token."""
+    """Return a pair's named positions, in order.
+
+    They are the template's slots (without one, the stretches that differ), the stretches between, and the last token.
+    """
     if slots:
         names = [f"{{{slot[0]}}}" if slot[0] in ("all", "beginning", "last") else slot[0] for slot in slots]
         view, other_view = (tokens.within(*side) for side in chat or (BARE, BARE))

@@ -16,7 +16,7 @@ from lesion.core.model.graph import wiring_of
 
 
 class _ByHead(torch.autograd.Function):
-    """`values @ weights`. Autograd would keep a float32 copy of narrower weights; this asks for them `again`."""
+    """`values @ weights`. The backward pass calls `again` for the weights, so that no float32 copy of them is kept."""
 
     @staticmethod
     def forward(context: Any, values: Tensor, weights: Tensor, again: Callable[[], Tensor]) -> Tensor:
@@ -34,7 +34,7 @@ def _by_head(values: Float[Tensor, "heads rows inputs"], weights: Callable[[], T
 
 
 class Parts:
-    """The parts of one model's layers, to be used inside its turn. They take and give float32."""
+    """The parts of one model's layers. Use them while holding the model's lock. They take and give float32."""
 
     def __init__(self, model: Model) -> None:
         self._model, self._wiring = model, wiring_of(model.info)
@@ -47,7 +47,7 @@ class Parts:
     def outputs(
         self, place: Place, value: Float[Tensor, "nodes columns"]
     ) -> Float[Tensor, "senders nodes hidden"]:
-        """What the senders at a place add, from the value that its tap sees: embeddings, `z` or an MLP's output."""
+        """Return what each sender at a place adds to the stream. `value` is the embeddings, `z` or an MLP's output."""
         site, layer = place
         if site == "resid":
             return value[None].float()
@@ -87,7 +87,7 @@ class Parts:
         return norm(inputs.to(norm.weight.device))
 
     def _of_port(self, layer: int, port: int, read: Callable[[Any], Tensor]) -> Tensor:
-        """The weights or biases of q, k or v (0, 1 or 2), which may share a module: its heads × width × …."""
+        """Return the weights or biases of q, k or v (`port` 0, 1 or 2) by head, even if the three share one module."""
         modules = self._qkv[layer]
         whole = read(modules[port % len(modules)]).unflatten(0, (-1, self._width))
         if len(modules) == 3:

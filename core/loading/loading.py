@@ -1,4 +1,4 @@
-"""From a model's name to what is known of it, and from that to a checked model."""
+"""Loading a model in two steps: `describe` reads its small files, and `load` reads and checks its weights."""
 
 import gc
 import logging
@@ -53,7 +53,7 @@ def tokens_of(name: str, tokenizer: Any, *configs: Any) -> Tokens:
 
 
 def _read_tokens(sources: list[hub.Source], config: Any) -> Tokens:
-    """An adapter's own tokenizer if it has one, and else the model's."""
+    """Read an adapter's own tokenizer if it has one, and else the model's."""
     configs = config, SimpleNamespace(eos_token_id=sources[-1].generation_endings())
     if old := qwen_chatglm.FORMATS.get(sources[-1].config["model_type"]):
         return Tokens(old.tokenizer(sources[-1].fetch(old.tokenizer_file)), endings=_endings(*configs))
@@ -107,9 +107,9 @@ def describe(spec: ModelSpec, here: bool = True) -> ModelInfo:
 
 
 def announcement(info: ModelInfo) -> str:
-    """What loading will take, to say before it starts."""
+    """Return the sentence that tells the user how much a model will download, and how much memory it needs."""
     base = info.sources[-1]
-    size = None if base.is_downloaded else sizes.size_of(base.name, base.revision)
+    size = None if base.is_downloaded else sizes.size_of(base.name, base.commit)
     download = f"{size.download / GB:.1f} GB to download and " if size else ""
     quicker = info.identity.precision == "float32" and hardware.faster_in_bfloat16(info.device)
     hint = " (bfloat16 patches heads faster on this device)" if quicker else ""
@@ -140,7 +140,7 @@ def no_progress_bars() -> Iterator[None]:
 
 
 def _import_bitsandbytes() -> None:
-    """On some processors its import asks the hub for a kernel that we never use, and warns if there is none."""
+    """Import bitsandbytes, and keep it from asking the hub for a kernel that we never use, as it does on some CPUs."""
     log, kernels = logging.getLogger("bitsandbytes.backends.cpu.ops"), sys.modules.get("kernels")
     log.setLevel(logging.ERROR)
     sys.modules["kernels"] = None  # type: ignore[assignment]  # so that importing it fails
@@ -188,7 +188,7 @@ def _read_net(info: ModelInfo) -> Any:
 
 
 def load_weights(info: ModelInfo) -> Model:
-    """Load a model without checking it. Any that nothing refers to any more is freed first."""
+    """Load a model without checking it. Models that are no longer used are freed first."""
     release_memory()
     for source in info.sources:
         source.fetch_weights()
@@ -219,7 +219,7 @@ def load(info: ModelInfo) -> Model:
 
 
 def release_memory() -> None:
-    """Hand back what a dropped model held. A collection takes half a second, so it needs something to find."""
+    """Free the memory of models that are no longer used. Collecting garbage is slow, so tiny models skip it."""
     if sum(_LOADED.values()) > _WORTH_COLLECTING:
         gc.collect()
     if torch.cuda.is_initialized():

@@ -49,7 +49,7 @@ def _own_logits(model: Model, ids: Ids, frozen: dict[Place, Tensor] | None = Non
 
 
 def _without_one_head(model: Model, ids: Ids, layer: int) -> tuple[Tensor, Tensor]:
-    """A layer's `z` when its first head's values are zeroed, and what that is if heads are independent."""
+    """Zero the values of a layer's first head. Return its `z`, and the `z` that independent heads would give."""
     tree, width, seen = pack([Row(ids)]), model.shape.head_width, dict[Place, Tensor]()
 
     def silenced(values: Tensor) -> Tensor:
@@ -138,7 +138,7 @@ def settle_arithmetic(model: Model) -> None:
 
 
 def run_check(model: Model) -> list[Comparison]:
-    """The self-check, with a sentence for an architecture that our passes cannot even run."""
+    """Run the self-check. Raise a `LesionError` if our passes cannot run this architecture at all."""
     try:
         settle_arithmetic(model)
         with model.locked():

@@ -1,4 +1,4 @@
-"""Models that the user loaded, and may change at any time. Each is known by what it is now."""
+"""Models that the user loaded. They may change at any time, so their identity is computed again before each use."""
 
 import hashlib
 import uuid
@@ -162,7 +162,7 @@ def current(model: Model) -> Model:
 
 
 def ready(model: Model) -> Model:
-    """Return the model for a pass of which nothing is stored or reused, so that its weights need not be read first."""
+    """Like `current`, for a pass that stores nothing. It is quicker, as it does not read the weights."""
     if isinstance(model, UserModel):
         with model.lock.locked():
             if _outline(*model.given) == model.outline:

@@ -44,7 +44,9 @@ class ChatTemplate:
         """Close the thought of a template that has no switch for it, as DeepSeek-R1's and GPT-OSS's have none."""
         if rendered.rstrip().endswith("<think>"):
             return f"{rendered}\n</think>\n\n"
-        return rendered + _FINAL_CHANNEL * (_FINAL_CHANNEL in self._source and rendered.endswith("assistant"))
+        if _FINAL_CHANNEL in self._source and rendered.endswith("assistant"):
+            return rendered + _FINAL_CHANNEL
+        return rendered
 
     def prompt(self, text: str, earlier: Turns = (), reply_start: str = "", thinking: bool = False) -> str:
         """All that the model reads: the earlier turns, the user's `text`, and the start of its own reply.
@@ -95,6 +97,9 @@ class ChatTemplate:
         return [mark.strip() for mark in (opening, after) if mark.strip()]
 
     def mark_in(self, text: str) -> str | None:
-        """The mark that shows a text to be in this template already. Plain words show it only together."""
+        """Return a mark of this template that the text contains, which shows that it is wrapped already.
+
+        A mark of plain words, such as `USER:`, counts only if the text has the other mark too.
+        """
         found = [mark for mark in self._marks if mark in text]
         return next((mark for mark in found if len(found) > 1 or re.search(r"[<\[]", mark)), None)

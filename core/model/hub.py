@@ -9,19 +9,16 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
 from lesion.core.errors import LesionError, first_line
-from lesion.core.model.spec import (
-    DEFAULT_MODEL,
-    IN_MEMORY,
-    folder_revision,
-    local_folder,
-    main_files_revision,
-)
+from lesion.core.model import folders
+from lesion.core.model.spec import DEFAULT_MODEL, IN_MEMORY, MOVED, local_folder
 
 _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _WEIGHTS = (
@@ -54,7 +51,7 @@ _ENDS = (
 
 
 def _wait(headers: Any) -> str:
-    """How long a 429 asks for, from either of the hub's headers."""
+    """Return in words how long the hub asks us to wait, when it limits requests. Either of two headers says so."""
     found = re.search(r"\bt=(\d+)", headers.get("ratelimit", ""))
     seconds = found[1] if found else headers.get("retry-after", "")
     return f"{seconds} seconds" if seconds.isdigit() else "a few minutes"
@@ -111,7 +108,7 @@ def _explain(name: str, error: BaseException, state: str) -> str:
 
 @contextmanager
 def explained(name: str, state: str = "is not downloaded") -> Iterator[None]:
-    """Turn whatever goes wrong while reading a stranger's checkpoint into a sentence."""
+    """Raise any error in reading a checkpoint as a `LesionError` that gives the cause and a remedy."""
     try:
         yield
     except LesionError:
@@ -141,8 +138,13 @@ class Source:
     """One revision of a model or an adapter, and the folder that holds as much of it as is here."""
 
     name: str
-    revision: str  # a commit on the hub, or a digest of a folder's files
     folder: Path
+    commit: str | None = None  # on the hub; a folder has none
+
+    @cached_property
+    def revision(self) -> str:
+        """The commit, or a digest of the folder's files, for which its weights may have to be read."""
+        return self.commit or folders.folder_revision(self.folder)
 
     @property
     def is_adapter(self) -> bool:
@@ -162,7 +164,7 @@ class Source:
         return bool(self.weight_files()) and not self._lacking()
 
     def weight_files(self) -> list[str]:
-        """The names of the weights' files, if a file that tells them is here."""
+        """Return the names of the files of weights. The list is empty until the one file, or their index, is here."""
         for name in _ADAPTER_WEIGHTS if self.is_adapter else _WEIGHTS:
             if (path := self.folder / name).is_file():
                 return sorted(set(_read(path)["weight_map"].values())) if path.suffix == ".json" else [name]
@@ -239,26 +241,50 @@ def _in_folder(folder: Path, revision: str | None) -> Source:
             f"{folder} is a folder, and only a model on the hub has revisions such as {revision!r}. Give the "
             "folder of that checkpoint, and leave the revision out."
         )
-    exact = folder_revision(folder)
-    if revision not in (None, exact) and revision != main_files_revision(folder):
+    source = Source(str(folder), folder)
+    if revision and revision not in folders.earlier_revisions(folder) and revision != source.revision:
         raise LesionError(f"The files in {folder} have changed since this run was made. Run the study again.")
-    return Source(str(folder), exact, folder)
+    return source
+
+
+def _in_cache(name: str, revision: str | None) -> Source | None:
+    """Return what the hub's cache has of a model, under its id or an old one. A whole download comes first."""
+    ids = [name, *(old for old, new in MOVED.items() if new == name)]
+    found = [
+        Source(spelling, Path(path).parent, Path(path).parent.name)
+        for spelling in ids
+        for file in (_CONFIG, _ADAPTER_CONFIG)
+        if isinstance(path := try_to_load_from_cache(spelling, file, revision=revision), str)
+    ]
+    return max(found, key=lambda source: source.is_downloaded, default=None)
+
+
+def is_id(name: str) -> bool:
+    """Return whether a name has the form of an id on the hub, and is no folder."""
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not local_folder(name)
+
+
+def downloaded_commit(name: str) -> str | None:
+    """Return the commit at which the hub's cache has a model's main branch, if it has it."""
+    with suppress(LesionError), explained(name):
+        return source.commit if (source := _in_cache(name, None)) else None
+    return None
 
 
 def _locate(name: str, revision: str | None, download: bool) -> Source | None:
     if folder := local_folder(name):
         return _in_folder(folder, revision)
-    cached = [try_to_load_from_cache(name, file, revision=revision) for file in (_CONFIG, _ADAPTER_CONFIG)]
-    path = next((path for path in cached if isinstance(path, str)), None)
-    if path is None and download:
-        path = _download(name, _CONFIG, revision) or hf_hub_download(name, _ADAPTER_CONFIG, revision=revision)
-    return Source(name, Path(path).parent.name, Path(path).parent) if path else None
+    name = MOVED.get(name.casefold(), name)
+    if (cached := _in_cache(name, revision)) or not download:
+        return cached
+    path = _download(name, _CONFIG, revision) or hf_hub_download(name, _ADAPTER_CONFIG, revision=revision)
+    return Source(name, Path(path).parent, Path(path).parent.name)
 
 
 def locate(name: str, revision: str | None, download: bool = True) -> list[Source]:
-    """A model's source; or an adapter's, and then its base model's. Only configurations are downloaded.
+    """Return a model's source, or an adapter's followed by its base model's. Only configurations are downloaded.
 
-    Without `download`, the list is empty unless they are all here.
+    Without `download`, the list is empty unless those configurations are already here.
     """
     if revision and revision.startswith(IN_MEMORY):
         raise LesionError(
@@ -296,9 +322,29 @@ def _adapts_a_tied_end(sources: list[Source]) -> bool:
     return any(f".{end}".endswith(f".{target}") for end in _ENDS for target in targets)
 
 
+def _ending(sources: list[Source]) -> str:
+    return _UNTIED if _adapts_a_tied_end(sources) else ""
+
+
 def revision_of(sources: list[Source]) -> str:
-    """The revision with which `locate` finds exactly these again."""
-    return "+".join(source.revision for source in sources) + _UNTIED * _adapts_a_tied_end(sources)
+    """Return the revision with which `locate` finds exactly these files again."""
+    return "+".join(source.revision for source in sources) + _ending(sources)
+
+
+def folders_have(name: str, revision: str, since: datetime | None = None) -> bool:
+    """Return whether the folders of a model, and of any adapter's base, are known to have this revision.
+
+    It is false for a model that is in no folder. `since` is as in `folders.has_revision`.
+    """
+    with suppress(LesionError), explained(name):
+        sources, parts = locate(name, None, download=False), revision.removesuffix(_UNTIED).split("+")
+        if len(parts) != len(sources) or "+".join(parts) + _ending(sources) != revision:
+            return False
+        return not all(source.commit for source in sources) and all(
+            part == source.commit if source.commit else folders.has_revision(source.folder, part, since)
+            for source, part in zip(sources, parts, strict=True)
+        )
+    return False
 
 
 def was_merged_into_both(name: str, revision: str) -> bool:

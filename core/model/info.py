@@ -26,12 +26,12 @@ class ModelInfo:
 
     @property
     def memory(self) -> float:
-        """The bytes that it needs."""
+        """The bytes of memory that the model needs in its precision."""
         return memory_needed(self.identity.parameters, self.unquantised, self.identity.precision)
 
     @property
     def spec(self) -> ModelSpec:
-        """What loads exactly this model again."""
+        """The specification with which exactly this model is loaded again."""
         return ModelSpec(self.identity.name, self.identity.precision, self.device, self.identity.revision)
 
     def require_length(self, length: int) -> None:

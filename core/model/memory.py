@@ -24,7 +24,7 @@ def ram() -> int:
 
 
 def installed_gpus() -> list[tuple[str, int]]:
-    """Each GPU's UUID and bytes, as the driver lists them. None without a working driver."""
+    """Return each GPU's UUID and its memory in bytes. The list is empty without a working driver."""
     command = ["nvidia-smi", "--query-gpu=uuid,memory.total", "--format=csv,noheader,nounits"]
     try:
         lines = subprocess.run(command, capture_output=True, text=True, check=True, timeout=20).stdout

@@ -15,7 +15,7 @@ from safetensors import safe_open
 from lesion.core.errors import LesionError
 from lesion.core.model import hub
 from lesion.core.model.families import FAMILIES, MULTIMODAL
-from lesion.core.model.spec import DEFAULT_MODEL, GB, local_folder, memory_needed
+from lesion.core.model.spec import DEFAULT_MODEL, GB, full_name, local_folder, memory_needed
 from lesion.core.model.units import Shape
 
 
@@ -108,12 +108,13 @@ def downloaded() -> list[str]:
     found = []
     for name in filter(on_disk, names):
         with suppress(LesionError, OSError, ValueError):
-            found += [name] * (hub.locate(name, None)[-1].config.get("model_type") in FAMILIES | MULTIMODAL)
-    return found
+            if hub.locate(name, None)[-1].config.get("model_type") in FAMILIES | MULTIMODAL:
+                found.append(full_name(name))
+    return list(dict.fromkeys(found))
 
 
 def size_of(name: str, revision: str | None = None) -> Size | None:
-    """From our list, the files on disk or the hub's headers; `None` where none of those tells.
+    """Return a model's size from `LISTED`, its files or the hub's headers, or `None` if none of them gives it.
 
     An adapter has its base model's size.
     """

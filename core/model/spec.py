@@ -1,15 +1,11 @@
 """Naming a model, without importing torch."""
 
-import hashlib
-import json
 import re
-from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from lesion.core.errors import LesionError
-from lesion.core.seeds import digest
+from lesion.core.model.folders import folder_revision as folder_revision
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M"
 PRECISIONS = ("auto", "float32", "bfloat16", "float16", "8bit", "4bit")
@@ -20,11 +16,13 @@ PRECISION_HELP = (
 GB = 1e9
 #: How the revision begins of a model that was handed over already loaded.
 IN_MEMORY = "memory-"
-#: The same for one that runs code of the user's, such as a hook. The rest of it is new each time.
+#: How it begins if the model also runs the user's own code, such as a hook. The rest of it is new each time.
 UNKNOWABLE = f"{IN_MEMORY}unknown-"
-_MODEL_FILES = {".json", ".safetensors", ".bin", ".model", ".tiktoken", ".txt"}
-#: The files that transformers reads besides those, but for weights that an index names.
-_TOKENIZER_FILES = ("*.jinja", "additional_chat_templates/*.jinja", "tokenizer.model.*")
+#: Old ids on the hub, in lower case, with the ids to which those models have moved.
+MOVED = {
+    **{name: f"openai-community/{name}" for name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")},
+    "distilgpt2": "distilbert/distilgpt2",
+}
 
 
 @dataclass(frozen=True)
@@ -42,8 +40,7 @@ class ModelSpec:
         name = str(self.name).strip()
         if not name:
             raise LesionError(f"No model was named. Give a hub id such as {DEFAULT_MODEL}, or a folder.")
-        folder = local_folder(name)
-        object.__setattr__(self, "name", str(folder) if folder else name)
+        object.__setattr__(self, "name", full_name(name))
         revision = None if self.revision is None else str(self.revision).strip() or None
         if revision and (not re.fullmatch(r"\w[\w./+@=,-]{0,199}", revision) or ".." in revision):
             raise LesionError(
@@ -75,37 +72,10 @@ def local_folder(name: str) -> Path | None:
         return None
 
 
-def _digest(folder: Path, files: Iterable[Path]) -> str:
-    """A digest of the content of small files, and of the size and time of those over 64 MB."""
-
-    def mark(path: Path) -> object:
-        stat = path.stat()
-        if stat.st_size > 64e6:
-            return stat.st_size, stat.st_mtime_ns
-        return hashlib.sha256(path.read_bytes()).hexdigest()
-
-    present = sorted({path for path in files if path.is_file()})
-    return digest([(path.as_posix().removeprefix(f"{folder.as_posix()}/"), mark(path)) for path in present])[
-        :40
-    ]
-
-
-def _main_files(folder: Path) -> list[Path]:
-    return [path for path in folder.iterdir() if path.suffix in _MODEL_FILES]
-
-
-def folder_revision(folder: Path) -> str:
-    """A digest of every file that decides what a folder's model or its tokenizer does."""
-    files = _main_files(folder) + [path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern)]
-    for index in folder.glob("*.index.json"):
-        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):  # loading reports these
-            files += [folder / name for name in set(json.loads(index.read_bytes())["weight_map"].values())]
-    return _digest(folder, files)
-
-
-def main_files_revision(folder: Path) -> str:
-    """The digest without chat templates and other folders' files, by which some stored runs name their model."""
-    return _digest(folder, _main_files(folder))
+def full_name(name: str) -> str:
+    """Return a folder's absolute path, or the id that a model has on the hub today."""
+    folder = local_folder(name)
+    return str(folder) if folder else MOVED.get(name.casefold(), name)
 
 
 def memory_needed(parameters: float, unquantised: float, precision: str) -> float:

@@ -97,7 +97,7 @@ class Tokens:
         prefill: str | None = None,
         thinking: bool = False,
     ) -> "Tokens":
-        """The same vocabulary under these choices, whatever this view's own are.
+        """Return a view of the same vocabulary that makes prompts with these choices, and not with this view's.
 
         With `chat`, `prompt` applies the template, and ends with `prefill`, the start of the reply. With
         `bos=None` a prompt has BOS if the tokenizer or the template gives it one. With `True` it always has.
@@ -120,7 +120,7 @@ class Tokens:
         return self._views[key]
 
     def within(self, earlier: Turns, reply_start: str) -> "Tokens":
-        """This view for one side of one row, with its earlier turns and, if it has one, its own prefill."""
+        """Return this view with the earlier turns of one prompt's chat, and its own prefill if it has one."""
         if not earlier and not reply_start:
             return self
         if self._earlier and any(role == "system" for role, _ in earlier):
@@ -130,7 +130,7 @@ class Tokens:
         return view
 
     def _written_bos(self, chat: bool) -> Ids:
-        """The BOS that the template or the tokenizer writes unasked."""
+        """Return the BOS token that the template or the tokenizer adds by default."""
         if chat and self._template and self._template.bos is not None:
             return (self._template.bos,)
         return self._usual_opening
@@ -182,7 +182,10 @@ class Tokens:
         return self.encode_with_ends(text)[0]
 
     def encode_with_ends(self, text: str) -> tuple[Ids, Ids]:
-        """The ids, with the opening once and no closing token, and the character at which each ends."""
+        """Return a text's ids, and the character at which each token ends.
+
+        The ids begin with `opening`, which is not repeated if the text has it. No EOS token is added.
+        """
         _require_short(text)
         encoded = self._backend.encode(text, add_special_tokens=False)
         ids, ends = tuple(encoded.ids), tuple(end for _, end in encoded.offsets)
@@ -261,5 +264,5 @@ class Tokens:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for models that share a vocabulary, whatever chat tokens they add, and in every view."""
+        """A digest of the vocabulary. It leaves out added tokens, so a chat model has that of its base model."""
         return digest(sorted(self.by_piece.items()), self._usual_opening)

@@ -57,7 +57,7 @@ class Template:
 
 
 def templates(group: str) -> list[Template]:
-    """`addition` (Figure 11), `unseen` (Figure 12) or `subtraction` (Figure 13)."""
+    """Return the paper's templates of a group: `addition` (Figure 11), `unseen` (12) or `subtraction` (13)."""
     operation = "subtraction" if group == "subtraction" else "addition"
     return [
         Template(name, text, operation, *swaps) for name, text, *swaps in definitions()["templates"][group]
@@ -65,7 +65,7 @@ def templates(group: str) -> list[Template]:
 
 
 def operation_templates(operation: str) -> list[Template]:
-    """Figure 14."""
+    """Return the four templates of one operation, from the paper's Figure 14."""
     sign, phrase, word = definitions()["operations"][operation]
     texts = [f"{{A}} {sign} {{B}} = ", f"The {phrase} {{A}} and {{B}} is "]
     texts += [f"Q: {question} is {{A}} {word} {{B}}? A: " for question in ("What", "How much")]
@@ -124,7 +124,10 @@ class Problem:
         return tuple(sorted(positions))
 
     def counterfactuals(self, kind: str, seed: int) -> list["Problem"]:
-        """Candidates: every swap of `words`, or, in a seeded order, all `operands` with another answer."""
+        """Return the possible counterfactuals of a kind.
+
+        For `words` they are every swap of words. For `operands` they are all with another answer, in a seeded order.
+        """
         if kind == "words":
             return [replace(self, template=swapped) for swapped in self.template.swapped()]
         others = [

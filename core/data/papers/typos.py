@@ -157,17 +157,16 @@ class Question:
         for tag, a, b, c, d in SequenceMatcher(None, clean, misspelt, autojunk=False).get_opcodes():
             if tag != "equal":
                 start, end = (at + len(clean[:n].encode()) for n in (a, b))
-                owner = (
-                    bisect_right(bounds, start if end > start else start - 1) - 1
-                )  # of an insertion, the token before
+                # An insertion belongs to the token before it.
+                owner = bisect_right(bounds, start if end > start else start - 1) - 1
                 changes.append(_Edit(max(owner, 0), start, end, misspelt[c:d].encode()))
         outcome = self._align(changes, seed, given=True) if changes else None
         return outcome if isinstance(outcome, TypoInputs) else None
 
     def _align(self, changes: list[_Edit], seed: int, given: bool = False) -> TypoInputs | list[int]:
-        """The three inputs, or else the tokens whose typos must be drawn again.
+        """Return the clean, typo and split inputs, or else the tokens whose typos must be drawn again.
 
-        Typos that were `given` cannot be, so text whose cutting they changed is one more span.
+        Typos that the user has `given` are never drawn again. Other text that they tokenise anew becomes one more span.
         """
         everything = [change.token for change in changes]
         text, bounds = self._layout(self.ids)

@@ -11,7 +11,7 @@ DEFAULT_PROMPT = f'Q. What is a word that means "{SLOT}"?\nA. The word is "'
 
 @dataclass(frozen=True)
 class Word:
-    """`familiar` marks those that a small model is likelier to know, which screening tries first."""
+    """A word and its definition. A `familiar` one is likelier to be known, so screening tries it first."""
 
     word: str
     definition: str
