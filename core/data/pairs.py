@@ -10,7 +10,7 @@ from lesion.core.data.chats import BARE, Chat, Chats, whole_text
 from lesion.core.data.contrast import repeated_difference
 from lesion.core.data.reading.cells import Cell, members
 from lesion.core.data.spacing import following
-from lesion.core.errors import LesionError, listed
+from lesion.core.errors import LesionError, keyword, listed
 from lesion.core.model.answers import Pair, cut, shared_length
 from lesion.core.model.info import ModelInfo
 from lesion.core.model.tokens import Ids, Tokens
@@ -148,10 +148,11 @@ def _require_neutral_start(tokens: Tokens, pair: Pair, prompt: str, counterfactu
     start = tokens.decode(pair.prompt[-pair.shared :])
     if word := repeated_difference(start, prompt, counterfactual, tokens.decode(pair.answer)):
         remedy = (
-            "give each side its own start of the reply, with --prefill or the columns prefill and "
+            f"give each side its own start of the reply, with {keyword('prefill')} or the columns prefill and "
             "counterfactual_prefill"
             if tokens.chat
-            else "end the prompt and the counterfactual each with its own version (in a chat, use --prefill)"
+            else "end the prompt and the counterfactual each with its own version (in a chat, use "
+            f"{keyword('prefill')})"
         )
         raise LesionError(
             f"both answers begin with {start.strip()!r:.80}, which would be added to the counterfactual too, but "
@@ -221,7 +222,7 @@ def tokenise_pairs(
     tokens = tokens or info.tokens
     if chats and not tokens.chat:
         raise LesionError(
-            "These rows belong in a chat: they are messages, or have a prefill. Turn chat on (--chat), with a "
+            f"These rows belong in a chat: they are messages, or have a prefill. Turn on {keyword('chat')}, with a "
             "model that has a chat template."
         )
     done, problems = [], []
@@ -274,7 +275,7 @@ def pair_notes(tokens: Tokens, rows: Sequence[Tokenised]) -> list[str]:
             "reads those characters as text. If that is another model's BOS token, take it out of the file."
         )
     if found := [row for row in rows if row.pair.prompt[0] != row.pair.counterfactual[0]]:
-        remedy = "Put a BOS token before them (--bos)" if tokens.bos else "Begin both with the same word"
+        remedy = f"Put a BOS token before them ({keyword('bos', True)})" if tokens.bos else "Begin both with the same word"
         notes.append(
             f"In {len(found):,} {of_all} the prompt and the counterfactual differ in their very first token. The "
             "model uses that position as its attention sink, where heads rest when they have nothing to read, "

@@ -5,7 +5,7 @@ from datetime import date
 from functools import cached_property
 from typing import Any
 
-from lesion.core.errors import LesionError, first_line
+from lesion.core.errors import LesionError, first_line, keyword
 
 #: What a template is told when it asks for today's date. Llama 3.1's template has this one written in.
 DATE = date(2024, 7, 26)
@@ -14,6 +14,7 @@ DATE = date(2024, 7, 26)
 _FILLS = "".join(f"|replace('%{code}', '{DATE.strftime('%' + code)}')" for code in "aAbBdHIjmMpSyY")
 _CLOCK = "{% macro strftime_now(format) %}{{ format|replace('%-', '%')" + _FILLS + " }}{% endmacro %}\n"
 _FINAL_CHANNEL = "<|channel|>final<|message|>"
+_WITHOUT_SYSTEM = f"Leave out {keyword('system')} or the system turn, and begin each prompt with its text"
 
 #: Messages, each as its role and its content.
 Turns = tuple[tuple[str, str], ...]
@@ -65,17 +66,14 @@ class ChatTemplate:
             if any(role != "system" for role, _ in earlier):
                 remedy = "Check the roles of the earlier turns, and their order"
             elif earlier:
-                remedy = "Leave out --system or the system turn, and begin each prompt with its text"
+                remedy = _WITHOUT_SYSTEM
             else:
-                remedy = "Leave out --prefill" if words else "Leave out --chat"
+                remedy = f"Leave out {keyword('prefill')}" if words else f"Turn off {keyword('chat')}"
             raise LesionError(
                 f"This model's chat template failed ({first_line(error)}). {remedy}."
             ) from error
         if any(role == "system" and content.strip() not in rendered for role, content in earlier):
-            raise LesionError(
-                "This model's chat template drops system messages. Leave out --system or the system turn, and "
-                "begin each prompt with its text."
-            )
+            raise LesionError(f"This model's chat template drops system messages. {_WITHOUT_SYSTEM}.")
         return rendered + reply_start[len(words) :]  # some templates trim a message
 
     def _probe(self, *messages: tuple[str, str], asking: bool = False) -> str:

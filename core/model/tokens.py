@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from lesion.core.errors import LesionError
+from lesion.core.errors import LesionError, keyword
 from lesion.core.model.chat import ChatTemplate, Turns
 from lesion.core.seeds import digest
 
@@ -112,8 +112,8 @@ class Tokens:
             view._unwanted = self._written_bos(chat) if bos is False else ()
             if bos and not self.bos:
                 raise LesionError(
-                    "This model's tokenizer has no BOS token to add. Leave out --bos. To keep a word out of the "
-                    "first position, begin every prompt with the same other word."
+                    f"This model's tokenizer has no BOS token to add. Leave out {keyword('bos')}. To keep a word out "
+                    "of the first position, begin every prompt with the same other word."
                 )
             view._require_framing()
             self._views[key] = view
@@ -124,7 +124,7 @@ class Tokens:
         if not earlier and not reply_start:
             return self
         if self._earlier and any(role == "system" for role, _ in earlier):
-            raise LesionError("it has a system message of its own; leave out --system")
+            raise LesionError(f"it has a system message of its own; leave out {keyword('system')}")
         view = copy.copy(self)
         view._earlier, view.prefill = self._earlier + earlier, reply_start or self.prefill
         return view
@@ -136,25 +136,26 @@ class Tokens:
         return self._usual_opening
 
     def _require_framing(self) -> None:
+        chat, system, prefill, thinking = map(keyword, ("chat", "system", "prefill", "thinking"))
         if self._earlier and not self.chat:
-            raise LesionError("A system message belongs to a chat. Add --chat, or leave out --system.")
+            raise LesionError(f"A system message belongs to a chat. Turn on {chat}, or leave out {system}.")
         if self.prefill and not self.chat:
             raise LesionError(
-                "A prefill is the start of the reply in a chat. Add --chat, or end the prompt with that text."
+                f"A prefill is the start of the reply in a chat. Turn on {chat}, or end the prompt with that text."
             )
         if self.chat and not self.has_template:
             raise LesionError(
-                "This model's tokenizer has no chat template. Leave out --chat, or choose a chat model, such "
+                f"This model's tokenizer has no chat template. Turn off {chat}, or choose a chat model, such "
                 "as HuggingFaceTB/SmolLM2-135M-Instruct."
             )
         if self._thinking and not (self.chat and self._template and self._template.can_think):
             raise LesionError(
-                "Thinking belongs to a chat with a model whose template has thoughts, such as Qwen3's. Add --chat, or "
-                "leave out --thinking."
+                "Thinking belongs to a chat with a model whose template has thoughts, such as Qwen3's. Turn on "
+                f"{chat}, or turn off {thinking}."
             )
         if self._thinking and self.prefill:
             raise LesionError(
-                "A prefill begins the answer, which leaves no room to think. Leave out --prefill or --thinking."
+                f"A prefill begins the answer, which leaves no room to think. Leave out {prefill} or {thinking}."
             )
         self.prompt("Hello")  # a template that fails does so here
 
@@ -165,8 +166,8 @@ class Tokens:
             return text
         if mark := self._template.mark_in(text):
             raise LesionError(
-                f"The text is in the model's chat template already, as it holds {mark!r}, and --chat would wrap "
-                "it again. Leave out --chat, or give only the user's message."
+                f"The text is in the model's chat template already, as it holds {mark!r}, and would be wrapped "
+                f"again. Turn off {keyword('chat')}, or give only the user's message."
             )
         return self._template.prompt(text, self._earlier, self.prefill, self._thinking)
 

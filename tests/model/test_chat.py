@@ -52,16 +52,16 @@ def test_without_bos_no_tokenizer_has_an_opening(tokens):
 @pytest.mark.parametrize(
     ("template", "choices", "sentence"),
     [
-        (None, {"chat": True}, "no chat template. Leave out --chat"),
-        (tiny.CHAT, {"system": "Hi"}, "Add --chat"),
-        (tiny.CHAT, {"prefill": "It is"}, "prefill.*Add --chat"),
+        (None, {"chat": True}, "no chat template. Turn off ‹chat›"),
+        (tiny.CHAT, {"system": "Hi"}, "Turn on ‹chat›"),
+        (tiny.CHAT, {"prefill": "It is"}, "prefill.*Turn on ‹chat›"),
         (
             "{{ raise_exception('No system role') }}",
             {"chat": True, "system": "Hi"},
-            "No system role.*--system",
+            "No system role.*‹system›",
         ),
         ("{{ messages[-1].content }}", {"chat": True, "system": "Hi"}, "drops system messages"),
-        ("{% if %}", {"chat": True}, "template failed.*Leave out --chat"),
+        ("{% if %}", {"chat": True}, "template failed.*Turn off ‹chat›"),
     ],
 )
 def test_choices_that_cannot_be_met_get_their_remedy(template, choices, sentence):
@@ -84,7 +84,7 @@ def test_bos_is_as_usual_or_forced_or_left_out_and_the_view_says_which(chat, usu
 def test_a_bos_that_the_tokenizer_lacks_cannot_be_added():
     tokens = Tokens(tiny.byte_level(), endings=[0], bos=None)
     assert not tokens.has_bos
-    with pytest.raises(LesionError, match=r"no BOS token to add. Leave out --bos"):
+    with pytest.raises(LesionError, match=r"no BOS token to add. Leave out ‹bos›"):
         tokens.framed(bos=True)
 
 
@@ -99,7 +99,7 @@ def test_a_prefill_is_the_reply_that_transformers_continues():
     assert list(chat.within(earlier, "").encode_prompt("dog")) == theirs["input_ids"]
     assert chat.prompt("dog") == "user: dog<|end|>assistant: It is"
     assert chat.within((), "Well, ").prompt("dog") == "user: dog<|end|>assistant: Well, "
-    with pytest.raises(LesionError, match="system message of its own; leave out --system"):
+    with pytest.raises(LesionError, match="system message of its own; leave out ‹system›"):
         chat.framed(chat=True, system="Add.").within(earlier, "")
 
 
@@ -117,7 +117,7 @@ def test_text_that_is_in_the_template_already_is_not_wrapped_again(template):
     plain = tokens_of(template=template)
     chat = plain.framed(chat=True)
     wrapped = chat.prompt("dog")
-    with pytest.raises(LesionError, match=r"template already.*Leave out --chat"):
+    with pytest.raises(LesionError, match=r"template already.*Turn off ‹chat›"):
         chat.prompt(wrapped)
     assert plain.prompt(wrapped) == wrapped
     assert "What does <|end|> mean to a USER: or a user:?" in chat.prompt(
@@ -158,5 +158,5 @@ def test_an_answer_follows_an_empty_thought_unless_the_reply_may_think(kind):
     assert model.tokens.decode(tuple(run["targets"]["prompt_ids"][0])).endswith(answering)
     assert "thought would begin" in str(run_pairs(rows, model, chat=True, thinking=True, stages=[]))
     for given in ({"chat": False}, {"chat": True, "prefill": "It is"}):
-        with pytest.raises(LesionError, match="--thinking"):
+        with pytest.raises(LesionError, match="‹thinking›"):
             ask("Hi", model, thinking=True, **given)
