@@ -20,7 +20,7 @@ from lesion.core.model.units import Unit
 
 _TEXTS = ("The sum of 3 and 4 is", "The sum of 6 and 1, plus 2, is", "Snow is")
 #: The largest root-mean-square error, as a share of the standard deviation. The arithmetic is float32 in
-#: every precision, but for the differences that the replay rounds in bfloat16.
+#: every precision, but for the differences that the replay rounds in int8 or bfloat16.
 _TOLERANCE = 1e-4
 _ROUNDED_TOLERANCE = 0.02
 
@@ -101,7 +101,7 @@ def self_check(model: Model) -> list[Comparison]:
         error, scale = (ours - theirs).square().mean().sqrt(), theirs.std()
         return Comparison(name, float(error / scale) if error else 0.0, limit)
 
-    rounded = _ROUNDED_TOLERANCE if model.info.identity.precision == "bfloat16" else _TOLERANCE
+    rounded = _TOLERANCE if model.info.identity.precision in ("float32", "float16") else _ROUNDED_TOLERANCE
     return [
         compare("our pass equals the model's own logits", together[0], given_logits(model)),
         compare("a batch equals its rows alone", together[1:], alone),
