@@ -13,12 +13,12 @@ from streamlit.delta_generator import DeltaGenerator
 from streamlit.runtime.scriptrunner import get_script_run_ctx
 
 from lesion.core.requests.request import Request
-from lesion.core.runs.store import Store
 from lesion.ui import dock, navigation, sidebar
 from lesion.ui.panels import ablations, details, live, steering
 from lesion.ui.panels.results import Results
-from lesion.ui.state import choices, session, url
+from lesion.ui.state import choices, resources, session, url
 from lesion.ui.state.fields import Form
+from lesion.ui.state.tasks import app_task
 from lesion.ui.state.view import View
 from lesion.ui.widgets import bridge
 from lesion.ui.widgets.text import explained
@@ -107,7 +107,7 @@ def _begin(page: navigation.Page) -> None:
     tab.pages += 1
     usable = False
     with explained():
-        usable = bool(Store())
+        usable = bool(resources.store())
     if not usable:
         st.stop()
     _settle(tab, page)
@@ -150,7 +150,7 @@ def page(
 
 
 def _usual_panel(results: Results) -> None:
-    (steering.panel if results.study == "direction" else live.panel)(results)
+    (steering.panel if app_task(results.study).two_sets else live.panel)(results)
 
 
 @contextmanager

@@ -20,7 +20,8 @@ from lesion.core.stages.settings import PRESETS
 from lesion.ui.jobs import work
 from lesion.ui.state import choices, resources, session, url
 from lesion.ui.state.fields import Form
-from lesion.ui.state.view import TASK_TITLES, View
+from lesion.ui.state.tasks import TASK_TITLES, app_task
+from lesion.ui.state.view import View
 from lesion.ui.widgets import controls
 from lesion.ui.widgets.text import said
 
@@ -87,11 +88,9 @@ def _task(view: View) -> None:
         view = choices.spelt_out(view).with_task(task)
         if opened is not None and is_example(opened):  # its settings were not the user's choice
             view = view.replace(settings={}, size="quick")
-        if task in ("pairs", "direction"):
+        if sources := app_task(task).sources:
             tab.go_to = "Own_data"
-            view = view.replace(
-                source="texts" if task == "direction" else "pairs" if view.source == "texts" else view.source
-            )
+            view = view.replace(source=view.source if view.source in sources else sources[0])
         elif (request := choices.request_of(view)) and not resources.examples(request):
             view = _on_model_of_example(view, request)
         return view

@@ -25,8 +25,6 @@ from lesion.core.stats.claims import CONTROL_NAMES
 from lesion.core.tasks.registry import from_record
 
 _COMMON: dict[str, Figure] = {}
-#: The figures of the tasks that share none with the others.
-_OWN = {"explain": explain_figures.FIGURES, "direction": direction_figures.FIGURES}
 
 
 @collector(_COMMON)("set", ablates=True)
@@ -55,16 +53,24 @@ def _set_name(units: str) -> str:
     return ", ".join(names) if len(names) <= 4 else f"{names[0]} and {len(names) - 1} more"
 
 
+#: The figures of the stages that tasks share. Outside the paper's own task they follow no paper.
+_SHARED = (
+    {name: replace(figure, after="", paper=None) for name, figure in pair_figures.FIGURES.items()}
+    | circuit_figures.FIGURES
+    | _COMMON
+)
+#: The tasks that have figures of their own.
+_OWN = {
+    "arithmetic": _SHARED | pair_figures.FIGURES,
+    "typos": typo_figures.FIGURES | _COMMON,
+    "explain": explain_figures.FIGURES,
+    "direction": direction_figures.FIGURES,
+}
+
+
 def catalogue(study: str) -> dict[str, Figure]:
-    """A study's figures. Those of the user's own pairs follow no paper's."""
-    if study in _OWN:
-        return _OWN[study]
-    found = typo_figures.FIGURES if study == "typos" else pair_figures.FIGURES | circuit_figures.FIGURES
-    if study == "pairs":
-        found = found | {
-            name: replace(figure, after="", paper=None) for name, figure in pair_figures.FIGURES.items()
-        }
-    return found | _COMMON
+    """Return a task's figures by name."""
+    return _OWN.get(study, _SHARED)
 
 
 def draw(

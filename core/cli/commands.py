@@ -22,9 +22,10 @@ from lesion.core.requests.request import Request
 from lesion.core.runs import directions, sets
 from lesion.core.runs.files import read_versioned, writing
 from lesion.core.runs.run import Run, model_of
-from lesion.core.runs.store import PACKAGE, Store
+from lesion.core.runs.store import PACKAGE
 from lesion.core.stages.sentences import SUGGEST_CHAT, counted, interval, largest_rows
 from lesion.core.stages.settings import Settings
+from lesion.core.tasks.arguments import READING
 from lesion.core.tasks.diff import diff_finding
 from lesion.core.tasks.registry import TASKS, chosen_stages
 
@@ -48,7 +49,13 @@ def _execute(arguments: Namespace, request: Request, keep: Sequence[Path] = ()) 
     from lesion.core.requests.execute import run_study
 
     run = run_study(
-        settings, spec, stages, progress=TerminalProgress(), workers=arguments.workers, ray=arguments.ray
+        settings,
+        spec,
+        stages,
+        progress=TerminalProgress(),
+        workers=arguments.workers,
+        ray=arguments.ray,
+        store=arguments.store,
     )
     print(with_flags(summary(run)))
     if arguments.out:
@@ -63,7 +70,7 @@ def _given(arguments: Namespace, kind: type[Settings]) -> dict[str, Any]:
     data = [name for name, field in kind.model_fields.items() if not field.title and name != "source"]
     given = {
         name: flags[name]
-        for name in (*data, "task", "samples", "toward", "example", *inputs.READING)
+        for name in (*data, "task", "samples", "toward", "example", *READING)
         if name in flags
     }
     for name, option in kind.options().items():
@@ -75,7 +82,7 @@ def _given(arguments: Namespace, kind: type[Settings]) -> dict[str, Any]:
     if flags.get("set"):
         if "units" in given:
             raise LesionError("--set and --units both say which units to test. Give one of them.")
-        given = sets.find(Store(), arguments.set, _spec(arguments).name).settings | given
+        given = sets.find(arguments.store, arguments.set, _spec(arguments).name).settings | given
     return given
 
 
@@ -112,7 +119,7 @@ def _changed(arguments: Namespace, *more: str) -> tuple[ModelSpec, dict[str, Any
     if arguments.model is None and run is not None:
         spec = model_of(run, arguments.device)
     elif arguments.model is None and arguments.saved:
-        spec = replace(spec, name=sets.find(Store(), arguments.saved).model)
+        spec = replace(spec, name=sets.find(arguments.store, arguments.saved).model)
     return spec, {"zero": zero, "add": ",".join(arguments.added), "set": arguments.saved, "run": run}
 
 
@@ -130,7 +137,7 @@ def _probe(arguments: Namespace, function: Callable[..., Any], **options: Any) -
 
     info = loading.describe(spec)
     info.shape.require(change.units)
-    change.with_directions(partial(directions.find, Store(), info.identity))
+    change.with_directions(partial(directions.find, arguments.store, info.identity))
     info.tokens.framed(**framing)
     if info.tokens.has_template and "chat" not in framing:
         tell(SUGGEST_CHAT)
@@ -197,7 +204,7 @@ def unit(arguments: Namespace) -> None:
         f"The examples come from {counted(len(corpus.texts), 'text')}, which are read once for all units.",
         file=sys.stderr,
     )
-    model = load_checked(info, Store())
+    model = load_checked(info, arguments.store)
     card = prompts.describe_unit(arguments.unit, model, text=arguments.text, encoding=arguments.encoding)
     print(json.dumps(card) if arguments.json else visible(as_text(card)))
 

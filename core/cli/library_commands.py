@@ -4,20 +4,11 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lesion.core.errors import LesionError
 from lesion.core.model.spec import DEFAULT_MODEL, ModelSpec
 from lesion.core.model.units import parse_units
-
-if TYPE_CHECKING:
-    from lesion.core.runs.store import Store
-
-
-def _store() -> "Store":
-    from lesion.core.runs.store import Store
-
-    return Store()
 
 
 def list_runs(arguments: Namespace) -> None:
@@ -25,7 +16,7 @@ def list_runs(arguments: Namespace) -> None:
     from lesion.core.runs.run import folder_of
     from lesion.core.runs.store import is_example
 
-    store = _store()
+    store = arguments.store
     for run in store.runs():
         size = "example" if is_example(run) else space.readable(space.bytes_in([folder_of(run)]))
         print(
@@ -46,7 +37,7 @@ def list_runs(arguments: Namespace) -> None:
 def export(arguments: Namespace) -> None:
     from lesion.core.export import archive, folder
 
-    run, path = _store().find(arguments.id), Path(arguments.path).expanduser()
+    run, path = arguments.store.find(arguments.id), Path(arguments.path).expanduser()
     if path.suffix.lower() == ".zip":
         archive.save(run, path)
     else:
@@ -56,27 +47,27 @@ def export(arguments: Namespace) -> None:
 def import_run(arguments: Namespace) -> None:
     from lesion.core.export import archive
 
-    print(archive.unpack(Path(arguments.path), _store()).id)
+    print(archive.unpack(Path(arguments.path), arguments.store).id)
 
 
 def clean(arguments: Namespace) -> None:
     from lesion.core.runs import space
 
-    store = _store()
+    store = arguments.store
     print(f"Freed {space.readable(space.free(store, arguments.older_than))}. {space.usage(store)}")
 
 
 def list_sets(arguments: Namespace) -> None:
     from lesion.core.runs import sets
 
-    for named in sets.saved(_store()):
+    for named in sets.saved(arguments.store):
         print(f"{named.name}  {named.model}  {named.units}  {named.how}".rstrip())
 
 
 def delete_set(arguments: Namespace) -> None:
     from lesion.core.runs import sets
 
-    sets.delete(_store(), arguments.name)
+    sets.delete(arguments.store, arguments.name)
 
 
 def save_set(arguments: Namespace) -> None:
@@ -84,7 +75,7 @@ def save_set(arguments: Namespace) -> None:
     from lesion.core.runs.run import shape_of
     from lesion.core.tasks.ranking import top_units
 
-    store, units, model = _store(), parse_units(arguments.units), ModelSpec(arguments.model).name
+    store, units, model = arguments.store, parse_units(arguments.units), ModelSpec(arguments.model).name
     counts = arguments.heads, arguments.neurons
     if min(counts) < 0 or (any(counts) and not arguments.run):
         raise LesionError(
@@ -120,11 +111,11 @@ def add_commands(add: Callable[[str, str, Callable[[Namespace], None]], Argument
         runs,
         "rename",
         "give one a title",
-        lambda given: _store().rename(given.id, given.title),
+        lambda given: given.store.rename(given.id, given.title),
         "id",
         "title",
     )
-    _action(runs, "delete", "delete one", lambda given: _store().delete(given.id), "id")
+    _action(runs, "delete", "delete one", lambda given: given.store.delete(given.id), "id")
     help = "free space by deleting shards: no run is lost, but a stopped stage starts from its beginning"
     _action(runs, "clean", help, clean).add_argument(
         "--older-than", type=float, default=0, metavar="DAYS", help="keep the shards that are newer"

@@ -15,6 +15,7 @@ from lesion.core.data.templates.builtin import TEMPLATES
 from lesion.core.errors import LesionError
 from lesion.core.interface.terminal import tell
 from lesion.core.model.spec import DEFAULT_MODEL, PRECISION_HELP, PRECISIONS
+from lesion.core.runs.store import Store
 from lesion.core.stages.options import Option
 from lesion.core.stages.settings import FRAMING, PRESETS, Settings
 from lesion.core.tasks.registry import TASKS
@@ -150,7 +151,7 @@ def _studies(add: Any) -> None:
     ):
         patch.add_argument(flag, action="store_true", default=_ABSENT, help=help)
 
-    for study in (patch, parsers["arithmetic"]):
+    for study in (parsers[name] for name, task in TASKS.items() if "graph" in task.stages):
         study.add_argument(
             "--graph",
             type=Path,
@@ -277,6 +278,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")  # not every console has Δ
     arguments = parser().parse_args(argv)
     try:
+        arguments.store = Store()
         arguments.act(arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has all that it wants

@@ -19,6 +19,7 @@ from lesion.core.requests import inputs
 from lesion.core.requests.request import Request
 from lesion.core.runs.files import read_versioned
 from lesion.core.runs.run import Run
+from lesion.core.runs.store import Store
 from lesion.core.stages.settings import Settings
 from lesion.core.tasks.diff import diff
 
@@ -28,7 +29,7 @@ def _run(settings: Settings, model: Any, stages: Sequence[str] | None, **placeme
 
     progress = ProgressBar()
     with progress.bar:
-        return ShownRun(run_study(settings, model, stages, progress=progress, **placement))
+        return ShownRun(run_study(settings, model, stages, store=Store(), progress=progress, **placement))
 
 
 def run_task(

@@ -10,7 +10,7 @@ from lesion.core.errors import LesionError, reworded
 from lesion.core.requests.matching import outdated
 from lesion.core.runs.run import Run
 from lesion.core.stages.progress import Progress
-from lesion.core.tasks.registry import OPTIONS, findings
+from lesion.core.tasks.registry import OPTIONS, TASKS, findings
 
 
 def _flag(name: str, value: Any) -> str:
@@ -67,10 +67,9 @@ class TerminalProgress(Progress):
 def summary(run: Run) -> str:
     record = run.record
     dropped = "; ".join(f"{row.count} {row.reason}" for row in run["dropped"].itertuples()) or "none"
-    lines = [
-        f"Run {run.id}: {record['model']['name']} in {record['model']['precision']}",
-        f"samples: {len(run['samples'])} kept. Dropped: {dropped}.",
-    ][: 1 if run.study == "explain" else 2]
+    lines = [f"Run {run.id}: {record['model']['name']} in {record['model']['precision']}"]
+    if not TASKS[run.study].of_one_prompt:
+        lines.append(f"samples: {len(run['samples'])} kept. Dropped: {dropped}.")
     said = findings(run)
     for stage in record["stages"]:
         sentences = [said.get(stage), *record["notes"].get(stage, [])]

@@ -6,11 +6,8 @@ Importing this does not import torch: each function works on a `Readout` (`pair_
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 from weakref import WeakValueDictionary
-
-if TYPE_CHECKING:
-    from lesion.core.methods.pair_metric import Readout
 
 #: What a change of the metric is divided by: the gap between prompt and counterfactual, the mean, or nothing.
 Scale = Literal["gap", "mean", "raw"]
@@ -23,7 +20,8 @@ class Metric:
     name: str
     #: What it is, to follow "the change of".
     words: str = field(compare=False)
-    value: Callable[["Readout"], Any] = field(compare=False)
+    #: From a `Readout` to a tensor with a number for each pair.
+    value: Callable[[Any], Any] = field(compare=False)
     #: How an effect is given. One that is `raw` is in `unit`.
     scale: Scale = field(default="raw", compare=False)
     unit: str = field(default="", compare=False)
@@ -36,7 +34,7 @@ class Metric:
     #: Whether it reads the whole vocabulary's logits, which takes memory.
     dense: bool = field(default=True, compare=False)
     #: What to differentiate where `value` has no gradient. Such estimates rank units, and are not reported.
-    surrogate: Callable[["Readout"], Any] | None = field(default=None, compare=False)
+    surrogate: Callable[[Any], Any] | None = field(default=None, compare=False)
 
     @property
     def axis(self) -> str:

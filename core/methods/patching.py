@@ -10,6 +10,7 @@ from lesion.core.engine.batches import FINAL, everywhere, in_batches, record
 from lesion.core.engine.gradients import first_order, taped
 from lesion.core.engine.model import Model
 from lesion.core.engine.replay import Replay, Values
+from lesion.core.methods.joining import RowForEach
 from lesion.core.methods.metrics import Metric
 from lesion.core.methods.pair_metric import PairMetric
 from lesion.core.model.answers import Pair
@@ -90,6 +91,9 @@ def _joined(first: Arrays, second: Arrays) -> Arrays:
     )
 
 
+@RowForEach(
+    "pairs", shared=("senders",), when=lambda given: given["exact"] is None and given["kind"] != "neuron"
+)
 def patch_to_logits(
     model: Model,
     pairs: Sequence[Pair],

@@ -9,7 +9,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from lesion.core.data.reading.layouts import PAIRS, PROMPTS, WORDS
 from lesion.core.data.templates import builtin
 from lesion.core.errors import LesionError
 from lesion.core.model.spec import DEFAULT_MODEL, ModelSpec
@@ -17,7 +16,7 @@ from lesion.core.runs.files import FORMAT
 from lesion.core.runs.run import Run
 from lesion.core.runs.upgrade import RULES
 from lesion.core.stages.settings import Settings
-from lesion.core.tasks.pairs.settings import PairSettings
+from lesion.core.stages.task import Task
 from lesion.core.tasks.registry import TASKS, chosen_stages, from_record
 
 #: The file that holds a whole request, if a table cannot hold all that is known of its rows.
@@ -73,23 +72,28 @@ class Request:
     def _drawn_again(self) -> bool:
         """Whether the built-in template, named with a count, gives these very rows."""
         settings = self.settings
-        if not isinstance(settings, PairSettings) or settings.template not in builtin.TEMPLATES:
+        if settings.template not in builtin.TEMPLATES:
             return False
+        given = settings.as_json()
         again = builtin.TEMPLATES[settings.template].rows(
-            len(settings.rows), settings.seed, settings.hold_out
+            len(given["rows"]), settings.seed, settings.holds_out
         )
-        return (again.rows, again.chats, again.held_out) == (settings.rows, settings.chats, settings.held_out)
+        return (again.rows, again.chats, again.held_out) == (given["rows"], given["chats"], given["held_out"])
+
+    @property
+    def _task(self) -> Task:
+        return TASKS[self.settings.study]
 
     def file(self) -> File | None:
         """Return the file that the command and the Python read, if they need one."""
         settings = self.settings
-        given = settings.as_json()
-        whole = given.get("graph") or (settings.holds_data and not settings.given_rows)
+        given, rows_file = settings.as_json(), self._task.rows_file
+        whole = given.get("graph") or given.get("parts") or (settings.holds_data and not rows_file)
         if whole or ((given.get("spans") or given.get("chats")) and not self._drawn_again()):
             return File(_WHOLE, json.dumps(self._record(), ensure_ascii=False).encode())
-        if not settings.given_rows or self._drawn_again():
+        if not rows_file or not settings.given_rows or self._drawn_again():
             return None
-        layout = PAIRS if isinstance(settings, PairSettings) else PROMPTS if given["prompts"] else WORDS
+        layout = rows_file.layout(settings)
         records = [dict(zip(layout.columns, row, strict=True)) for row in settings.given_rows]
         for record, out in zip(records, given.get("held_out", ()), strict=False):
             record["role"] = "evaluate" if out else "identify"
@@ -107,17 +111,16 @@ class Request:
         }
         if self._drawn_again():
             given |= {"task": settings.template, "samples": len(settings.given_rows)}
-        if isinstance(settings, PairSettings):  # their usual metric depends on the rows
-            changed["metric"] = settings.metric
+        changed |= {name: getattr(settings, name) for name in self._task.always_printed}
         return {name: value for name, value in given.items() if value is not None}, changed
 
     def command(self) -> str:
         settings, file, (given, changed) = self.settings, self.file(), self._arguments()
         if file and file.name == _WHOLE:
             return f"lesion rerun {_WHOLE}"
-        words = ["lesion", TASKS[settings.study].command]
-        if file:
-            words += [file.name] if isinstance(settings, PairSettings) else ["--words", file.name]
+        words = ["lesion", self._task.command]
+        if file and (rows_file := self._task.rows_file):
+            words += [rows_file.flag, file.name] if rows_file.flag else [file.name]
         operand, others = list(settings.arguments.values())[:1], list(settings.arguments.items())[1:]
         dashed = [text for text in operand if text.startswith("-")]  # it goes last, after "--"
         words += [] if dashed else operand
@@ -135,7 +138,7 @@ class Request:
 
     def _named_stages(self) -> tuple[str, ...]:
         """Return the stages to print. A task that tests no sets always runs all of its own."""
-        return (self.stages or ()) if TASKS[self.settings.study].tests_sets else ()
+        return (self.stages or ()) if self._task.tests_sets else ()
 
     def python(self) -> str:
         study, file, (given, changed) = self.settings.study, self.file(), self._arguments()
@@ -143,10 +146,9 @@ class Request:
         if file and file.name == _WHOLE:
             function, written = "rerun", [repr(_WHOLE)]
         else:
-            arguments = (
-                ({"pairs" if study == "pairs" else "words": file.name} if file else {}) | given | changed
-            )
-            arguments = self.settings.arguments | arguments
+            rows_file = self._task.rows_file
+            data = {rows_file.keyword: file.name} if file and rows_file else {}
+            arguments = self.settings.arguments | data | given | changed
             arguments |= {"stages": list(stages)} if (stages := self._named_stages()) else {}
             written += [f"{name}={value!r}" for name, value in arguments.items()]
         return f"from lesion.core import {function}\n\nrun = {function}({', '.join(written)})"

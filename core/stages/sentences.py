@@ -79,7 +79,8 @@ def listed_in_words(items: Sequence[str]) -> str:
 
 def tested_on(test: Any, settings: Settings, noun: str) -> str:
     """What a row of a tests table rests on. A prompt that is in several pairs is counted once."""
-    if settings.study == "pairs" and test["independent"] < test["n"]:
+    own_pairs = settings.given_rows and settings.metric_name
+    if own_pairs and test["independent"] < test["n"]:
         return f"{counted(test['independent'], noun)} (in {counted(test['n'], 'pair')})"
     return counted(test["n"], noun)
 

@@ -1,90 +1,43 @@
 """The paired difference of two runs on the same samples, unit by unit."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from lesion.core.errors import LesionError, keyword
-from lesion.core.methods.effects import shown_metric, unit_columns
+from lesion.core.methods.effects import unit_columns
 from lesion.core.methods.metrics import Scale, metric_of
 from lesion.core.model.units import Kind, Shape
 from lesion.core.runs.run import Run, shape_of
-from lesion.core.stages.block_sums import block_sums
 from lesion.core.stages.sentences import counted, listed_in_words, unit_names
-from lesion.core.stats.intervals import Arrays, jackknife, numbered
+from lesion.core.stages.task import Statistic, UnitMap
+from lesion.core.stats.intervals import Arrays, jackknife
 from lesion.core.tasks.registry import TASKS, from_record
 
-#: From a mask of the blocks to a value for every unit of a kind.
-_Statistic = Callable[[np.ndarray], np.ndarray]
+
+def _texts(run: Run, unit_map: UnitMap) -> list[list[str]]:
+    return run["samples"].query("role == 'identify'")[list(unit_map.texts)].to_numpy().tolist()
 
 
-def _from_samples(run: Run) -> pd.DataFrame:
-    """Format 1 has only its strongest heads sample by sample."""
-    rows, shape = run["head_samples"], shape_of(run)
-    change = rows.assign(flat=rows["layer"] * shape.heads + rows["head"]).pivot(
-        index="sample", columns="flat", values="change"
-    )
-    patched = {"change": change.to_numpy(), "senders": change.columns.to_numpy()}
-    patched |= {side: rows.groupby("sample")[side].first().to_numpy() for side in ("reference", "other")}
-    return block_sums(
-        "head", patched, numbered(list(run["samples"].set_index("sample").loc[change.index, "prompt"]))
-    )
-
-
-def _statistic(run: Run, kind: Kind, scale: Scale) -> tuple[list[int], _Statistic] | None:
-    """The sizes of a run's blocks, and its values on some of them; `None` if it keeps no sums."""
-    if run.study == "typos":
-        if kind != "head" or "delta_blocks" not in run:
-            return None
-        table = run["delta_blocks"]
-        sums = np.array([list(table[name]) for name in ("clean", "typo", "split")], float)
-
-        def delta(mask: np.ndarray) -> np.ndarray:
-            clean, typo, split = sums[:, mask].sum(axis=1) / table["n"][mask].sum()
-            return typo - np.maximum(clean, split)
-
-        return list(table["n"]), delta
-    name = "head_blocks" if kind == "head" else "neuron_blocks"
-    if name not in run and not (kind == "head" and "head_samples" in run):
-        return None
-    table = run[name][run[name]["kind"] == kind] if name in run else _from_samples(run)
-    if table.empty:
-        return None
-    changes = np.array(list(table["change"]), float)
-    divisors = (
-        table["reference"] - table["other"]
-        if scale == "gap"
-        else table["reference" if scale == "mean" else "n"]
-    )
-
-    def effect(mask: np.ndarray) -> np.ndarray:
-        values = np.full(shape_of(run).count(kind), np.nan)
-        values[table["units"].iloc[0]] = changes[mask].sum(axis=0) / abs(divisors[mask].sum())
-        return values
-
-    return list(table["n"]), effect
-
-
-def _texts(run: Run) -> list[list[str]]:
-    columns = ["word", "definition"] if run.study == "typos" else ["prompt", "counterfactual", "answer"]
-    return run["samples"].query("role == 'identify'")[columns].to_numpy().tolist()
+def _map_of(run: Run) -> UnitMap:
+    unit_map = TASKS[run.study].unit_map
+    if unit_map is None or "heads" not in run or run.record["settings"].get("receiver"):
+        raise LesionError(
+            f"The run {run.id} has no map of all heads. Run its patch or deltas stage, with no receiver."
+        )
+    return unit_map
 
 
 def _require_paired(first: Run, second: Run) -> Shape:
-    for run in (first, second):
-        if "heads" not in run or not TASKS[run.study].tests_sets or run.record["settings"].get("receiver"):
-            raise LesionError(
-                f"The run {run.id} has no map of all heads. Run its patch or deltas stage, with no receiver."
-            )
+    unit_map, other_map = _map_of(first), _map_of(second)
     shapes = [shape_of(run) for run in (first, second)]
     if len({(shape.layers, shape.heads, shape.neurons) for shape in shapes}) > 1:
         sizes = " and ".join(f"{shape.layers} layers of {shape.heads} heads" for shape in shapes)
         raise LesionError(
             f"The two models have different units: {sizes}. They can only be compared by depth."
         )
-    if (first.study == "typos") != (second.study == "typos") or _texts(first) != _texts(second):
+    if unit_map is not other_map or _texts(first, unit_map) != _texts(second, unit_map):
         raise LesionError(
             "The two runs measured different samples, so they have no paired difference. Run both on one file, with "
             "one seed and without dropping wrong answers; a run's samples.csv is such a file."
@@ -104,9 +57,7 @@ def _opposed(first: Run, second: Run) -> bool:
 
 def _shared_scale(first: Run, second: Run) -> Scale:
     """The scale of both runs' effects or, if they are divided by different things, the raw changes."""
-    if first.study == "typos":
-        return "raw"
-    scales = {shown_metric(run, run.record["settings"]).scale for run in (first, second)}
+    scales = {_map_of(run).scale(run) for run in (first, second)}
     return "raw" if len(scales) > 1 or (scales == {"mean"} and _opposed(first, second)) else scales.pop()
 
 
@@ -143,7 +94,8 @@ def diff(first: Run, second: Run) -> pd.DataFrame:
     """
     shape, scale, tables = _require_paired(first, second), _shared_scale(first, second), []
     sign = -1 if _opposed(first, second) else 1
-    value = "delta" if first.study == "typos" else "raw" if scale == "raw" else "effect"
+    unit_map = _map_of(first)
+    value = unit_map.raw if scale == "raw" else "effect"
     kinds: tuple[Kind, ...] = ("head", "mlp", "neuron")
     for kind in (kind for kind in kinds if f"{kind}s" in first and f"{kind}s" in second):
         one, other = first[f"{kind}s"], second[f"{kind}s"]
@@ -160,7 +112,7 @@ def diff(first: Run, second: Run) -> pd.DataFrame:
         table = table.assign(
             low=np.nan, high=np.nan, exact=one.get("exact", True) & other.get("exact", True), n=one["n"]
         )
-        ours, theirs = _statistic(first, kind, scale), _statistic(second, kind, scale)
+        ours, theirs = unit_map.statistic(first, kind, scale), unit_map.statistic(second, kind, scale)
         if ours and theirs and ours[0] == theirs[0]:
             found = _paired(len(ours[0]), ours[1], theirs[1], sign)
             table = table.assign(low=found["low"], high=found["high"])
@@ -171,15 +123,13 @@ def diff(first: Run, second: Run) -> pd.DataFrame:
     said = [what_differs(first, second)]
     if sign < 0:
         said.append("They patch in opposite directions, so the second's effects are given the opposite sign.")
-    if value == "raw" and any(
-        shown_metric(run, run.record["settings"]).scale != "raw" for run in (first, second)
-    ):
+    if any(unit_map.scale(run) != scale for run in (first, second)):
         said.append("Their effects are shares of different things, so the raw changes are compared.")
     table.attrs["differs"] = " ".join(said)
     return table
 
 
-def _paired(blocks: int, first: _Statistic, second: _Statistic, sign: int) -> Arrays:
+def _paired(blocks: int, first: Statistic, second: Statistic, sign: int) -> Arrays:
     return jackknife(blocks, lambda mask: sign * second(mask) - first(mask))
 
 

@@ -21,6 +21,7 @@ from lesion.core.stages.pairs import (
     total,
 )
 from lesion.core.stages.pairs.baseline import cannot_do, nothing_to_find
+from lesion.core.stages.pairs.unit_map import EFFECTS
 from lesion.core.stages.sentences import ablated
 from lesion.core.stages.settings import Settings
 from lesion.core.stages.task import Task
@@ -30,17 +31,21 @@ from lesion.core.tasks.arithmetic.neurons import NEURONS_WITH_GRIDS
 from lesion.core.tasks.arithmetic.samples import SAMPLES as SUM_SAMPLES
 from lesion.core.tasks.arithmetic.settings import ArithmeticSettings
 from lesion.core.tasks.direction import layers, steering, texts
+from lesion.core.tasks.direction import reading as texts_reading
 from lesion.core.tasks.direction.settings import DirectionSettings
 from lesion.core.tasks.explain import cuts, nodes, prompt
 from lesion.core.tasks.explain.settings import ExplainSettings
 from lesion.core.tasks.pairs import build as pairs
+from lesion.core.tasks.pairs import reading as pairs_reading
 from lesion.core.tasks.pairs.samples import SAMPLES as PAIR_SAMPLES
 from lesion.core.tasks.pairs.settings import PairSettings
 from lesion.core.tasks.typos import ablation, curve, damage, deltas, kinds, many, roles
 from lesion.core.tasks.typos import build as words
 from lesion.core.tasks.typos import dose as typo_dose
+from lesion.core.tasks.typos import reading as words_reading
 from lesion.core.tasks.typos.samples import SAMPLES as WORD_SAMPLES
 from lesion.core.tasks.typos.settings import TypoSettings
+from lesion.core.tasks.typos.unit_map import DELTAS
 
 _ON_REQUEST = (dose.DOSE, search.STAGE, imported.STAGE)
 ARITHMETIC = Task(
@@ -72,6 +77,7 @@ ARITHMETIC = Task(
     chosen=lambda run: ("head", run.record["settings"]["top"]),
     unscreened=sums.unscreened,
     none_held_out=ranking.NONE_HELD_OUT,
+    unit_map=EFFECTS,
 )
 TYPOS = Task(
     title="Typos",
@@ -98,6 +104,9 @@ TYPOS = Task(
     strength=words.delta_strength,
     chosen=lambda run: ("neuron", int(run["neurons"]["top"].sum()) if "neurons" in run else 0),
     unscreened=words.unscreened,
+    read=words_reading.read,
+    rows_file=words_reading.FILE,
+    unit_map=DELTAS,
     none_held_out=f"No sample is held out to test on. Set {keyword('identify')} below the number of samples.",
 )
 OWN_PAIRS = replace(
@@ -124,6 +133,9 @@ OWN_PAIRS = replace(
     fingerprint=pairs.fingerprint,
     finding=("patch", "total"),
     unscreened=pairs.unscreened,
+    read=pairs_reading.read,
+    rows_file=pairs_reading.FILE,
+    always_printed=("metric",),
 )
 EXPLAIN = Task(
     title="Explanation",
@@ -134,6 +146,8 @@ EXPLAIN = Task(
     build=prompt.build,
     steps=(prompt.SAMPLES, nodes.NODES, cuts.CUTS, prompt.REPLY),
     sizes=prompt.sizes,
+    of_one_prompt=True,
+    run_name=lambda settings: f"Why, after “{settings.prompt[-40:]}”",
 )
 DIRECTION = Task(
     title="Direction",
@@ -144,6 +158,8 @@ DIRECTION = Task(
     build=texts.build,
     steps=(texts.SAMPLES, layers.LAYERS, steering.STEERING),
     sizes=texts.sizes,
+    read=texts_reading.read,
+    run_name=lambda settings: f"d:{settings.name}",
     finding=("layers",),
     strength=lambda run, kind: run[f"{kind}s"]["found"],
 )

@@ -72,7 +72,7 @@ def test_a_setting_of_a_wrong_type_is_named(study, name):
     option = TASKS[study].settings.options()[name]
     for wrong in ({}, 3 if option.kind in (str, tuple, bool) else "3", "no" if option.kind is bool else True):
         if name != "words":  # that argument takes data too
-            with pytest.raises(LesionError, match=f"setting {name} "):
+            with pytest.raises(LesionError, match=f"setting ‹{name}› "):
                 RUN[study](model="no/model", **{name: wrong})
 
 

@@ -91,10 +91,10 @@ def test_a_difference_names_what_differs_and_compares_like_with_like(trained):
     assert ((table["low"] + table["high"]) / 2).to_numpy() == pytest.approx(
         table["difference"].to_numpy(), abs=1e-5
     )
-    assert re.match(r"The runs differ in reverse .*opposite sign.*raw changes", diff_finding(table))
+    assert re.match(r"The runs differ in ‹reverse› .*opposite sign.*raw changes", diff_finding(table))
     table = diff_runs(run(effect_scale="raw"), run(effect_scale="mean"))
     assert not table["difference"].any() and set(table["scale"]) == {"raw"}
-    assert diff_finding(table).startswith("The runs differ in effect_scale (raw and mean).")
+    assert diff_finding(table).startswith("The runs differ in ‹effect_scale› (raw and mean).")
 
 
 def test_a_run_whose_means_pooled_the_first_token_says_so_and_is_not_served_again(fixtures):

@@ -11,6 +11,7 @@ from lesion.core.tasks.diff import diff, diff_finding
 from lesion.core.tasks.registry import TASKS
 from lesion.ui.panels import labels
 from lesion.ui.state import resources, session
+from lesion.ui.state.tasks import app_task
 from lesion.ui.widgets import controls, figures, text
 
 Runs = dict[str, Run]
@@ -21,7 +22,7 @@ def chosen_runs() -> Runs:
     stored = {
         run_id: run
         for run_id, run in resources.distinct_runs().items()
-        if "heads" in run and TASKS[run.study].tests_sets
+        if "heads" in run and TASKS[run.study].unit_map
     }
     names = {run_id: labels.run_name(run) for run_id, run in stored.items()}
     compared = session.view().compared
@@ -77,8 +78,10 @@ def paired(runs: Runs) -> None:
 
 def patching(runs: Runs) -> None:
     st.subheader("Patching")
-    reference = session.view().published and any(run.study == "arithmetic" for run in runs.values())
-    if any(run.study == "arithmetic" for run in runs.values()):
+    reference = session.view().published and any(
+        app_task(run.study).follows_addition_paper for run in runs.values()
+    )
+    if any(app_task(run.study).follows_addition_paper for run in runs.values()):
         label = f"Show the addition paper's values for {published.ADDITION_MODEL}"
         controls.check(label, "published", reference)
     # Effects share an axis only if they have one metric and one scale.
@@ -86,7 +89,7 @@ def patching(runs: Runs) -> None:
     for number, (axis, metric) in enumerate({metric.axis: metric for metric in metrics.values()}.items()):
         alike = {name: run for name, run in runs.items() if metrics[name].axis == axis}
         as_paper = (metric.name, metric.scale) == ("logit", "mean") and any(
-            run.study == "arithmetic" for run in alike.values()
+            app_task(run.study).follows_addition_paper for run in alike.values()
         )
         help = "Each run's ten strongest heads. A depth of 0 is the first layer, and 1 the last."
         help += " Percentages of a logit do not compare across models, but depths do." * (
@@ -137,7 +140,7 @@ def shared_heads(typos: Runs, patching: Runs) -> None:
 def draw() -> None:
     st.header("How do runs compare?")
     runs = chosen_runs()
-    with_typos = {name: run for name, run in runs.items() if run.study == "typos"}
+    with_typos = {name: run for name, run in runs.items() if app_task(run.study).ranks_by == "delta"}
     with_pairs = {name: run for name, run in runs.items() if name not in with_typos}
     if with_pairs:
         patching(with_pairs)

@@ -24,6 +24,7 @@ from lesion.ui.jobs import work
 from lesion.ui.panels import cards
 from lesion.ui.panels.results import Results, Slot
 from lesion.ui.state import resources, session
+from lesion.ui.state.tasks import app_task
 from lesion.ui.state.view import View
 from lesion.ui.widgets import controls, figures, text
 
@@ -34,6 +35,10 @@ _PLOTTED = {
     "typo_effect": "effect",
     "numbers": "share of attention on numbers",
 }
+
+
+def _ranks_by(results: Results) -> str:
+    return app_task(results.study).ranks_by
 
 
 def _data_of(chart: Chart) -> list[pd.DataFrame]:
@@ -53,7 +58,7 @@ def _as_charted(results: Results, chart: Chart, unit: Unit) -> str | None:
         if len(rows) != 1:
             continue
         row, form = rows.iloc[0], ".1%" if value == "numbers" else ".3f"
-        if value == "effect" and results.study != "typos":
+        if value == "effect" and _ranks_by(results) == "patching":
             form = shown_metric(results.tables, results.settings.as_json()).form(fine=abs(row[value]) < 0.01)
         title = chart.title.text if isinstance(chart.title, alt.Title) else chart.title
         title = " ".join(title) if isinstance(title, list) else title
@@ -71,10 +76,10 @@ def _as_stored(results: Results, unit: Unit) -> str | None:
     if rows.empty:
         return None
     row = rows.iloc[0]
-    if results.study == "direction":
+    if _ranks_by(results) == "separation":
         apart = interval(row, "effect", ".1f")
         return f"On {row['n']:,.0f} held-out texts, the two sets differ in it by {apart} standard deviations."
-    if results.study == "typos":
+    if _ranks_by(results) == "delta":
         scores = ", ".join(f"{row[name]:.3f} on {name}" for name in ("clean", "typo", "split"))
         delta = f"Δ = {interval(row, 'delta', '.3f')}, over {row['n']} samples."
         return f"{delta} Its score is {scores} inputs. {split_words(rows).iloc[0]}"
@@ -159,9 +164,9 @@ def _on_samples(results: Results, run: Run, unit: Unit) -> None:
 
 
 def _closer_look(results: Results, unit: Unit) -> Callable[[Results, Run, Unit], None] | None:
-    if unit.kind == "mlp" or results.study == "direction":
+    if unit.kind == "mlp" or _ranks_by(results) == "separation":
         return None
-    if results.study == "typos":
+    if _ranks_by(results) == "delta":
         return _attention if unit.kind == "head" else _exciting
     if unit.kind == "head" and "behaviour_sentences" in results.tables:
         return _behaviour
@@ -229,7 +234,9 @@ def panel(results: Results) -> None:
     slot = clicked or next(iter(results.slots.values()))
     with slot.place, st.container(border=True, key="details"), text.explained():
         _header(unit, closes=slot.chart is not None)
-        in_main_map = view.chart in ("heads-0", "card") or clicked is None or results.study == "direction"
+        in_main_map = (
+            view.chart in ("heads-0", "card") or clicked is None or _ranks_by(results) == "separation"
+        )
         if sentence := (None if in_main_map else _as_charted(results, slot.chart, unit)) or _as_stored(
             results, unit
         ):

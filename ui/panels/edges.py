@@ -12,7 +12,6 @@ from lesion.core.charts.edge_graph import MOST_DRAWN, edge_graph
 from lesion.core.data.reading import graphs
 from lesion.core.requests.request import Request
 from lesion.core.runs.run import Run, model_of
-from lesion.core.runs.store import Store
 from lesion.core.stages.edges.stored import CONDITIONS, Stored, is_cut, stored_in
 from lesion.core.stages.sentences import counted
 from lesion.core.tasks.registry import TASKS
@@ -40,7 +39,7 @@ _HELP = (
 def with_graph(request: Request) -> Request:
     if not (name := session.view().graph):
         return request
-    return replace(request, settings=request.settings.changed(graph=Store().graph(name)["graph"]))
+    return replace(request, settings=request.settings.changed(graph=resources.store().graph(name)["graph"]))
 
 
 def _size(circuit: Stored) -> int | None:
@@ -165,7 +164,7 @@ def panel(results: Results) -> None:
 
 def _import(shown: Run | None, view: View, file: Any) -> View:
     """The circuit is kept in the store, so that a link can name it. It is measured on the shown run's pairs."""
-    name = Store().keep_graph(file.name, graphs.read(file.getvalue()))
+    name = resources.store().keep_graph(file.name, graphs.read(file.getvalue()))
     view = view if shown is None else choices.adopting(view, shown)
     return view.replace(graph=name, cut=frozenset(), edges=None)
 
@@ -177,7 +176,7 @@ def importer(results: Results) -> None:
     if name := session.view().graph:
         with st.container(horizontal=True, vertical_alignment="center", border=True):
             st.markdown(
-                f":material/description: This page shows **{text.plain(Store().graph(name)['file'])}**"
+                f":material/description: This page shows **{text.plain(resources.store().graph(name)['file'])}**"
             )
             controls.button(
                 "Back to Lesion's circuit",

@@ -9,6 +9,7 @@ from lesion.core.experiments.samples import Sample
 from lesion.core.stages.sentences import counted
 from lesion.ui.panels.results import Results
 from lesion.ui.state import resources, session
+from lesion.ui.state.tasks import app_task
 from lesion.ui.widgets import controls
 from lesion.ui.widgets.text import strip
 
@@ -32,7 +33,7 @@ def all_samples(results: Results) -> None:
 
 
 def _chosen(results: Results) -> tuple[pd.Series, Sample] | None:
-    if results.run is None or "samples" not in results.run or results.study == "direction":
+    if results.run is None or "samples" not in results.run or app_task(results.study).two_sets:
         return None
     samples = resources.samples_of(results.run)
     place = min(session.view().example, len(samples) - 1)
@@ -41,7 +42,7 @@ def _chosen(results: Results) -> tuple[pd.Series, Sample] | None:
 
 def first(results: Results) -> None:
     """One sample as the model reads it: each of its inputs, and the answer that is scored."""
-    if results.study == "direction" and "samples" in results.tables:
+    if app_task(results.study).two_sets and "samples" in results.tables:
         rows = results.tables["samples"].drop_duplicates("set")
         st.html(
             "".join(

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from html import escape
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import streamlit as st
 
@@ -17,22 +16,23 @@ from lesion.core.requests.matching import outdated
 from lesion.core.requests.request import Request, task_title
 from lesion.core.runs import sets
 from lesion.core.runs.run import Run, model_of
-from lesion.core.runs.store import Store, is_example
+from lesion.core.runs.store import is_example
 from lesion.core.stages.sentences import counted
 from lesion.core.stages.settings import Settings
+from lesion.core.tasks.registry import TASKS
+from lesion.ui.panels.shown import ShownResults
 from lesion.ui.state import choices, fields, resources, session
 from lesion.ui.state.view import View
 from lesion.ui.widgets import controls
 from lesion.ui.widgets.text import said, units_named
 
-if TYPE_CHECKING:
-    from lesion.ui.panels.results import Results
-
 
 def set_name(settings: Settings, model: str) -> str:
     """The set that a run tests: its name if it was saved, and its units."""
     names = [
-        named.name for named in sets.saved(Store()) if (named.model, named.units) == (model, settings.units)
+        named.name
+        for named in sets.saved(resources.store())
+        if (named.model, named.units) == (model, settings.units)
     ]
     units = units_named(parse_units(settings.units))
     return f"the set “{names[0]}” ({units})" if names else f"the set {units}"
@@ -64,7 +64,7 @@ def run_name(run: Run) -> str:
     return f"{run.title} ({model['precision']}, {words}; {run.id[-4:]})"
 
 
-def _badge(results: "Results") -> tuple[str, str]:
+def _badge(results: ShownResults) -> tuple[str, str]:
     """Return the words and the style of the badge that says whose result this is."""
     if results.partial or (results.running and results.run is results.own):
         return "Running", "own"
@@ -75,7 +75,7 @@ def _badge(results: "Results") -> tuple[str, str]:
     return ("Your run" if all(map(results.has, results.stages)) else "Your run, partial"), "own"
 
 
-def _asked_revision(results: "Results") -> str | None:
+def _asked_revision(results: ShownResults) -> str | None:
     return (
         results.request.spec.revision
         if results.run is None
@@ -83,13 +83,13 @@ def _asked_revision(results: "Results") -> str | None:
     )
 
 
-def label(results: "Results") -> None:
+def label(results: ShownResults) -> None:
     spec = results.request.spec if results.run is None else model_of(results.run)
     name = Path(spec.name).name
     if revision := _asked_revision(results):
         name += f" at {revision}"
     facts = [task_title(results.settings), name]
-    if "samples" in results.tables and results.study != "explain":
+    if "samples" in results.tables and not TASKS[results.study].of_one_prompt:
         facts.append(counted(len(results.tables["samples"]), "sample"))
     everything = f"{spec.precision}, {settings_words(results.settings, spec.name)}"
     if results.run is None or not is_example(results.run):  # an example's settings were not the user's choice
@@ -122,7 +122,7 @@ def copy(request: Callable[[], Request], key: str, run: Run | None = None) -> No
             st.download_button("run.json", json.dumps(run.record, indent=1), "run.json", on_click="ignore")
 
 
-def actions(results: "Results") -> None:
+def actions(results: ShownResults) -> None:
     if (run := results.run) is not None:
         stages = tuple(filter(results.has, results.stages)) or tuple(results.stages)
         copy(
@@ -139,7 +139,7 @@ def actions(results: "Results") -> None:
         _other_example(results)
 
 
-def _other_example(results: "Results") -> None:
+def _other_example(results: ShownResults) -> None:
     if examples := resources.examples(results.request, any_model=True):
         run = examples[0]
         name = Path(model_of(run).name).name
@@ -154,7 +154,7 @@ def _use_more(run: Run, name: str, view: View) -> View:
     return choices.set_setting(choices.form_of(view), name, view, 4 * dict(resources.settings_of(run))[name])
 
 
-def notes(results: "Results", stage: str) -> None:
+def notes(results: ShownResults, stage: str) -> None:
     """What was dropped, capped or guessed. The page's first stage also speaks for the samples and the run's age."""
     found = list(results.record["notes"].get(stage, []))
     if results.run is not None and stage == next(filter(results.has, results.stages), None):

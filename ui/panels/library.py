@@ -14,7 +14,7 @@ from lesion.core.model.units import parse_units
 from lesion.core.requests.request import Request
 from lesion.core.runs import sets, space
 from lesion.core.runs.run import MEND, Run, model_of
-from lesion.core.runs.store import Store, is_example
+from lesion.core.runs.store import is_example
 from lesion.core.tasks.registry import TASKS
 from lesion.ui.panels import labels
 from lesion.ui.panels.results import Results
@@ -30,13 +30,13 @@ def _delete(run_id: str, title: str, view: View) -> View:
         view = choices.spelt_out(view)
     if view.ranking == run_id:
         view = view.spelt_out(resources.top)
-    Store().delete(run_id)
+    resources.store().delete(run_id)
     session.session().tell(f"Deleted “{title}” ({run_id}).")
     return view.replace(selected="", data="" if view.data == run_id else view.data)
 
 
 def _rename(run_id: str, view: View, title: str) -> View:
-    Store().rename(run_id, title)
+    resources.store().rename(run_id, title)
     session.session().tell(f"Renamed to “{title.strip()}”.")
     return view
 
@@ -110,7 +110,7 @@ def runs() -> None:
 
 
 def _import(view: View, upload: Any) -> View:
-    run = archive.unpack(io.BytesIO(upload.getvalue()), Store())
+    run = archive.unpack(io.BytesIO(upload.getvalue()), resources.store())
     session.session().tell(f"Imported “{run.title}” ({run.id}). It is selected above.")
     return view.replace(selected=run.id)
 
@@ -121,12 +121,14 @@ def importer() -> None:
 
 
 def _free(view: View) -> View:
-    session.session().tell(f"Freed {space.readable(space.free(Store()))}. Every run and set is kept.")
+    session.session().tell(
+        f"Freed {space.readable(space.free(resources.store()))}. Every run and set is kept."
+    )
     return view
 
 
 def _delete_damaged(run_id: str, view: View) -> View:
-    Store().delete(run_id)
+    resources.store().delete(run_id)
     session.session().tell(f"Deleted the damaged run {run_id}.")
     return view
 
@@ -134,14 +136,14 @@ def _delete_damaged(run_id: str, view: View) -> View:
 def storage() -> None:
     st.header("The store")
     with st.container(horizontal=True, vertical_alignment="center"):
-        st.caption(plain(str(space.usage(Store()))))
+        st.caption(plain(str(space.usage(resources.store()))))
         with st.popover("Free space", key="confirm-free"):
             st.markdown(
                 "Lesion keeps partial results, called shards, so that it need not compute them twice. Deleting "
                 "them loses no run."
             )
             controls.button("Delete the shards", _free, key="free")
-    for run_id, files in Store().damaged().items():
+    for run_id, files in resources.store().damaged().items():
         with st.container(horizontal=True, vertical_alignment="center"):
             st.warning(plain(f"The run {run_id} has damaged files: {', '.join(files[:4])}. {MEND}"))
             with st.popover("Delete it", key=f"confirm-damaged-{run_id}"):
@@ -151,14 +153,14 @@ def storage() -> None:
 
 
 def _delete_set(named: sets.NamedSet, view: View) -> View:
-    sets.delete(Store(), named.name)
+    sets.delete(resources.store(), named.name)
     session.session().tell(f"Deleted the set “{named.name}”: {units_named(parse_units(named.units), 40)}.")
     return view.replace(named="")
 
 
 def saved_sets() -> None:
     st.header("Test a saved set on other data")
-    saved, view = {named.name: named for named in sets.saved(Store())}, session.view()
+    saved, view = {named.name: named for named in sets.saved(resources.store())}, session.view()
     if not saved:
         st.caption("Switch some units off in the panel, and save them under Sets.")
         return

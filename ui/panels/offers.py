@@ -1,7 +1,7 @@
 """The buttons that start a study, each with its time and its download, and how the last one ended."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import streamlit as st
 
@@ -11,12 +11,10 @@ from lesion.core.requests.request import Request
 from lesion.core.tasks.registry import all_stages, chosen_stages, default_stages, finding_stages
 from lesion.ui.jobs import work
 from lesion.ui.jobs.studies import StudyJob
+from lesion.ui.panels.shown import ShownResults
 from lesion.ui.state import resources, session
 from lesion.ui.widgets import controls
 from lesion.ui.widgets.text import said
-
-if TYPE_CHECKING:
-    from lesion.ui.panels.results import Results
 
 _LOADING = 15  # seconds
 
@@ -48,11 +46,11 @@ def price(request: Request, stages: Sequence[str], done: Sequence[str] = ()) -> 
     return ", ".join(parts)
 
 
-def _done(results: "Results") -> list[str]:
+def _done(results: ShownResults) -> list[str]:
     return [] if results.own is None else results.own.record["stages"]
 
 
-def _button(results: "Results", label: str, stages: Sequence[str], kind: Any, key: str = "") -> None:
+def _button(results: ShownResults, label: str, stages: Sequence[str], kind: Any, key: str = "") -> None:
     request = results.request
     if cost_words := price(request, stages, _done(results)):
         label += f" ({cost_words})"
@@ -67,7 +65,7 @@ def _button(results: "Results", label: str, stages: Sequence[str], kind: Any, ke
     )
 
 
-def _wanted(results: "Results", stage: str) -> list[str]:
+def _wanted(results: ShownResults, stage: str) -> list[str]:
     """Return the stages to run for this one: first the map of heads, which the sliders need. It may be empty."""
     settings = results.request.settings
     if stage not in all_stages(settings):
@@ -80,7 +78,7 @@ def _wanted(results: "Results", stage: str) -> list[str]:
     )
 
 
-def offer(results: "Results", label: str) -> None:
+def offer(results: ShownResults, label: str) -> None:
     """A button for the stage that opens this page, if the user's own run lacks it, and one for the whole study."""
     settings, wanted, done = results.request.settings, _wanted(results, results.main), _done(results)
     if results.running or not results.stages or not set(wanted) - set(done):
@@ -94,14 +92,14 @@ def offer(results: "Results", label: str) -> None:
         _button(results, "Run the whole study", everything, "tertiary")
 
 
-def whole(results: "Results", label: str) -> None:
+def whole(results: ShownResults, label: str) -> None:
     """Draw a button for all of the results' stages, if the user's own run lacks any."""
     if not results.running and set(results.stages) - set(_done(results)):
         _button(results, label, results.stages, "primary")
     trouble(results)
 
 
-def section(results: "Results", stage: str) -> None:
+def section(results: ShownResults, stage: str) -> None:
     """A button for one of the page's later sections, which has not been run."""
     if results.running:
         st.caption("This can be run when the present run has finished.")
@@ -109,7 +107,7 @@ def section(results: "Results", stage: str) -> None:
         _button(results, "Run this", wanted, "secondary", stage)
 
 
-def trouble(results: "Results") -> None:
+def trouble(results: ShownResults) -> None:
     """Why the last job did not finish, or why none can start."""
     job, done = results.job, _done(results)
     if job and not job.active and set(job.stages) - set(done):

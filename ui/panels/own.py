@@ -14,16 +14,18 @@ from lesion.core.data.reading.rows import FaultyRows, Rows
 from lesion.core.data.templates import slots
 from lesion.core.errors import LesionError
 from lesion.core.methods.metrics import metric_of
-from lesion.core.requests import inputs
 from lesion.core.requests.request import Request
 from lesion.core.stages.sentences import counted
+from lesion.core.tasks.pairs.reading import pair_data
 from lesion.core.tasks.registry import finding_stages
+from lesion.core.tasks.typos.reading import typo_data
 from lesion.ui import navigation, sidebar
 from lesion.ui.jobs import work
 from lesion.ui.panels import steering
 from lesion.ui.panels.results import Results
 from lesion.ui.state import choices, session
 from lesion.ui.state.fields import Form
+from lesion.ui.state.tasks import holds_out
 from lesion.ui.state.view import Upload, View
 from lesion.ui.widgets import controls, text
 
@@ -95,7 +97,7 @@ def _read(view: View) -> Rows | LesionError | None:
     found = read(False)
     # Counterfactuals that Lesion draws must come from their own half, if there are to be halves.
     drawn = view.source == "template" or (upload is not None and upload.pair_rows)
-    if drawn and isinstance(found, Rows) and choices.holds_out(len(found.rows), chosen):
+    if drawn and isinstance(found, Rows) and holds_out(len(found.rows), chosen):
         return read(True)
     return found
 
@@ -104,9 +106,10 @@ def form_of(view: View) -> Form:
     if view.source == "texts":
         return Form("direction")
     found, size = _read(view), choices.spelt_out(view).size
-    study, data = "typos" if view.source == "words" else "pairs", {}
+    study, data_of = ("typos", typo_data) if view.source == "words" else ("pairs", pair_data)
+    data = {}
     if isinstance(found, Rows):
-        data = inputs.typo_data(found) if study == "typos" else inputs.pair_data(found)
+        data = data_of(found)
         data["source"] = view.uploads[view.source].name if view.source in view.uploads else "your template"
     return choices.form_for(study, size, data)
 

@@ -57,7 +57,7 @@ def card(task: str, question: str, stage: str, kind: Kind) -> None:
 
 def explanation_card() -> None:
     """Draw the stored explanation, which opens in the Playground without a model."""
-    examples = [run for run in resources.runs() if is_example(run) and run.study == "explain"]
+    examples = [run for run in resources.runs() if is_example(run) and TASKS[run.study].of_one_prompt]
     for run in examples[:1]:
         st.subheader("Why did it say that?")
         results = Results(Request.of_run(run), ["nodes", "cuts"], run.id, examples=False)

@@ -11,38 +11,20 @@ from lesion.core.data.templates import builtin
 from lesion.core.errors import LesionError
 from lesion.core.model.directions import added_units, format_strengths, parse_strengths
 from lesion.core.model.spec import ModelSpec
-from lesion.core.requests.inputs import pair_data
 from lesion.core.requests.matching import matches
 from lesion.core.requests.request import Request
 from lesion.core.runs.run import Run, model_of
-from lesion.core.runs.store import Store
 from lesion.core.tasks.explain.settings import ExplainSettings
-from lesion.core.tasks.pairs.settings import usual_metric
+from lesion.core.tasks.pairs.reading import pair_data
+from lesion.core.tasks.registry import TASKS
 from lesion.ui.state import fields, resources, session
 from lesion.ui.state.fields import Form
+from lesion.ui.state.tasks import app_task, holds_out
 from lesion.ui.state.view import View
-
-_ENOUGH_TO_HOLD_OUT = 8
-
-
-def holds_out(rows: int, chosen: Mapping[str, Any]) -> bool:
-    """The app holds out half of enough pairs, unless told otherwise."""
-    return bool(chosen.get("hold_out", rows >= _ENOUGH_TO_HOLD_OUT))
-
-
-def suited_to(data: Mapping[str, Any]) -> dict[str, Any]:
-    """What the app does with pairs unless told otherwise."""
-    if not data:
-        return {}
-    task = builtin.TEMPLATES.get(data.get("task", ""))
-    return {
-        "hold_out": holds_out(len(data["rows"]), {}),
-        "metric": task.metric if task else usual_metric(data["rows"]),
-    }
 
 
 def form_for(study: str, size: str, data: Mapping[str, Any]) -> Form:
-    return Form(study, size, data, suited_to(data) if study == "pairs" else {})
+    return Form(study, size, data, app_task(study).suited(data))
 
 
 @lru_cache(maxsize=8)
@@ -103,7 +85,7 @@ def request_of(view: View) -> Request | None:
     if (run := resources.run_by_id(view.run)) is not None:
         return Request(resources.settings_of(run), model_of(run, view.device))
     form = form_of(view)
-    if form.study in ("pairs", "direction") and not form.data:
+    if app_task(form.study).sources and not form.data:
         return None
     return Request(form.settings(view.settings), spec_of(view))
 
@@ -142,12 +124,12 @@ def _open_explanation(run: Run, view: View) -> View:
 
 
 def page_of(run: Run) -> str:
-    return "Playground" if run.study == "explain" else "Find"
+    return "Playground" if TASKS[run.study].of_one_prompt else "Find"
 
 
 def open_run(run: Run, view: View) -> View:
     """Show a stored run. Ablations stay if it is of the same model."""
-    if run.study == "explain":
+    if TASKS[run.study].of_one_prompt:
         return _open_explanation(run, view)
     name = run.record["model"]["name"]
     if spec_of(view).name != name:
@@ -162,11 +144,11 @@ def mended(view: View) -> tuple[View, list[str]]:
         if (run_id := getattr(view, key)) and not _usable(run_id):
             said.append(f"This store has no run {run_id[:60]} that can be read, so {key}= was ignored.")
             view = view.replace(**{key: ""})
-    if (run := resources.run_by_id(view.run)) is not None and run.study == "explain":
+    if (run := resources.run_by_id(view.run)) is not None and TASKS[run.study].of_one_prompt:
         view = _open_explanation(run, view.replace(run="")).replace(cuts=view.cuts, unit=view.unit)
     try:
         if view.graph:
-            Store().graph(view.graph)
+            resources.store().graph(view.graph)
     except LesionError:
         said.append("This store does not have the link's imported circuit, so graph= was ignored.")
         view = view.replace(graph="", cut=frozenset(), edges=None)
@@ -208,5 +190,7 @@ def follow_started(tab: session.Session) -> None:
     request, view = tab.started, tab.view
     if request is None or view.run or view.data or view.task != request.settings.study:
         tab.started = None
-    elif same := [run for run in resources.runs() if matches(run, request.settings, request.spec)]:
+    elif same := [
+        run for run in resources.runs() if matches(run, request.settings, request.spec, resources.store())
+    ]:
         tab.view, tab.started = on_rows_of(same[0], view), None

@@ -10,6 +10,7 @@ from lesion.core.stages.options import Option
 from lesion.core.stages.settings import Settings
 from lesion.core.tasks import registry
 from lesion.core.tasks.registry import TASKS
+from lesion.ui.state.tasks import app_task
 
 _STUDIES = [name for name, task in TASKS.items() if task.tests_sets]
 #: Each setting of any study, by name.
@@ -30,12 +31,6 @@ _LABELS = {
     "set": "Set to test",
     "toward": "Point towards",
     "zero": "Toggle by name",
-}
-#: Data that a task accepts, with which its other settings can be checked.
-_ANY_DATA: dict[str, dict[str, Any]] = {
-    "pairs": {"rows": (("a", "b", "c", "d"),)},
-    "explain": {"prompt": "a"},
-    "direction": {"name": "a", "first": tuple("abcdef"), "second": tuple("ghijkl")},
 }
 
 
@@ -58,7 +53,7 @@ class Form:
 
     def check(self, chosen: Mapping[str, Any]) -> None:
         """Raises a `LesionError` unless the study can have these settings together."""
-        TASKS[self.study].settings.preset(self.size, **chosen, **_ANY_DATA.get(self.study, {}))
+        TASKS[self.study].settings.preset(self.size, **chosen, **app_task(self.study).any_data)
 
     def accepted(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
         """Those of the user's choices that this study has, and can have together."""

@@ -25,6 +25,11 @@ from lesion.ui.jobs.models import Models
 from lesion.ui.jobs.studies import StudyJob
 
 
+def store() -> Store:
+    """Return the user's store. The app opens it nowhere else."""
+    return Store()
+
+
 @st.cache_resource(show_spinner=False)
 def models() -> Models:
     return Models()
@@ -52,13 +57,13 @@ def version(run: Run) -> tuple[tuple[str, int], ...]:
 
 @st.cache_resource(show_spinner=False, max_entries=2)
 def _runs(key: object) -> list[Run]:
-    own = [run for run in Store().runs() if not is_example(run)]
+    own = [run for run in store().runs() if not is_example(run)]
     return own + [Run(path.parent) for path in sorted(EXAMPLES.glob("*/run.json"))]
 
 
 def runs() -> list[Run]:
     """The user's own, newest first, and then the examples, even those of which the user has a run."""
-    return _runs(_stamps(Store().root / "runs", "*/run.json") + _stamps(EXAMPLES, "*/run.json"))
+    return _runs(_stamps(store().root / "runs", "*/run.json") + _stamps(EXAMPLES, "*/run.json"))
 
 
 def run_by_id(run_id: str) -> Run | None:
@@ -83,11 +88,7 @@ def examples(request: Request, any_model: bool = False) -> list[Run]:
 
 def directions(model: str) -> dict[Unit, Run]:
     """Return the directions that were found in a model, each with its run."""
-    found = (
-        run
-        for run in runs()
-        if run.study == "direction" and model_of(run).name == model and "direction" in run
-    )
+    found = (run for run in runs() if "direction" in run and model_of(run).name == model)
     return {Unit.direction(f"d:{name_of(run)}"): run for run in found}
 
 

@@ -55,6 +55,8 @@ class PairSettings(PatchSettings):
     chats: Chats = ()
     #: For each row, whether it is in the half to hold out, if the rows came in two halves.
     held_out: tuple[bool, ...] = ()
+    #: For each row, the part that it had in a run that is made again. It is "" for a row that was left out.
+    parts: tuple[Literal["identify", "evaluate", ""], ...] = ()
     #: Each row's other cells, as names and texts, if the metric is a function that can read them.
     extras: tuple[tuple[tuple[str, str], ...], ...] = ()
     #: The built-in task that made the rows, if one did.
