@@ -101,7 +101,7 @@ def _task(view: View) -> None:
 def _on_model_of_example(view: View, request: Request) -> View:
     """Move to the model of the task's stored example, unless the user has chosen a model or run the task."""
     examples = resources.examples(request, any_model=True)
-    own = any(matches(run, request.settings, request.spec) for run in resources.runs())
+    own = any(matches(run, request.settings, request.spec, resources.store()) for run in resources.runs())
     came_with_example = view.model in {model_of(run).name for run in resources.runs() if is_example(run)}
     if not examples or own or not came_with_example:
         return view

@@ -110,11 +110,11 @@ def rerun(arguments: Namespace) -> None:
             )
 
 
-def _changed(arguments: Namespace, *more: str) -> tuple[ModelSpec, dict[str, Any]]:
+def _changed(arguments: Namespace) -> tuple[ModelSpec, dict[str, Any]]:
     """Return the model, and the arguments that say how it is changed. A run or a saved set brings its own model."""
     from lesion.core.export import archive
 
-    spec, zero = _spec(arguments), format_units(parse_units(",".join([*arguments.zero, *more])))
+    spec, zero = _spec(arguments), format_units(parse_units(",".join(arguments.zero)))
     run = archive.opened(arguments.run) if arguments.run else None
     if arguments.model is None and run is not None:
         spec = model_of(run, arguments.device)
@@ -124,14 +124,8 @@ def _changed(arguments: Namespace, *more: str) -> tuple[ModelSpec, dict[str, Any
 
 
 def _probe(arguments: Namespace, function: Callable[..., Any], **options: Any) -> Any:
-    """Call one of `probes` on the prompt, with the units and the framing that the flags give."""
-    neurons = [
-        "n" + name.strip().removeprefix("n") for name in arguments.zero_neurons.split(",") if name.strip()
-    ]
-    (spec, changed), framing = (
-        _changed(arguments, arguments.zero_heads, *neurons),
-        _given(arguments, Settings),
-    )
+    """Call `ask` or `generate` on the prompt, with the units and the framing that the flags give."""
+    (spec, changed), framing = _changed(arguments), _given(arguments, Settings)
     change = asked_change(spec.name, changed["zero"], changed["add"], changed["set"])
     from lesion.core.loading import loading
 

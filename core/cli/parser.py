@@ -29,6 +29,10 @@ def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
+def _neurons(text: str) -> str:
+    return ",".join("n" + name.removeprefix("n") for name in _names(text))
+
+
 def _option(parser: Parser, option: Option) -> None:
     """A setting's flag. Its text is read by `commands`, so that a bad value gets Lesion's own message."""
     common: dict[str, Any] = {"dest": option.name, "default": _ABSENT}
@@ -84,8 +88,12 @@ def _prompted(parser: Parser) -> Parser:
         parser,
         "ablate as this run (an id or a run.zip) did: the units named here, or else those that it tested",
     )
-    parser.add_argument("--zero-heads", default="", metavar="24.2,24.9")
-    parser.add_argument("--zero-neurons", default="", metavar="30.17,31.4")
+    for flag, kind, example in (
+        ("--zero-heads", str, "24.2,24.9"),
+        ("--zero-neurons", _neurons, "30.17,31.4"),
+    ):
+        help = "another spelling of --zero"
+        parser.add_argument(flag, dest="zero", action="append", type=kind, metavar=example, help=help)
     return parser
 
 

@@ -275,7 +275,11 @@ def pair_notes(tokens: Tokens, rows: Sequence[Tokenised]) -> list[str]:
             "reads those characters as text. If that is another model's BOS token, take it out of the file."
         )
     if found := [row for row in rows if row.pair.prompt[0] != row.pair.counterfactual[0]]:
-        remedy = f"Put a BOS token before them ({keyword('bos', True)})" if tokens.bos else "Begin both with the same word"
+        remedy = (
+            f"Put a BOS token before them ({keyword('bos', True)})"
+            if tokens.bos
+            else "Begin both with the same word"
+        )
         notes.append(
             f"In {len(found):,} {of_all} the prompt and the counterfactual differ in their very first token. The "
             "model uses that position as its attention sink, where heads rest when they have nothing to read, "

@@ -51,11 +51,12 @@ def as_text(card: Card) -> str:
     lines += filter(None, [DIRECT_PATH, scores_sentence(card)])
     for group, heading in GROUPS.items():
         examples = [example for example in card["examples"] if example["group"] == group]
-        lines += ["", f"{heading}:"] * bool(examples)
+        if examples:
+            lines += ["", f"{heading}:"]
         for example in examples:
             tokens, at = example["tokens"], example["position"]
             text = "".join([*tokens[max(0, at - 20) : at], f"[[{tokens[at]}]]", *tokens[at + 1 : at + 6]])
             looks = f"  (looks at {shown(example['looks_at'])})" if "looks_at" in example else ""
-            ends = "…" * (at > 20), "…" * (len(tokens) > at + 6)
+            ends = ("…" if at > 20 else ""), ("…" if len(tokens) > at + 6 else "")
             lines.append(f"{example['activation']:8.2f}  {ends[0]}{text.replace('␣', ' ')}{ends[1]}{looks}")
     return "\n".join([*lines, "", source_sentence(card)])

@@ -13,7 +13,7 @@ from lesion.core.methods.metrics import OWN
 from lesion.core.runs.run import Run
 from lesion.core.runs.shards import chunks, stacked
 from lesion.core.seeds import rng
-from lesion.core.stages.edges.stored import CONDITIONS, Stored, edges_of, is_cut
+from lesion.core.stages.edges.stored import CONDITIONS, Stored, cut_from, edges_of, is_cut
 from lesion.core.stats.intervals import Arrays, Bootstrap
 
 #: At most this many pairs are tried, so many at a time.
@@ -43,10 +43,11 @@ class LiveCircuit:
         table = self._circuit.at(size)
         numbers = self._circuit.graph.numbers(edges_of(table))
         kept, gone = frozenset(numbers.tolist()), frozenset(numbers[is_cut(table, cut)].tolist())
-        if not gone:
+        everywhere = frozenset(cut_from(self._circuit.graph, cut).tolist())
+        if not everywhere:
             return [(kept, False)]
         control = rng(self._seed, "random cuts", len(gone)).sample(sorted(kept), len(gone))
-        return [(kept, False), (kept - gone, False), (kept.difference(control), False), (gone, True)]
+        return [(kept, False), (kept - gone, False), (kept.difference(control), False), (everywhere, True)]
 
     def measured(self, size: int | None, cut: Collection[str]) -> Iterator[pd.DataFrame]:
         """A row for each of `CONDITIONS` that applies, over more of the pairs each time."""

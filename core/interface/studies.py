@@ -12,6 +12,7 @@ import pandas as pd
 from lesion.core.data.reading.sources import Source
 from lesion.core.errors import LesionError
 from lesion.core.export import archive, folder
+from lesion.core.interface.documenting import MODEL, WORKERS, with_arguments
 from lesion.core.interface.notebook import ProgressBar, ShownRun
 from lesion.core.methods.metrics import own_metric
 from lesion.core.model.spec import DEFAULT_MODEL, ModelSpec
@@ -21,7 +22,11 @@ from lesion.core.runs.files import read_versioned
 from lesion.core.runs.run import Run
 from lesion.core.runs.store import Store
 from lesion.core.stages.settings import Settings
+from lesion.core.tasks.arguments import READING
 from lesion.core.tasks.diff import diff
+from lesion.core.tasks.registry import ARITHMETIC, DIRECTION, EXPLAIN, OWN_PAIRS, TYPOS
+
+_STUDY = (*MODEL, *WORKERS, "preset", "stages")
 
 
 def _run(settings: Settings, model: Any, stages: Sequence[str] | None, **placement: Any) -> Run:
@@ -32,6 +37,7 @@ def _run(settings: Settings, model: Any, stages: Sequence[str] | None, **placeme
         return ShownRun(run_study(settings, model, stages, store=Store(), progress=progress, **placement))
 
 
+@with_arguments(*_STUDY)
 def run_task(
     name: str,
     /,
@@ -47,7 +53,15 @@ def run_task(
     ray: str | None = None,
     **settings: Any,
 ) -> Run:
-    """Run the task of this name, or whatever of it the store lacks."""
+    """Run any task by its name.
+
+    Returns the `Run`, whose tables are read by name. What the store has already is not computed again.
+
+    Its own arguments:
+        name: arithmetic, typos, pairs, explain or direction.
+        data: The user's data, for a task that reads some: a file, a table or a list of rows.
+        **settings: The task's settings. The help of its own function, such as `run_pairs`, lists them.
+    """
     if callable(settings.get("metric")):
         metric = own_metric(settings["metric"])  # its name stands for it for as long as this is held
         settings["metric"] = metric.name
@@ -65,13 +79,18 @@ def run_task(
     return _run(chosen, model, stages, workers=workers, ray=ray)
 
 
+@with_arguments(*_STUDY, "graph", task=ARITHMETIC)
 def run_arithmetic(
     model: Any = DEFAULT_MODEL, *, preset: str = "quick", stages: Sequence[str] | None = None, **settings: Any
 ) -> Run:
-    """Run the arithmetic study, or whatever of it the store lacks."""
+    """Find the heads and neurons that do arithmetic, by path patching, and test them.
+
+    Returns the `Run`, whose tables are read by name. What the store has already is not computed again.
+    """
     return run_task("arithmetic", model, preset=preset, stages=stages, **settings)
 
 
+@with_arguments(*_STUDY, "columns", "encoding", task=TYPOS)
 def run_typos(
     model: Any = DEFAULT_MODEL,
     *,
@@ -80,10 +99,18 @@ def run_typos(
     stages: Sequence[str] | None = None,
     **settings: Any,
 ) -> Run:
-    """Run the typo study. `words` is "starter", "wordnet", or a file or table of words or of prompts."""
+    """Find the heads and neurons that respond to typos, and test them.
+
+    Returns the `Run`, whose tables are read by name. What the store has already is not computed again.
+
+    Its own arguments:
+        words: "starter", "wordnet", or a file or table of words or of prompts with answers.
+        task: The name of a built-in task, such as "ioi", whose prompts then get the typos.
+    """
     return run_task("typos", model, data=words, preset=preset, stages=stages, **settings)
 
 
+@with_arguments(*_STUDY, *READING, "graph", task=OWN_PAIRS)
 def run_pairs(
     pairs: Source | None = None,
     model: Any = DEFAULT_MODEL,
@@ -92,10 +119,21 @@ def run_pairs(
     stages: Sequence[str] | None = None,
     **settings: Any,
 ) -> Run:
-    """Path-patch your own pairs: a file, a template, a table or a list of dicts; or a built-in `task`."""
+    """Find the heads and neurons that tell prompts from their counterfactuals, by path patching, and test them.
+
+    Returns the `Run`, whose tables are read by name. What the store has already is not computed again.
+
+    Its own arguments:
+        pairs: A file, a .toml template, a table or a list of dicts, with the columns prompt, counterfactual, answer
+            and, if there is one, wrong_answer.
+        task: The name of a built-in task, such as "ioi", in the place of `pairs`.
+        samples: How many pairs to draw from a template or a built-in task.
+        metric: One of the names below, or a function of `(logits, answers)` that returns a number for each row.
+    """
     return run_task("pairs", model, data=pairs, preset=preset, stages=stages, **settings)
 
 
+@with_arguments(*MODEL, "prefill", task=EXPLAIN)
 def explain(
     prompt: str,
     model: Any = DEFAULT_MODEL,
@@ -107,12 +145,18 @@ def explain(
 ) -> Run:
     """Find the heads and neurons that made one token follow a prompt, with the links between them.
 
-    That token is number `token` of `answer`, or of the model's own reply. It is contrasted with `versus`, or else with
-    the ten likeliest other tokens.
+    Returns the `Run`, whose tables are read by name. What the store has already is not computed again.
+
+    Its own arguments:
+        prompt: The text that the model continues.
+        answer: What to explain. By default, the model's own reply.
+        versus: What to contrast it with. By default, the ten likeliest other tokens.
+        token: Which token of the answer or the reply is explained, from 0. The earlier ones join the prompt.
     """
     return run_task("explain", model, prompt=prompt, answer=answer, versus=versus, token=token, **settings)
 
 
+@with_arguments(*MODEL, *WORKERS, "columns", "encoding", task=DIRECTION)
 def find_direction(
     first: Any = None,
     second: Any = None,
@@ -121,33 +165,58 @@ def find_direction(
     name: str | None = None,
     **settings: Any,
 ) -> Run:
-    """Find the direction from the second set of texts to the first, save it as `d:NAME`, and test whether it steers.
+    """Find the direction from the second set of texts to the first, save it, and test whether it steers.
 
-    Each set is a file or a list of texts. `first` alone can be a table with a column of classes. In their place,
-    `example` can be "glad" or "french".
+    Returns the `Run`, whose tables are read by name. What the store has already is not computed again.
+
+    Its own arguments:
+        first: The texts that have the behaviour, as a file or a list. Or both sets, as a table with a column class.
+        second: The texts that lack the behaviour.
+        name: The direction is saved as `d:NAME`.
+        toward: For a table with both sets, the class that has the behaviour.
+        example: "glad" or "french", for two packaged sets in the place of your own.
     """
     return run_task("direction", model, data=first, second=second, name=name, **settings)
 
 
+@with_arguments("device", *WORKERS)
 def rerun(
     record: str | Path, *, device: str = "auto", workers: int | None = None, ray: str | None = None
 ) -> Run:
-    """Make a run again from its `run.json`, or run the `request.json` that the app's Copy gives."""
+    """Make a run again, with the same model, settings and stages, and return it.
+
+    Its own arguments:
+        record: The path of an exported `run.json`, or of the `request.json` that Copy as code gives in the app.
+    """
     request = Request.of_record(read_versioned(Path(record).expanduser()), device)
     return _run(request.settings, request.spec, request.stages, workers=workers, ray=ray)
 
 
 def open_run(source: str | Path) -> Run:
-    """A stored run by its id, or an exported `run.zip`, which is added to the store."""
+    """Return a stored run, without loading a model.
+
+    Args:
+        source: The run's id, or the path of an exported `run.zip`, which is then added to the store.
+    """
     return ShownRun(archive.opened(source))
 
 
 def diff_runs(first: Run | str | Path, second: Run | str | Path) -> pd.DataFrame:
-    """`second` less `first`, for each unit of two runs on the same samples, with a paired 95% interval."""
+    """Return a table of `second` less `first` for each unit, with a paired 95% interval.
+
+    Args:
+        first: A run, its id, or the path of its `run.zip`.
+        second: Another, on the same samples and a model of the same shape.
+    """
     one, other = (run if isinstance(run, Run) else open_run(run) for run in (first, second))
     return diff(one, other)
 
 
 def export_run(run: Run, out: str | Path) -> None:
-    """Write a run's record, tables, figures, report and archive to a folder."""
+    """Write a run's record, tables, figures, report and archive to a folder.
+
+    Args:
+        run: The run to export.
+        out: The folder to write to.
+    """
     folder.export_run(run, out)

@@ -36,7 +36,7 @@ def _written(model: Model, unit: Unit, seen: dict[Place, Tensor], without: Tenso
     That is the layer's own arithmetic, so it allows for a gate, and for a norm after the sublayer.
     """
     layer = unit.layer
-    frozen = [Edit(("mlp", layer), new=seen["mlp", layer])] * (unit.kind == "head")
+    frozen = [Edit(("mlp", layer), new=seen["mlp", layer])] if unit.kind == "head" else []
     outputs = []
     for edits in (
         frozen,

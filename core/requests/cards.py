@@ -16,6 +16,7 @@ from lesion.core.model.tokens import Ids
 from lesion.core.model.units import Unit
 from lesion.core.requests.execute import runner_for, store_for
 from lesion.core.runs.runner import shard_key
+from lesion.core.runs.store import Store
 from lesion.core.seeds import digest
 from lesion.core.stats.intervals import Arrays
 
@@ -36,18 +37,18 @@ def _key(model: Model, corpus: Corpus) -> str:
     )
 
 
-def stored_survey(model: Model, corpus: Corpus) -> Arrays | None:
+def stored_survey(model: Model, corpus: Corpus, store: Store) -> Arrays | None:
     """Return the finished survey of these texts, if the store has it."""
-    stored = store_for(model).read_shard(_key(model, corpus))
+    stored = store_for(model, store).read_shard(_key(model, corpus))
     return stored[0] if stored and stored[0]["counts"][0] == len(corpus.texts) else None
 
 
-def surveying(model: Model, corpus: Corpus) -> Iterator[tuple[int, Arrays]]:
+def surveying(model: Model, corpus: Corpus, store: Store | None = None) -> Iterator[tuple[int, Arrays]]:
     """Yield how many texts have been read and the survey's state, from where an earlier call stopped to the end.
 
     The state's `counts` are of the texts that were read, that were too short, and that were cut.
     """
-    store, key, activations = store_for(model), _key(model, corpus), survey.Activations(model)
+    store, key, activations = store_for(model, store), _key(model, corpus), survey.Activations(model)
     state, _ = store.read_shard(key) or ({}, 0)
     counts, saved = state.pop("counts", np.zeros(3, int)), time.monotonic()
     yield int(counts[0]), state | {"counts": counts}
@@ -104,7 +105,9 @@ def _notes(corpus: Corpus, state: Arrays, most: int) -> list[str]:
     return [*corpus.notes, *(note for note, applies in notes.items() if applies)]
 
 
-def card(model: Model, unit: Unit, corpus: Corpus, state: Arrays) -> dict[str, Any]:
+def card(
+    model: Model, unit: Unit, corpus: Corpus, state: Arrays, store: Store | None = None
+) -> dict[str, Any]:
     """Return a unit's card, as `describe_unit` documents it, from a finished survey."""
     if "tokens" not in state:
         raise LesionError(f"No text in {corpus.name} has two tokens. Give whole sentences.")
@@ -132,6 +135,6 @@ def card(model: Model, unit: Unit, corpus: Corpus, state: Arrays) -> dict[str, A
         tokens = (sign * scores).topk(_TOKENS).indices.tolist()
         found[name] = [{"token": model.tokens.text(token), "score": float(scores[token])} for token in tokens]
     if unit.kind == "head":
-        every = runner_for(model).call(survey.head_scores)
+        every = runner_for(model, store).call(survey.head_scores)
         found["scores"] = {name: float(values[unit.layer, unit.number]) for name, values in every.items()}
     return found | {"examples": examples, "notes": _notes(corpus, state, min(MOST_TOKENS, shape.context))}

@@ -35,5 +35,5 @@ def duration(seconds: float) -> str:
     for unit, length, limit in (("minute", 60, 90), ("hour", 3600, 48), ("day", 86400, float("inf"))):
         if seconds < limit * length:
             count = max(1, round(float(f"{seconds / length:.2g}")))
-            return f"{count:,} {unit}{'s' * (count != 1)}"
+            return f"{count:,} {unit}{'s' if count != 1 else ''}"
     raise AssertionError

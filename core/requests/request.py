@@ -70,7 +70,7 @@ class Request:
         return record | {"model": asdict(self.spec), "stages": stages, "methods": {"rules": RULES}}
 
     def _drawn_again(self) -> bool:
-        """Whether the built-in template, named with a count, gives these very rows."""
+        """Return whether the built-in task's name and a number of samples are enough to make these rows again."""
         settings = self.settings
         if settings.template not in builtin.TEMPLATES:
             return False

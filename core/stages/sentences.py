@@ -125,7 +125,7 @@ def with_kinds(units: Collection[Unit], most: int = 8) -> str:
     shown, parts = sorted(units)[:most], []
     for noun in dict.fromkeys(unit.noun for unit in shown):
         names = [str(unit) for unit in shown if unit.noun == noun]
-        parts.append(f"{noun}{'s' * (len(names) > 1)} {listed_in_words(names)}")
+        parts.append(f"{noun}{'s' if len(names) > 1 else ''} {listed_in_words(names)}")
     return listed_in_words(parts + ([f"{len(units) - most:,} more"] if len(units) > most else []))
 
 
@@ -142,7 +142,7 @@ def with_directions_in_words(change: Change) -> str:
         ("zeroing", [unit for unit in others if not unit.is_direction]),
     ):
         if units:
-            named = "all but " * change.keep_only + with_kinds(units)
+            named = ("all but " if change.keep_only else "") + with_kinds(units)
             said.append(f"multiplying {named} by {change.amount:g}" if scaled else f"{verb} {named}")
     return listed_in_words(said)
 

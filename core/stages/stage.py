@@ -43,7 +43,7 @@ class Stage:
     #: From the study to its tables. It raises `Unavailable` if it has nothing to work on.
     compute: Callable[[Any], Tables]
     tables: Mapping[str, Table]
-    #: From the settings and the sizes to tokens through the whole model.
+    #: From the settings and the sizes to its cost, counted in tokens that pass through the whole model.
     cost: Callable[[Any, Sizes], float]
     #: The answer to the question, which claims no more than was measured.
     finding: Callable[[Tables, Any], str | None] = lambda tables, settings: None
@@ -53,12 +53,13 @@ class Stage:
     holds_out: bool = False
     #: Whether it runs when no stages are named.
     default: bool = True
-    #: Whether the settings bring it, if it exists only with some. It then always runs, and others only if named.
+    #: For an optional stage: returns true if these settings ask for it. It then always runs, and the other stages
+    #: run only if they are named.
     given: Callable[[Any], bool] | None = None
     #: Refuses what it cannot work on, before any stage runs and before the weights are loaded.
     check: Callable[[Any], object] = lambda study: None
-    #: Add a sentence whenever the tables change for the same arrays: what a run made until then lacks.
-    #: It is shown by itself, so it names what it is about.
+    #: Add a sentence whenever the stage starts to make different tables from the same measurements. Older runs show
+    #: that sentence, with no other context, so it must say what is missing or wrong in them.
     changes: tuple[str, ...] = ()
     #: More files for an export, by name.
     files: Mapping[str, Callable[[Run], bytes]] = field(default_factory=dict)

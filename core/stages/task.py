@@ -60,7 +60,7 @@ class Task:
     help: str
     #: Its own function in Python, if it has one.
     function: str = ""
-    #: They also give its name, its inputs, and its usual metric and change.
+    #: The class of its settings, which also holds the task's name, its inputs, and its usual metric and change.
     settings: type[Settings]
     #: From the study to its samples.
     build: Callable[[Any], list[Sample]]
@@ -68,7 +68,7 @@ class Task:
     steps: Sequence[Stage]
     #: About how much there is to work on, from the settings and the number of heads, without a model.
     sizes: Callable[[Any, float], Sizes]
-    #: A digest of any data that the settings only name. It enters the run's id.
+    #: A digest of data that the settings name but do not hold, such as a word list. It is part of the run's id.
     fingerprint: Callable[[Any], str] = lambda study: ""
     #: The stages that find the units, and so run even when nothing is held out.
     finding: tuple[str, ...] = ()
@@ -76,7 +76,7 @@ class Task:
     strength: Callable[[Run, Kind], pd.Series] = lambda run, kind: run[f"{kind}s"]["effect"].abs()
     #: The kind of the units that a run chose to test, and how many they are.
     chosen: Callable[[Run], tuple[Kind, int]] = lambda run: ("head", 0)
-    #: Held-out samples that were not chosen for being answered.
+    #: Returns held-out samples that were drawn without regard to whether the model answers them correctly.
     unscreened: Callable[[Any], list[Sample]] = lambda study: study.evaluate
     none_held_out: str = "No sample is held out to test on."
     #: From the user's data, a preset and the other arguments to the settings, and the rows if any were read.

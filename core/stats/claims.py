@@ -32,7 +32,7 @@ def amount(value: float, low: float, high: float, measure: Measure) -> str:
         return "lower" if number < 0 else "higher"
 
     size = _size(value, measure)
-    unit = _UNITS[measure].removesuffix("s" * (size == "1"))
+    unit = _UNITS[measure].removesuffix("s" if size == "1" else "")
     text = "the same" if size == "0" else f"{size} {unit} {way(value)}"
     if math.isnan(low) or (size == "0" and _size(high - low, measure) == "0"):
         return text
@@ -52,7 +52,7 @@ def _rank(test: Any) -> str:
     draws, effect = int(test["draws"]), "good" if test["better"] else "harm"
     beaten, sets = (
         draws + 1 - round(test["p"] * (draws + 1)),
-        _SETS[test["control"]].format("s" * (draws > 1)),
+        _SETS[test["control"]].format("s" if draws > 1 else ""),
     )
     every = {1: f"the one {sets}", 2: f"both {sets}"}.get(draws, f"all {draws} {sets}")
     if not beaten:

@@ -178,7 +178,7 @@ def from_record(record: dict[str, Any]) -> Settings:
 
 
 def _brought(settings: Settings) -> list[str]:
-    """The stages that exist because a setting was given."""
+    """Return the optional stages that these settings ask for."""
     stages = TASKS[settings.study].stages.values()
     return [stage.name for stage in stages if stage.given and stage.given(settings)]
 

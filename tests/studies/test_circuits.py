@@ -18,7 +18,7 @@ from lesion.core.runs.store import Store
 from lesion.core.seeds import digest
 from lesion.core.stages.edges import orders
 from lesion.core.stages.edges import search as edges
-from lesion.core.stages.edges.stored import edges_of, stored_in
+from lesion.core.stages.edges.stored import cut_from, edge_table, edges_of, is_cut, stored_in
 from lesion.core.tasks.registry import from_record
 
 ROWS = [
@@ -77,6 +77,18 @@ def test_live_cuts_equal_the_stored_measurements(run, trained):
     assert list(found[["whole model", "circuit", "circuit, cut", "whole model, cut"]]) == pytest.approx(
         expected, abs=1e-4
     )
+
+
+@pytest.mark.parametrize("node", ["logits", "input"])
+def test_a_cut_node_loses_its_edges_that_are_not_drawn_too(run, trained, node):
+    *_, table = LiveCircuit(load_model(trained), run, stored_in(run)).measured(2, {node})
+    assert table.set_index("condition")["faithfulness"]["whole model, cut"] == pytest.approx(0, abs=1e-4)
+
+
+def test_the_edges_that_a_cut_takes_from_the_model_are_those_found_by_name():
+    graph, cut = Graph(3, 4), {"1.2", "m0", "input->2.1:k", "9.9", "8.8->logits", "a->b"}
+    everything = edge_table(graph, np.arange(len(graph)))
+    assert list(cut_from(graph, cut)) == list(np.flatnonzero(is_cut(everything, cut)))
 
 
 def test_an_exported_graph_is_imported_and_measures_the_same(run, graph, trained, tmp_path):

@@ -11,6 +11,7 @@ import pandas as pd
 from lesion.core.requests.elsewhere import run_elsewhere
 from lesion.core.requests.request import Request
 from lesion.core.runs.run import Tables
+from lesion.core.runs.store import Store
 from lesion.ui.jobs.job import Job
 from lesion.ui.jobs.models import Models
 
@@ -20,11 +21,17 @@ class StudyJob(Job):
     _numbers = itertools.count()
 
     def __init__(
-        self, request: Request, stages: list[str], models: Models, workers: int | None, ray: str | None
+        self,
+        request: Request,
+        stages: list[str],
+        models: Models,
+        store: Store,
+        workers: int | None,
+        ray: str | None,
     ) -> None:
         super().__init__()
         self.request, self.stages, self.number = request, stages, next(self._numbers)
-        self._models, self._workers, self._ray = models, workers, ray
+        self._models, self._store, self._workers, self._ray = models, store, workers, ray
         self.step, self.label, self.fraction = "", "Starting", 0.0
         self.tables: dict[str, pd.DataFrame] = {}  # of the stage in progress, over its samples so far
         self.version = 0  # rises whenever there is something new to draw
@@ -65,6 +72,7 @@ class StudyJob(Job):
                     self.request.settings,
                     self.request.spec,
                     self.stages,
+                    store=self._store,
                     progress=self,
                     load=self._models.load,
                 )

@@ -60,11 +60,12 @@ def _steps(model: Any, unit: Unit, corpus: Corpus, asked: bool) -> Iterator[Card
     """Yield the share of the texts that has been read, and at last the card. Unless `asked`, read none."""
     from lesion.core.requests import cards
 
-    if (state := cards.stored_survey(model, corpus)) is None and asked:
-        for step in cards.surveying(model, corpus):
+    store = resources.store()
+    if (state := cards.stored_survey(model, corpus, store)) is None and asked:
+        for step in cards.surveying(model, corpus, store):
             yield step[0] / len(corpus.texts)
         state = step[1]
-    yield None if state is None else cards.card(model, unit, corpus, state)
+    yield None if state is None else cards.card(model, unit, corpus, state, store)
 
 
 def _offer(spec: ModelSpec, corpus: Corpus, key: object) -> None:
@@ -73,7 +74,7 @@ def _offer(spec: ModelSpec, corpus: Corpus, key: object) -> None:
         operations = 2 * size.parameters * sum(map(len, corpus.texts)) / 4
         price.append(f"about {cost.duration(operations / cost.machine_rate(spec.device))}")
     price += [f"downloads {download}"] if (download := work.download(spec.name)) else []
-    label = f"Read {len(corpus.texts):,} texts for its card" + f" ({', '.join(price)})" * bool(price)
+    label = f"Read {len(corpus.texts):,} texts for its card" + (f" ({', '.join(price)})" if price else "")
     event = session.doing(lambda: tab.surveyed.add(key), work.agreeing(spec.name))
     controls.button(
         label, event, key="survey", help="That is done once for each model, and serves all of its units."
@@ -87,7 +88,7 @@ def _example(example: dict[str, Any], limit: float) -> str:
     tokens = example["tokens"][part]
     return text.strip(
         f"{example['activation']:.2f}".replace("-", "−"),
-        ["…" * bool(part.start) + tokens[0], *tokens[1:]],
+        [("…" if part.start else "") + tokens[0], *tokens[1:]],
         [at - part.start],
         shades[part],
         1 if "attention" in example else limit,

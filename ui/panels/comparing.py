@@ -92,9 +92,8 @@ def patching(runs: Runs) -> None:
             app_task(run.study).follows_addition_paper for run in alike.values()
         )
         help = "Each run's ten strongest heads. A depth of 0 is the first layer, and 1 the last."
-        help += " Percentages of a logit do not compare across models, but depths do." * (
-            metric.scale == "mean"
-        )
+        if metric.scale == "mean":
+            help += " Percentages of a logit do not compare across models, but depths do."
         _show(
             f"head_depths{f'_{number + 1}' if number else ''}",
             compare.head_depths(alike, metric, reference and as_paper),

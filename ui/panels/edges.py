@@ -133,7 +133,7 @@ def panel(results: Results) -> None:
 
     stored = circuit.measured(size)
     rows, status, done = {"circuit": stored}, "From the stored run." if stored is not None else "", False
-    if (gone or stored is None) and work.may_load(spec, "Measure it"):
+    if (view.cut or stored is None) and work.may_load(spec, "Measure it"):
         bench = partial(resources.models().circuit_runner, run, circuit, spec.device)
         job = work.run_in_background(
             "accuracy", spec, (run.id, size, view.cut), lambda: bench().measured(size, view.cut)
@@ -143,7 +143,7 @@ def panel(results: Results) -> None:
         status, done = work.doing(spec, "Measuring") if job.active else "", not job.active
         if (table := job.value) is not None:
             rows = {row["condition"]: row for _, row in table.iterrows()}
-    elif not gone:
+    elif not view.cut:
         work.drop("accuracy")
     if "whole model" not in rows:
         whole = {
@@ -157,8 +157,8 @@ def panel(results: Results) -> None:
     pairs = "" if rows["circuit"] is None else f"{counted(rows['circuit']['n'], 'pair')}; 95% intervals. "
     st.html(f'<p class="status">{escape(pairs + status)}</p>')
     st.caption(
-        "A cut edge carries its value from the counterfactual. The random edges are one set, as many as "
-        "you cut. Accuracy is that of the first token."
+        "A cut edge carries its value from the counterfactual. A cut node loses all its edges, drawn or not. "
+        "The random edges are one set, as many as the circuit lost. Accuracy is that of the first token."
     )
 
 

@@ -52,7 +52,7 @@ def _heading(results: Results) -> None:
         if not results.running and not all(map(results.has, STAGES)):
             price = offers.price(results.request, STAGES)
             unusable = isinstance(resources.size(results.request.spec.name), str)
-            label = "Explain it" + f" ({price})" * bool(price)
+            label = "Explain it" + (f" ({price})" if price else "")
             controls.button(label, _explaining, type="primary", key="explain", disabled=unusable)
         labels.actions(results)
     offers.trouble(results)
@@ -162,7 +162,7 @@ def _said(run: Run, purpose: str, nodes: frozenset[Node]) -> Any:
 
         return after_cutting(model, run, nodes)
 
-    job = work.run_in_background(purpose, spec, (run.id, nodes), compute, "cut" * (purpose != "cut"))
+    job = work.run_in_background(purpose, spec, (run.id, nodes), compute, ("cut" if purpose != "cut" else ""))
     if job.error:
         work.failed(job, purpose)
     return job.value

@@ -51,9 +51,9 @@ def _chosen_words(settings: Settings, spec: ModelSpec) -> list[str]:
     usual = choices.form_for(settings.study, size, fields.data_of(settings)).usual
     chosen = {name: value for name, value in settings if name in settings.options() and value != usual(name)}
     tested = [f"testing {set_name(settings, spec.name)}"] if chosen.pop("units", "") else []
-    others = [f"{size} size"] * (size != "quick") + [spec.precision] * (
-        spec.precision not in ("auto", "float32")
-    )
+    others = [] if size == "quick" else [f"{size} size"]
+    if spec.precision not in ("auto", "float32"):
+        others.append(spec.precision)
     return [*others, *fields.described(chosen), *tested]
 
 
@@ -155,7 +155,7 @@ def _use_more(run: Run, name: str, view: View) -> View:
 
 
 def notes(results: ShownResults, stage: str) -> None:
-    """What was dropped, capped or guessed. The page's first stage also speaks for the samples and the run's age."""
+    """What was dropped, capped or guessed. The page's first stage also shows the samples' and the run's notes."""
     found = list(results.record["notes"].get(stage, []))
     if results.run is not None and stage == next(filter(results.has, results.stages), None):
         found += [*results.record["notes"].get("samples", []), *outdated(results.run)]

@@ -66,7 +66,11 @@ def _accuracy(tried: Tried | None, inputs: Sequence[str]) -> list[str]:
         heading = "Accuracy" if len(inputs) == 1 else f"Accuracy,<br>{name} input"
         done = tried is not None and tried.progress == 1 and name == inputs[0]
         rows.append(
-            _row(heading, cells, f' class="accuracy" data-input="{name}"' + ' id="live-accuracy"' * done)
+            _row(
+                heading,
+                cells,
+                f' class="accuracy" data-input="{name}"' + (' id="live-accuracy"' if done else ""),
+            )
         )
     return rows
 

@@ -26,7 +26,14 @@ def starting(request: Request, stages: Sequence[str], then: session.Event) -> se
     def start() -> None:
         earlier = jobs.get(request)
         if earlier is None or not earlier.active:
-            job = StudyJob(request, list(stages), models, view.workers or None, view.ray.strip() or None)
+            job = StudyJob(
+                request,
+                list(stages),
+                models,
+                resources.store(),
+                view.workers or None,
+                view.ray.strip() or None,
+            )
             jobs[request] = job
             job.start()
 

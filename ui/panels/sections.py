@@ -30,7 +30,7 @@ def _section(results: Results, section: Section, first: bool, before: Extras, af
     backwards = results.settings.as_json().get("reverse") and stage in _PATCHING
     text.method(
         section.method
-        + " This run patches in reverse, from the prompt into the counterfactual." * bool(backwards)
+        + (" This run patches in reverse, from the prompt into the counterfactual." if backwards else "")
     )
     if not said and not results.partial_has(stage):
         for note in results.record["notes"].get(stage, []):

@@ -33,7 +33,7 @@ def _task_data(task: str, count: int, seed: int, hold_out: bool) -> dict[str, An
 
 
 def adopting(view: View, run: Run) -> View:
-    """The view whose own choices would make this run."""
+    """Return the view with the model, task and settings that made this run."""
     settings, model = resources.settings_of(run), run.record["model"]
     data, size = fields.data_of(settings), settings.differences()[0]
     view = view.replace(run="", model=model["name"], precision=model["asked_precision"], size=size)
@@ -48,7 +48,7 @@ def adopting(view: View, run: Run) -> View:
 
 
 def spelt_out(view: View) -> View:
-    """The same view, with no `run` in the place of its choices."""
+    """Return the view with the open run, if there is one, replaced by the choices that made that run."""
     run = resources.run_by_id(view.run)
     return view if run is None else adopting(view, run)
 

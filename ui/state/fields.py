@@ -83,7 +83,7 @@ def usable(size: str, chosen: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def data_of(settings: Settings) -> dict[str, Any]:
-    """The fields that hold rows and what is known of them; empty if the study makes its own."""
+    """Return the fields that hold the user's data, or nothing for a task that makes its own samples."""
     if not settings.holds_data and not settings.as_json().get("graph"):
         return {}
     return {name: value for name, value in settings.as_json().items() if name not in settings.options()}

@@ -115,8 +115,10 @@ def finding(tables: Tables, settings: PatchSettings) -> str | None:
     ]
     if IMPORTED.summary in tables and pd.notna((summary := tables[IMPORTED.summary].iloc[0])["cpr"]):
         cpr, cmd = interval(summary, "cpr", ".2f", "cpr_"), interval(summary, "cmd", ".3f", "cmd_")
-        by_sign = " CPR ranks the edges by their signed scores, and CMD by their magnitudes." * _is_signed(
-            circuit
+        by_sign = (
+            " CPR ranks the edges by their signed scores, and CMD by their magnitudes."
+            if _is_signed(circuit)
+            else ""
         )
         said.append(
             f"Over all sizes, the file's ranking has a CPR of {cpr} (higher is better) and a CMD of {cmd} (lower is "

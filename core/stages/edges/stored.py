@@ -1,6 +1,7 @@
 """A circuit as a run stores it: the names of its tables, their columns, and reading them back."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from lesion.core.data.reading import graphs
+from lesion.core.errors import LesionError
 from lesion.core.experiments.samples import read_targets
 from lesion.core.methods.faithfulness import NEAR
 from lesion.core.model.answers import Pair
@@ -104,6 +106,18 @@ def is_cut(table: pd.DataFrame, cut: Collection[str]) -> np.ndarray:
     names = table["sender"] + "->" + table["receiver"]
     targets = table["receiver"].str.replace(":.", "", regex=True)
     return (names.isin(cut) | table["sender"].isin(cut) | targets.isin(cut)).to_numpy()
+
+
+def cut_from(graph: Graph, cut: Collection[str]) -> np.ndarray:
+    """Return the numbers of all the model's edges that `cut` names, or that begin or end at a node that it names."""
+    senders, receivers = graph.ends(np.arange(len(graph)))
+    first_edges = graph.edges(np.cumsum(graph.reach) - graph.reach)  # one for each receiver
+    gone = np.array([str(node) in cut for node in graph.nodes])[senders]
+    gone |= np.array([str(edge.target) in cut for edge in first_edges])[receivers]
+    for name in cut:
+        with suppress(LesionError):  # a node, or a link's edge that this model lacks
+            gone[graph.numbers([Edge.parse(name)])] = True
+    return np.flatnonzero(gone)
 
 
 class Stored:

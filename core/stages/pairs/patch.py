@@ -109,7 +109,7 @@ def _others(heads: pd.DataFrame, wording: Wording) -> str:
     leading = largest_rows(heads, "effect", 5)
     others = leading[1:][leading["effect"].abs()[1:] >= leading["effect"].abs().max() / 10]
     return said + (
-        f" Next come {wording.named(others, 4)}, whose effects are small or uncertain." * bool(len(others))
+        f" Next come {wording.named(others, 4)}, whose effects are small or uncertain." if len(others) else ""
     )
 
 

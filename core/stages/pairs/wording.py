@@ -62,7 +62,7 @@ class Wording:
         names = (unit_names(rows) + " (" + names + ")")[:most]
         parts = []
         for noun, some in names.groupby(names.map(_noun), sort=False):
-            parts.append(f"{noun}{'s' * (len(some) > 1)} {listed_in_words(list(some))}")
+            parts.append(f"{noun}{'s' if len(some) > 1 else ''} {listed_in_words(list(some))}")
         more = [counted(len(rows) - most, "weaker unit")] if len(rows) > most else []
         return ", and by ".join(parts + more)
 

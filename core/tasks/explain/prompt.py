@@ -135,7 +135,7 @@ def _samples(study: ExplainStudy) -> Tables:
     ids = study.samples[0].ids("prompt")
     for note in (
         *asked(study).notes,
-        *[SUGGEST_CHAT] * (study.tokens.has_template and not study.settings.chat),
+        *([SUGGEST_CHAT] if study.tokens.has_template and not study.settings.chat else []),
     ):
         study.note(note)
     row = {"sample": 0, "prompt": study.tokens.decode(ids), "prompt_tokens": study.tokens.labels(ids)}

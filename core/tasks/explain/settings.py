@@ -36,7 +36,7 @@ class ExplainSettings(Settings):
 
     @property
     def subject(self) -> str:
-        return f" of “{'…' * (len(self.prompt) > 40)}{self.prompt[-40:]}”"
+        return f" of “{'…' if len(self.prompt) > 40 else ''}{self.prompt[-40:]}”"
 
     @field_validator("prompt", "answer", "versus", "prefill", mode="before")
     @classmethod
