@@ -16,6 +16,7 @@ from lesion.core.data.reading.texts import read_texts
 from lesion.core.methods import survey
 from lesion.core.model.units import Unit
 from lesion.core.requests import cards
+from lesion.core.runs.store import Store
 
 TEXTS = [text[:60].strip() for text in unrelated_sentences()[:24]]
 
@@ -87,10 +88,10 @@ def test_head_scores_equal_plain_attention(folder_of, llama):
 def test_one_pass_serves_all_units_resumes_and_does_not_grow(llama, monkeypatch):
     corpus = corpus_of([f"{n} {TEXTS[n % 24]}" for n in range(150)])
     monkeypatch.setattr(cards, "_SAVE_EVERY", 0)
-    steps = cards.surveying(llama, corpus)
+    steps = cards.surveying(llama, corpus, Store())
     _, (done, early) = next(steps), next(steps)
-    assert cards.stored_survey(llama, corpus) is None
-    (resumed, _), *_, (_, state) = cards.surveying(llama, corpus)
+    assert cards.stored_survey(llama, corpus, Store()) is None
+    (resumed, _), *_, (_, state) = cards.surveying(llama, corpus, Store())
     assert resumed == done == 64 and {k: v.shape for k, v in state.items()} == {
         k: v.shape for k, v in early.items()
     }

@@ -119,7 +119,7 @@ def test_an_added_token_follows_the_prompt_directly():
             {"columns": {"answer": "answer_id"}},
             r"row 1: the token id 1000000 is outside",
         ),
-        ({}, {"chat": True}, "no chat template. Leave out"),
+        ({}, {"chat": True}, "no chat template. Turn off"),
         ({"wrong_answer": ""}, {"metric": "prob-diff"}, "row 1, column wrong_answer"),
     ],
 )
