@@ -61,6 +61,12 @@ def _shared_scale(first: Run, second: Run) -> Scale:
     return "raw" if len(scales) > 1 or (scales == {"mean"} and _opposed(first, second)) else scales.pop()
 
 
+def _value(setting: Any) -> str:
+    if isinstance(setting, bool):
+        return "on" if setting else "off"
+    return "not set" if setting in (None, "") else f"{setting!s:.60}"
+
+
 def what_differs(first: Run, second: Run) -> str:
     """A sentence that names the model's and the settings' differences between two runs."""
 
@@ -76,7 +82,7 @@ def what_differs(first: Run, second: Run) -> str:
     if ours["model"] != theirs["model"]:  # their revisions then differ as a matter of course
         del ours["revision"]
     apart = [
-        f"{keyword(name)} ({ours[name]!s:.60} and {theirs[name]!s:.60})"
+        f"{keyword(name)} ({_value(ours[name])} and {_value(theirs[name])})"
         for name in ours
         if theirs.get(name, ours[name]) != ours[name]
     ]

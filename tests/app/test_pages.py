@@ -292,7 +292,7 @@ def test_runs_are_compared_and_a_set_is_tested_on_another_runs_samples(stocked, 
         "Runs", compared=",".join(run.id for run in (stocked["arithmetic"], other, stocked["typos"]))
     )
     assert "in common" in shown(app) and "of the difference excludes 0" in shown(app)
-    assert "estimate (False and True)" in shown(app)
+    assert "“Estimate weak heads (faster)” (off and on)" in shown(app)
     assert not app.error
     app = opened("Find", run=stocked["arithmetic"].id, off="1.2,2.1")
     sound(field(app.text_input, "Save this change as").set_value("*mine*").run())

@@ -28,11 +28,13 @@ from lesion.ui.widgets.text import said, units_named
 
 
 def set_name(settings: Settings, model: str) -> str:
-    """The set that a run tests: its name if it was saved, and its units."""
+    """Return the units that a run tests, with the name of a saved set if the run makes that set's change."""
+    unchanged = {"add": "", "ablation": None, "where": None, "scale_by": None, "keep_only": False}
     names = [
         named.name
         for named in sets.saved(resources.store())
         if (named.model, named.units) == (model, settings.units)
+        and settings.changed(**unchanged | named.settings).set_change == settings.set_change
     ]
     units = units_named(parse_units(settings.units))
     return f"the set “{names[0]}” ({units})" if names else f"the set {units}"
