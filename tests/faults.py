@@ -82,7 +82,7 @@ def failing(number, code=errno.ENOSPC):
 
 
 def killed_states(operation, folder, scratch):
-    """A copy of the folder for each different state in which a kill could leave it. Its drafts' owner is dead."""
+    """A copy of the folder for each different state in which a kill could leave it. Nobody holds a copy's locks."""
     copies, seen = [], set()
 
     def act():
@@ -91,8 +91,6 @@ def killed_states(operation, folder, scratch):
             seen.add(state)
             copies.append(shutil.copytree(folder, scratch / f"killed-{len(copies)}"))
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(os, "getpid", lambda: 999_999_999)  # above any system's largest
-        with before_each_write(act):
-            operation(folder)
+    with before_each_write(act):
+        operation(folder)
     return copies

@@ -17,7 +17,7 @@ import torch
 
 from lesion.core.engine.lock import interruptible
 from lesion.core.engine.model import Model
-from lesion.core.errors import LesionError, Unavailable
+from lesion.core.errors import LesionError, Unavailable, keyword
 from lesion.core.loading import loading
 from lesion.core.loading.user_model import current
 from lesion.core.model.info import ModelInfo
@@ -56,8 +56,8 @@ _UNKEPT = (
     "run is not in the store, and lasts until Python exits. Export it to keep it."
 )
 _IN_THOUGHT = (
-    "With --thinking, each answer was scored where the model's thought would begin, and not after it. To score the "
-    "answer itself, leave that out."
+    f"With {keyword('thinking')}, each answer was scored where the model's thought would begin, and not after it. "
+    "To score the answer itself, leave that out."
 )
 _NO_GRADIENTS = (
     "Total effects were left out, since they need gradients and the model was made inside torch.inference_mode(). "
@@ -67,7 +67,7 @@ _NO_GRADIENTS = (
 
 @cache
 def _unkept() -> Store:
-    """A store for results that no later call may be served. Their keys are new each time."""
+    """Return a temporary store, for the results of a model that Lesion cannot recognise again."""
     folder = tempfile.mkdtemp(prefix="lesion-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Store(Path(folder))
@@ -97,7 +97,9 @@ def run_study(
     """Run whatever the store lacks of these stages, and return them."""
     names, store, progress = chosen_stages(settings, stages), store or Store(), progress or Progress()
     if workers is not None and (type(workers) is not int or workers < 1):
-        raise LesionError(f"The setting workers is {workers!r}. It must be a whole number, at least 1.")
+        raise LesionError(
+            f"The setting {keyword('workers')} is {workers!r}. It must be a whole number, at least 1."
+        )
     model = current(model) if isinstance(model, Model) else model
     held = model if isinstance(model, Model) else None
     spec = model.info.spec if isinstance(model, Model) else model
@@ -155,7 +157,7 @@ def run_study(
         record = _record(settings, spec, study.info, digest(data, used) if used else data)
         record |= {"directions": used} if used else {}
         record["id"] = store.place_for(
-            record["id"], {name: stage.version for name, stage in kind.stages.items()}
+            record["id"], {name: stage.version for name, stage in kind.stages.items()}, record["parts"]
         )
         recording = RunWriter(store, record)
         for number, name in enumerate(names):
@@ -192,11 +194,13 @@ def _record(settings: Settings, spec: ModelSpec, info: ModelInfo, data: str) -> 
     return {
         "id": f"{settings.study}-{key[:12]}",
         "study": settings.study,
+        "name": TASKS[settings.study].run_name(settings),
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "model": asdict(info.identity)
         | {"device": info.device, "asked_precision": spec.precision, "asked_revision": spec.revision},
         "shape": asdict(info.shape),
         "settings": settings.as_json(),
+        "parts": list(TASKS[settings.study].parts(settings)),
         "began_with_bos": info.tokens.framed(**settings.framing).has_bos,
         "data_hash": data,
         "methods": {"tasks": routines, "tables": raised or 1, "rules": RULES},

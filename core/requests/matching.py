@@ -1,24 +1,14 @@
 """Recognising the stored run that a request would make, and what an old one lacks, without loading the model."""
 
-from typing import Any
-
 from lesion.core.errors import LesionError
-from lesion.core.model.spec import ModelSpec, folder_revision, local_folder
+from lesion.core.model import names
+from lesion.core.model.spec import ModelSpec, local_folder
 from lesion.core.runs import upgrade, versions
 from lesion.core.runs.directions import runs_named
-from lesion.core.runs.run import Run, stage_versions
+from lesion.core.runs.run import Run, has_parts, stage_versions
 from lesion.core.runs.store import Store
 from lesion.core.stages.settings import Settings
 from lesion.core.tasks.registry import TASKS, from_record
-
-
-def _merged_wrongly(model: dict[str, Any]) -> bool:
-    """Whether an earlier Lesion may have added this adapter to both ends of a tied embedding."""
-    if "+" not in model["revision"] or model["precision"] != "float32":
-        return False
-    from lesion.core.model import hub
-
-    return hub.was_merged_into_both(model["name"], model["revision"])
 
 
 def matches(run: Run, settings: Settings, spec: ModelSpec, store: Store | None = None) -> bool:
@@ -29,18 +19,26 @@ def matches(run: Run, settings: Settings, spec: ModelSpec, store: Store | None =
     precisions = {model["precision"], model["asked_precision"]}
     if model["precision"] == "float32":
         precisions.add("auto")
-    if model["name"] != spec.name or spec.precision not in precisions or _merged_wrongly(model):
+    if (
+        not names.same_model(model["name"], spec.name)
+        or spec.precision not in precisions
+        or upgrade.merged_into_both(model)
+    ):
         return False
     if (used := record.get("directions")) and set(used.values()) - {
         run.id for run in runs_named(store or Store())
     }:
         return False  # a direction of that name may have been found anew
     try:
-        same = from_record(record).key() == settings.key()
+        same = from_record(record).key() == settings.key() and has_parts(
+            run, TASKS[run.study].parts(settings)
+        )
     except LesionError:
         return False
     if folder:
-        return same and (spec.revision or folder_revision(folder)) == model["revision"]
+        return same and (
+            spec.revision == model["revision"] if spec.revision else names.folder_unchanged(record)
+        )
     # A branch or a tag is known by the name that was asked for, and a name alone means no other branch.
     asked = model.get("asked_revision")
     return same and (
@@ -53,7 +51,7 @@ def outdated(run: Run) -> list[str]:
     record, stages = run.record, TASKS[run.study].stages
     missed = versions.changes_in(record["model"]["precision"])[record["methods"]["tasks"] - 1 :]
     lacks = [change.before for change in missed] + upgrade.faults_of(record)
-    if _merged_wrongly(record["model"]):
+    if upgrade.merged_into_both(record["model"]):
         lacks.append(
             "An earlier Lesion added this adapter to both the embedding and the unembedding, if the model ties "
             "them, so these numbers may be of another model. Run it again."

@@ -43,7 +43,7 @@ class Worker:
 
 
 def _gpu_bytes(ray: Any, info: ModelInfo) -> int:
-    """The memory of one of the cluster's GPUs, asked of a node that has one; 0 if none is to be used."""
+    """Return the memory of one of the cluster's GPUs, or 0 if the model is to run on the CPU."""
     if info.device == "cpu" or not ray.cluster_resources().get("GPU"):
         return 0
     return int(ray.get(ray.remote(hardware.capacity).options(num_cpus=0, num_gpus=0.001).remote("cuda:0")))
@@ -131,7 +131,7 @@ class RayPool:
 
 
 def _require_listening(address: str) -> None:
-    """Ray would go on trying a wrong address for many minutes."""
+    """Refuse an address at which nothing listens. Ray itself would go on trying it for many minutes."""
     if found := re.fullmatch(r"(?:ray://)?(.+):(\d+)", address):
         try:
             socket.create_connection((found[1].strip("[]"), int(found[2])), timeout=10).close()
@@ -143,7 +143,7 @@ def _require_listening(address: str) -> None:
 
 @contextmanager
 def connected(address: str | None) -> Iterator[Any]:
-    """Ray, joined at `address` or else started on this machine, on loopback and with no dashboard."""
+    """Yield Ray, joined at `address`. With no address it is started here, on loopback and with no dashboard."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if address is None:
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # read at import; it selects loopback

@@ -9,11 +9,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, ValidationError
+
 from lesion.core.errors import LesionError, NewerFormat, first_line
-from lesion.core.runs import drafts
+from lesion.core.runs.drafts import draft_in
 
 #: The layout of the store and of run.json. A newer one is refused, never guessed at.
 FORMAT = 1
+_RESTORE = "Restore it, or run again."
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
 _UNSAFE = re.compile(r'[\x00-\x1f/\\:*?"<>|]|^\.|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.IGNORECASE)
@@ -27,7 +30,7 @@ def is_plain_name(name: object) -> bool:
 
 
 def is_refused_write(error: BaseException) -> bool:
-    """Whether the disk, and not the data, is at fault."""
+    """Return whether an error says that the disk is full or read-only."""
     return isinstance(error, OSError) and error.errno in (*_FULL, *_READ_ONLY)
 
 
@@ -52,18 +55,6 @@ def writing(place: Path, action: str = "write") -> Iterator[None]:
         ) from error
 
 
-@contextmanager
-def draft_in(folder: Path) -> Iterator[Path]:
-    """A hidden path in this folder, which is removed afterwards, or by the next writer there after a kill."""
-    folder.mkdir(parents=True, exist_ok=True)
-    drafts.sweep(folder)
-    draft = folder / drafts.new_name()
-    try:
-        yield draft
-    finally:
-        drafts.drop(draft)
-
-
 def flush(path: Path) -> None:
     """Put a file, or every file of a folder, on the disk."""
     for file in path.rglob("*") if path.is_dir() else [path]:
@@ -74,7 +65,7 @@ def flush(path: Path) -> None:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """A hidden path to write a file or a folder at, which then takes `path`'s place in one step.
+    """Yield a hidden path at which to write a file or a folder. That then takes the place of `path` in one step.
 
     If another process finished the same folder first, that one stays: both hold the same result.
     """
@@ -101,7 +92,7 @@ def remove(path: Path) -> None:
 
 
 def json_bytes(value: Any) -> bytes:
-    """Half a character, as a badly encoded argument gives, is written as its JSON escape."""
+    """Return a value as JSON in UTF-8. A lone surrogate, which UTF-8 cannot hold, is written as its escape."""
     return (json.dumps(value, indent=1, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
 
 
@@ -110,17 +101,26 @@ def write_json(path: Path, value: Any) -> None:
         draft.write_bytes(json_bytes(value))
 
 
-def read_versioned(path: Path) -> dict[str, Any]:
-    """A JSON object of ours, refused if a newer Lesion wrote it."""
+class _Versioned(BaseModel, strict=True):
+    format: int
+
+
+def read_versioned(
+    path: Path, fields: type[BaseModel] = _Versioned, remedy: str = _RESTORE
+) -> dict[str, Any]:
+    """Return a JSON object of ours that has these fields. One that a newer Lesion wrote is refused."""
     try:
-        value = json.loads(path.read_bytes())
-        newer = value["format"] > FORMAT
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        value: dict[str, Any] = json.loads(path.read_bytes())
+        if (written := _Versioned.model_validate(value).format) > FORMAT:
+            raise NewerFormat(
+                f"{path} has format {written}, and this Lesion reads up to {FORMAT}. Upgrade Lesion."
+            )
+        fields.model_validate(value)
+    except ValidationError as error:
+        field = next(iter(error.errors()[0]["loc"]), "format")
+        raise LesionError(f"{path} is damaged or not Lesion's: it has no valid {field}. {remedy}") from error
+    except (OSError, ValueError, RecursionError) as error:
         raise LesionError(
-            f"{path} is missing, damaged or not Lesion's ({first_line(error)}). Restore it, or run again."
+            f"{path} is missing, damaged or not Lesion's ({first_line(error)}). {remedy}"
         ) from error
-    if newer:
-        raise NewerFormat(
-            f"{path} has format {value['format']}, and this Lesion reads up to {FORMAT}. Upgrade Lesion."
-        )
-    return dict(value)
+    return value

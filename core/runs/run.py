@@ -4,43 +4,63 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pydantic import AfterValidator, BaseModel
 
 from lesion.core.errors import LesionError, MissingTable
 from lesion.core.model.spec import ModelSpec
 from lesion.core.model.units import Shape
+from lesion.core.runs import upgrade
 from lesion.core.runs.files import FORMAT, atomic, is_plain_name, read_versioned
 
 Tables = Mapping[str, pd.DataFrame]
 MEND = "Run it again, which rebuilds only that, or import a good copy of the run."
-_RUN_FIELDS = {"id": str, "study": str, "created": str, "model": dict, "shape": dict, "settings": dict}
-_STAGE_FIELDS = {"tables": list, "order": int, "seconds": int | float, "workers": list, "notes": list}
 
 
-def _read(path: Path, fields: Mapping[str, Any]) -> dict[str, Any]:
-    record = read_versioned(path)
-    if lacking := [name for name, kind in fields.items() if not isinstance(record.get(name), kind)]:
-        raise LesionError(f"{path} is damaged: it has no {lacking[0]}. {MEND}")
-    return record
+def _plain(name: str) -> str:
+    if not is_plain_name(name):
+        raise ValueError(f"{name!r} cannot name a file, so it cannot name a stage or a table")
+    return name
+
+
+class _RunRecord(BaseModel, strict=True):
+    id: str
+    study: str
+    created: str
+    model: dict[str, Any]
+    shape: dict[str, Any]
+    settings: dict[str, Any]
+    name: str = ""
+    parts: list[str] = []
+
+
+class _StageRecord(BaseModel, strict=True):
+    tables: list[Annotated[str, AfterValidator(_plain)]]
+    order: int
+    seconds: float
+    workers: list[int]
+    notes: list[str]
+    version: int = 1
+
+
+class _Title(BaseModel, strict=True):
+    title: str
 
 
 def read_record(folder: Path) -> dict[str, Any]:
-    return _read(folder / "run.json", _RUN_FIELDS)
+    return read_versioned(folder / "run.json", _RunRecord, MEND)
 
 
 def read_stage(folder: Path) -> dict[str, Any]:
-    record = _read(folder / "stage.json", _STAGE_FIELDS)
-    if not all(map(is_plain_name, record["tables"])):
-        raise LesionError(f"{folder / 'stage.json'} is damaged: no file can have its tables' names. {MEND}")
-    return record
+    return read_versioned(folder / "stage.json", _StageRecord, MEND)
 
 
 def read_title(folder: Path) -> str:
-    return str(_read(folder / "title.json", {"title": str})["title"])
+    return str(read_versioned(folder / "title.json", _Title, MEND)["title"])
 
 
 def read_table(path: Path) -> pd.DataFrame:
@@ -72,17 +92,10 @@ class Run(Tables):
     def title(self) -> str:
         with suppress(LesionError):
             return read_title(self._folder)
-        settings = self._record["settings"]
-        task = (
-            f"d:{settings['name']}"
-            if self.study == "direction"
-            else settings.get("task") or settings.get("source") or self.study.capitalize()
-        )
-        if self.study == "explain":
-            return f"Why, after “{settings['prompt'][-40:]}”: {Path(self._record['model']['name']).name}"
-        title = f"{task}: {Path(self._record['model']['name']).name}"
+        title = f"{upgrade.name_of(self._record)}: {Path(self._record['model']['name']).name}"
         with suppress(OSError, pa.ArrowException):  # those kept, which may be fewer than were asked for
-            title += f", {pq.read_metadata(self._folder / 'samples' / 'samples.parquet').num_rows:,} samples"
+            if (count := pq.read_metadata(self._folder / "samples" / "samples.parquet").num_rows) > 1:
+                title += f", {count:,} samples"
         return title
 
     @property
@@ -93,7 +106,7 @@ class Run(Tables):
             "stages": list(stages),
             "seconds": {name: stage["seconds"] for name, stage in stages.items()},
             "workers": sorted({worker for stage in stages.values() for worker in stage["workers"]}),
-            "notes": {name: stage["notes"] for name, stage in stages.items() if stage["notes"]},
+            "notes": {name: upgrade.notes_of(stage) for name, stage in stages.items() if stage["notes"]},
         }
 
     def _stage_records(self) -> dict[str, dict[str, Any]]:
@@ -138,7 +151,7 @@ def shape_of(run: Run) -> Shape:
 
 
 def model_of(run: Run, device: str = "auto") -> ModelSpec:
-    """Exactly the model that made a run."""
+    """Return exactly the model that made a run."""
     model = run._record["model"]
     return ModelSpec(model["name"], model["precision"], device, model["revision"])
 
@@ -148,8 +161,18 @@ def stage_tables(run: Run) -> dict[str, list[str]]:
 
 
 def stage_versions(run: Run) -> dict[str, int]:
-    """The version of each stage's method that made its tables."""
+    """Return the version of each stage's method that made its tables."""
     return {stage: record.get("version", 1) for stage, record in run._stage_records().items()}
+
+
+def parts_of(run: Run) -> list[str]:
+    """Return each of the user's rows' part of the split, or nothing if the run has no such split."""
+    return upgrade.parts_of(run._record, run.get("samples"))
+
+
+def has_parts(run: Run, parts: Sequence[str]) -> bool:
+    """Return whether each row that a run used is in the part of the split that `parts` gives it."""
+    return not parts or upgrade.same_parts(run._record, parts_of(run), parts)
 
 
 def folder_of(run: Run) -> Path:
@@ -157,13 +180,13 @@ def folder_of(run: Run) -> Path:
 
 
 def asked_stages(run: Run) -> Sequence[str] | None:
-    """The stages that this view of a run is confined to, if it is."""
+    """Return the stages that were asked for, if the run was opened to show only those."""
     return run._only
 
 
 def write_stage(folder: Path, stage: str, tables: Tables, **facts: Any) -> None:
-    if odd := [name for name in (stage, *tables) if not is_plain_name(name)]:
-        raise ValueError(f"{odd[0]!r} cannot name a file, so it cannot name a stage or a table")
+    for name in (stage, *tables):
+        _plain(name)
     with atomic(folder / stage) as draft:
         draft.mkdir()
         for name, table in tables.items():

@@ -16,7 +16,7 @@ from lesion.core.runs.store import Store
 
 
 def readable(size: int) -> str:
-    """Bytes as `1.25 GB`."""
+    """Return a number of bytes as a text such as `1.25 GB`."""
     return f"{size} B" if size < 1000 else re.sub("(?=[a-zA-Z])", " ", tqdm.format_sizeof(size, "B"), count=1)
 
 
@@ -51,15 +51,19 @@ class Usage:
 
 
 def _shards(store: Store) -> list[Path]:
-    """Known by name, as the store's folder may hold other people's files too."""
+    """Return the shards' files. They are told by their names, since the folder may hold other files too."""
     found = store.root.glob("shards/??/*.parquet")
     return [path for path in found if re.fullmatch("[0-9a-f]{64}", path.stem)]
 
 
+def _folders(store: Store) -> list[Path]:
+    """Return the folders in which Lesion writes."""
+    places = ("shards/??/", "runs/", "runs/[!.]*/", "sets/", "graphs/")
+    return [store.root, *(folder for place in places for folder in store.root.glob(place))]
+
+
 def _leftovers(store: Store) -> list[Path]:
-    places = ("shards/??/", "runs/", "runs/[!.]*/", "sets/")
-    folders = [store.root, *(folder for place in places for folder in store.root.glob(place))]
-    return [draft for folder in folders for draft in drafts.abandoned(folder)]
+    return [draft for folder in _folders(store) for draft in drafts.abandoned(folder)]
 
 
 def usage(store: Store) -> Usage:
@@ -81,4 +85,6 @@ def free(store: Store, older_than: float = 0) -> int:
     for draft in _leftovers(store):
         freed += bytes_in([draft])
         remove(draft)
+    for folder in _folders(store):
+        drafts.sweep(folder)
     return freed

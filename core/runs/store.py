@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, count
 from pathlib import Path
@@ -13,11 +13,12 @@ import numpy as np
 import platformdirs
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pydantic import BaseModel
 
 from lesion.core.errors import LesionError, NewerFormat
 from lesion.core.runs.files import FORMAT, atomic, read_versioned, remove, write_json
 from lesion.core.runs.integrity import damaged_files
-from lesion.core.runs.run import Run, folder_of, stage_versions
+from lesion.core.runs.run import Run, folder_of, has_parts, stage_versions
 from lesion.core.seeds import digest
 
 PACKAGE = Path(__file__).resolve().parents[2]
@@ -35,22 +36,29 @@ def default_root() -> Path:
     )
 
 
+class _Graph(BaseModel, strict=True):
+    file: str
+    graph: str
+
+
 class Store:
     def __init__(self, root: Path | str | None = None) -> None:
         self.root = Path(root) if root else default_root()
         if (self.root / "store.json").exists():
             read_versioned(self.root / "store.json")
 
-    def place_for(self, run_id: str, versions: Mapping[str, int]) -> str:
-        """The id under which a run with these versions of its stages is kept.
+    def place_for(self, run_id: str, versions: Mapping[str, int], parts: Sequence[str] = ()) -> str:
+        """Return the id under which to keep a run with these versions of its stages and this split of its rows.
 
-        That is its own, unless a run there has a stage in another version: both are then kept.
+        That is its own id, unless the run that is stored there differs in either. Both runs are then kept.
         """
 
         def agrees(candidate: str) -> bool:
             with suppress(LesionError):
-                stored = stage_versions(Run(self.run_folder(candidate)))
-                return all(versions.get(stage, version) == version for stage, version in stored.items())
+                run = Run(self.run_folder(candidate))
+                return has_parts(run, parts) and all(
+                    versions.get(stage, version) == version for stage, version in stage_versions(run).items()
+                )
             return True
 
         others = (f"{run_id.partition('-')[0]}-{digest(run_id, number)[:12]}" for number in count(1))
@@ -83,7 +91,7 @@ class Store:
         return self.root / "runs" / run_id
 
     def mark(self) -> None:
-        """Say which format this store has."""
+        """Write `store.json`, which gives the format of the store, if it is missing."""
         if not (self.root / "store.json").exists():
             write_json(self.root / "store.json", {"format": FORMAT})
 
@@ -132,10 +140,9 @@ class Store:
         return name
 
     def graph(self, name: str) -> dict[str, Any]:
-        record = read_versioned(self.root / "graphs" / f"{name}.json")
-        if not all(isinstance(record.get(key), str) for key in ("file", "graph")):
-            raise LesionError("The imported circuit is damaged in the store. Import its file again.")
-        return record
+        return read_versioned(
+            self.root / "graphs" / f"{name}.json", _Graph, "Import the circuit's file again."
+        )
 
     def rename(self, run_id: str, title: str) -> None:
         if not title.strip():

@@ -1,17 +1,24 @@
-"""Reading a run that was made under earlier defaults. Its stored files are never changed."""
+"""Reading a run that an earlier release made. Its stored files are never changed."""
 
 import json
 import re
-from collections import ChainMap
-from collections.abc import Collection, Mapping
+from collections import ChainMap, Counter
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import pandas as pd
 
-from lesion.core.runs.run import Tables
+from lesion.core.errors import LesionError, keyword
+from lesion.core.stats.intervals import Arrays
+
+_Tables = Mapping[str, pd.DataFrame]
 
 #: The version of the rules that all stages share, such as what a mean is. It enters a run's id and its record.
 RULES = 2
+_FLAG = re.compile(
+    r"(?<![\w-])--(receiver-samples|total-samples|edge-samples|drop-unequal|chat|bos|thinking|prefill|toward|no-space)\b"
+)
 
 
 def _is_earlier(record: Mapping[str, Any]) -> bool:
@@ -33,6 +40,93 @@ def settings_of(record: Mapping[str, Any], options: Mapping[str, Any]) -> dict[s
     if settings.get("metric") in ("logit-diff", "prob-diff"):
         settings.setdefault("effect_scale", "mean")
     return settings
+
+
+def name_of(record: Mapping[str, Any]) -> str:
+    """Return what a run's title calls its task. Earlier records do not hold that."""
+    study, settings = record["study"], record["settings"]
+    if name := record.get("name"):
+        return str(name)
+    if study == "direction":
+        return f"d:{settings['name']}"
+    if study == "explain":
+        return f"Why, after “{settings['prompt'][-40:]}”"
+    return str(settings.get("task") or settings.get("source") or study.capitalize())
+
+
+def notes_of(stage: Mapping[str, Any]) -> list[str]:
+    """Return a stage's notes, with a setting's keyword where an earlier release wrote its flag."""
+
+    def named(flag: re.Match[str]) -> str:
+        return keyword("add_spaces", False) if flag[1] == "no-space" else keyword(flag[1].replace("-", "_"))
+
+    return [_FLAG.sub(named, note) for note in stage["notes"]]
+
+
+def parts_of(record: Mapping[str, Any], samples: pd.DataFrame | None) -> list[str]:
+    """Return each row's part of the split, or "" for a row that was left out. It is empty if that is not known.
+
+    An earlier record does not hold the parts, so they are taken from the run's table of samples.
+    """
+    settings = record["settings"]
+    if "parts" in record or record["study"] != "pairs" or not settings.get("hold_out"):
+        return list(record.get("parts", []))
+    if samples is None or not {"row", "role"} <= set(samples):
+        return []
+    # Several rows can come from one line of a file. They are then told apart by their order and their texts.
+    used, parts = samples.to_dict("records")[::-1], []
+    lines = Counter(settings["lines"])
+    for line, (prompt, counterfactual, *_) in zip(settings["lines"], settings["rows"], strict=True):
+        found = used and used[-1]["row"] == line
+        if found and lines[line] > 1:
+            found = (used[-1]["prompt"], used[-1]["counterfactual"]) == (prompt, counterfactual)
+        parts.append(used.pop()["role"] if found else "")
+    return [] if used else parts
+
+
+def same_parts(record: Mapping[str, Any], stored: Sequence[str], parts: Sequence[str]) -> bool:
+    """Return whether a run's split is `parts`. An earlier run has no part for a row that it answered wrongly."""
+    partial = "parts" not in record and record["settings"].get("only_correct")
+    return all(old == new or (partial and not old) for old, new in zip(stored, parts, strict=False))
+
+
+def merged_into_both(model: Mapping[str, Any]) -> bool:
+    """Return whether an earlier release may have added a run's adapter to both ends of a tied embedding.
+
+    It named such a model by its two revisions alone, where today's name has a mark. No request is made, so this is
+    false if the adapter's files are no longer here.
+    """
+    if "+" not in model["revision"] or model["precision"] != "float32":
+        return False
+    from lesion.core.model import hub
+
+    with suppress(LesionError), hub.explained(model["name"]):
+        sources = hub.locate(model["name"], model["revision"], download=False)
+        return hub.revision_of(sources) != model["revision"]
+    return False
+
+
+def hard_steps(setup: Mapping[str, Any] | pd.Series, steps: int) -> int:
+    """Return how many steps of a search for edges had hard masks.
+
+    A search that does not record it ran in shards of 20 steps, and its masks turned hard only where one began.
+    """
+    earlier = sum(min(20, steps - first) for first in range(0, steps, 20) if first >= steps / 2)
+    return int(setup.get("hard_steps", earlier))
+
+
+def patched_heads(run: _Tables, heads: int) -> tuple[Arrays, list[str]]:
+    """Return the patching results of a run that stored no sums over blocks, and each sample's prompt.
+
+    Such a run has only its strongest heads, sample by sample. `heads` is the number of heads in a layer.
+    """
+    rows = run["head_samples"]
+    change = rows.assign(flat=rows["layer"] * heads + rows["head"]).pivot(
+        index="sample", columns="flat", values="change"
+    )
+    patched = {"change": change.to_numpy(), "senders": change.columns.to_numpy()}
+    patched |= {side: rows.groupby("sample")[side].first().to_numpy() for side in ("reference", "other")}
+    return patched, list(run["samples"].set_index("sample").loc[change.index, "prompt"])
 
 
 def _where(settings: Mapping[str, Any]) -> str:
@@ -68,7 +162,7 @@ def faults_of(record: Mapping[str, Any]) -> list[str]:
     return said
 
 
-def with_positions(tables: Tables, names: Collection[str], settings: Mapping[str, Any]) -> Tables:
+def with_positions(tables: _Tables, names: Collection[str], settings: Mapping[str, Any]) -> _Tables:
     """The tables, with the column `where` in those of the named tests tables that were stored without it."""
     tests = {name: tables[name] for name in names if name.endswith("_tests") and name in tables}
     filled = {
@@ -83,7 +177,7 @@ def with_target_columns(table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(**{name: value for name, value in usual.items() if name not in table})
 
 
-def targets_of(run: Tables) -> pd.DataFrame:
+def targets_of(run: _Tables) -> pd.DataFrame:
     """Return a run's `targets` table. For a run that stored none, make it from the `samples` table."""
     if "targets" in run:
         return with_target_columns(run["targets"])

@@ -22,10 +22,13 @@ class RunWriter:
 
     def _mend_record(self) -> None:
         try:
-            read_record(self.folder)
+            # An imported run names a local model by its folder alone, and this record has its whole path.
+            is_usable = not read_record(self.folder)["model"].get("name", "").startswith("./")
         except NewerFormat:
             raise
         except LesionError:
+            is_usable = False
+        if not is_usable:
             write_json(self.folder / "run.json", self._record)
 
     def _require_kept(self) -> None:

@@ -131,6 +131,7 @@ OWN_PAIRS = replace(
     ),
     sizes=pairs.sizes,
     fingerprint=pairs.fingerprint,
+    parts=pairs.parts,
     finding=("patch", "total"),
     unscreened=pairs.unscreened,
     read=pairs_reading.read,

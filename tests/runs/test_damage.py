@@ -5,6 +5,7 @@ import io
 import os
 import shutil
 import time
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -163,8 +164,13 @@ def test_cleaning_frees_shards_and_dead_drafts_and_nothing_else(fixtures, store,
     kept = contents(store)
     for key in ("a" * 64, "b" * 64):
         Store().write_shard(key, {"x": np.arange(1000)}, 1)
-    live, elsewhere = store / "runs" / drafts.new_name(), store / f".00000000-1-{'0' * 32}.draft"
-    dead = store / "shards/aa" / drafts.new_name().replace(f"-{os.getpid()}-", "-999999999-")
+    with drafts.draft_in(store / "shards/aa") as dead:
+        pass
+    holder = ExitStack()
+    live, elsewhere = (
+        holder.enter_context(drafts.draft_in(store / "runs")),
+        store / f".00000000-{'0' * 32}.draft",
+    )
     stale = store / "runs" / ID / f".00000000-1-{'1' * 32}.draft"
     for draft in (live, elsewhere, dead, stale):
         draft.write_bytes(b"12345")
@@ -180,5 +186,6 @@ def test_cleaning_frees_shards_and_dead_drafts_and_nothing_else(fixtures, store,
     assert Store().read_shard("b" * 64)
     assert main(["runs", "clean"]) == 0
     assert contents(store) == kept
-    assert set(hidden(store)) == {live, elsewhere}
+    assert set(hidden(store)) == {live, live.with_suffix(".lock"), elsewhere}
+    holder.close()
     assert [space.readable(size) for size in (0, 1500, 12_300_000_000)] == ["0 B", "1.50 kB", "12.3 GB"]

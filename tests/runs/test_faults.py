@@ -80,6 +80,8 @@ def test_a_run_keeps_whole_stages_and_goes_on_to_the_same_tables(llama, tmp_path
             assert all(table.equals(expected[name]) for name, table in stored.items())
         resumed = run(place)
         assert all(resumed[name].equals(table) for name, table in expected.items())
+        assert all(path.suffix == ".lock" and not path.stat().st_size for path in hidden(place))
+        space.free(Store(place))
         assert not hidden(place)
         assert MINE.items() <= contents(place).items()
 

@@ -61,7 +61,11 @@ class StudyJob(Job):
         try:
             if self._workers or self._ray:
                 run_elsewhere(
-                    replace(self.request, stages=tuple(self.stages)), self, self._workers, self._ray
+                    replace(self.request, stages=tuple(self.stages)),
+                    self._store,
+                    self,
+                    self._workers,
+                    self._ray,
                 )
             else:
                 self.advance("Importing PyTorch", 0, 0)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import repeat
+from itertools import compress, repeat
 from typing import Any
 
 import numpy as np
@@ -53,7 +53,7 @@ def tokenised(study: OwnPairsStudy) -> list[Tokenised]:
 
 
 def fingerprint(study: OwnPairsStudy) -> str:
-    """Bad rows are refused here, before a run has a folder or the weights are loaded."""
+    """Return a digest of the rows' tokens. Bad rows are refused here, before the weights are loaded."""
     return digest([row.pair for row in tokenised(study)])
 
 
@@ -115,27 +115,49 @@ def side_scores(study: OwnPairsStudy) -> tuple[np.ndarray, np.ndarray]:
     return correct, both_sides(study, _pairs(study))["logit-diff"] if by_difference else logprob
 
 
-@once
-def _halves(study: OwnPairsStudy) -> list[Sample]:
-    """Return the samples with their roles. One that would choose units is dropped if it has a held-out prompt."""
-    settings = study.settings
-    if not settings.hold_out:
-        return all_samples(study)
+def _split(settings: PairSettings) -> tuple[str, ...]:
+    """Return each row's part. A row that would choose units with a held-out prompt is left out, and gets ""."""
     texts = [
         (whole_text(row[0], own), whole_text(row[1], other))
         for row, (own, other) in zip(settings.rows, settings.chats or repeat((BARE, BARE)), strict=False)
     ]
     held_out = settings.held_out or split_pairs(texts, settings.seed)
     tested = {prompt for (prompt, _), out in zip(texts, held_out, strict=True) if out}
-    halves = [
-        replace(sample, role="evaluate") if out else sample
-        for sample, pair, out in zip(all_samples(study), texts, held_out, strict=True)
-        if out or not tested.intersection(pair)
+    return tuple(
+        "evaluate" if out else "" if tested.intersection(pair) else "identify"
+        for pair, out in zip(texts, held_out, strict=True)
+    )
+
+
+def parts(settings: PairSettings) -> tuple[str, ...]:
+    """Return each row's part: `identify`, `evaluate`, or "" if it is left out. A rerun keeps its run's parts."""
+    if not settings.hold_out:
+        return ()
+    if len(settings.parts) not in (0, len(settings.rows)):
+        raise LesionError("The run's record does not have one part for each row. Restore its run.json.")
+    found = settings.parts or _split(settings)
+    return found if "identify" in found else ("identify",) * len(found)
+
+
+@once
+def _halves(study: OwnPairsStudy) -> list[Sample]:
+    """Return the samples that have a part, each with that part as its role."""
+    settings, samples = study.settings, all_samples(study)
+    if not settings.hold_out:
+        return samples
+    used = [sample.facts["correct"] or not settings.only_correct for sample in samples]
+    # The tables of an earlier run give no part to the rows that it answered wrongly.
+    roles = [
+        part if is_used else part or usual
+        for part, usual, is_used in zip(parts(settings), _split(settings), used, strict=True)
     ]
-    finding = [
-        s for s in halves if s.role == "identify" and (s.facts["correct"] or not settings.only_correct)
+    if "identify" not in compress(roles, used):
+        return samples
+    return [
+        replace(sample, role="evaluate") if role == "evaluate" else sample
+        for sample, role in zip(samples, roles, strict=True)
+        if role
     ]
-    return halves if finding else all_samples(study)
 
 
 def dropped_rows(study: OwnPairsStudy) -> Counter[str]:
