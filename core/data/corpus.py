@@ -51,7 +51,7 @@ def corpus_of(source: TextSource | None, encoding: str | None = None) -> Corpus:
         return _from_wordnet() if source == "wordnet" else _packaged()
     found = read_texts(source, "The texts", encoding=encoding)
     texts = tuple(dict.fromkeys(text for text, _ in found.rows))
-    repeats = [f"Texts that repeat an earlier one were left out: {len(found.rows) - len(texts):,}."]
-    return Corpus(
-        name_of(source) or "your texts", texts, (*found.notes, *repeats * (len(texts) < len(found.rows)))
-    )
+    notes = list(found.notes)
+    if repeats := len(found.rows) - len(texts):
+        notes.append(f"Texts that repeat an earlier one were left out: {repeats:,}.")
+    return Corpus(name_of(source) or "your texts", texts, tuple(notes))

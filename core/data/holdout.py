@@ -1,7 +1,7 @@
 """Dividing samples into those that choose units and those that test them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from lesion.core.seeds import digest
 
@@ -16,12 +16,12 @@ def choose_part(groups: Sequence[str], size: int, seed: int) -> list[bool]:
     return [group in chosen for group in groups]
 
 
-def _linked_groups(texts: Sequence[tuple[str, str]]) -> list[str]:
-    """For each pair, a name for all those that it is tied to by one's prompt being another's counterfactual."""
+def _linked_groups(texts: Sequence[tuple[str, str]], links: Iterable[tuple[str, str]]) -> list[str]:
+    """Return a group's name for each pair. Two prompts are in one group if a chain of `links` joins them."""
     from scipy.cluster.hierarchy import DisjointSet
 
     groups = DisjointSet(prompt for prompt, _ in texts)
-    for prompt, counterfactual in texts:
+    for prompt, counterfactual in links:
         if counterfactual in groups:
             groups.merge(prompt, counterfactual)
     names = {prompt: name for group in groups.subsets() for name in [min(group)] for prompt in group}
@@ -32,20 +32,26 @@ def split_pairs(texts: Sequence[tuple[str, str]], seed: int) -> list[bool]:
     """Mark about half of some prompts and counterfactuals as held out, by their texts, so alike for every model.
 
     Rows of one prompt stay together, and so do rows of which one's prompt is the other's counterfactual. Where
-    that ties most rows to each other, the finding half is grown along those ties, so that few are cut.
+    that ties most rows to each other, the finding half is grown along those ties, so that few are cut. A pair
+    then still stays with its mirror, which has the same two texts the other way round, unless mirrors alone tie
+    most rows together.
     """
-    held_out = choose_part(_linked_groups(texts), len(texts) // 2, seed)
+    held_out = choose_part(_linked_groups(texts, texts), len(texts) // 2, seed)
     if sum(held_out) >= len(texts) / 3:
         return held_out
-    counts, links = Counter(prompt for prompt, _ in texts), defaultdict(list)
+    groups = _linked_groups(texts, set(texts) & {(second, first) for first, second in texts})
+    if max(Counter(groups).values()) > 2 * len(texts) / 3:
+        groups = [prompt for prompt, _ in texts]
+    group_of = {prompt: group for (prompt, _), group in zip(texts, groups, strict=True)}
+    counts, links = Counter(groups), defaultdict(list)
     for prompt, counterfactual in texts:
-        if counterfactual in counts:
-            links[prompt].append(counterfactual)
-    waiting = sorted(counts, key=lambda prompt: digest(seed, "part", prompt))
+        if counterfactual in group_of:
+            links[group_of[prompt]].append(group_of[counterfactual])
+    waiting = sorted(counts, key=lambda group: digest(seed, "part", group))
     finding, room = set[str](), len(texts) - len(texts) // 2
     while room > 0 and len(finding) < max(1, len(counts) - 1):
-        if (prompt := waiting.pop()) not in finding:
-            finding.add(prompt)
-            room -= counts[prompt]
-            waiting += links[prompt]
-    return [prompt not in finding for prompt, _ in texts]
+        if (group := waiting.pop()) not in finding:
+            finding.add(group)
+            room -= counts[group]
+            waiting += links[group]
+    return [group not in finding for group in groups]

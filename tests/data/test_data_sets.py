@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from lesion.core import LesionError
-from lesion.core.data.reading import sources
+from lesion.core.data import sources
 from lesion.core.data.reading.layouts import PROMPTS, WORDS
 
 SHAPES = Path(__file__).parents[1] / "fixtures/shapes"
@@ -74,7 +74,7 @@ def test_a_subject_fills_its_slot_and_is_a_position(save):
     row = sources.load(data, pair_rows=True, columns=named).rows[0]
     assert (row[0], *row[2:]) == ("The Nile flows into the sea in", "Peru", "Chile")
     assert sources.load_for_typos(data).rows[0] == ("The Nile flows into the sea in", "Egypt", "")
-    with pytest.raises(LesionError, match=r"no column counterfactual\. .*--pair-rows"):
+    with pytest.raises(LesionError, match=r"no column counterfactual\. .*‹pair_rows=True›"):
         sources.load(data)
 
 
@@ -99,7 +99,7 @@ def test_a_relation_says_which_template_it_took():
     found = sources.load(path, pair_rows=True)
     assert found.rows[0][::2] == ("The sound that a dog makes is a", "bark")
     assert "the template 'The sound that a {} makes is a'" in said(found)
-    assert "--column prompt=prompt_templates.2" in " ".join(found.hints)
+    assert "‹columns={'prompt': 'prompt_templates.2'}›" in " ".join(found.hints)
     other = sources.load(path, pair_rows=True, columns={"prompt": "prompt_templates.2"})
     assert other.rows[0][0] == "You can hear a dog"
     assert sources.load(relation, pair_rows=True).rows == found.rows

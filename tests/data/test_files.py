@@ -14,7 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lesion.core import LesionError
-from lesion.core.data.reading import decoding, files
+from lesion.core.data import sources
+from lesion.core.data.reading import decoding
 from lesion.core.data.templates import slots
 from lesion.core.export.formats import as_csv
 from lesion.core.runs.store import PACKAGE
@@ -45,7 +46,7 @@ def workbook(rows, formats=()):
 
 
 def pairs(data):
-    return files.parse(data if isinstance(data, bytes) else data.encode(), files.PAIRS).rows
+    return sources.load(data if isinstance(data, bytes) else data.encode()).rows
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
@@ -55,7 +56,7 @@ def test_any_encoding_delimiter_and_line_ending(encoding, delimiter, ending):
     text = delimited([HEADER, *ROWS], delimiter=delimiter, lineterminator="\n").replace("\n", ending)
     # To the guess, one byte a character and a bare CR mean an old Mac.
     named = encoding if (encoding, ending) == ("cp1252", "\r") else None
-    assert files.parse(text.encode(encoding), files.PAIRS, encoding=named).rows == EXPECTED
+    assert sources.load(text.encode(encoding), encoding=named).rows == EXPECTED
 
 
 def test_titles_empty_rows_extra_columns_and_other_names():
@@ -67,14 +68,14 @@ def test_titles_empty_rows_extra_columns_and_other_names():
         ["", "", "", ""],
     ]
     assert pairs(delimited(rows)) == pairs(workbook(rows)) == EXPECTED
-    assert files.parse(delimited(rows).encode(), files.PAIRS).lines == (4, 6, 8, 10, 12)
+    assert sources.load(delimited(rows).encode()).lines == (4, 6, 8, 10, 12)
     assert pairs('prompt, counterfactual, answer\nIt is, "So, it was", 7') == (
         ("It is", "So, it was", "7", ""),
     )
 
 
 def test_a_code_fence_around_the_file_is_ignored_and_lines_keep_their_numbers():
-    found = files.parse(f"\n```csv\n{delimited([HEADER, *ROWS])}```\n".encode(), files.PAIRS)
+    found = sources.load(f"\n```csv\n{delimited([HEADER, *ROWS])}```\n".encode())
     assert (found.rows, found.lines) == (EXPECTED, (4, 6, 8, 10, 12))
     records = json.dumps([dict(zip(HEADER, row, strict=True)) for row in ROWS], indent=2)
     assert pairs(f"```json\n{records}\n```") == EXPECTED

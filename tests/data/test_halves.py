@@ -5,8 +5,11 @@ from itertools import permutations, product
 
 import pytest
 
-from lesion.core.data.reading import sources
+from lesion.core.data import sources
+from lesion.core.data.holdout import split_pairs
 from lesion.core.data.templates import builtin, slots
+from lesion.core.tasks.pairs.build import parts
+from lesion.core.tasks.pairs.settings import PairSettings
 
 
 def halves(found):
@@ -64,3 +67,38 @@ def test_all_fillings_of_all_forms_appear_exactly_once():
         for prompt in (f"A {x} {y}", f"B {y} {x}")
     ]
     assert sorted(slots.expand(template, 1000, 0).rows) == sorted(expected)
+
+
+def mirrored_template(couples):
+    values = ", ".join(f'{{ a = "{a}", b = "{b}" }}' for a, b in couples)
+    return f"""
+    prompt = "{{two.a}} and {{two.b}} went to the {{place}}"
+    counterfactual = "{{two.b}} and {{two.a}} went to the {{place}}"
+    answer = "{{two.a}}"
+    slots = {{ two = [{values}], place = ["park", "shop"] }}
+    """.encode()
+
+
+def assert_mirrors_are_together(rows, found):
+    part_of = {row[:2]: part for row, part in zip(rows, found, strict=True)}
+    assert all(part_of.get((second, first), part) == part for (first, second), part in part_of.items())
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("couples", [1, 3, 8])
+def test_a_template_keeps_a_pair_with_its_mirror_and_loses_none(seed, couples):
+    names = [(f"John{n}", f"Mary{n}")[::way] for n in range(couples) for way in (1, -1)]
+    found = slots.expand(mirrored_template(names), 32, seed, hold_out=True)
+    split = parts(PairSettings(rows=found.rows, held_out=found.held_out, hold_out=True, seed=seed))
+    assert len(split) == 4 * couples and set(split) == {"identify", "evaluate"}
+    assert split.count("evaluate") == {1: 2, 3: 4, 8: 16}[couples]
+    assert_mirrors_are_together(found.rows, split)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_mirrors_stay_together_where_other_ties_must_be_cut(seed):
+    mirrors = [(f"a{n}", f"b{n}")[::way] for n in range(7) for way in (1, -1)]
+    rows = mirrors + [(f"b{n}", f"a{(n + 1) % 7}") for n in range(7)]
+    held_out = split_pairs(rows, seed)
+    assert 7 <= sum(held_out) <= 10
+    assert_mirrors_are_together(rows, held_out)

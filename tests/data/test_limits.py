@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from lesion.core import LesionError
-from lesion.core.data.reading import sources
+from lesion.core.data import sources
 from lesion.core.data.reading.decoding import MAX_CHARACTERS
 from lesion.core.data.templates import parsing, slots
 

@@ -8,9 +8,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig
 
 from lesion.core import LesionError
+from lesion.core.data import sources
 from lesion.core.data.pairs import pair_notes, tokenise_pairs
 from lesion.core.data.positions import named_positions
-from lesion.core.data.reading import sources
 from lesion.core.data.templates import builtin, slots
 from lesion.core.model.chat import ChatTemplate
 from lesion.core.model.tokens import Tokens
@@ -98,7 +98,7 @@ def test_digits_that_run_together_are_said_but_not_a_year_that_goes_on(years):
 def test_pairs_that_differ_in_the_attention_sink_are_told_of_bos(years):
     row = ("France is in", "Japan is in", "Europe", "")
     (note,) = pair_notes(years, tokenised(years, row))
-    assert "very first token" in note and "--bos" in note
+    assert "very first token" in note and "‹bos=True›" in note
     opened = years.framed(bos=True)
     assert pair_notes(opened, tokenised(opened, row)) == []
 
@@ -119,7 +119,7 @@ def test_a_shared_start_about_the_prompt_is_never_added_to_the_counterfactual(ch
         right, wrong = f"{start} Paris", f"{start} Tokyo"
         return FRANCE, JAPAN, (right, f"{start} PARIS") if as_sets else right, wrong
 
-    with pytest.raises(LesionError, match=r"row 2: both answers begin.*'France'.*--prefill"):
+    with pytest.raises(LesionError, match=r"row 2: both answers begin.*'France'.*‹prefill›"):
         tokenised(chat, row("The capital of France is"))
     assert "The capital is" in chat.decode(tokenised(chat, row("The capital is"))[0].pair.counterfactual)
 
@@ -143,7 +143,7 @@ def test_each_side_has_its_own_start_of_the_reply_and_its_slots_are_positions(ch
             before = chat.decode(pair.counterfactual[: position.counterfactual[-1] + 1])
             assert before.endswith("Japan") and before.count("Japan") == 1 + ("reply" in position.name)
     assert [span[0] for span in found.spans[n]] == ["country.name", "country.name in the reply"]
-    with pytest.raises(LesionError, match=r"belong in a chat.*--chat"):
+    with pytest.raises(LesionError, match=r"belong in a chat.*‹chat›"):
         tokenised(chat.framed(), *found.rows, chats=found.chats)
 
 

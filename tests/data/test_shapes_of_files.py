@@ -4,7 +4,6 @@ import csv
 import io
 import json
 
-import chardet
 import openpyxl
 import pandas as pd
 import pytest
@@ -12,7 +11,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from lesion.core import LesionError
-from lesion.core.data.reading import graphs, sources
+from lesion.core.data import sources
+from lesion.core.data.reading import graphs
 from lesion.core.data.reading.decoding import MAX_CELLS
 from lesion.core.data.templates import builtin, slots
 from lesion.core.model.graph import Edge
@@ -90,8 +90,8 @@ def test_the_fields_shapes(text, options, row, said):
 @pytest.mark.parametrize(
     ("text", "remedy"),
     [
-        (lines({"prompt": "a", "attribute": "x"}), "--pair-rows"),
-        ("clean,corrupted,plural\na,b,1\n", "--column answer=NAME.*answer set"),
+        (lines({"prompt": "a", "attribute": "x"}), "‹pair_rows=True›"),
+        ("clean,corrupted,plural\na,b,1\n", "‹columns={'answer': 'NAME'}›.*answer set"),
     ],
 )
 def test_a_file_that_lacks_a_column_is_told_how_to_go_on(text, remedy):
@@ -118,12 +118,12 @@ def test_tables_in_python():
             "mac-roman",
             ("L’été dernier, nous étions à côté de la", "À Noël, les élèves préfèrent la", "forêt"),
         ),
+        ("cp1254", ("Günaydın, sabah güneş nereden doğar", "Akşam güneş nereden batar", "doğudan")),
+        ("cp1255", ("בבוקר השמש זורחת בצד", "בערב השמש שוקעת בצד", "מזרח")),
         ("cp1252", ("Die Größe der Straße überrascht die", "Für später wählen wir schöne", "Bürger")),
     ],
 )
 def test_other_encodings_are_read_as_typed_and_named(encoding, row):
-    if encoding == "cp1250" and chardet.__version__ < "7":
-        pytest.xfail("chardet 5 does not know Windows-1250.")
     data = "\r\n".join(";".join(cells) for cells in (HEADER, row)).encode(encoding)
     found = sources.load(data)
     assert found.rows[0][:3] == row

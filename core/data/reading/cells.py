@@ -9,6 +9,8 @@ from typing import Any
 
 #: An answer: a text, a token id, or a set of either. An empty text is no answer.
 Cell = str | int | tuple[str, ...] | tuple[int, ...]
+#: A cell before it is checked: a text, or a list of them.
+Raw = str | tuple[str, ...]
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _MEMBER = re.compile(rf"\s*+(?:np\.\w+\()?({_QUOTED}|-?[0-9]++(?:\.[0-9]++)?)\)?(?:\s*+,|\s++|$)", re.DOTALL)
@@ -18,8 +20,16 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\uf
 _NUMBER = re.compile(r"\s*[+-]?[0-9]+(\.[0-9]+)?")
 
 
+class NotText(str):
+    """A cell that cannot be read as what was typed. Its value says why."""
+
+
+class Float(str):
+    """A number that Python holds as a float, so that its spelling is lost."""
+
+
 def members(cell: Cell) -> tuple[str, ...] | tuple[int, ...]:
-    """The set that a cell stands for."""
+    """Return the answers in a cell: none, one or several."""
     if isinstance(cell, tuple):
         return cell
     if isinstance(cell, int):
@@ -33,6 +43,12 @@ def as_cell(found: Sequence[Any]) -> Cell:
     if len(distinct) > 1:
         return distinct
     return distinct[0] if distinct else ""
+
+
+def shared_answer(answer: Cell, wrong: Cell) -> str | int | None:
+    """Return an answer that is both right and wrong, if there is one."""
+    wrongs = set(members(wrong))
+    return next((member for member in members(answer) if member in wrongs), None)
 
 
 def shown(cell: Cell) -> str:

@@ -5,7 +5,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from lesion.core.data.reading.decoding import MAX_CHARACTERS, NotText, too_long
+from lesion.core.data.reading.cells import NotText
+from lesion.core.data.reading.decoding import MAX_CHARACTERS, too_long
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 

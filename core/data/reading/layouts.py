@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from lesion.core.errors import LesionError
+from lesion.core.errors import LesionError, keyword
 
 
 def column_key(name: str) -> str:
@@ -173,7 +173,7 @@ class MissingColumns(LesionError):
     """A file lacks a column, or has it under a name that Lesion does not know.
 
     `header` is the file's likeliest header, `columns` what was recognised in it, and `missing` what was not.
-    `sentence` is the message without its flags, for a page that offers a picker instead.
+    `sentence` is the message without its settings, for a page that offers a picker instead.
     """
 
     def __init__(self, layout: Layout, header: Sequence[str], named: Mapping[str, str]) -> None:
@@ -183,18 +183,13 @@ class MissingColumns(LesionError):
         self.missing = tuple(layout.missing(header, named))
         self.can_pair = "counterfactual" in self.missing
         lacking = " or ".join(repr(named[column]) if named.get(column) else column for column in self.missing)
-        needed = ", ".join(column for column in layout.columns if column not in layout.optional)
-        opening = (
-            f"The file has no column {lacking}. A {layout.name} file needs a header row with {needed}, and the "
-            f"nearest row to that has: {', '.join(self.header)[:300]}. "
-        )
+        found = ", ".join(f"“{name}”" for name in self.header)
+        opening = f"The file has no column {lacking}. Its columns are {found:.300}. "
         column = next((column for column in self.missing if column != "counterfactual"), "counterfactual")
-        remedies = {
-            "Say which column is which": f' (--column {column}=NAME, or columns={{"{column}": "NAME"}} in Python)'
-        }
+        remedies = {"Say which column is which": f" ({keyword('columns', {column: 'NAME'})})"}
         if self.can_pair:
             remedies["Or pair each row with another that has a different answer"] = (
-                " (--pair-rows, or pair_rows=True)"
+                f" ({keyword('pair_rows', True)})"
             )
         if "answer" in self.missing and layout.answers:
             remedies[

@@ -7,16 +7,18 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lesion.core.data.reading.decoding import MAX_CHARACTERS, NotText
+from lesion.core.data.reading.cells import NotText
+from lesion.core.data.reading.decoding import MAX_CHARACTERS
 from lesion.core.data.reading.layouts import column_key, holds_messages
-from lesion.core.data.reading.records import Record, record
+from lesion.core.data.reading.records import record
+from lesion.core.data.reading.rows import Record
 
 #: The columns that data sets of facts fill with objects, and fields that those are known to have.
 _FIELDS = {"requested_rewrite": ("prompt", "target_true"), "target_true": (), "target_new": ()}
 
 
 def implied(header: Sequence[str], named: Mapping[str, str]) -> list[str]:
-    """A header with the fields that its cells may turn out to have."""
+    """Return a header, followed by the dotted names of the fields that objects in its cells can have."""
     given = {name.strip() for name in header}
     known = [f"{name}.{field}" for name in given & set(_FIELDS) for field in _FIELDS[name]]
     return [*header, *known, *(name for name in named.values() if name.partition(".")[0] in given)]

@@ -7,8 +7,8 @@ from itertools import chain
 from lesion.core.data.chats import whole_text
 from lesion.core.data.holdout import choose_part
 from lesion.core.data.reading.cells import Cell, members
-from lesion.core.data.reading.rows import Rows
-from lesion.core.data.reading.spans import SUBJECT, Span
+from lesion.core.data.reading.rows import Rows, Span
+from lesion.core.data.reading.spans import SUBJECT
 from lesion.core.errors import LesionError
 from lesion.core.seeds import rng
 

@@ -1,31 +1,27 @@
 """Rows that name their own cells: JSON objects, Python dicts, and the rows of Parquet or a DataFrame."""
 
+import io
 import json
 import numbers
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from lesion.core.data.reading.cells import Float, NotText, Raw
 from lesion.core.data.reading.conversations import conversation
-from lesion.core.data.reading.decoding import MAX_CELLS, MAX_COLUMNS, NotText, parquet_rows, too_large
+from lesion.core.data.reading.decoding import MAX_CELLS, MAX_COLUMNS, MAX_UNPACKED, numbered_lines, too_large
 from lesion.core.data.reading.documents import rows_of, unfolded
 from lesion.core.data.reading.layouts import Layout
+from lesion.core.data.reading.rows import Record
 from lesion.core.errors import LesionError, first_line
 
-#: A cell before it is checked: a text, or a list of them.
-Raw = str | tuple[str, ...]
-#: A row's number, the names of its cells, and the cells. One that cannot be read has no names, and says why.
-Record = tuple[int, tuple[str, ...], list[Raw]]
-
 _DEPTH = 5  # how far down the fields of nested objects are named
-_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-
-
-class Float(str):
-    """A number that Python holds as a float, so that its spelling is lost."""
+#: From any place outside a JSON string to the next mark outside one that a value follows, or to the end.
+_NEXT_VALUE = re.compile(r'(?:[^",{\[]++|"(?:[^"\\]++|\\.)*+"?)*+.?', re.DOTALL)
 
 
 def _text(value: Any) -> str:
@@ -74,6 +70,8 @@ def _flat(number: int, items: Iterable[tuple[Any, Any]], from_json: bool = False
 
 
 def record(number: int, row: Any, from_json: bool = False) -> Record:
+    if isinstance(row, NotText):
+        return number, (), [row]
     if not isinstance(row, Mapping):
         return number, (), [NotText("it is not an object; write each row as {...}")]
     return _flat(number, row.items(), from_json)
@@ -96,8 +94,28 @@ def from_python(table: Any, layout: Layout, named: Mapping[str, str]) -> Iterato
         yield from _numbered(rows_of(table, layout, named) if isinstance(table, Mapping) else table)
 
 
+def _parquet_rows(data: bytes) -> Iterator[dict[str, Any]]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        file = pq.ParquetFile(io.BytesIO(data))
+        groups = [file.metadata.row_group(n) for n in range(file.num_row_groups)]
+        if sum(group.total_byte_size for group in groups) > MAX_UNPACKED:
+            raise too_large("bytes when unpacked")
+        if sum(group.column(n).num_values for group in groups for n in range(group.num_columns)) > MAX_CELLS:
+            raise too_large("cells")
+        # Rows can share one stored text, so only a few are unpacked at a time.
+        for batch in file.iter_batches(batch_size=8, use_threads=False):
+            yield from batch.to_pylist(maps_as_pydicts="strict")
+    except (pa.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
+        raise LesionError(
+            f"The Parquet file cannot be read ({first_line(error)}). Save or download it again."
+        ) from error
+
+
 def from_parquet(data: bytes) -> Iterator[Record]:
-    return _numbered(parquet_rows(data))
+    return _numbered(_parquet_rows(data))
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -112,33 +130,41 @@ _parse = json.JSONDecoder(
 ).decode
 
 
-def _values(text: str) -> int:
-    return sum(map(text.count, ",{["))
+def _has_too_many_values(text: str) -> bool:
+    if sum(map(text.count, ",{[")) <= MAX_CELLS:
+        return False
+    return any(islice(_NEXT_VALUE.finditer(text), MAX_CELLS + 1, None))
 
 
-def _from_lines(text: str) -> Iterator[Record]:
-    number, seen = 1, 0
-    for line in re.finditer(r"\S.*", text):
-        number += text.count("\n", seen, line.start())
-        seen = line.start()
+def _json_lines(text: str) -> Iterator[tuple[int, Any]]:
+    for number, line in numbered_lines(text):
         try:
-            yield from (record(number, row, from_json=True) for row in unfolded(_parse(line[0])))
+            yield number, _parse(line)
         except (json.JSONDecodeError, RecursionError) as error:
-            yield number, (), [NotText(f"it is not JSON ({first_line(error)}); mend the line")]
+            yield number, NotText(f"it is not JSON ({first_line(error)}); mend the line")
 
 
-def from_json(text: str, layout: Layout, named: Mapping[str, str]) -> Iterator[Record]:
-    """Objects by their number (JSON) or line (JSON Lines). Numbers keep their spelling."""
-    if _values(text) > MAX_CELLS and _values(_JSON_STRING.sub("", text)) > MAX_CELLS:
+def parse_json(text: str) -> Any:
+    """Return a JSON document, or for JSON Lines an iterator of each line's number and value.
+
+    Numbers keep their spelling.
+    """
+    if _has_too_many_values(text):
         raise too_large("cells")
     try:
-        rows = rows_of(_parse(text), layout, named)
+        return _parse(text)
     except RecursionError as error:
         raise LesionError("The JSON is nested too deeply. Write it as a list of flat objects.") from error
     except json.JSONDecodeError as error:
-        if re.match(r"\s*+\{.*+\n\s*+\{", text):
-            return _from_lines(text)
+        if re.match(r'\s*+(\{.*+\n\s*+\{|["\[].*["\]]\s*\n\s*+["\[])', text):
+            return _json_lines(text)
         raise LesionError(
             f"The JSON is broken at line {error.lineno}, column {error.colno}: {error.msg}. Mend it there."
         ) from error
-    return _numbered(rows, from_json=True)
+
+
+def from_json(text: str, layout: Layout, named: Mapping[str, str]) -> Iterator[Record]:
+    """Return the objects of a file, by their number (JSON) or their line (JSON Lines)."""
+    if isinstance(document := parse_json(text), Iterator):
+        return (record(line, row, from_json=True) for line, value in document for row in unfolded(value))
+    return _numbered(rows_of(document, layout, named), from_json=True)

@@ -1,32 +1,31 @@
-"""Making plain prompts and answers of rows that have the shapes of the field's data sets."""
+"""The fourth step of reading: plain prompts and answers, from rows in the shapes of the field's data sets."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from lesion.core.data.chats import Chat, Side
+from lesion.core.data.reading.cells import NotText, Raw
+from lesion.core.data.reading.columns import Cells, Unchecked
 from lesion.core.data.reading.conversations import Conversation
-from lesion.core.data.reading.decoding import NotText
 from lesion.core.data.reading.layouts import Layout
-from lesion.core.data.reading.records import Raw
+from lesion.core.data.reading.rows import Span
 from lesion.core.data.reading.spans import (
     SUBJECT,
     SUBJECT_SLOT,
-    Span,
     as_spans,
     span_places,
     subjects,
     with_subject,
 )
-
-#: One row's cells, under the layout's names for their columns.
-Cells = dict[str, Raw]
+from lesion.core.errors import keyword
 
 
 def _is_text(cell: Raw) -> bool:
     return isinstance(cell, str) and not isinstance(cell, NotText)
 
 
-class Shaper:
+class _Shaper:
     """Rewrites each row's cells in turn, and keeps its spans, its chat and a count of what was done."""
 
     def __init__(self, layout: Layout, lists_as_text: bool) -> None:
@@ -42,7 +41,7 @@ class Shaper:
         return self._for_pairs and self._counts["messages"] > 0
 
     def shape(self, cells: Cells, others: Mapping[str, Raw]) -> None:
-        """`others` are the row's cells that are in none of the layout's columns."""
+        """Rewrite one row's cells in place. `others` are its cells that are in none of the layout's columns."""
         if isinstance(cells["prompt"], Conversation):
             self._counts["messages"] += 1
             self._counts["unused replies"] += (
@@ -99,7 +98,7 @@ class Shaper:
             yield (
                 f"In {counts['messages']:,} {of_all} the prompt is the user's last message in a chat, and any turns "
                 "before it go through the model's chat template with it.",
-                "Messages are read with --chat.",
+                f"Messages are read with {keyword('chat', True)}.",
             )
         if counts["unused replies"]:
             yield (
@@ -110,8 +109,8 @@ class Shaper:
         if counts["spans"]:
             yield (
                 f"In {counts['spans']:,} {of_all} the prompt is a list of spans, which were joined into one text."
-                + " Each span is a named position." * self._for_pairs,
-                "To keep a list that is written in a cell as text: --lists-as-text.",
+                + (" Each span is a named position." if self._for_pairs else ""),
+                f"To keep a list that is written in a cell as text: {keyword('lists_as_text', True)}.",
             )
         if counts["unequal spans"] and self._for_pairs:
             yield (
@@ -132,3 +131,20 @@ class Shaper:
                 "they are. If they are a slot, add a column subject to fill it.",
                 None,
             )
+
+
+def shaped(table: Unchecked, lists_as_text: bool) -> Unchecked:
+    """Return the table with its messages, spans and subjects made into plain prompts."""
+    about = table.about
+    if "prompt" not in about.layout.columns:
+        return table
+    shaper, rows = _Shaper(about.layout, lists_as_text), [dict(row) for row in table.cells]
+    for row, others in zip(rows, about.extras, strict=True):
+        shaper.shape(row, others)
+    if about.layout.answers and any(shaper.spans):
+        about = replace(about, spans=tuple(shaper.spans))
+    if shaper.in_chat:
+        about = replace(about, chats=tuple(shaper.chats))
+    for note, hint in shaper.notes():
+        about = about.noted(note, hint)
+    return replace(table, about=about, cells=rows)

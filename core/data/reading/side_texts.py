@@ -26,5 +26,5 @@ def related(text: str) -> list[tuple[str, str]]:
             raise LesionError(
                 f"The related prompt {line!r:.80} lacks a prompt or an answer. Write it as: Sushi comes from => Japan"
             )
-        found.append((prompt.strip().replace("\\n", "\n"), answer.strip()))
+        found.append((prompt.strip().replace("\\n", "\n").replace("↵", "\n"), answer.strip()))
     return found

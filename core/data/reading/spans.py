@@ -4,14 +4,10 @@ import re
 from collections.abc import Mapping
 from itertools import accumulate, pairwise
 
-from lesion.core.data.reading.cells import written_list
-from lesion.core.data.reading.decoding import MAX_CHARACTERS, NotText, too_long
+from lesion.core.data.reading.cells import NotText, Raw, written_list
+from lesion.core.data.reading.decoding import MAX_CHARACTERS, too_long
 from lesion.core.data.reading.layouts import column_key
-from lesion.core.data.reading.records import Raw
-
-#: A slot's name, then where its text starts and ends in the prompt and in the counterfactual, in characters.
-#: The characters of a prefill are counted on from the end of its message.
-Span = tuple[str, int, int, int, int]
+from lesion.core.data.reading.rows import Span
 
 SUBJECT = "subject"
 SUBJECT_SLOT = re.compile(r"\{(?:subject|0)?\}")

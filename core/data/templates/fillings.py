@@ -57,7 +57,7 @@ def fillings(template: Template, pools: Pools, seed: int) -> Iterator[Filling]:
     }
     draws, forms = in_prompts | template.draws(), len(template.forms)
     prompts = _arrangements(in_prompts, pools)
-    others = _arrangements(draws, pools) // prompts
+    others = _arrangements(draws, pools) // max(prompts, 1)
     for turn in _shuffled(others, seed, "counterfactuals"):
         starts = rng(seed, "template", "starts")  # the same in every turn, so that no filling comes twice
         for number in _shuffled(forms * prompts, seed, "prompts"):
@@ -90,7 +90,16 @@ def slot_to_split(template: Template) -> str | None:
 
 
 def halved(template: Template, slot: str, seed: int) -> list[Pools]:
-    """The pools of the half that finds units, and those of the half that is held out."""
-    values = list(template.slots[slot])
-    rng(seed, "template", "halves").shuffle(values)
-    return [{**template.slots, slot: half} for half in (values[::2], values[1::2])]
+    """Return the pools of the half that finds units, and those of the half that is held out.
+
+    Values with the same texts in other fields, such as John and Mary beside Mary and John, stay in one half.
+    """
+    mirrors: dict[tuple[tuple[str, ...], ...], list[Value]] = {}
+    for value in template.slots[slot]:
+        mirrors.setdefault(tuple(sorted(value.values())), []).append(value)
+    groups = list(mirrors.values())
+    rng(seed, "template", "halves").shuffle(groups)
+    halves: tuple[list[Value], list[Value]] = [], []
+    for group in groups:
+        min(halves, key=len).extend(group)
+    return [{**template.slots, slot: half} for half in halves]

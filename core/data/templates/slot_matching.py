@@ -8,7 +8,7 @@ from functools import cache, cached_property
 from itertools import accumulate, chain
 
 from lesion.core.data.reading.layouts import PAIRS
-from lesion.core.data.reading.spans import Span
+from lesion.core.data.reading.rows import Span
 from lesion.core.data.templates.parsing import PREFILLS, Form, Mention, Term, Text
 from lesion.core.errors import LesionError
 

@@ -6,12 +6,10 @@ from itertools import islice
 from typing import Any
 
 from lesion.core.data.reading import decoding
-from lesion.core.data.reading.cells import as_cell, members
+from lesion.core.data.reading.cells import Raw, as_cell, members, shared_answer
 from lesion.core.data.reading.decoding import MAX_BYTES, MAX_CELLS, MAX_CHARACTERS, MAX_ROWS, too_long
 from lesion.core.data.reading.files import with_encoding
-from lesion.core.data.reading.records import Raw
-from lesion.core.data.reading.rows import Rows, shared_answer
-from lesion.core.data.reading.spans import Span
+from lesion.core.data.reading.rows import Rows, Span
 from lesion.core.data.templates import parsing
 from lesion.core.data.templates.fillings import (
     Filling,
@@ -127,6 +125,12 @@ def _draw(
     return dict(item for _, item in sorted(ranked, key=lambda entry: entry[0])[:count]), unusable
 
 
+def _are_apart(finding: _Drawn, testing: _Drawn) -> bool:
+    """Return whether both halves have rows, and no held-out prompt is a text of the half that finds units."""
+    seen = {side for row in finding for side in ((row[0], row[4]), (row[1], row[5]))}
+    return bool(finding and testing) and seen.isdisjoint((row[0], row[4]) for row in testing)
+
+
 def expand(
     data: bytes,
     count: int,
@@ -156,7 +160,7 @@ def expand(
     if slot := slot_to_split(template) if hold_out else None:
         finding, testing = halved(template, slot, seed)
         parts = [draw(finding, count - count // 2), draw(testing, count // 2)]
-    if not parts or not all(rows for rows, _ in parts):
+    if not parts or not _are_apart(parts[0][0], parts[1][0]):
         parts = [draw(template.slots, count)]
     rows = {row: details for part, _ in parts for row, details in part.items()}
     why = "an answer set was empty, or an answer was both right and wrong"
