@@ -85,7 +85,9 @@ def counted(title: str, n: Any, interval: str = "95% intervals") -> alt.Title:
     """A title whose second line gives the number of samples."""
     counts = pd.Series(n).dropna().astype(int)
     size = f"{counts.min():,}" if counts.min() == counts.max() else f"{counts.min():,} to {counts.max():,}"
-    return heading(title, "; ".join(filter(None, [f"{size} sample{'s' * (size != '1')}", interval])))
+    return heading(
+        title, "; ".join(filter(None, ["1 sample" if size == "1" else f"{size} samples", interval]))
+    )
 
 
 def heading(title: str, subtitle: str) -> alt.Title:

@@ -27,6 +27,7 @@ from lesion.core.runs.run import (
     Run,
     folder_of,
     model_of,
+    parts_of,
     read_record,
     shape_of,
     stage_tables,
@@ -167,7 +168,7 @@ def unpack(source: Path | BinaryIO, store: Store) -> Run:
         store.mark()
         draft.mkdir()
         copy = _checked(file, draft)
-        folder = store.run_folder(store.place_for(copy.record["id"], stage_versions(copy)))
+        folder = store.run_folder(store.place_for(copy.record["id"], stage_versions(copy), parts_of(copy)))
         if folder.name != copy.record["id"]:
             write_json(draft / "run.json", read_record(draft) | {"id": folder.name})
         if folder.exists():

@@ -39,26 +39,12 @@ def as_csv(table: pd.DataFrame) -> bytes:
     return table.assign(**texts).to_csv(index=False, lineterminator="\n", quoting=quoting).encode()
 
 
-def typo_samples(samples: pd.DataFrame) -> bytes:
-    """JSON Lines, with an object for each of the three inputs."""
-    lines = []
-    for _, row in samples.iterrows():
-        line = {name: row[name] for name in ("word", "definition", "role", "sample", "logprob")}
-        line["answer_ids"] = row["answer_ids"].tolist()
-        for name in ("clean", "typo", "split"):
-            line[name] = {part: row[f"{name}_{part}"].tolist() for part in ("ids", "marked", "tokens")}
-        lines.append(json.dumps(line) + "\n")
-    return "".join(lines).encode()
-
-
 def tables_of(run: Run) -> Iterator[tuple[str, bytes]]:
     """The files that hold a run's numbers, with their names."""
     for name in run:
         yield f"{name}.csv", as_csv(run[name])
     for stage in TASKS[run.study].stages.values():
         yield from ((name, make(run)) for name, make in stage.files.items() if stage.made(run))
-    if run.study == "typos":
-        yield "samples.jsonl", typo_samples(run["samples"])
 
 
 def _with_marks(value: Any) -> Any:

@@ -49,7 +49,7 @@ def recover(folder: Path) -> None:
     """Settle a swap whose process was killed."""
     with _lock:
         for owner in (folder / _SWAP).glob(".*.draft"):
-            if not (drafts.is_abandoned(owner) or drafts.is_this_process(owner.name)):
+            if not drafts.is_abandoned(folder / owner.name):
                 raise LesionError(
                     f"Another process is exporting to {folder}. Try again when it has finished."
                 )

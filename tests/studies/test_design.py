@@ -59,7 +59,6 @@ def test_nothing_compares_with_the_name_of_a_task(nodes):
     """Ask the `Task` record, or `AppTask`. Only old records, whose tasks are known, are read by name."""
     found = {path for path, node in nodes if asks_which_task(node)} - {"core/runs/upgrade.py"}
     assert found <= {
-        "core/export/formats.py",
         "core/runs/run.py",
         "core/runs/directions.py",
         "ui/state/view.py",

@@ -1,5 +1,6 @@
 """The typo study's `samples` stage: the words that were kept, with their three inputs."""
 
+import json
 from collections import Counter
 
 import pandas as pd
@@ -116,6 +117,18 @@ def _cost(settings: TypoSettings, sizes: Sizes) -> float:
     return sizes.length * tried + 65 * sizes.samples
 
 
+def _json_lines(run: Tables) -> bytes:
+    """Return the samples as JSON Lines, with an object for each of the three inputs."""
+    lines = []
+    for _, row in run["samples"].iterrows():
+        line = {name: row[name] for name in ("word", "definition", "role", "sample", "logprob")}
+        line["answer_ids"] = row["answer_ids"].tolist()
+        for name in INPUTS:
+            line[name] = {part: row[f"{name}_{part}"].tolist() for part in ("ids", "marked", "tokens")}
+        lines.append(json.dumps(line) + "\n")
+    return "".join(lines).encode()
+
+
 SAMPLES = Stage(
     name="samples",
     question="Which prompts does the model answer rightly?",
@@ -140,4 +153,5 @@ SAMPLES = Stage(
     },
     cost=_cost,
     methods=_methods,
+    files={"samples.jsonl": _json_lines},
 )
