@@ -10,6 +10,8 @@ from typing import Any
 
 import pandas as pd
 
+from lesion.core.runs.store import Store
+
 _SMALL = "distilbert/distilgpt2"
 _WORDS = ("red", "blue", "green", "black", "white", "brown", "pink", "grey")
 
@@ -84,13 +86,12 @@ def verdict() -> dict[str, float]:
     from lesion.core import load_model
     from lesion.core.inspect import toggles
     from lesion.core.inspect.live_runner import LiveRunner
-    from lesion.core.runs.store import Store
     from lesion.core.tasks.ranking import top_units
     from lesion.core.tasks.registry import from_record
 
     run = next(run for run in Store().runs() if run.study == "arithmetic")
     stored, top = from_record(run.record), top_units(run, "head", 10)
-    runner = LiveRunner(load_model(), run, stored.averaged_inputs)
+    runner = LiveRunner(load_model(), run, stored.averaged_inputs, Store())
     one, ten = (
         toggles.on_panel_samples(stored.testing(stored.change(heads)), runner.samples)
         for heads in (top[:1], top)

@@ -10,6 +10,7 @@ import pytest
 from lesion.core import figures, open_run
 from lesion.core.export import archive
 from lesion.core.export.report import report
+from lesion.core.model.units import parse_units
 from lesion.core.runs import sets
 from lesion.core.runs.store import Store, is_example
 from lesion.core.tasks.registry import from_record
@@ -41,7 +42,7 @@ def released(fixtures, store):
 def test_the_store_lists_its_runs_and_its_set_and_finds_no_damage():
     assert {run.id for run in Store().runs() if not is_example(run)} == set(RUNS)
     assert not Store().damaged()
-    assert sets.find(Store(), "Key heads", "tiny-llama").units == "1.2,n2.5"
+    assert sets.find(Store(), "Key heads", "tiny-llama").change.units == parse_units("1.2,n2.5")
 
 
 @each_run

@@ -16,7 +16,7 @@ from lesion.core.requests.request import Request
 from lesion.ui import dock, navigation, sidebar
 from lesion.ui.panels import ablations, details, live, steering
 from lesion.ui.panels.results import Results
-from lesion.ui.state import choices, resources, session, url
+from lesion.ui.state import changing, choices, resources, session, url
 from lesion.ui.state.fields import Form
 from lesion.ui.state.tasks import app_task
 from lesion.ui.state.view import View
@@ -90,8 +90,10 @@ def _settle(tab: session.Session, page: navigation.Page) -> None:
     """Make the view one that this page and this store can show."""
     said = _read_url(tab)
     choices.follow_started(tab)
-    tab.view, lacking = choices.mended(tab.view)
-    if said := said + lacking:
+    for mend in (choices.mended, changing.mended):
+        tab.view, lacking = mend(tab.view)
+        said += lacking
+    if said:
         tab.message = "warning", " ".join(said)
 
 
@@ -104,7 +106,7 @@ def _begin(page: navigation.Page) -> None:
         if going != page:
             st.switch_page(going.path, query_params=url.write(tab.view))
     tab.redraw, tab.probes, tab.after_click, tab.glossed = False, [], {}, set()
-    tab.pages += 1
+    tab.pages, tab.one_prompt = tab.pages + 1, page.one_prompt
     usable = False
     with explained():
         usable = bool(resources.store())

@@ -25,6 +25,8 @@ class Page:
     title: str
     about: str = ""
     sections: tuple[Section, ...] = ()
+    #: Whether it is about one prompt. A mean needs a task's samples, so units that are first chosen there are zeroed.
+    one_prompt: bool = False
 
     @property
     def path(self) -> str:
@@ -232,6 +234,7 @@ PAGES = {
             "Playground",
             "Why did it say that?",
             "Type any prompt, see which heads and neurons made the next token, and cut them.",
+            one_prompt=True,
         ),
         Page("Find", "Which units do the job?", sections=_FIND),
         Page("Test", "Do they matter more than others?", sections=_TEST),

@@ -17,15 +17,15 @@ from lesion.core.requests.request import Request
 from lesion.core.runs.run import model_of
 from lesion.core.runs.store import is_example
 from lesion.core.stages.settings import PRESETS
-from lesion.ui.jobs import work
-from lesion.ui.state import choices, resources, session, url
+from lesion.ui import work
+from lesion.ui.state import changing, choices, resources, session, url
 from lesion.ui.state.fields import Form
 from lesion.ui.state.tasks import TASK_TITLES, app_task
 from lesion.ui.state.view import View
 from lesion.ui.widgets import controls
 from lesion.ui.widgets.text import said
 
-_VIEW_FIELDS = ("size", "count", "precision", "revision", "device", "workers", "ray")
+_VIEW_FIELDS = ("size", "count", "revision", "device", "workers", "ray")
 _ANOTHER = "another"
 #: The settings that most users want. The others unfold on request.
 _COMMON = ("samples", "seed", "metric", "top", "typos", "kind", "ablation", "chat")
@@ -115,7 +115,11 @@ def _on_model_of_example(view: View, request: Request) -> View:
 def setting(form: Form, name: str, place: str = "setting", **style: Any) -> None:
     """The widget that suits a setting's kind. `place` tells it from another for the same setting."""
     option, field = form.options[name], f"{place}-{name}"
-    value, then = form.value(choices.shown().settings, name), partial(choices.set_setting, form, name)
+    value = form.value(choices.shown().settings, name)
+
+    def then(view: View, new: Any) -> View:
+        return changing.after_setting(choices.set_setting(form, name, view, new), name)
+
     style["help"] = said(option.help)
     if option.choices:
         offered: dict[Any, str] = {None: "automatic"} if option.optional else {}
@@ -157,9 +161,6 @@ def _pick(field: str) -> controls.Then:
 
 
 def _machine(view: View) -> None:
-    controls.select(
-        "Precision", "precision", PRECISIONS, view.precision, _pick("precision"), help=PRECISION_HELP
-    )
     help = "A branch, tag or commit of the model, such as a training step."
     then = choices.changing(_chosen("revision"))
     controls.text("Revision", "revision", view.revision, then, placeholder="the newest", help=help)
@@ -209,7 +210,7 @@ def settings(form_of: Callable[[View], Form]) -> None:
         for name in (name for name in _COMMON if name in form.options):
             setting(form, name)
         if _fold("more", "More settings"):
-            for name in (name for name in form.options if name not in _COMMON):
+            for name in (name for name in form.options if name not in (*_COMMON, "samples_of")):
                 setting(form, name)
             _machine(view)
         controls.button("Back to the defaults", _reset, disabled=not changed)
@@ -219,4 +220,6 @@ def model_and_task() -> None:
     view = choices.shown()
     with st.container(key="choices", gap="xsmall"):
         _model(view)
+        then = _pick("precision")
+        controls.select("Precision", "precision", PRECISIONS, view.precision, then, help=PRECISION_HELP)
         _task(view)

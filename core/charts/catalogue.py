@@ -20,7 +20,7 @@ from lesion.core.charts.style import Chart
 from lesion.core.methods.effects import shown_metric
 from lesion.core.runs.run import Run, Tables
 from lesion.core.stages.pairs.baseline import shows_nothing
-from lesion.core.stages.sentences import with_directions_in_words
+from lesion.core.stages.sentences import change_in_words
 from lesion.core.stats.claims import CONTROL_NAMES
 from lesion.core.tasks.registry import from_record
 
@@ -111,8 +111,10 @@ def captions(run: Run) -> dict[str, str]:
             named = name.startswith("neuron") and bool(settings.get("neurons_at"))
             change = chosen.set_change if name == "named_set" else chosen.change(named=named)
             unit = "A scaled unit" if change.action == "scale" else "An ablated unit"
-            done = f"The change is {with_directions_in_words(change)}."
-            parts.append(done if change.has_directions else f"{unit} is {chosen.change_words(change)}.")
+            done = f"The change is {change_in_words(change)}."
+            parts.append(
+                done if change.directions or change.elsewhere else f"{unit} is {chosen.change_words(change)}."
+            )
         elif chosen.metric_name and "effect" in run[figure.tables[0]]:
             parts.append(_metric_words(run, settings))
         parts.append(f"The model is {model['name']}, in {model['precision']}.")

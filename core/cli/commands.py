@@ -6,7 +6,6 @@ import warnings
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +14,12 @@ from lesion.core.data.reading.cells import visible
 from lesion.core.errors import LesionError
 from lesion.core.interface.terminal import TerminalProgress, summary, tell, with_flags
 from lesion.core.model.spec import DEFAULT_MODEL, ModelSpec
-from lesion.core.model.units import Unit, format_units, parse_units
+from lesion.core.model.spelling import tidy_members
+from lesion.core.model.units import Unit
 from lesion.core.requests import inputs
 from lesion.core.requests.asked_change import asked_change
 from lesion.core.requests.request import Request
-from lesion.core.runs import directions, sets
+from lesion.core.runs import sets
 from lesion.core.runs.files import read_versioned, writing
 from lesion.core.runs.run import Run, model_of
 from lesion.core.runs.store import PACKAGE
@@ -82,7 +82,10 @@ def _given(arguments: Namespace, kind: type[Settings]) -> dict[str, Any]:
     if flags.get("set"):
         if "units" in given:
             raise LesionError("--set and --units both say which units to test. Give one of them.")
-        given = sets.find(arguments.store, arguments.set, _spec(arguments).name).settings | given
+        named = sets.find(arguments.store, arguments.set, _spec(arguments).name)
+        if named.note:
+            tell(named.note)
+        given = named.settings_among(kind.options()) | given
     return given
 
 
@@ -114,7 +117,7 @@ def _changed(arguments: Namespace) -> tuple[ModelSpec, dict[str, Any]]:
     """Return the model, and the arguments that say how it is changed. A run or a saved set brings its own model."""
     from lesion.core.export import archive
 
-    spec, zero = _spec(arguments), format_units(parse_units(",".join(arguments.zero)))
+    spec, zero = _spec(arguments), tidy_members(",".join(arguments.zero))
     run = archive.opened(arguments.run) if arguments.run else None
     if arguments.model is None and run is not None:
         spec = model_of(run, arguments.device)
@@ -126,12 +129,12 @@ def _changed(arguments: Namespace) -> tuple[ModelSpec, dict[str, Any]]:
 def _probe(arguments: Namespace, function: Callable[..., Any], **options: Any) -> Any:
     """Call `ask` or `generate` on the prompt, with the units and the framing that the flags give."""
     (spec, changed), framing = _changed(arguments), _given(arguments, Settings)
-    change = asked_change(spec.name, changed["zero"], changed["add"], changed["set"])
     from lesion.core.loading import loading
 
     info = loading.describe(spec)
-    info.shape.require(change.units)
-    change.with_directions(partial(directions.find, arguments.store, info.identity))
+    asked_change(
+        arguments.store, info, *changed.values()
+    )  # so that it is refused before the weights are read
     info.tokens.framed(**framing)
     if info.tokens.has_template and "chat" not in framing:
         tell(SUGGEST_CHAT)

@@ -3,12 +3,14 @@
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lesion.core.errors import LesionError
 from lesion.core.model.spec import DEFAULT_MODEL, ModelSpec
-from lesion.core.model.units import parse_units
+from lesion.core.model.spelling import format_change, format_members
+from lesion.core.model.units import format_units
 
 
 def list_runs(arguments: Namespace) -> None:
@@ -61,7 +63,7 @@ def list_sets(arguments: Namespace) -> None:
     from lesion.core.runs import sets
 
     for named in sets.saved(arguments.store):
-        print(f"{named.name}  {named.model}  {named.units}  {named.how}".rstrip())
+        print(f"{named.name}  {named.model}  {format_members(named.change)}  {format_change(named.change)}")
 
 
 def delete_set(arguments: Namespace) -> None:
@@ -71,23 +73,42 @@ def delete_set(arguments: Namespace) -> None:
 
 
 def save_set(arguments: Namespace) -> None:
-    from lesion.core.runs import sets
+    from lesion.core.runs import directions, sets
     from lesion.core.runs.run import shape_of
+    from lesion.core.stages.sentences import change_in_words
+    from lesion.core.stages.settings import Settings
     from lesion.core.tasks.ranking import top_units
+    from lesion.core.tasks.registry import TASKS, from_record
 
-    store, units, model = arguments.store, parse_units(arguments.units), ModelSpec(arguments.model).name
+    store, model = arguments.store, ModelSpec(arguments.model).name
     counts = arguments.heads, arguments.neurons
     if min(counts) < 0 or (any(counts) and not arguments.run):
         raise LesionError(
             "--heads and --neurons count a run's strongest units. Give a positive number, and --run."
         )
-    if arguments.run:
-        run = store.find(arguments.run)
-        shape_of(run).require(units)
-        units |= {*top_units(run, "head", arguments.heads), *top_units(run, "neuron", arguments.neurons)}
-        model = run.record["model"]["name"]
-    sets.save(store, arguments.name, model, units)
-    print(f"Saved {len(units)} units of {model} as {arguments.name!r}.")
+    given = {"units": arguments.units, "add": ",".join(arguments.add), "keep_only": arguments.keep_only}
+    given |= {
+        name: value
+        for name in ("ablation", "where", "scale_by")
+        if (value := vars(arguments)[name]) is not None
+    }
+    run, source = store.find(arguments.run) if arguments.run else None, None
+    if run is not None:
+        found = [*top_units(run, "head", arguments.heads), *top_units(run, "neuron", arguments.neurons)]
+        given["units"], model = f"{given['units']},{format_units(found)}", run.record["model"]["name"]
+        if TASKS[run.study].tests_sets:
+            settings = from_record(run.record)
+            source = sets.Source(run.id, dict(settings).get("mean_over"))
+            given = {"ablation": settings.change().action} | given
+    change = Settings(**given).set_change
+    if run is not None:
+        shape_of(run).require(change.units)
+    if change.directions:
+        change = change.with_directions(partial(directions.of_model, store, model))
+    sets.save(store, arguments.name, model, change, source)
+    print(
+        f"Saved {len(change.units)} units of {model} as {arguments.name!r}. The change is {change_in_words(change)}."
+    )
 
 
 def _action(
@@ -130,4 +151,12 @@ def add_commands(add: Callable[[str, str, Callable[[Namespace], None]], Argument
     save.add_argument("--heads", type=int, default=0, metavar="K", help="the run's top K heads")
     save.add_argument("--neurons", type=int, default=0, metavar="K", help="the run's top K neurons")
     save.add_argument("--units", default="", metavar="24.2,n30.17")
+    help = "what its units are given (default: as in --run, and else their mean)"
+    save.add_argument("--ablation", choices=("mean", "resample", "zero"), help=help)
+    save.add_argument("--where", metavar="last|all|NAME", help="at which positions (default: all)")
+    save.add_argument("--scale-by", type=float, metavar="X", help="multiply the units by this instead")
+    save.add_argument(
+        "--keep-only", action="store_true", help="change every other unit of their kinds instead"
+    )
+    save.add_argument("--add", action="append", default=[], metavar="d:NAME=X", help="add this direction")
     save.add_argument("--model", default=DEFAULT_MODEL, help="whose units they are, without --run")

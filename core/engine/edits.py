@@ -87,35 +87,12 @@ def of_units(
     return edits
 
 
-def of_means(shape: Shape, units: Iterable[Unit], nodes: Index, means: Means, rows: Tensor) -> list[Edit]:
-    """The edits that give some units their means. `rows` says which mean each node takes."""
-    return of_units(
-        shape,
-        units,
-        nodes,
-        source=lambda place, columns: torch.tensor(means[place[0]][place[1]][:, columns.numpy()])[rows],
-    )
-
-
 def cut_value(shape: Shape, node: Node, means: Means | None) -> Tensor:
     """Return what a node becomes when it is cut: its mean, or zero if there are no means."""
     (unit, position), columns = node, shape.columns(node.unit)
     if not means:
         return torch.zeros(columns.stop - columns.start)
     return torch.tensor(means[unit.kind][unit.layer][BETWEEN if position else FIRST, columns])
-
-
-def of_nodes(shape: Shape, nodes: Iterable[Node], means: Means | None) -> list[Edit]:
-    """Return the edits that cut some nodes, in a pass over their prompt alone."""
-    return [
-        Edit(
-            (unit.kind, unit.layer),
-            slice(at, at + 1),
-            shape.columns(unit),
-            new=cut_value(shape, Node(unit, at), means),
-        )
-        for unit, at in nodes
-    ]
 
 
 def _shifted(shift: Tensor, rows: Tensor) -> Tensor:
@@ -129,24 +106,52 @@ def _scaled_along(basis: Float[Tensor, "hidden n"], keep: float, rows: Tensor) -
 
 def removed_basis(change: Change) -> Float[Tensor, "hidden n"] | None:
     """Return an orthonormal basis of the directions that a change removes or scales, if it has any."""
-    removed = sorted(unit for unit in change.units if unit.is_direction and unit not in change.added)
-    if not removed:
+    if not change.removed:
         return None
-    vectors = np.stack([change.direction(unit).vectors[unit.number] for unit in removed], axis=1)
+    vectors = np.stack([steering.vector for steering in change.removed], axis=1)
     from scipy.linalg import orth
 
     return torch.tensor(orth(vectors.astype(float), rcond=1e-6), dtype=torch.float32)
 
 
-def of_directions(shape: Shape, change: Change, nodes: Tensor, later: Tensor) -> list[Edit]:
-    """Return the edits that remove a change's directions at `nodes`, and add those that have a strength at `later`."""
+def _of_directions(shape: Shape, part: Change, nodes: Tensor, positions: Tensor) -> list[Edit]:
     edits = []
-    if (basis := removed_basis(change)) is not None:
-        function = partial(_scaled_along, basis, change.amount if change.action == "scale" else 0.0)
+    if (basis := removed_basis(part)) is not None:
+        function = partial(_scaled_along, basis, part.amount)
         writes = [(site, layer) for site in ("attention_write", "mlp_write") for layer in range(shape.layers)]
         edits = [Edit(place, nodes, function=function) for place in [("resid", 0), *writes]]
-    for unit, strength in change.added.items():
-        direction = change.direction(unit)
-        shift = strength * torch.tensor(direction.vectors[unit.number])
-        edits.append(Edit(("resid", direction.layer), later, function=partial(_shifted, shift)))
+    for steering in part.added:
+        shift = (steering.strength or 0.0) * torch.tensor(steering.vector)
+        at = nodes if steering.at_first_token else nodes[positions[nodes] > 0]
+        edits.append(Edit(("resid", steering.direction.layer), at, function=partial(_shifted, shift)))
+    return edits
+
+
+def of_changes(
+    shape: Shape,
+    reached: Mapping[Change, Mapping[int, int]],
+    positions: Tensor,
+    means: Means | None = None,
+    donors: Callable[[Place], Tensor] | None = None,
+) -> list[Edit]:
+    """Return the edits that make some changes in one pass. Scoring and generation both get theirs here.
+
+    `reached` has each of the changes' `parts`, with the nodes that it changes and each node's source: a row of `means`,
+    or a row of what `donors` gives for a place. `positions` has every node's position in its text.
+    """
+
+    def mean(rows: Tensor, place: Place, columns: Tensor) -> Tensor:
+        return torch.tensor((means or {})[place[0]][place[1]][:, columns.numpy()])[rows]
+
+    def donated(rows: Tensor, place: Place, columns: Tensor) -> Tensor:
+        assert donors
+        return donors(place)[rows][:, columns]
+
+    edits = []
+    # A direction is added after any removal, which would otherwise take it out again.
+    for part in sorted((part for part in reached if reached[part]), key=lambda part: bool(part.added)):
+        nodes, rows = torch.tensor(list(reached[part].items())).T
+        source = {"mean": partial(mean, rows), "resample": partial(donated, rows)}.get(part.action)
+        edits += of_units(shape, part.changed_units(shape), nodes, part.amount, source)
+        edits += _of_directions(shape, part, nodes, positions)
     return edits

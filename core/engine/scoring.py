@@ -1,6 +1,5 @@
 """How well a model answers, with and without changes."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -16,7 +15,7 @@ from lesion.core.engine.edits import Means
 from lesion.core.engine.model import Model
 from lesion.core.engine.packing import Row, pack
 from lesion.core.model.answers import UNCHANGED, Query
-from lesion.core.model.changes import Change
+from lesion.core.model.changes import INTACT, Change
 from lesion.core.model.tokens import Ids
 
 TOP = 5
@@ -137,7 +136,7 @@ class Baseline:
         self.model, self.means, self._branches = model, means or {}, Branches(queries)
         self.queries = queries = self._branches.rows
         self._plans: dict[tuple[str, str, int], tuple[int, Ids]] = {}
-        starts = [[self._plan(change, n)[0] for change in like] for n in range(len(queries))]
+        starts = [[self._start(change, n) for change in like] for n in range(len(queries))]
         rows, cache = [query.ids for query in queries], any(map(any, starts))
         firsts = list(map(min, starts))
         known = next((other._trace for other in others if other._holds(rows, firsts, cache)), None)
@@ -158,17 +157,19 @@ class Baseline:
             and (bool(self._trace.cache) or not cache)
         )
 
-    def _plan(self, change: Change, n: int) -> tuple[int, Ids]:
-        """Return where a change's pass over a row starts, and its sources from there on.
-
-        It starts at the first token that is changed, or at the first that is scored.
-        """
-        key, query = (change.action, change.positions, n), self.queries[n]
+    def _plan(self, part: Change, n: int) -> tuple[int, Ids]:
+        """Return the first token of a row that a change's part alters or that is scored, and the part's sources."""
+        key, query = (part.action, part.positions, n), self.queries[n]
         if key not in self._plans:
-            sources, last = change.sources(query), len(query.prompt) - 1
+            sources, last = part.sources(query), len(query.prompt) - 1
             start = next((token for token in range(last) if sources[token] != UNCHANGED), last)
-            self._plans[key] = start, sources[start:]
+            self._plans[key] = start, sources
         return self._plans[key]
+
+    def _start(self, change: Change, n: int) -> int:
+        """Return the token at which a change's pass over a row starts."""
+        last = len(self.queries[n].prompt) - 1
+        return min((self._plan(part, n)[0] for part in change.parts), default=last)
 
     def _record_donors(self, kinds: set[str]) -> Trace | None:
         if not kinds:
@@ -189,16 +190,16 @@ class Baseline:
         rows = [self.queries[n] for n in order]
         shared = {"zero": tree_costs([row.ids for row in rows])}
         shared["scale"] = shared["zero"]
-        if any(change.action == "mean" and change.positions == "all" for change in distinct):
+        if any(change.action == "mean" and change.common_positions == "all" for change in distinct):
             # Two rows share a token only if they give it the same mean.
             shared["mean"] = tree_costs(
                 [tuple(map(hash, zip(r.ids, r.means_taken(), strict=True))) for r in rows]
             )
         branches, costs = [], []
         for change in distinct:
-            whole = shared.get(change.action) if change.positions == "all" else None
+            whole = shared.get(change.action) if change.common_positions == "all" else None
             for place, n in enumerate(order):
-                tail = len(self._plan(change, n)[1])
+                tail = len(self.queries[n].ids) - self._start(change, n)
                 branches.append((change, n))
                 costs.append(min(whole[place], tail) if whole else tail)
         share = self.model.share_from(distinct[0].first_layer if distinct else 0)
@@ -213,53 +214,51 @@ class Baseline:
 
     def finals(self, branches: Sequence[tuple[Change, int]]) -> Float[Tensor, "positions hidden"]:
         """For each change and row of `queries`, the final states from the prompt's last token on."""
-        trace, rows = self._trace, []
-        numbers = {i: n for n, i in enumerate(dict.fromkeys(i for i, _ in branches))}
+        trace, rows, sources = self._trace, [], []
+        numbers: dict[Change, int] = {}
+        marks: dict[tuple[tuple[int, int], ...], int] = {}
         for change, n in branches:
-            start, marks = self._plan(change, n)
+            start = self._start(change, n) if change.parts else trace.starts[n]
             if start < trace.starts[n] or (start and not trace.cache):
                 raise ValueError("this baseline was not kept for such a change")
-            tag = (numbers[change], n if change.action == "resample" else None)
-            rows.append(Row(self.queries[n].ids[start:], trace.paths[n][:start], tag, marks))
+            parts = [
+                (numbers.setdefault(part, len(numbers)), self._plan(part, n)[1]) for part in change.parts
+            ]
+            # Two rows share a token if the same was done to both up to it, even by different changes.
+            done = [
+                tuple((number, own[token]) for number, own in parts if own[token] != UNCHANGED)
+                for token in range(start, len(self.queries[n].ids))
+            ]
+            own_marks = tuple(marks.setdefault(step, len(marks)) for step in done)
+            tag = n if change.action == "resample" else None
+            rows.append(Row(self.queries[n].ids[start:], trace.paths[n][:start], tag, own_marks))
+            sources.append(done)
         tree = pack(rows, trace.cached)
 
-        slots = [0] * len(tree.tokens)
-        sources: dict[Change, dict[int, int]] = defaultdict(dict)  # node → donor's slot, or mean's row
-        for (change, n), row, path in zip(branches, rows, tree.paths, strict=True):
-            donors = self._donors if change.action == "resample" else None
-            for position, (node, source) in enumerate(zip(path, row.marks, strict=True), start=len(row.past)):
+        slots, every_part = [0] * len(tree.tokens), list(numbers)
+        reached: list[dict[int, int]] = [{} for _ in every_part]  # node → donor's slot, or mean's row
+        donors = self._donors
+        for (_, n), row, path, done in zip(branches, rows, tree.paths, sources, strict=True):
+            for position, (node, step) in enumerate(zip(path, done, strict=True), start=len(row.past)):
                 slots[node] = trace.slot(n, position)
-                if source != UNCHANGED:
-                    sources[change][node] = donors.slot(n, source) if donors else source
+                for number, source in step:
+                    resampled = every_part[number].action == "resample"
+                    reached[number][node] = donors.slot(n, source) if donors and resampled else source
 
-        layer = min(change.first_layer for change in numbers)
-        taps = edits.taps(edit for item in sources.items() for edit in self._edits(*item, tree.positions))
+        layer = min(change.first_layer for change in dict.fromkeys(change for change, _ in branches))
+        by_part = dict(zip(every_part, reached, strict=True))
+        made = edits.of_changes(
+            self.model.shape, by_part, tree.positions, self.means, donors.__getitem__ if donors else None
+        )
         queries = [self.queries[n] for _, n in branches]
         scored = tree.nodes([len(q.prompt) - 1 - len(row.past) for q, row in zip(queries, rows, strict=True)])
         resume = layer, trace["resid", layer][slots]
-        return self.model.run(tree, taps, cache=trace.cache, resume=resume, read=scored)
-
-    def _edits(self, change: Change, sources: dict[int, int], positions: Tensor) -> list[edits.Edit]:
-        nodes, slots = torch.tensor(list(sources.items())).T
-        shape, donors = self.model.shape, self._donors
-        units = change.changed_units(shape)
-        if change.action == "mean":
-            return edits.of_means(shape, units, nodes, self.means, slots)
-        if change.action == "resample" and donors:
-            return edits.of_units(
-                shape, units, nodes, source=lambda place, columns: donors[place][slots][:, columns]
-            )
-        scaled = edits.of_units(shape, units, nodes, change.amount if change.action == "scale" else 0.0)
-        return scaled + (
-            edits.of_directions(shape, change, nodes, nodes[positions[nodes] > 0])
-            if change.directions
-            else []
-        )
+        return self.model.run(tree, edits.taps(made), cache=trace.cache, resume=resume, read=scored)
 
 
 def score_under(
     model: Model, queries: Sequence[Query], changes: Sequence[Change], means: Means | None = None
 ) -> Scores:
     """Scores as changes × queries. A change without units is the intact model."""
-    like = [change for change in changes if not change.does_nothing] or [Change(positions="last")]
+    like = [change for change in changes if not change.does_nothing] or [INTACT]
     return Baseline(model, queries, like, means).under(changes)

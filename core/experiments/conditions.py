@@ -1,12 +1,11 @@
 """A condition of an experiment, and the sets of units that it stands for."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from lesion.core.experiments.controls import Control, control_sets
-from lesion.core.model.changes import Change
-from lesion.core.model.directions import Direction
+from lesion.core.experiments.controls import Control, control_changes
+from lesion.core.model.changes import Change, FindDirection
 from lesion.core.model.units import Shape
 
 
@@ -24,15 +23,17 @@ class Condition:
     #: If this is given, only the first so many sets of each control are scored, for a quick look.
     first_draws: int | None = None
 
-    def arms(self, shape: Shape, seed: int, direction: Callable[[str], Direction]) -> list["Arm"]:
+    def arms(self, shape: Shape, seed: int, direction: FindDirection) -> list["Arm"]:
         """Return its own arm, and then one for each draw of each control."""
-        units, change = self.change.units, self.change.with_directions(direction)
-        arms = [Arm(self, "top" if units else "none", 0, change)]
+        change = self.change.with_directions(direction)
+        arms = [Arm(self, "none" if change.is_empty else "top", 0, change)]
         for control, draws in self.controls.items():
-            sets, complete = control_sets(shape, units, control, seed, draws) if units else ([units], True)
+            drawn, complete = (
+                ([change], True) if change.is_empty else control_changes(shape, change, control, seed, draws)
+            )
             arms += [
-                Arm(self, control, draw, change.of(drawn), len(sets) if complete else None)
-                for draw, drawn in enumerate(sets[: self.first_draws])
+                Arm(self, control, draw, other, len(drawn) if complete else None)
+                for draw, other in enumerate(drawn[: self.first_draws])
             ]
         return arms
 

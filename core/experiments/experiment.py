@@ -19,7 +19,7 @@ Results = dict[str, Measurements]
 
 @dataclass(frozen=True)
 class Experiment:
-    """The conditions differ in their units and amounts. All have the same action and the same positions."""
+    """The conditions differ in their units and amounts. All have the same action and the same named positions."""
 
     samples: Sequence[Sample]
     conditions: Sequence[Condition]
@@ -33,7 +33,9 @@ class Experiment:
     @property
     def change(self) -> Change:
         """One of its changes, which shows the action and the positions of all."""
-        return next((condition.change for condition in self.conditions if condition.change.units), INTACT)
+        return next(
+            (condition.change for condition in self.conditions if not condition.change.is_empty), INTACT
+        )
 
 
 def measure_in_steps(

@@ -10,7 +10,7 @@ import pandas as pd
 
 from lesion.core.experiments.conditions import Arm, Condition
 from lesion.core.experiments.samples import Sample
-from lesion.core.model.units import format_units
+from lesion.core.model.spelling import format_members
 from lesion.core.stats.contrasts import Estimate, Measure, contrast, difference, level
 from lesion.core.stats.intervals import Arrays, Bootstrap, numbered
 
@@ -149,12 +149,12 @@ class Measurements:
                         self._groups,
                         better=change.expects_gain if condition.better is None else condition.better,
                         complete=self._complete(places),
-                        where=change.positions,
+                        where=change.common_positions,
                     )
                     tests.append(first | row | {"intact": self.intact[SCORE_OF[measure]].mean(dtype=float)})
                 draws += [
                     first
-                    | {"draw": self.arms[place].draw, "drawn": format_units(self.arms[place].change.units)}
+                    | {"draw": self.arms[place].draw, "drawn": format_members(self.arms[place].change)}
                     | {measure: values[measure][:, place].mean() for measure in MEASURES}
                     for place in places
                 ]

@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 
 from lesion.core.experiments.samples import Sample
 from lesion.core.methods.means import MOST_PAIRS, MeanPlan, from_sums, with_last
 from lesion.core.model.answers import Donor, Query, shared_length
-from lesion.core.model.changes import Change, Where
+from lesion.core.model.changes import Change
 from lesion.core.model.info import ModelInfo
+from lesion.core.model.positions import Where
 from lesion.core.model.tokens import Ids
 from lesion.core.runs import directions
 from lesion.core.runs.store import Store
@@ -40,8 +41,8 @@ class ExperimentRunner(ABC):
     def __init__(self, info: ModelInfo, averaged: Sequence[str], store: Store) -> None:
         """`averaged` names the inputs that a mean is taken over. The last of them also gives resampled values."""
         self.info, self.shape, self._averaged = info, info.shape, averaged
-        #: Gives a stored direction of this model by its name.
-        self.direction = cache(partial(directions.find, store, info.identity))
+        #: Gives a stored direction of this model by its name and its digest.
+        self.direction = partial(directions.find, store, info.identity)
         #: Sentences for the user on whatever was capped or left out.
         self.notes: list[str] = []
         self._plans: dict[Where, MeanPlan] = {}
@@ -101,8 +102,12 @@ class ExperimentRunner(ABC):
 
         A pair's donor is its counterfactual. Other samples take `donors` in turn, by their `place` in the experiment.
         """
-        named = [sample.positions[position] for position in change.named_positions]
-        query = replace(sample.inputs[name], named=tuple(token for at in named for token in at[name]))
+        named = {position: sample.positions[position] for position in change.named_positions}
+        query = replace(
+            sample.inputs[name], named=tuple((position, at[name]) for position, at in named.items())
+        )
+        if not change.takes_values:
+            return query
         if change.action == "mean" and change.where == "all":
             return self.mean_plan("all").placed(query, sample.positioned if sample.is_pair else None)
         if change.action != "resample" or query.donor:
@@ -111,5 +116,7 @@ class ExperimentRunner(ABC):
             own = self.identify[place % len(self.donors)] is sample
             return with_donor(query, self.donors[(place + own) % len(self.donors)], change.where)
         # A named position takes the values of the same position, wherever that is in the counterfactual.
-        partners = [pair for at in named for pair in zip(at[name], at["counterfactual"], strict=True)]
+        partners = [
+            pair for at in named.values() for pair in zip(at[name], at["counterfactual"], strict=True)
+        ]
         return with_donor(query, sample.inputs["counterfactual"].prompt, change.where, partners)

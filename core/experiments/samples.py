@@ -157,8 +157,9 @@ def unseen(
     seen = {sample.ids("counterfactual") for sample in identify if sample.is_pair}
     kept = [sample for sample in held_out if not seen or sample.ids("prompt") not in seen]
     if lost := len(held_out) - len(kept):
+        prompts = "prompts" if len(held_out) > 1 else "prompt"
         note(
-            f"The test leaves out {lost:,} of {len(held_out):,} held-out prompt{'s' * (len(held_out) > 1)}. The same "
+            f"The test leaves out {lost:,} of {len(held_out):,} held-out {prompts}. The same "
             "text served as a counterfactual when the units were chosen, so it would not be a fair test."
         )
     return kept

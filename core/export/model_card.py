@@ -9,8 +9,8 @@ from pathlib import Path
 from lesion.core.model.changes import Change
 from lesion.core.model.info import ModelInfo
 from lesion.core.model.spec import local_folder
-from lesion.core.model.units import format_units
-from lesion.core.stages.sentences import with_directions_in_words, with_kinds
+from lesion.core.model.spelling import format_members
+from lesion.core.stages.sentences import change_in_words, with_kinds
 
 
 def _plain(text: str) -> str:
@@ -24,7 +24,7 @@ def change_sentence(change: Change) -> str:
             f"The change is giving {'all but ' * change.keep_only}{with_kinds(change.units)} one mean at every "
             "position, taken over model-written, unrelated sentences."
         )
-    return f"The change is {with_directions_in_words(change)}, at every position."
+    return f"The change is {change_in_words(change)}."
 
 
 def model_card(
@@ -43,7 +43,7 @@ def model_card(
         ),
         "## What was changed",
         *map(_plain, [change_sentence(change), *untying]),
-        f"Layers and units count from 0. In full, the units are: `{format_units(change.units)}`",
+        f"Layers and units count from 0. In full, the units are: `{format_members(change)}`",
         "## What was measured",
         *map(_plain, measured),
         "Nothing else was measured, so the change may have effects that are not listed here.",

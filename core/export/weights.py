@@ -49,9 +49,9 @@ class WeightEdits:
 
     def _require_holdable(self) -> None:
         change, family = self.change, self.info.family
-        if change.positions != "all":
+        if change.common_positions != "all":
             self._refuse(f"it acts only {change.at()}, and weights act at every position")
-        if change.action == "resample":
+        if change.units and change.action == "resample":
             self._refuse("it takes its values from other prompts")
         for (layer, part), units in self._units.items() if change.action == "mean" else ():
             if not self._has_bias(layer, part):
@@ -65,14 +65,14 @@ class WeightEdits:
         vector = (
             "a control vector for llama.cpp, which is direction.gguf in the export of the direction's run"
         )
-        if change.has_directions and family.after_mlp:
+        if change.directions and family.after_mlp:
             self._refuse(
                 "a norm follows each sublayer of this model, and undoes any edit of a direction", vector
             )
         if self.basis is not None and "vision_config" in self.info.sources[-1].config:
             self._refuse("images write to this model's residual stream too", vector)
         for unit in change.added:
-            if not (layer := change.direction(unit).layer) or not self._has_bias(layer - 1, "mlp"):
+            if not (layer := unit.direction.layer) or not self._has_bias(layer - 1, "mlp"):
                 why = f"adding {unit} needs a bias after an MLP, and this architecture has none"
                 self._refuse(why, f"to remove the direction (--zero {unit}). To add it, use {vector}")
 
@@ -130,10 +130,10 @@ class WeightEdits:
             elif unit.kind == "mlp":
                 bias = self._keep * bias
         bias = self._projected(bias)
-        for unit, strength in self.change.added.items():
-            if (layer + 1, part) == ((direction := self.change.direction(unit)).layer, "mlp"):
+        for steering in self.change.added:
+            if (layer + 1, part) == (steering.direction.layer, "mlp"):
                 multiplier = getattr(self.info.config, "residual_multiplier", None) or 1
-                bias = bias + strength * torch.tensor(direction.vectors[0]) / multiplier
+                bias = bias + (steering.strength or 0.0) * torch.tensor(steering.vector) / multiplier
         return bias
 
     def touches(self, key: str) -> bool:
@@ -141,7 +141,7 @@ class WeightEdits:
             return True
         if (place := self.place_of(key)) is None:
             return False
-        added = {(self.change.direction(unit).layer - 1, "mlp", True) for unit in self.change.added}
+        added = {(steering.direction.layer - 1, "mlp", True) for steering in self.change.added}
         return self.basis is not None or place[:2] in self._units or place in added
 
     def edited(self, key: str, tensor: Tensor, weight: Tensor | None, means: Means) -> Tensor:

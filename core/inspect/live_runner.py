@@ -1,5 +1,6 @@
 """The runner that computes an experiment now, on a stored run's samples, and keeps its passes for the next one."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
@@ -9,24 +10,22 @@ import numpy as np
 
 from lesion.core.engine.model import Model
 from lesion.core.engine.scoring import Baseline, Scores
-from lesion.core.errors import LesionError
 from lesion.core.experiments.runner import ExperimentRunner
 from lesion.core.experiments.samples import Sample, read_targets, with_role
 from lesion.core.methods import ablation
 from lesion.core.methods.means import MeanPlan
-from lesion.core.methods.prompting import Applied
 from lesion.core.model.answers import LAST, Query
-from lesion.core.model.changes import INTACT, Change, Where
-from lesion.core.model.info import ModelInfo
-from lesion.core.model.tokens import Ids
+from lesion.core.model.changes import INTACT, Change
+from lesion.core.model.directions import Steering
+from lesion.core.model.names import made_with
+from lesion.core.model.positions import Where, parse_positions
 from lesion.core.model.units import KINDS, Unit
 from lesion.core.runs import upgrade
 from lesion.core.runs.run import Run
 from lesion.core.runs.shards import chunks
 from lesion.core.runs.store import Store
 from lesion.core.stats.intervals import Arrays
-from lesion.core.tasks.ranking import top_units
-from lesion.core.tasks.registry import TASKS, from_record
+from lesion.core.tasks.registry import from_record
 
 #: Plain passes before the last position are kept between toggles only if they take fewer bytes than this.
 _KEPT_BYTES = 1e9
@@ -35,18 +34,21 @@ _KEPT_SCORES = 256
 
 
 class LiveRunner(ExperimentRunner):
-    def __init__(self, model: Model, run: Run, averaged: Sequence[str], short_prompt: bool = False) -> None:
-        """`short_prompt` says that a prompt of one token will be tried, besides the run's own."""
-        super().__init__(model.info, averaged, Store())
+    """The app's tabs share one, each from threads of its own. A lock guards what is computed once and kept."""
+
+    def __init__(self, model: Model, run: Run, averaged: Sequence[str], store: Store) -> None:
+        """The run gives the samples. It may be of another precision than the model."""
+        super().__init__(model.info, averaged, store)
         self.model, self.samples = model, read_targets(upgrade.targets_of(run))
+        record, identity = run.record, model.info.identity
+        same_weights = made_with(record, identity) and record["model"]["precision"] == identity.precision
+        same_means = tuple(averaged) == from_record(record).averaged_inputs and not upgrade.pooled_means(
+            record
+        )
         # The stored means are of the last position, and do not serve where that is also the first.
-        short = short_prompt or any(
-            len(q.prompt) == 1 for sample in self.samples for q in sample.inputs.values()
-        )
-        same = tuple(averaged) == from_record(run.record).averaged_inputs and not upgrade.pooled_means(
-            run.record
-        )
-        self._stored = run if "means" in run and same and not short else None
+        short = any(len(query.prompt) == 1 for sample in self.samples for query in sample.inputs.values())
+        self._stored = run if "means" in run and same_weights and same_means and not short else None
+        self._averaging, self._keeping = threading.RLock(), threading.Lock()
         #: The plain passes and the scores of each step, for the last two sorts of change that were tried.
         self._passes = lru_cache(maxsize=2)(lambda sort: dict[tuple[Query, ...], Baseline]())
         self._scores = lru_cache(maxsize=2)(lambda sort: dict[tuple[Query, ...], dict[Change, Scores]]())
@@ -61,16 +63,28 @@ class LiveRunner(ExperimentRunner):
     def activation_sums(self, plan: MeanPlan) -> Arrays:
         return ablation.activation_sums(self.model, plan.averaged(), plan.where, plan.size)
 
+    @cached_property
+    def _stored_means(self) -> Arrays:
+        groups = () if self._stored is None else self._stored["means"].groupby("kind")
+        return {
+            str(kind): np.stack([np.stack(list(rows["values"]))] * (LAST + 1), axis=1)
+            for kind, rows in groups
+        }
+
+    def _computed_means(self, where: Where) -> Arrays:
+        if where in self._means:  # so that nobody waits for another table than the one that they need
+            return self._means[where]
+        with self._averaging:
+            return super().means_at(where)
+
     def means_at(self, where: Where) -> Arrays:
-        if where == "last" and self._stored is not None and where not in self._means:
-            stored = {
-                str(kind): np.stack(list(rows["values"]))
-                for kind, rows in self._stored["means"].groupby("kind")
-            }
-            self._means[where] = {
-                kind: np.stack([rows] * (LAST + 1), axis=1) for kind, rows in stored.items()
-            }
-        return super().means_at(where)
+        return self._stored_means if where == "last" and self._stored_means else self._computed_means(where)
+
+    def means_for(self, change: Change, short_prompt: bool = False) -> Arrays:
+        """Return the means that a change takes, if it takes any. A `short_prompt` has one token."""
+        if not change.takes_values or change.action != "mean":
+            return {}
+        return self._computed_means(change.where) if short_prompt else self.means_at(change.where)
 
     def samples_at_once(self, change: Change, inputs: int) -> int:
         return (32 if change.where == "last" else 16) // inputs
@@ -78,17 +92,16 @@ class LiveRunner(ExperimentRunner):
     def advance(self, label: str, done: int, total: int) -> None:
         """The panel follows the steps themselves."""
 
-    def _means_for(self, sort: Change) -> Arrays:
-        return self.means_at(sort.where) if sort.action == "mean" else {}
-
     def _baseline(self, queries: tuple[Query, ...], sort: Change) -> Baseline:
-        others = [other for reference in self._baselines.valuerefs() if (other := reference())]
-        baseline = Baseline(self.model, queries, [sort], self._means_for(sort), others)
-        self._baselines[id(baseline)] = baseline
+        with self._keeping:
+            others = list(self._baselines.values())
+        baseline = Baseline(self.model, queries, [sort], self.means_for(sort), others)
+        with self._keeping:
+            self._baselines[id(baseline)] = baseline
         return baseline
 
     def scores(self, queries: Sequence[Query], changes: Sequence[Change], size: int) -> Iterator[Arrays]:
-        sort = sort_of(next((change for change in changes if change.units), INTACT))
+        sort = sort_of(next((change for change in changes if not change.is_empty), INTACT))
         passes, scores = self._passes(sort), self._scores(sort)
         # Each token keeps every layer's input, keys and values, in float32.
         tokens = sum(len(query.ids) for query in queries)
@@ -108,50 +121,11 @@ class LiveRunner(ExperimentRunner):
 
 
 def sort_of(change: Change) -> Change:
-    """Return a change that stands for all with this one's action and positions, whatever their units."""
-    action = "zero" if change.action == "scale" else change.action
-    return Change(frozenset(Unit(kind, 0) for kind in KINDS), action, change.positions)
-
-
-def change_of_run(info: ModelInfo, run: Run, units: frozenset[Unit]) -> Change:
-    """Return the change that a stored run tested: of these units, or else of its set or of those that it found."""
-    settings, made = from_record(run.record), run.record["model"]
-    if (made["name"], made["revision"]) != (info.identity.name, info.identity.revision):
-        raise LesionError(
-            f"The run {run.id} was made with {made['name']} at revision {made['revision'][:10]}. Give that model."
-        )
-    if not TASKS[run.study].tests_sets:
-        raise LesionError(
-            f"The run {run.id} tests no set of units. Name units, or a direction, in its place."
-        )
-    change = settings.set_change.of(units or settings.set_change.units)
-    change.require_consistent()
-    if not change.units:
-        change = settings.change(top_units(run, *TASKS[run.study].chosen(run)))
-    if not change.units:
-        raise LesionError(
-            f"The run {run.id} has no set and has found no units. Run its first stage, or name some."
-        )
-    return change
-
-
-def as_run_changes(model: Model, run: Run, ids: Ids, units: frozenset[Unit]) -> Applied:
-    """Return `change_of_run`, ready for any one prompt."""
-    settings, change = from_record(run.record), change_of_run(model.info, run, units)
-    if change.action == "resample":
-        raise LesionError(
-            "That run resamples from each prompt's counterfactual, and one prompt has none. Give a run that "
-            "ablates by the mean or by zero."
-        )
-    if not ids or (change.action != "mean" and not change.named_positions):
-        return Applied(change)
-    runner, name = LiveRunner(model, run, settings.averaged_inputs, len(ids) == 1), settings.inputs[0]
-    known = (sample for sample in runner.samples if sample.ids(name) == ids)
-    sample = next(known, None) or Sample(0, {name: Query(ids, (0,))}, 0)
-    if not set(change.named_positions) <= set(sample.positions):
-        raise LesionError(
-            f"That run changes its units {change.at()}, which only its own prompts name. Give one of those."
-        )
-    query = runner.query(sample, name, change)
-    means = runner.means_at(change.where) if change.action == "mean" else None
-    return Applied(change, means, change.sources(replace(query, prompt=ids, answer=(0,), whole_word=False)))
+    """Return a change that stands for all with this one's action and positions, whatever they act on."""
+    positions = parse_positions(",".join(part.positions for part in change.parts)) or change.positions
+    sort = Change(frozenset(Unit(kind, 0) for kind in KINDS), "zero", positions)
+    if not change.takes_values:
+        return sort
+    # A direction also acts on the shared tokens that a mean or a donor leaves alone.
+    steering = [Steering("any", positions=positions)] if change.directions else []
+    return replace(sort, action=change.action).steering(steering)

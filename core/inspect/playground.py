@@ -1,7 +1,7 @@
 """Tables about one prompt, or one pair, typed by hand. Nothing here is stored."""
 
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -21,10 +21,9 @@ from lesion.core.methods.effects import Scaling, effect_table, unit_columns
 from lesion.core.methods.patching import patch_to_logits
 from lesion.core.methods.prompting import Applied
 from lesion.core.model.answers import Pair, shared_length
-from lesion.core.model.changes import INTACT, Change
+from lesion.core.model.changes import INTACT
+from lesion.core.model.tokens import Ids
 from lesion.core.model.units import Kind, Unit
-from lesion.core.runs import directions
-from lesion.core.runs.store import Store
 from lesion.core.stats.intervals import Bootstrap
 from lesion.core.tasks.typos.deltas import attention_table
 
@@ -42,12 +41,16 @@ class Prediction(NamedTuple):
 
 
 class Playground:
-    """A model, one way to make a prompt of a text, and a change that zeroes or scales some units."""
+    """A model, one way to make a prompt of a text, and a change."""
 
-    def __init__(self, model: Model, framing: Mapping[str, Any], change: Change = INTACT) -> None:
-        self.model, self.tokens = model, model.tokens.framed(**framing)
-        change = change.with_directions(partial(directions.find, Store(), model.info.identity))
-        self._changes = [INTACT, change] if change.units else [INTACT]
+    def __init__(
+        self, model: Model, framing: Mapping[str, Any], ready: Callable[[Ids], Applied] | None = None
+    ) -> None:
+        """`ready` makes the change ready for a prompt. Without it, only the intact model is asked."""
+        self.model, self.tokens, self._ready = model, model.tokens.framed(**framing), ready
+
+    def _conditions(self, ids: Ids) -> list[Applied]:
+        return [Applied(), self._ready(ids)] if self._ready else [Applied()]
 
     def _pair(self, prompt: str, other: str, answer: str) -> Pair:
         try:
@@ -57,10 +60,8 @@ class Playground:
         except LesionError as error:
             raise LesionError(f"This cannot be asked: {error}.") from error
 
-    def _likeliest(self, ids: tuple[int, ...], change: Change, count: int) -> pd.DataFrame:
-        table = prompting.likeliest(
-            self.model, prompting.next_probabilities(self.model, ids, Applied(change)), count
-        )
+    def _likeliest(self, ids: Ids, applied: Applied, count: int) -> pd.DataFrame:
+        table = prompting.likeliest(self.model, prompting.next_probabilities(self.model, ids, applied), count)
         return pd.DataFrame(
             {"token": list(map(self.tokens.label, table["id"])), "probability": table["probability"]}
         )
@@ -78,15 +79,21 @@ class Playground:
                 moved = "The prompt ends in a space, which this tokenizer joins to the answer's first token."
                 note = moved if query.prompt != ids else None
             ids, labels = query.prompt, self.tokens.labels(query.answer)
-            probabilities = np.exp(score_under(self.model, [query], self._changes).logprob[:, 0]).tolist()
-        tables = [self._likeliest(ids, change, 8) for change in self._changes]
+            changed = self._conditions(ids)[-1]
+            if changed.query:
+                query = replace(query, mean_rows=changed.query.mean_rows, named=changed.query.named)
+            changes = [INTACT, changed.change] if self._ready else [INTACT]
+            probabilities = np.exp(
+                score_under(self.model, [query], changes, changed.means).logprob[:, 0]
+            ).tolist()
+        tables = [self._likeliest(ids, applied, 8) for applied in self._conditions(ids)]
         return Prediction(self.tokens.labels(ids), labels, note, tables, probabilities)
 
     def replies(self, prompt: str, length: int) -> Iterator[list[tuple[str, bool]]]:
         """For each condition its reply so far and whether that has ended, a token further each time."""
         ids, endings = self.tokens.encode_prompt(prompt), self.tokens.endings
         streams = [
-            prompting.continuation(self.model, ids, length, Applied(change)) for change in self._changes
+            prompting.continuation(self.model, ids, length, applied) for applied in self._conditions(ids)
         ]
         said: list[list[int]] = [[] for _ in streams]
         for step in zip_longest(*streams):
@@ -98,7 +105,8 @@ class Playground:
             ]
 
     def lens(self, prompt: str) -> pd.DataFrame:
-        return prompting.logit_lens(self.model, self.tokens.encode_prompt(prompt), Applied(self._changes[-1]))
+        ids = self.tokens.encode_prompt(prompt)
+        return prompting.logit_lens(self.model, ids, self._conditions(ids)[-1])
 
     def attention(self, prompts: Mapping[str, str], head: Unit) -> tuple[pd.DataFrame, dict[str, list[str]]]:
         rows = {name: self.tokens.encode_prompt(text) for name, text in prompts.items()}
@@ -147,7 +155,7 @@ class Playground:
 
         both = f"first: {prompt}\nsecond: {other}"
         predictions = [
-            self._likeliest(ids, INTACT, 5).assign(when=name, rank=range(1, 6), prompt=both)
+            self._likeliest(ids, Applied(), 5).assign(when=name, rank=range(1, 6), prompt=both)
             for name, ids in (("first prompt", first), ("second prompt", second))
         ]
         heads = moved("head").assign(low=np.nan, high=np.nan, n=1)

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import pandas as pd
 
-from lesion.core.experiments.controls import control_read, control_sets
+from lesion.core.experiments.controls import control_changes, control_read
 from lesion.core.experiments.experiment import Results, measure_in_steps
 from lesion.core.experiments.samples import Sample, changeable, with_role
 from lesion.core.methods.metrics import METRICS
+from lesion.core.model.changes import INTACT
 from lesion.core.model.units import Shape
 from lesion.core.stages.named_set import second_experiment, set_experiment, set_samples
 from lesion.core.stages.sentences import outcome
@@ -42,9 +43,9 @@ def on_panel_samples(settings: Settings, samples: Sequence[Sample]) -> Settings:
 def control_tokens(settings: Settings, samples: Sequence[Sample], shape: Shape, full: bool) -> float:
     """Return about how many tokens through the whole model the control's draws take, or the `full` test."""
     change = settings.set_change
-    control = control_read(shape, change.units)
+    control = control_read(shape, change)
     draws = len(
-        control_sets(shape, change.units, control, settings.seed, settings.test_draws(named=True)).sets
+        control_changes(shape, change, control, settings.seed, settings.test_draws(named=True)).changes
     )
     tokens = sum(1 if change.where == "last" else len(sample.ids(settings.inputs[0])) for sample in samples)
     layers = 1 - (change.first_layer if control == "matched" else 0) / shape.layers
@@ -58,8 +59,9 @@ def preview(runner: "LiveRunner", settings: Settings, place: int, name: str) -> 
 
     change, model = settings.set_change.with_directions(runner.direction), runner.model
     sample = changeable(set_samples(settings, runner.samples, runner.note), change, runner.note)[place]
-    query, changes = runner.query(sample, name, change, place), [change.of(()), change]
+    query, changes = runner.query(sample, name, change, place), [INTACT, change]
     metric, values = METRICS.get(settings.metric_name), [np.nan] * 2
+    runner.means_for(change)  # before the model is locked, since another tab may be computing them
     with model.locked(urgent=True):
         baseline = runner.one_pass((query,), sort_of(change))
         scores = baseline.under(changes)
@@ -91,7 +93,7 @@ def look(runner: "LiveRunner", settings: Settings, draws: int | None = 0) -> Ite
     samples = changeable(
         set_samples(settings, runner.samples, notes.append), settings.set_change, notes.append
     )
-    control = control_read(runner.shape, settings.set_change.units)
+    control = control_read(runner.shape, settings.set_change)
     for so_far in measure_in_steps(set_experiment(settings, samples, [control], draws), runner):
         results = so_far()
         yield Tried(results, len(results[settings.inputs[0]].samples) / len(samples), tuple(notes))
@@ -102,7 +104,7 @@ def full_test(runner: "LiveRunner", settings: Settings) -> Iterator[Tried]:
     notes: list[str] = []
     change, first = settings.set_change, settings.inputs[0]
     samples = changeable(set_samples(settings, runner.samples, notes.append), change, notes.append)
-    experiments = [set_experiment(settings, samples, [control_read(runner.shape, change.units)])]
+    experiments = [set_experiment(settings, samples, [control_read(runner.shape, change)])]
     experiments += filter(None, [second_experiment(settings, samples, runner.shape)])
     done: list[Results] = []
     for experiment in experiments:

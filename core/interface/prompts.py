@@ -13,38 +13,39 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from lesion.core.data import sources
 from lesion.core.data.corpus import corpus_of
 from lesion.core.data.pairs import tokenise_pairs
-from lesion.core.data.reading import sources
 from lesion.core.data.reading.layouts import PAIRS
 from lesion.core.data.reading.texts import TextSource
 from lesion.core.data.spacing import ending_space
 from lesion.core.engine.model import Model
-from lesion.core.errors import LesionError
+from lesion.core.errors import LesionError, keyword
 from lesion.core.export import archive
-from lesion.core.inspect.live_runner import as_run_changes
+from lesion.core.inspect.live_runner import LiveRunner
+from lesion.core.inspect.one_prompt import applied_to
+from lesion.core.interface.documenting import with_arguments
 from lesion.core.loading import loading, user_model
 from lesion.core.methods import prompting
 from lesion.core.methods.effects import Scaling, effect_table, unit_columns
 from lesion.core.methods.metrics import own_metric
 from lesion.core.methods.patching import patch_to_logits
-from lesion.core.model.changes import Change
 from lesion.core.model.spec import DEFAULT_MODEL, ModelSpec
 from lesion.core.model.tokens import Ids
 from lesion.core.model.units import KINDS, Unit
 from lesion.core.requests import cards
-from lesion.core.requests.asked_change import Added, Units, asked_change
-from lesion.core.requests.execute import store_for
-from lesion.core.runs import directions
+from lesion.core.requests.asked_change import Added, Asked, Units, asked_change, listed_units
 from lesion.core.runs.run import Run
 from lesion.core.runs.shards import chunks, stacked
+from lesion.core.runs.store import Store
+from lesion.core.stages.settings import FRAMING
 from lesion.core.stats.intervals import Bootstrap
 
 #: What `activations` can give, and our name for it.
 _SITES = {f"{kind}s": kind for kind in KINDS} | {"residual": "resid", "attention": "attention"}
 _EMPTY_REPLY = (
     "The reply is empty: this chat model took the text for a finished turn. To ask it as a chat would, turn chat on "
-    "(--chat, or chat=True)."
+    f"({keyword('chat', True)})."
 )
 
 
@@ -55,6 +56,7 @@ class Activations(NamedTuple):
     values: np.ndarray
 
 
+@with_arguments("precision", "device", "revision")
 @torch.inference_mode(False)  # weights made in inference mode could never give a gradient
 def load_model(
     model: Any = DEFAULT_MODEL,
@@ -123,28 +125,26 @@ def _encoded(
     return tokens.encode_prompt(prompt)
 
 
-def _applied(model: Model, run: Run | str | Path | None, ids: Ids, change: Change) -> prompting.Applied:
-    """Return a change, or else that of a run, with all that it needs to act on one prompt."""
-    model.shape.require(change.units)
-    if run is not None:
-        if change.amount or change.strengths:
-            raise LesionError(
-                "A run says how its units are changed. Give either a run or a scale, and no strength."
-            )
-        applied = as_run_changes(
-            model, run if isinstance(run, Run) else archive.opened(run), ids, change.units
-        )
-    elif change.action in ("mean", "resample") or change.named_positions:
-        raise LesionError(
-            "That set is changed with values or positions from a task's samples, and one prompt has none. Give the run "
-            "that tested it (--run), or zero its units (--zero)."
-        )
-    else:
-        applied = prompting.Applied(change)
-    find = partial(directions.find, store_for(model), model.info.identity)
-    return applied._replace(change=applied.change.with_directions(find))
+def _changed(
+    model: Any, zero: Units, add: Added, saved: str | None, run: Run | str | Path | None, scale: float = 0.0
+) -> tuple[Model, Callable[[Ids], prompting.Applied]]:
+    """Return the loaded model, and a function that makes the change ready for one prompt."""
+    zero = listed_units(zero)
+    loaded = _for_one_prompt(model, run is not None, add, saved, "d:" in zero)
+    store = Store()
+    stored = run if isinstance(run, Run | None) else archive.opened(run)
+    asked = asked_change(store, loaded.info, zero, add, saved, stored, scale)
+    if asked.note:
+        warnings.warn(asked.note, stacklevel=3)
+
+    def runner_of(asked: Asked) -> LiveRunner:
+        assert asked.run is not None and asked.settings
+        return LiveRunner(loaded, asked.run, asked.settings.averaged_inputs, store)
+
+    return loaded, partial(applied_to, asked=asked, runner_of=runner_of)
 
 
+@with_arguments("model", *FRAMING, "prefill")
 def ask(
     prompt: str,
     model: Any = DEFAULT_MODEL,
@@ -162,19 +162,19 @@ def ask(
 ) -> pd.DataFrame:
     """The likeliest next tokens, with the units in `zero` (such as "24.2,n30.17") zeroed at every position.
 
-    A direction in `zero` is removed, and `add={"d:glad": 2}` adds one with a strength. `set` names a saved set.
+    A direction in `zero` is removed, and `add={"d:glad": 2}` adds one with a strength. `set` makes a saved
+    set's own change, with the means that it was saved with.
     With `run`, units are ablated just as that run ablates them: those in `zero`, or else the ones that it tested.
     """
     if top < 1:
         raise LesionError(f"The top {top} tokens are none. Ask for at least 1.")
-    zero = zero if isinstance(zero, str) else ",".join(zero)
-    loaded = _for_one_prompt(model, run is not None, add, set, "d:" in zero)
+    loaded, applied = _changed(model, zero, add, set, run)
     ids = _encoded(loaded, prompt, chat, system, bos, prefill, thinking)
-    change = asked_change(loaded.info.identity.name, zero, add, set)
-    probabilities = prompting.next_probabilities(loaded, ids, _applied(loaded, run, ids, change))
+    probabilities = prompting.next_probabilities(loaded, ids, applied(ids))
     return prompting.likeliest(loaded, probabilities, top)
 
 
+@with_arguments("model", *FRAMING, "prefill")
 def generate(
     prompt: str,
     model: Any = DEFAULT_MODEL,
@@ -199,12 +199,10 @@ def generate(
     """
     if type(tokens) is not int or tokens < 1:
         raise LesionError(f"A reply of {tokens!r} tokens is none. Ask for at least 1.")
-    zero = zero if isinstance(zero, str) else ",".join(zero)
-    loaded, rows = _for_one_prompt(model, run is not None, add, set, "d:" in zero), []
-    change = asked_change(loaded.info.identity.name, zero, add, set, scale)
+    (loaded, ready), rows = _changed(model, zero, add, set, run, scale), []
     ids = _encoded(loaded, prompt, chat, system, bos, prefill, thinking)
     conditions = {"intact": prompting.Applied()}
-    if (applied := _applied(loaded, run, ids, change)).change.units:
+    if not (applied := ready(ids)).change.is_empty:
         conditions["ablated"] = applied
     for condition, applied in conditions.items():
         reply = tuple(prompting.continuation(loaded, ids, tokens, applied))
@@ -217,6 +215,7 @@ def generate(
     return pd.DataFrame(rows, columns=["condition", "text", "tokens", "finished"])
 
 
+@with_arguments("model", *FRAMING, "prefill")
 def activations(
     prompt: str,
     model: Any = DEFAULT_MODEL,
@@ -261,7 +260,8 @@ def describe_unit(
         raise LesionError(f"The unit is {unit!r:.60}. Give its name as a text, such as '9.10'.")
     chosen, corpus, loaded = Unit.parse(unit), corpus_of(text, encoding), load_model(model)
     loaded.shape.require([chosen])
+    store = Store()
     with tqdm(desc="Reading texts", total=len(corpus.texts), disable=None, leave=False, delay=0.5) as bar:
-        for step in cards.surveying(loaded, corpus):
+        for step in cards.surveying(loaded, corpus, store):
             bar.update(step[0] - bar.n)
-    return cards.card(loaded, chosen, corpus, step[1])
+    return cards.card(loaded, chosen, corpus, step[1], store)

@@ -11,16 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lesion.core.data.pairs import tokenise_pairs
-from lesion.core.data.reading import side_texts
 from lesion.core.engine.model import Model
 from lesion.core.engine.scoring import score_under
 from lesion.core.errors import LesionError
+from lesion.core.experiments.spared_text import related_prompts, whole_lines
 from lesion.core.experiments.unrelated import unrelated_means
 from lesion.core.export import archive, checkpoint
 from lesion.core.export.model_card import change_sentence, model_card
 from lesion.core.export.weights import WeightEdits
-from lesion.core.inspect.live_runner import change_of_run
 from lesion.core.interface.prompts import load_model
 from lesion.core.loading import loading
 from lesion.core.methods import prompting
@@ -39,7 +37,6 @@ from lesion.core.runs.store import Store
 from lesion.core.stages.sentences import counted
 from lesion.core.stats.claims import amount
 from lesion.core.stats.intervals import Bootstrap
-from lesion.core.tasks.direction.steering import prose_samples
 from lesion.core.tasks.registry import findings
 
 #: The largest error of the reloaded logits, as a share of their standard deviation: with exact weights, and with
@@ -64,10 +61,8 @@ def _require_free(out: Path, info: ModelInfo) -> None:
 
 
 def _related(info: ModelInfo, related: str) -> dict[tuple[str, str], Query]:
-    texts = side_texts.related(related)
-    rows = [(prompt, prompt, answer, "") for prompt, answer in texts]
-    made = tokenise_pairs(info, rows, range(1, len(rows) + 1), True)
-    return {text: row.pair.query for text, row in zip(texts, made, strict=True)}
+    texts, samples = related_prompts(info, info.tokens, related)
+    return {text: sample.inputs["prompt"] for text, sample in zip(texts, samples, strict=True)}
 
 
 def _side_effects(
@@ -155,7 +150,7 @@ def save_change(
     _require_free(out, info)
     source, change = info.sources[0], change.with_directions(partial(directions.find, Store(), info.identity))
     edits, asked = WeightEdits(info, change), _related(info, related)
-    prose = [sample.inputs["prompt"] for sample in prose_samples(info, side_text)]
+    prose = [sample.inputs["prompt"] for sample in whole_lines(info, side_text)]
     with writing(out), draft_in(out.absolute().parent) as draft:
         if info.identity.precision != "float32":  # what was loaded may be quantised, or rounded
             model = info = loading.describe(replace(info.spec, precision="auto"))
@@ -174,7 +169,9 @@ def save_change(
         ways = {
             "intact": prompting.Applied(),
             "as measured": applied,
-            "changed": applied._replace(as_bias=True),
+            "changed": applied._replace(
+                change=change.steering(replace(one, at_first_token=one.is_added) for one in change.directions)
+            ),
         }
         live = {
             name: torch.stack([prompting.next_logits(model, ids, way) for ids in prompts])
@@ -223,19 +220,18 @@ def save_model(
     named = ModelSpec(str(model)) if isinstance(model, str | Path) else model
     loaded = loading.describe(named) if isinstance(named, ModelSpec) else load_model(named)
     info = loaded.info if isinstance(loaded, Model) else loaded
-    change = asked_change(info.identity.name, zero, add, set, scale)
     if ablation not in ("zero", "mean") or (ablation == "mean" and scale):
         raise LesionError(
             "Units in a saved model are zeroed, scaled or given their mean. Choose one of those."
         )
     stored = run if isinstance(run, Run | None) else archive.opened(run)
-    if stored is not None and not change.units:
-        change = change_of_run(info, stored, frozenset())
-        if change.action == "mean" and change.positions == "all":
-            raise LesionError(
-                "Weights cannot hold this change: that run gives each position a mean of its own. The nearest "
-                "that they can hold is to zero its units (--zero), or to give them one mean (--ablation mean)."
-            )
+    own = None if zero or add or set else stored
+    change = asked_change(Store(), info, zero, add, set, own, scale).change
+    if change.units and change.action == "mean" and change.common_positions == "all":
+        raise LesionError(
+            "Weights cannot hold this change: that run gives each position a mean of its own. The nearest "
+            "that they can hold is to zero its units (--zero), or to give them one mean (--ablation mean)."
+        )
     texts = {"side_text": side_text, "related": related}
     inputs.read_side_texts(texts)
     change = replace(change, action="mean") if ablation == "mean" else change

@@ -9,19 +9,23 @@ from lesion.core.engine.batches import everywhere, record
 from lesion.core.engine.edits import Means
 from lesion.core.engine.model import Model
 from lesion.core.engine.scoring import score, score_under
+from lesion.core.methods.joining import RowForEach
 from lesion.core.methods.means import MeanPlan, from_sums
 from lesion.core.model.answers import BETWEEN, LAST, Query
-from lesion.core.model.changes import Change, Where
+from lesion.core.model.changes import Change
+from lesion.core.model.positions import Where
 from lesion.core.model.tokens import Ids
 from lesion.core.model.units import KINDS
 from lesion.core.stats.intervals import Arrays
 
 
+@RowForEach("queries")
 def answer(model: Model, queries: Sequence[Query]) -> Arrays:
     """The intact model's scores, one row a query."""
     return dict(vars(score(model, queries))) if queries else {"correct": np.zeros(0), "logprob": np.zeros(0)}
 
 
+@RowForEach("queries")
 def ablate(
     model: Model, queries: Sequence[Query], changes: Sequence[Change], means: Means | None = None
 ) -> Arrays:

@@ -1,7 +1,7 @@
 """Why one token follows one prompt: the effects of nodes, and the links between them."""
 
 from collections.abc import Iterator, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -204,14 +204,6 @@ def measure_graph(model: Model, ids: Ids, estimated: Arrays, means: Means) -> Ar
         "links": np.array(links, int).reshape(-1, 2),
         "link_effects": np.array(through, float),
     }
-
-
-def cut_sets(model: Model, ids: Ids, sets: Sequence[frozenset[Node]], answer: int, means: Means) -> Arrays:
-    """Return the answer's log-probability with each set of nodes cut together."""
-    value = cache(lambda node: cut_value(model.shape, node, means))
-    finals, _ = NodePasses(model, ids).run([{node: value(node) for node in nodes} for nodes in sets])
-    with model.locked():
-        return {"logprob": model.logits(finals).log_softmax(-1)[:, answer].cpu().numpy()}
 
 
 def greedy_reply(model: Model, ids: Ids, length: int) -> Arrays:

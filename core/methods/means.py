@@ -22,7 +22,7 @@ from lesion.core.model.answers import (
     plain_mean_rows,
     shared_length,
 )
-from lesion.core.model.changes import Where
+from lesion.core.model.positions import Where
 from lesion.core.model.tokens import Ids
 from lesion.core.model.units import KINDS
 from lesion.core.stats.intervals import Arrays

@@ -1,6 +1,7 @@
 """One prompt at a time: its next tokens, a continuation and the logit lens, with some units changed."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -17,9 +18,8 @@ from lesion.core.engine.edits import Means
 from lesion.core.engine.model import Model, remember
 from lesion.core.engine.packing import Row, pack
 from lesion.core.errors import LesionError
-from lesion.core.model.answers import LAST, UNCHANGED, Query
+from lesion.core.model.answers import UNCHANGED, Query
 from lesion.core.model.changes import INTACT, Change
-from lesion.core.model.nodes import Node
 from lesion.core.model.tokens import Ids
 
 
@@ -28,12 +28,8 @@ class Applied(NamedTuple):
 
     change: Change = INTACT
     means: Means | None = None
-    #: `Change.sources` for the prompt's tokens. They can be left out unless it takes means or names positions.
-    sources: Ids = ()
-    #: Nodes of the prompt to cut, in the place of the change.
-    nodes: frozenset[Node] = frozenset()
-    #: Whether directions are added at the first position too, as a bias in the weights adds them.
-    as_bias: bool = False
+    #: The prompt, with its rows of means and its named positions. Without it, the prompt is taken to have none.
+    query: Query | None = None
 
 
 _UNCHANGED_MODEL = Applied()
@@ -41,17 +37,14 @@ _UNCHANGED_MODEL = Applied()
 
 def _edits(model: Model, ids: Ids, past: int, applied: Applied) -> list[edits.Edit]:
     """Return the edits for a pass over a whole prompt or, after `past` tokens, over one token of the reply."""
-    change = applied.change
-    if applied.nodes:
-        return [] if past else edits.of_nodes(model.shape, applied.nodes, applied.means)
-    if past:
-        sources = (LAST if {"all", "last"} & set(change.positions.split(",")) else UNCHANGED,)
-    rows = torch.tensor(sources if past else applied.sources or change.sources(Query(ids, (0,))))
-    nodes, units = (rows != UNCHANGED).nonzero()[:, 0], change.changed_units(model.shape)
-    if applied.means is not None:
-        return edits.of_means(model.shape, units, nodes, applied.means, rows[nodes])
-    scaled = edits.of_units(model.shape, units, nodes, change.amount if change.action == "scale" else 0.0)
-    return scaled + edits.of_directions(model.shape, change, nodes, nodes[nodes + past + applied.as_bias > 0])
+    # Only the lengths matter here. A reply's token is changed as an answer's is when that is scored.
+    query = applied.query or Query((0,) * (past or len(ids)), (0,))
+    query = replace(query, answer=(0,) * (past + len(ids) - len(query.prompt) + 1), whole_word=False)
+    reached = {
+        part: {node: row for node, row in enumerate(part.sources(query)[past:]) if row != UNCHANGED}
+        for part in applied.change.parts
+    }
+    return edits.of_changes(model.shape, reached, torch.arange(past, past + len(ids)), applied.means)
 
 
 def _read_after(edit: Tap, read: Tap, values: Tensor) -> Tensor | None:

@@ -14,7 +14,7 @@ from lesion.core.engine.model import Model
 from lesion.core.engine.packing import Row, pack
 from lesion.core.engine.scoring import Branches, answer_logprobs, judge
 from lesion.core.model.answers import Query
-from lesion.core.model.changes import Where
+from lesion.core.model.positions import Where
 from lesion.core.stats.intervals import Arrays, largest
 
 _KEPT_A_STEP = 0.88

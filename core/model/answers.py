@@ -54,8 +54,8 @@ class Query:
     also: tuple[Ids, ...] = ()
     #: For each token from the first, its row in a table of means. By default they are `plain_mean_rows`.
     mean_rows: Ids = ()
-    #: The tokens of the named positions at which a change acts, if it names any.
-    named: Ids = ()
+    #: The tokens of each named position at which a change acts.
+    named: tuple[tuple[str, Ids], ...] = ()
 
     @property
     def ids(self) -> Ids:

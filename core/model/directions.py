@@ -1,4 +1,4 @@
-"""A direction in the residual stream with its controls, and the strengths with which directions are added."""
+"""A direction in the residual stream with its controls, and what a change does with one."""
 
 import math
 import re
@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from lesion.core.errors import LesionError
-from lesion.core.model.units import Unit
+from lesion.core.errors import LesionError, keyword
 from lesion.core.seeds import digest
 
-#: For each direction that is added, its name and its strength, in order of name.
-Strengths = tuple[tuple[str, float], ...]
+#: What a direction can be called.
+DIRECTION_NAME = r"\w[\w-]{0,39}"
 MAX_STRENGTH = 100
 
 
@@ -25,47 +24,86 @@ class Direction:
     name: str
     layer: int
     vectors: np.ndarray = field(compare=False, repr=False)
-    #: It stands for the vectors when directions are compared, and in the key of a shard.
-    fingerprint: str = field(init=False)
+    #: A direction is known by this, and not by its name, which another vector may be given later.
+    digest: str = field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "fingerprint", digest(self.vectors))
+        object.__setattr__(self, "digest", digest(self.layer, self.vectors)[:12])
+
+
+@dataclass(frozen=True)
+class Steering:
+    """The part of a change that concerns one direction: it is added with a strength, or else removed."""
+
+    name: str
+    strength: float | None = None
+    positions: str = "all"
+    #: Which vector is meant. It is empty only until `Change.with_directions` has looked the name up.
+    digest: str = ""
+    #: 0 for the direction itself, and 1 to 19 for its controls.
+    draw: int = 0
+    #: Whether it is added at a text's first token too, as a bias in the weights adds it.
+    at_first_token: bool = False
+    #: The vectors, once `Change.with_directions` has found them.
+    found: Direction | None = field(default=None, compare=False, repr=False)
+
+    @classmethod
+    def of(cls, direction: Direction, strength: float | None = None) -> "Steering":
+        return cls(direction.name, strength, digest=direction.digest, found=direction)
+
+    def __str__(self) -> str:
+        return f"d:{self.name}#{self.draw}" if self.draw else f"d:{self.name}"
 
     @property
-    def unit(self) -> Unit:
-        return Unit.direction(f"d:{self.name}")
+    def is_added(self) -> bool:
+        return self.strength is not None
+
+    @property
+    def direction(self) -> Direction:
+        if self.found is None:
+            raise ValueError(f"the vectors of {self} were not looked up")
+        return self.found
+
+    @property
+    def vector(self) -> np.ndarray:
+        return np.asarray(self.direction.vectors[self.draw])
 
 
-def parse_strengths(given: str | Mapping[str, Any] | None) -> Strengths:
-    """Read "d:glad=2,d:french=-1", or the same as a dict."""
+def direction_name(text: str) -> str:
+    """Read `d:NAME`, and return the name."""
+    if not re.fullmatch(f"d:{DIRECTION_NAME}", text):
+        raise LesionError(
+            f"{text!r:.60} names no direction. Write d: and then its name, of up to 40 letters, digits and hyphens."
+        )
+    return text[2:]
+
+
+def parse_strengths(given: str | Mapping[str, Any] | None) -> dict[str, float]:
+    """Read "d:glad=2,d:french=-1", or the same as a dict. Return each direction's strength by its name."""
     if isinstance(given, str):
         parts = re.sub(r"\s*=\s*", "=", given).replace(",", " ").split()
         pairs: list[tuple[Any, Any]] = [(part.partition("=")[0], part.partition("=")[2]) for part in parts]
     elif isinstance(given, Mapping | None):
         pairs = list((given or {}).items())
     else:
-        raise LesionError(f'The setting add is {given!r:.60}. Give it a dict such as {{"d:glad": 2}}.')
+        raise LesionError(f'{keyword("add")} is {given!r:.60}. Give it a dict such as {{"d:glad": 2}}.')
     found: dict[str, float] = {}
-    for name, value in pairs:
-        unit = Unit.direction(str(name))
+    for written, value in pairs:
+        name = direction_name(str(written))
         try:
             strength = (
                 float(value) if isinstance(value, str | Real) and not isinstance(value, bool) else math.nan
             )
         except ValueError:
             strength = math.nan
-        if not abs(strength) <= MAX_STRENGTH or unit.name in found:
+        if not abs(strength) <= MAX_STRENGTH or name in found:
             raise LesionError(
-                f"Give {unit} one strength, from -{MAX_STRENGTH} to {MAX_STRENGTH}, as in {unit}=2. A strength of 1 is "
-                "the gap between the two sets of texts."
+                f"Give d:{name} one strength, from -{MAX_STRENGTH} to {MAX_STRENGTH}, as in d:{name}=2. A strength of "
+                "1 is the gap between the two sets of texts."
             )
-        found[unit.name] = strength
-    return tuple(sorted(found.items()))
+        found[name] = strength
+    return dict(sorted(found.items()))
 
 
-def format_strengths(strengths: Strengths) -> str:
-    return ",".join(f"d:{name}={str(strength).removesuffix('.0')}" for name, strength in strengths)
-
-
-def added_units(strengths: Strengths) -> frozenset[Unit]:
-    return frozenset(Unit.direction(f"d:{name}") for name, _ in strengths)
+def format_strengths(strengths: Mapping[str, float]) -> str:
+    return ",".join(f"d:{name}={str(strength).removesuffix('.0')}" for name, strength in strengths.items())

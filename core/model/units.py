@@ -8,9 +8,7 @@ from typing import Literal, NamedTuple
 from lesion.core.errors import LesionError
 from lesion.core.model.families import Family
 
-Kind = Literal["head", "neuron", "mlp", "direction"]
-#: What a direction can be called.
-DIRECTION_NAME = r"\w[\w-]{0,39}"
+Kind = Literal["head", "neuron", "mlp"]
 NEEDS_DENSE = (
     "Methods on neurons need a dense MLP, and this model is a mixture of experts. Use heads or whole MLPs."
 )
@@ -39,7 +37,6 @@ class UnitKind:
     if_absent: str = ""
 
 
-#: The kinds that are parts of a model. A direction is the one kind that is not.
 UNIT_KINDS: dict[Kind, UnitKind] = {
     "head": UnitKind(
         noun="head",
@@ -76,38 +73,19 @@ _KIND_WRITTEN = {(kind.prefix, kind.numbered): name for name, kind in UNIT_KINDS
 
 
 class Unit(NamedTuple):
-    """One part of a model, counted from 0, and written `24.2` (head), `n24.700` (neuron) or `m24` (MLP).
-
-    Or a direction in the residual stream, written `d:NAME`. Its `number` is 0, and those of its controls are 1 to 19.
-    """
+    """One part of a model, counted from 0, and written `24.2` (head), `n24.700` (neuron) or `m24` (MLP)."""
 
     kind: Kind
     layer: int
     number: int = 0
-    name: str = ""
 
     def __str__(self) -> str:
-        if self.is_direction:
-            return f"d:{self.name}" + f"#{self.number}" * bool(self.number)
         kind = UNIT_KINDS[self.kind]
         return f"{kind.prefix}{self.layer}.{self.number}" if kind.numbered else f"{kind.prefix}{self.layer}"
 
     @property
-    def is_direction(self) -> bool:
-        return self.kind == "direction"
-
-    @property
     def noun(self) -> str:
-        return "direction" if self.is_direction else UNIT_KINDS[self.kind].noun
-
-    @classmethod
-    def direction(cls, text: str) -> "Unit":
-        """Read `d:NAME`."""
-        if not re.fullmatch(f"d:{DIRECTION_NAME}", text):
-            raise LesionError(
-                f"{text!r:.60} names no direction. Write d: and then its name, of up to 40 letters, digits and hyphens."
-            )
-        return cls("direction", 0, 0, text[2:])
+        return UNIT_KINDS[self.kind].noun
 
     @classmethod
     def parse(cls, text: str) -> "Unit":
@@ -123,9 +101,8 @@ class Unit(NamedTuple):
 
 
 def parse_units(text: str) -> frozenset[Unit]:
-    """Read a list of units, directions too, with commas or spaces between them."""
-    names = text.replace(",", " ").split()
-    return frozenset(Unit.direction(name) if name.startswith("d:") else Unit.parse(name) for name in names)
+    """Read a list of units, with commas or spaces between them."""
+    return frozenset(map(Unit.parse, text.replace(",", " ").split()))
 
 
 def format_units(units: Iterable[Unit]) -> str:
@@ -215,10 +192,7 @@ class Shape:
         return self.per_layer(kind) * UNIT_KINDS[kind].width(self)
 
     def has(self, unit: Unit) -> bool:
-        """Return whether the model has this part. Whether it has a direction is for the store to say."""
-        return unit.is_direction or (
-            unit.layer in self.layers_of(unit.kind) and 0 <= unit.number < self.per_layer(unit.kind)
-        )
+        return unit.layer in self.layers_of(unit.kind) and 0 <= unit.number < self.per_layer(unit.kind)
 
     def require_kind(self, kind: Kind) -> None:
         """Raise if the model has no units of this kind."""

@@ -22,7 +22,6 @@ from lesion.core.loading import loading
 from lesion.core.loading.user_model import current
 from lesion.core.model.info import ModelInfo
 from lesion.core.model.spec import ModelSpec
-from lesion.core.model.units import parse_units
 from lesion.core.runs import cluster, directions, versions
 from lesion.core.runs.checks import load_checked
 from lesion.core.runs.run import Run
@@ -145,11 +144,11 @@ def run_study(
 
         kind = TASKS[settings.study]
         study = Study(kind, settings, runners, progress)
-        study.shape.require(parse_units(settings.units))
+        study.shape.require(settings.set_change.with_directions(study.direction).units)
         data = kind.fingerprint(study)
         used = {
-            name: directions.run_of(store, name, study.info.identity).id
-            for name in _direction_names(settings)
+            steering.name: directions.run_of(store, steering.name, study.info.identity).id
+            for steering in settings.set_change.directions
         }
         for name in names:
             kind.stages[name].check(study)
@@ -167,7 +166,8 @@ def run_study(
             began = time.monotonic()
             study.notes[:] = [] if number else opening
             try:
-                tables = kind.stages[name].compute(study)
+                lent = study.lent_samples if name == "samples" else None
+                tables = kind.stages[name].compute(study) if lent is None else study.lent_tables(lent)
             except Unavailable as reason:
                 tables = {}
                 study.notes.append(str(reason))
@@ -181,10 +181,6 @@ def run_study(
                 seconds=round(time.monotonic() - began, 1),
             )
     return recording.run(names)
-
-
-def _direction_names(settings: Settings) -> list[str]:
-    return sorted(unit.name for unit in settings.set_change.units if unit.is_direction)
 
 
 def _record(settings: Settings, spec: ModelSpec, info: ModelInfo, data: str) -> dict[str, Any]:

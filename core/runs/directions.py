@@ -4,6 +4,7 @@ import numpy as np
 
 from lesion.core.errors import LesionError
 from lesion.core.model.directions import Direction
+from lesion.core.model.names import made_with, same_model
 from lesion.core.model.spec import Identity
 from lesion.core.runs.run import Run, Tables
 from lesion.core.runs.store import Store
@@ -15,14 +16,13 @@ def name_of(run: Run) -> str:
 
 def runs_named(store: Store, name: str | None = None) -> list[Run]:
     """Return the runs that found a direction of this name, or of any, in any model."""
-    found = [run for run in store.runs() if run.study == "direction" and "direction" in run]
+    found = [run for run in store.runs() if "direction" in run]
     return [run for run in found if name in (None, name_of(run))]
 
 
 def is_of(run: Run, identity: Identity) -> bool:
     """Return whether a run is of this model. A direction serves its model in any precision."""
-    model = run.record["model"]
-    return bool((model["name"], model["revision"]) == (identity.name, identity.revision))
+    return made_with(run.record, identity)
 
 
 def direction_in(tables: Tables, name: str) -> Direction:
@@ -44,7 +44,7 @@ def run_of(store: Store, name: str, identity: Identity) -> Run:
         model = named[0].record["model"]
         other = (
             model["name"]
-            if model["name"] != identity.name
+            if not same_model(model["name"], identity.name)
             else f"another revision ({model['revision'][:10]})"
         )
         raise LesionError(
@@ -58,5 +58,33 @@ def run_of(store: Store, name: str, identity: Identity) -> Run:
     )
 
 
-def find(store: Store, identity: Identity, name: str) -> Direction:
-    return direction_in(run_of(store, name, identity), name)
+def find(store: Store, identity: Identity, name: str, digest: str = "") -> Direction:
+    """Return the direction of this name. If a `digest` is given, it must still be that very vector."""
+    direction = direction_in(run_of(store, name, identity), name)
+    if digest and digest != direction.digest:
+        raise LesionError(
+            f"The direction d:{name} has been found again since this change was made, and is now another vector. "
+            "Choose the new one by its name, or import the run that found the old one."
+        )
+    return direction
+
+
+def of_model(store: Store, model: str, name: str, digest: str = "") -> Direction:
+    """Return `find`'s direction for a model that is known only by its name."""
+    own = [
+        run.record["model"]
+        for run in runs_named(store, name)
+        if same_model(run.record["model"]["name"], model)
+    ]
+    return find(store, Identity(model, own[0]["revision"] if own else "", "", 0), name, digest)
+
+
+def as_used_by(store: Store, run: Run, identity: Identity, name: str, digest: str = "") -> Direction:
+    """Return the very direction that a run used under this name."""
+    found = run_of(store, name, identity)
+    if found.id != (used := run.record.get("directions", {}).get(name, found.id)):
+        raise LesionError(
+            f"The run {run.id} used the direction d:{name} that the run {used} found, and that name now belongs to "
+            f"another vector. Import {used} again, or choose the new direction by its name."
+        )
+    return find(store, identity, name, digest)

@@ -3,13 +3,15 @@
 import json
 import re
 from collections import ChainMap, Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import pandas as pd
 
 from lesion.core.errors import LesionError, keyword
+from lesion.core.model.names import same_model
+from lesion.core.model.spelling import format_change, read_change
 from lesion.core.stats.intervals import Arrays
 
 _Tables = Mapping[str, pd.DataFrame]
@@ -197,3 +199,46 @@ def targets_of(run: _Tables) -> pd.DataFrame:
             for row in samples[[f"{name}_marked" for name in inputs]].to_numpy()
         ]
     return with_target_columns(table)
+
+
+#: The keys with which a set of an earlier release said what is done to its units, and the types that each can have.
+_SET_KEYS = {
+    "add": (str,),
+    "ablation": (str,),
+    "where": (str,),
+    "scale_by": (int, float),
+    "keep_only": (bool,),
+}
+
+
+def set_record(
+    record: Mapping[str, Any], runs: Callable[[], Sequence[Mapping[str, Any]]]
+) -> Mapping[str, Any]:
+    """Return a saved set's record with its change written out, which earlier releases left to the panel's defaults.
+
+    That panel gave units their means, unless they stood beside a direction or its task was the typo study. A set did
+    not record its task, so it is taken from the newest run that tested these units, or else from the model's runs.
+    `runs` gives the records of the store's runs.
+    """
+    given = {key: record[key] for key in _SET_KEYS if key in record}
+    units, model = record.get("units"), record.get("model")
+    if "change" in record or not isinstance(units, str) or not isinstance(model, str):
+        return record
+    if any(type(value) not in _SET_KEYS[key] for key, value in given.items()):
+        return record
+    found: dict[str, Any] = {}
+    if "d:" in units or "scale_by" in given:
+        given.setdefault("ablation", "zero")
+    elif "ablation" not in given:
+        own = [run for run in runs() if run["study"] in ("arithmetic", "pairs", "typos")]
+        own = [run for run in own if same_model(run["model"]["name"], model)]
+        tested = [run for run in own if run["settings"].get("units") == units][:1]
+        typos = {run["study"] for run in tested or own} == {"typos"}
+        given["ablation"] = "zero" if typos else "mean"
+        found["note"] = f"An earlier release saved the set “{record.get('name')}” without its action. " + (
+            "Its units are zeroed, as the panel of the typo study did."
+            if typos
+            else "Its units are given their means, as the panel did for every task but the typo study."
+        )
+    given.setdefault("where", "all")
+    return {**record, **found, "change": format_change(read_change(units, **given))}

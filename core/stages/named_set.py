@@ -12,8 +12,8 @@ from lesion.core.model.units import Shape
 from lesion.core.runs.run import Tables
 from lesion.core.stages import side_effects
 from lesion.core.stages.sentences import (
-    ablated,
     beside_draws,
+    change_in_words,
     counted,
     interval,
     logprob_outcome,
@@ -21,7 +21,6 @@ from lesion.core.stages.sentences import (
     paragraphs,
     row_of,
     tested_on,
-    with_directions_in_words,
     with_kinds,
     writes_in,
 )
@@ -55,7 +54,7 @@ def set_experiment(
     first_draws: int | None = None,
 ) -> Experiment:
     """Return the set's experiment. `controls` and `first_draws` can leave some of its arms out, for a quick look."""
-    draws = dict.fromkeys(controls or controls_of(settings.set_change.units), settings.test_draws(named=True))
+    draws = dict.fromkeys(controls or controls_of(settings.set_change), settings.test_draws(named=True))
     own = Condition(settings.set_change, {"units": "set"}, draws, first_draws=first_draws)
     conditions = [Condition(INTACT, {"units": "none"}), own]
     return Experiment(samples, conditions, settings.seed, settings.inputs, other_draws=settings.draws)
@@ -65,7 +64,7 @@ def second_experiment(settings: Settings, samples: Sequence[Sample], shape: Shap
     """Return the set's test with its values on the counterfactuals, if it has one."""
     if not tests_twice(settings):
         return None
-    control = control_read(shape, settings.set_change.units)
+    control = control_read(shape, settings.set_change)
     return set_experiment(settings.model_copy(update={"ablation": "resample"}), samples, [control])
 
 
@@ -83,12 +82,13 @@ def set_tables(study: Study[Any]) -> tuple[Tables, Results]:
 def _done(settings: Settings) -> str:
     """Return the change as the subject of a sentence."""
     change = settings.set_change
+    if change.directions or change.elsewhere:
+        said = change_in_words(change)
+        return f"{said[0].upper()}{said[1:]}"
     named = with_kinds(change.units)
-    if change.has_directions:
-        said = with_directions_in_words(change)
-        return f"{said[0].upper()}{said[1:]} {change.at()}"
     if change.action == "scale":
-        return f"Multiplying {'all but ' * change.keep_only}{named} by {change.amount:g} {change.at()}"
+        named = f"all but {named}" if change.keep_only else named
+        return f"Multiplying {named} by {change.amount:g} {change.at()}"
     return f"{'Leaving on only' if change.keep_only else 'Switching off'} {named} {change.at()}"
 
 
@@ -110,7 +110,7 @@ def _finding(tables: Tables, settings: Settings) -> str:
 
 def _methods(tables: Tables, settings: Settings) -> str:
     change, scaled = settings.set_change, settings.scale_by is not None
-    if change.has_directions:
+    if change.directions:
         return (
             f"{_done(settings)} was measured on {counted(tables['set']['n'].iloc[0], 'sample')}, "
             f"{beside_draws(tables, 'set', settings)}. In those, a direction was found with its texts' labels "
@@ -121,8 +121,10 @@ def _methods(tables: Tables, settings: Settings) -> str:
         f"{units} {settings.units} was {settings.change_words(change) if scaled else 'ablated'} on "
         f"{counted(tables['set']['n'].iloc[0], 'sample')}, {beside_draws(tables, 'set', settings)}."
     )
-    said += "" if scaled else f" {ablated(settings, named=True)}"
-    said += " It was tested again with its values on the counterfactuals." * ("set_resampled_tests" in tables)
+    if not scaled:
+        said += f" An ablated unit was {settings.change_words(change)}."
+    if "set_resampled_tests" in tables:
+        said += " It was tested again with its values on the counterfactuals."
     return said + side_effects.methods(tables, "set_", settings)
 
 

@@ -129,22 +129,32 @@ def with_kinds(units: Collection[Unit], most: int = 8) -> str:
     return listed_in_words(parts + ([f"{len(units) - most:,} more"] if len(units) > most else []))
 
 
-def with_directions_in_words(change: Change) -> str:
-    """Return a change that may have directions, as "adding d:glad at strength 2 and zeroing head 9.9"."""
-    said = [
-        f"adding {unit} at strength {strength:g}".replace("h -", "h −")
-        for unit, strength in change.added.items()
-    ]
-    others = change.units - set(change.added)
-    scaled = change.action == "scale" and change.amount
-    for verb, units in (
-        ("removing", [unit for unit in others if unit.is_direction]),
-        ("zeroing", [unit for unit in others if not unit.is_direction]),
-    ):
-        if units:
-            named = ("all but " if change.keep_only else "") + with_kinds(units)
-            said.append(f"multiplying {named} by {change.amount:g}" if scaled else f"{verb} {named}")
-    return listed_in_words(said)
+def _part_in_words(part: Change) -> str:
+    if part.added:
+        said = listed_in_words(
+            [f"{one} at strength {one.strength:g}".replace("h -", "h −") for one in part.added]
+        )
+        first = ", the first included" if any(one.at_first_token for one in part.added) else ""
+        return f"adding {said} {part.at()}{first}"
+    if part.removed:
+        named = (
+            f"direction{'s' if len(part.removed) > 1 else ''} {listed_in_words(list(map(str, part.removed)))}"
+        )
+    else:
+        named = f"all but {with_kinds(part.units)}" if part.keep_only else with_kinds(part.units)
+    their = "their" if len(part.units) > 1 or part.keep_only else "its"
+    done = {
+        "zero": f"removing {named}" if part.removed else f"zeroing {named}",
+        "scale": f"multiplying {named} by {part.amount:g}",
+        "mean": f"setting {named} to {their} mean",
+        "resample": f"resampling {named}",
+    }
+    return f"{done[part.action]} {part.at()}"
+
+
+def change_in_words(change: Change) -> str:
+    """Return all that a change does, as "zeroing head 9.9 at the last position and adding d:glad at strength 2…"."""
+    return listed_in_words(list(map(_part_in_words, change.parts)))
 
 
 def unit_names(table: pd.DataFrame) -> pd.Series:

@@ -12,13 +12,14 @@ _LOSS = WORTH["logprob"]
 
 
 def tests_twice(settings: Settings) -> bool:
-    """Whether a named set is resampled as well as given its mean: it is for pairs, unless the user chose an ablation.
+    """Whether a named set that is given its mean is also tested by resampling. It is, if the samples are pairs.
 
     A mean leaves in what both sides have in common. A head that marks a name as repeated, for instance, does that
     in a prompt and in its counterfactual alike.
     """
-    ablates = settings.scale_by is None and not settings.keep_only and not settings.set_change.has_directions
-    return ablates and settings.ablation is None and "counterfactual" in settings.averaged_inputs
+    change = settings.set_change
+    averages = change.action == "mean" and not change.keep_only and not change.directions
+    return averages and "counterfactual" in settings.averaged_inputs
 
 
 def _matters(tests: pd.DataFrame | None) -> bool:

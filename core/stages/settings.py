@@ -5,7 +5,6 @@ manual all come from that field.
 """
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from functools import cache
 from os import PathLike
 from typing import Any, ClassVar, Literal, Self
@@ -14,11 +13,13 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
 
 from lesion.core.data.reading import side_texts
-from lesion.core.errors import LesionError
+from lesion.core.errors import LesionError, keyword
 from lesion.core.methods.metrics import OWN
-from lesion.core.model.changes import Ablation, Change, Where, parse_positions
-from lesion.core.model.directions import added_units, format_strengths, parse_strengths
-from lesion.core.model.units import Unit, format_units, parse_units
+from lesion.core.model.changes import Ablation, Change
+from lesion.core.model.directions import format_strengths, parse_strengths
+from lesion.core.model.positions import Where, parse_positions
+from lesion.core.model.spelling import as_settings, read_change, tidy_members
+from lesion.core.model.units import Unit
 from lesion.core.stages.options import Option, setting
 from lesion.core.stats.contrasts import FULL_DRAWS
 
@@ -84,7 +85,10 @@ class Settings(BaseModel):
         "at every position.",
     )
     units: str = setting(
-        "", "Set to test", "Units of your own choice to test against controls, such as 24.2,n30.17 or d:NAME."
+        "",
+        "Set to test",
+        "Units of your own choice to test against controls, such as 24.2,n30.17 or d:NAME. One can have a position of "
+        "its own, as in m0@last.",
     )
     add: str = setting(
         "", "Directions to add", "Directions that join the set, each added with a strength, such as d:glad=2."
@@ -108,6 +112,11 @@ class Settings(BaseModel):
         "The most that are used. By default, all.",
         low=1,
         high=MAX_SAMPLES,
+    )
+    samples_of: str = setting(
+        "",
+        "Test the set on the samples of the run",
+        "A stored run of this task, by its id. Its very samples are used, as when two precisions are compared.",
     )
     chat: bool = setting(
         False, "Chat", "Make each text the user's message, in the tokenizer's chat template."
@@ -149,14 +158,9 @@ class Settings(BaseModel):
         ):
             known = ", ".join(self.options())
             raise LesionError(f"The {self.study} study has no setting {', '.join(unknown)}. It has {known}.")
-        if (
-            values.get("add")
-            and isinstance(values["add"], str | Mapping)
-            and isinstance(values.get("units", ""), str)
-        ):
-            strengths = parse_strengths(values["add"])
-            units = parse_units(values.get("units", "")) | added_units(strengths)
-            values |= {"add": format_strengths(strengths), "units": format_units(units)}
+        add, units = values.get("add"), values.get("units", "")
+        if add and isinstance(add, str | Mapping) and isinstance(units, str):
+            values |= {"add": format_strengths(parse_strengths(add)), "units": tidy_members(units, add)}
         try:
             super().__init__(**{name: _plain(value) for name, value in values.items()})
         except ValidationError as error:
@@ -216,7 +220,10 @@ class Settings(BaseModel):
 
     @property
     def averaged_inputs(self) -> tuple[str, ...]:
-        """The inputs that a mean is taken over. The last of them also gives resampled values."""
+        """The inputs that a mean is taken over. The last of them also gives resampled values.
+
+        If there are none, means are taken over unrelated sentences.
+        """
         return self.inputs[:1]
 
     @property
@@ -270,29 +277,24 @@ class Settings(BaseModel):
     def change(self, units: Collection[Unit] = (), named: bool = False) -> Change:
         """Return the ablation of some units. Unlike those that the task found, `named` units may act anywhere."""
         positions = self.where or ("all" if named else self.found_at)
-        usual = "zero" if any(unit.is_direction for unit in units) else self.usual_ablation
-        return Change(frozenset(units), self.ablation or usual, positions)
+        return Change(frozenset(units), self.ablation or self.usual_ablation, positions)
 
     @property
     def set_change(self) -> Change:
-        """The whole change that the `set` stage tests."""
-        change = replace(self.change(parse_units(self.units), named=True), keep_only=self.keep_only)
-        change = replace(change, strengths=parse_strengths(self.add))
-        return change if self.scale_by is None else replace(change, action="scale", amount=self.scale_by)
+        """The whole change that the `set` stage tests. Units that stand beside a direction are zeroed by default."""
+        usual = "zero" if "d:" in self.units else self.usual_ablation
+        return read_change(
+            self.units,
+            self.add,
+            ablation=self.ablation or usual,
+            where=self.where or "all",
+            scale_by=self.scale_by,
+            keep_only=self.keep_only,
+        )
 
     def testing(self, change: Change) -> Self:
-        """Return these settings with a `set_change` that is this change. What is at its default stays unsaid."""
-        scaled, ablation = change.action == "scale", self.ablation
-        if not scaled and change.action != self.change(change.units).action:
-            ablation = change.action  # type: ignore[assignment]
-        return self.changed(
-            units=format_units(change.units),
-            add=format_strengths(change.strengths),
-            keep_only=change.keep_only and bool(change.units),
-            scale_by=change.amount if scaled else None,
-            ablation=ablation,
-            where=None if change.positions == "all" and not self.where else change.positions,
-        )
+        """Return these settings with a `set_change` that is this change."""
+        return self.changed(**as_settings(change))
 
     def test_draws(self, named: bool = False) -> int:
         """Return enough draws for a p of 0.05, unless a task's own units are tested before the last position.
@@ -333,7 +335,7 @@ class Settings(BaseModel):
     @field_validator("units")
     @classmethod
     def _sorted_units(cls, text: str) -> str:
-        return format_units(parse_units(text))
+        return tidy_members(text)
 
     @field_validator("side_text", "related")
     @classmethod
@@ -344,8 +346,18 @@ class Settings(BaseModel):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.keep_only and not self.units:
-            raise LesionError("The setting keep_only needs a set to keep. Name one, or turn it off.")
-        self.set_change.require_consistent()
+            raise LesionError(f"{keyword('keep_only')} needs a set to keep. Name one, or turn it off.")
+        if self.samples_of and not self.units:
+            raise LesionError(
+                f"{keyword('samples_of')} serves only to test a set. Name one, or leave that out."
+            )
+        change = self.set_change
+        change.require_consistent()
+        if change.removed and not change.units and change.action in ("mean", "resample"):
+            raise LesionError(
+                "A direction is removed or added, and has no mean and no counterfactual. Leave out "
+                f"{keyword('ablation')}."
+            )
         if self.system and not self.chat:
             raise LesionError("A system message belongs to a chat. Turn chat on, or leave the message out.")
         return self

@@ -1,21 +1,18 @@
 """What an ablation does away from its task: on prose, and on the user's related prompts."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from lesion.core.data.pairs import tokenise_pairs
-from lesion.core.data.papers.arithmetic import unrelated_sentences
 from lesion.core.data.reading import side_texts
 from lesion.core.data.reading.cells import hidden_characters
-from lesion.core.errors import LesionError
 from lesion.core.experiments.conditions import Condition
 from lesion.core.experiments.controls import control_read, controls_of
-from lesion.core.experiments.samples import Sample, of_queries
-from lesion.core.model.answers import BETWEEN, FIRST, Query
-from lesion.core.model.changes import Change, Where
+from lesion.core.experiments.samples import Sample
+from lesion.core.experiments.spared_text import last_tokens, related_prompts
+from lesion.core.model.changes import Change
+from lesion.core.model.positions import Where
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
 from lesion.core.stages.sentences import counted
@@ -31,31 +28,12 @@ _TOKENS = 6
 
 
 def _prose(study: Study[Any], where: Where) -> list[Sample]:
-    """Return a sample for each predicted token. Those of one text are a group."""
-    settings, tokens = study.settings, study.tokens.framed(bos=study.settings.bos)
-    texts = side_texts.lines(settings.side_text) or unrelated_sentences()[: 8 * settings.draws]
-    queries, numbers = [], []
-    for number, text in enumerate(texts):
-        ids = tokens.encode(text)
-        study.info.require_length(len(ids) if settings.side_text else 0)
-        ids = ids[: study.shape.context]
-        for end in range(max(1, len(ids) - _TOKENS), len(ids)):
-            rows = (FIRST, *[BETWEEN] * (end - 1)) if where == "all" else ()
-            queries.append(Query(ids[:end], (ids[end],), mean_rows=rows))
-            numbers.append(number)
-    if not queries:
-        raise LesionError("The text that should be spared has no line of two tokens. Give whole sentences.")
-    return of_queries(queries, numbers)
+    settings = study.settings
+    return last_tokens(study.info, settings.side_text, settings.bos, where, 8 * settings.draws, _TOKENS)
 
 
-def _related(study: Study[Any]) -> tuple[list[tuple[str, str]], list[Query]]:
-    texts = side_texts.related(study.settings.related)
-    rows = [(prompt, prompt, answer, "") for prompt, answer in texts]
-    try:
-        made = tokenise_pairs(study.info, rows, range(1, len(rows) + 1), True, study.tokens)
-    except LesionError as error:
-        raise LesionError(f"Among the related prompts: {error}") from error
-    return texts, [row.pair.query for row in made]
+def _related(study: Study[Any]) -> tuple[list[tuple[str, str]], list[Sample]]:
+    return related_prompts(study.info, study.tokens, study.settings.related)
 
 
 def check(study: Study[Any]) -> None:
@@ -66,15 +44,13 @@ def check(study: Study[Any]) -> None:
 
 def side_effects(study: Study[Any], prefix: str, change: Change, named: bool = False) -> Tables:
     """Return the tables of `described`."""
-    if change.named_positions:
+    if any(part.positions not in ("all", "last") for part in change.parts):
         study.note(
             "Other text has no such positions, so side effects are those of a change at every position."
         )
-        change = replace(change, positions="all")
+        change = change.moved("all")
     # At every position a draw is costly, so only the control that the sentence reads is drawn.
-    controls = (
-        controls_of(change.units) if change.where == "last" else [control_read(study.shape, change.units)]
-    )
+    controls = controls_of(change) if change.where == "last" else [control_read(study.shape, change)]
     conditions = [Condition(change, controls=dict.fromkeys(controls, study.settings.test_draws(named)))]
     samples = _prose(study, change.where)
     measured = study.measure("Reading unrelated text", samples, conditions)
@@ -87,12 +63,12 @@ def side_effects(study: Study[Any], prefix: str, change: Change, named: bool = F
     )
     tables = {f"{prefix}unrelated": table}
     tables |= tests_tables(f"{prefix}unrelated", measured.tests(measures=["logprob"]))
-    texts, queries = _related(study)
+    texts, related = _related(study)
     if not texts:
         return tables
     for note in hidden_characters(texts, answer_column=1):
         study.note(f"Among the related prompts: {note}")
-    measured = study.measure("Reading related prompts", of_queries(queries), conditions)
+    measured = study.measure("Reading related prompts", related, conditions)
     tables[f"{prefix}related"] = pd.DataFrame(texts, columns=["prompt", "answer"]).assign(
         before=np.exp(measured.intact["logprob"], dtype=float),
         after=np.exp(measured.scores["logprob"][:, 0], dtype=float),

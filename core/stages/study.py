@@ -5,18 +5,22 @@ from functools import cached_property, wraps
 from inspect import signature
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
 
-from lesion.core.errors import Unavailable
+from lesion.core.errors import LesionError, Unavailable, keyword
 from lesion.core.experiments.conditions import Condition
 from lesion.core.experiments.experiment import Experiment, measure
 from lesion.core.experiments.measurements import Measurements
 from lesion.core.experiments.runner import ExperimentRunner
-from lesion.core.experiments.samples import Sample, require_positions, with_role
+from lesion.core.experiments.samples import Sample, read_targets, require_positions, with_role
+from lesion.core.experiments.unrelated import unrelated_plan
 from lesion.core.methods import routines
 from lesion.core.methods.means import MeanPlan
 from lesion.core.model.answers import Query
 from lesion.core.model.changes import Change
-from lesion.core.runs.run import Tables
+from lesion.core.model.names import same_model
+from lesion.core.model.positions import Where
+from lesion.core.runs.run import Run, Tables, stage_tables
 from lesion.core.runs.shards import chunks, stacked, summed
+from lesion.core.runs.upgrade import targets_of
 from lesion.core.stages.progress import Progress
 from lesion.core.stages.settings import Settings
 from lesion.core.stats.intervals import Arrays, Bootstrap
@@ -49,8 +53,32 @@ class Study(ExperimentRunner, Generic[S]):
         self.computed: dict[object, Any] = {}
 
     @cached_property
+    def lent_samples(self) -> Run | None:
+        """The stored run whose samples are used in the place of new ones, if the settings name one."""
+        if not self.settings.samples_of:
+            return None
+        run = self.runner.store.find(self.settings.samples_of)
+        if run.study != self.settings.study or not same_model(
+            run.record["model"]["name"], self.info.identity.name
+        ):
+            raise LesionError(
+                f"The run {run.id} is of another task or model, so its samples cannot be used. Give a run of this task "
+                f"on this model, or leave out {keyword('samples_of')}."
+            )
+        return run
+
+    def lent_tables(self, run: Run) -> Tables:
+        """Return the tables of another run's `samples` stage, and say whose they are."""
+        precision = run.record["model"]["precision"]
+        self.note(
+            f"The samples are those of the run {run.id}. They were chosen and screened there, in {precision}."
+        )
+        return {name: run[name] for name in stage_tables(run)["samples"]} | {"targets": targets_of(run)}
+
+    @cached_property
     def samples(self) -> list[Sample]:
-        samples = self.task.build(self)
+        lent = self.lent_samples
+        samples = self.task.build(self) if lent is None else read_targets(targets_of(lent))
         require_positions(samples, self.settings.change())
         return samples
 
@@ -111,6 +139,11 @@ class Study(ExperimentRunner, Generic[S]):
         rows, routine = plan.averaged(), routines.ablation.activation_sums
         size = max(64 if plan.where == "last" else 256, len(rows) // 64)
         return summed(self.map_shards("Averaging units", size, routine, rows, plan.where, plan.size))
+
+    def mean_plan(self, where: Where) -> MeanPlan:
+        if self.settings.averaged_inputs:
+            return super().mean_plan(where)
+        return unrelated_plan(self.info, self.settings.bos)
 
     def samples_at_once(self, change: Change, inputs: int) -> int:
         return _QUERIES // inputs

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from lesion.core.model.changes import at_words
+from lesion.core.model.positions import at_words
 from lesion.core.stats.contrasts import FULL_DRAWS, LEVEL, WORTH, Measure, gain_bounds, ruled_out, verdict
 
 CONTROL_NAMES = {"random": "random", "matched": "layer-matched", "shuffled": "label-shuffled"}

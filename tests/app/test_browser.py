@@ -12,6 +12,7 @@ from panel import Panel
 from playwright.sync_api import expect
 
 from lesion.core import generate, load_model, run_arithmetic, run_pairs
+from lesion.core.model.changes import Change
 from lesion.core.model.units import parse_units
 from lesion.core.runs import sets
 from lesion.core.runs.store import PACKAGE, Store
@@ -148,7 +149,7 @@ def test_a_click_at_a_position_switches_the_head_off_there_and_the_whole_change_
         "Scale them by", "2"
     )
     tab.press(re.compile(r"\bSets")).type("Save this change as", "doubled")
-    assert sets.find(Store(), "doubled").settings == {"units": head, "where": "A", "scale_by": 2}
+    assert sets.find(Store(), "doubled").change.parts == (Change(parse_units(head), "scale", "A", 2),)
     tab.page.keyboard.press("Escape")
     tab.press("Clear").has_query({"run": run.id}).press(re.compile(r"\bSets")).press("Use “doubled”")
     tab.has_query({"run": run.id, "off": head, "at": "A", "scale": "2.0"})

@@ -21,18 +21,14 @@ from lesion.core.runs.store import PACKAGE, Store
 from lesion.core.tasks.registry import TASKS, from_record
 from lesion.ui.panels import live
 from lesion.ui.panels.results import Results
+from lesion.ui.state import changing
 from lesion.ui.state.view import View
 
 pytestmark = pytest.mark.slow
 STUDIES = [name for name, task in TASKS.items() if task.tests_sets]
 
 UNITS = {"head": "1.2,2.1", "neuron": "n0.5,n1.7", "mlp": "m1"}
-ACTIONS = {
-    "zero": {"action": "zero"},
-    "mean": {"action": "mean"},
-    "resample": {"action": "resample"},
-    "scale": {"scale": 2.0},
-}
+ACTIONS = ("zero", "mean", "resample", "scale")
 NAMED = {"arithmetic": "A", "typos": "changed", "pairs": "difference 1"}
 
 
@@ -59,10 +55,10 @@ def copied(request, capsys):
     return names["run"]
 
 
-def assert_one_experiment(run, model, view, capsys, asked=None):
-    request = live.request_of(Results(asked or Request.of_run(run), ["set"], run.id), run, view)
+def assert_one_experiment(run, model, view, capsys):
+    request = live.request_of(Results(Request.of_run(run), ["set"], run.id), run, view)
     settings = request.settings
-    *_, shown = toggles.full_test(LiveRunner(model, run, settings.averaged_inputs), settings)
+    *_, shown = toggles.full_test(LiveRunner(model, run, settings.averaged_inputs, Store()), settings)
     stage = copied(request, capsys)
     for name, measured in shown.results.items():
         rows = measured.rows(input=name)
@@ -80,25 +76,24 @@ def assert_one_experiment(run, model, view, capsys, asked=None):
 @pytest.mark.parametrize("task", STUDIES)
 def test_each_task_action_and_kind_of_unit(stocked, model, task, action, kind, capsys):
     """The positions take turns, so that each task, each action and each kind meets each of them."""
-    turn = STUDIES.index(task) + list(ACTIONS).index(action) + list(UNITS).index(kind)
+    turn = STUDIES.index(task) + ACTIONS.index(action) + list(UNITS).index(kind)
     at, only = ["all", "last", NAMED[task]][turn % 3], turn % 4 == 3
-    view = View().replace(off=parse_units(UNITS[kind]), at=at, only=only, **ACTIONS[action])
-    stage = assert_one_experiment(stocked[task], model, view, capsys)
-    expected = Change(view.off, action, at, 2.0 * (action == "scale"), only)
-    assert from_record(stage.record).set_change == expected
+    change = Change(parse_units(UNITS[kind]), action, at, 2.0 * (action == "scale"), only)
+    stage = assert_one_experiment(stocked[task], model, View().with_change(change), capsys)
+    assert from_record(stage.record).set_change == change
 
 
 def test_the_top_heads_of_a_slider_get_the_knockouts_test(stocked, model, capsys):
     run = stocked["arithmetic"]
-    stage = assert_one_experiment(run, model, View().replace(ranking=run.id, heads=4), capsys)
+    stage = assert_one_experiment(run, model, changing.with_top(View(), run.id, "head", 4), capsys)
     numbers = ["difference", "low", "high", "p", "set_mean", "n", "independent"]
     np.testing.assert_allclose(stage["set_tests"][numbers], run["knockout_tests"][numbers], atol=1e-4)
 
 
 def test_the_users_ablation_holds_on_a_run_that_was_made_with_another(stocked, model, capsys):
     run = stocked["arithmetic"]
-    asked = replace(Request.of_run(run), settings=from_record(run.record).changed(ablation="zero"))
-    stage = assert_one_experiment(run, model, View().replace(off=parse_units("1.2")), capsys, asked)
+    view = changing.named(View().replace(settings={"ablation": "zero"}), "1.2")
+    stage = assert_one_experiment(run, model, view, capsys)
     assert stage.record["settings"]["ablation"] == "zero"
 
 
@@ -106,7 +101,9 @@ def test_a_templates_slots_come_with_the_copy(stocked, model, trained, capsys, m
     monkeypatch.setattr(toggles, "MOST_SAMPLES", 5)
     run = run_pairs(PACKAGE / "core/data/examples/template.toml", trained, samples=8, stages=[])
     slot = next(name for name in read_targets(run["targets"])[0].positions if name != "beginning")
-    stage = assert_one_experiment(run, model, View().replace(off=parse_units("0.1"), at=slot), capsys)
+    stage = assert_one_experiment(
+        run, model, View().with_change(Change(parse_units("0.1"), "mean", slot)), capsys
+    )
     assert "The set is tested on the first 5 of 8 samples." in stage.record["notes"]["set"]
 
 

@@ -18,6 +18,7 @@ from lesion.core import run_arithmetic
 from lesion.core.charts import tokens
 from lesion.core.charts.catalogue import catalogue
 from lesion.core.model.spec import ModelSpec
+from lesion.core.model.units import parse_units
 from lesion.core.runs import runner, sets
 from lesion.core.runs.store import PACKAGE, Store
 from lesion.core.tasks.registry import TASKS
@@ -218,7 +219,7 @@ def test_ablations_are_a_top_k_with_hand_toggles_and_follow_the_user(stocked):
     ).items()
     assert "12 units off" in shown(settle(app.switch_page("pages/Test.py").run()))
     settle(field(press(app, "Compensation neurons").number_input, "Scale them by").set_value(2).run())
-    assert "scaled by 2 at every position" in shown(app)
+    assert "by 2 at every position" in shown(app)
 
 
 def test_a_quick_verdict_comes_unasked_and_a_slow_one_waits_for_its_button(stocked, monkeypatch):
@@ -296,7 +297,7 @@ def test_runs_are_compared_and_a_set_is_tested_on_another_runs_samples(stocked, 
     assert not app.error
     app = opened("Find", run=stocked["arithmetic"].id, off="1.2,2.1")
     sound(field(app.text_input, "Save this change as").set_value("*mine*").run())
-    assert sets.find(Store(), "*mine*").units == "1.2,2.1"
+    assert sets.find(Store(), "*mine*").change.units == parse_units("1.2,2.1")
     app = settle(press(opened("Transfer"), "Test the set"))
     assert "Switching off heads 1.2 and 2.1 at every position" in shown(app) and "the set “*mine*”" in shown(
         app
@@ -313,7 +314,7 @@ def test_changing_model_frees_the_old_one_and_sweeps_keep_nothing(folder_of):
         gc.collect()
         return sum(type(thing) is torch.Tensor for thing in gc.get_objects())
 
-    models, counts = Models(), []
+    models, counts = Models(Store), []
     for sweep in range(30):
         patch_to_logits(
             models.get(ModelSpec(folder_of("llama"))), [Pair((1, 2, 3), (4, 5, 3), (6,))], exact=3

@@ -19,6 +19,7 @@ from lesion.core.cli.parser import main
 from lesion.core.data.papers.arithmetic import unrelated_sentences
 from lesion.core.export import checkpoint, weights
 from lesion.core.loading import loading
+from lesion.core.model.changes import Change
 from lesion.core.model.units import parse_units
 from lesion.core.runs import sets
 from lesion.core.runs.store import PACKAGE, Store
@@ -107,8 +108,8 @@ def test_the_command_writes_a_model_card_with_the_change_and_what_was_measured(t
 def test_what_weights_cannot_hold_is_refused_before_any_are_read(folder_of, tmp_path, monkeypatch):
     folder = folder_of("mistral")
     found(load_model(folder))
-    for name, how in {"last": {"where": "last"}, "resampled": {"ablation": "resample"}}.items():
-        sets.save(Store(), name, folder, parse_units("1.2"), how)
+    for name, how in {"last": {"positions": "last"}, "resampled": {"action": "resample"}}.items():
+        sets.save(Store(), name, folder, Change(parse_units("1.2"), **how))
     monkeypatch.delattr(loading, "load_weights")
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/notes.txt").write_text("mine")

@@ -10,7 +10,7 @@ import pytest
 
 from lesion.core import load_model
 from lesion.core.data.papers import arithmetic
-from lesion.core.experiments.controls import CONTROLS, control_sets
+from lesion.core.experiments.controls import CONTROLS, control_changes
 from lesion.core.methods.ablation import ablate
 from lesion.core.methods.effects import Scaling, effect_columns
 from lesion.core.methods.patching import patch_to_logits
@@ -144,7 +144,10 @@ def test_a_random_set_reaches_the_level_one_time_in_twenty(model, knocked, contr
     reached = {measure: [] for measure in SCORES}
     for seed in range(600):
         chosen, rows = sets[generator.integers(len(sets))], generator.integers(120, size=24)
-        others = [column[units] for units in control_sets(model.shape, chosen, control, seed, 19).sets]
+        others = [
+            column[drawn.units]
+            for drawn in control_changes(model.shape, Change(chosen), control, seed, 19).changes
+        ]
         for measure, name in SCORES.items():
             means = scores[name][rows].mean(axis=0)
             reached[measure].append(contrasts.rank_p(means[column[chosen]], means[others]) <= 0.05)

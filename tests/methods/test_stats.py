@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from lesion.core.experiments.controls import control_sets, random_like, random_order
+from lesion.core.experiments.controls import control_changes, random_order
 from lesion.core.methods.effects import Scaling, effect_columns, gap_is_clear
+from lesion.core.model.changes import Change
 from lesion.core.model.units import Shape, Unit
 from lesion.core.stats import intervals
 
@@ -102,10 +103,17 @@ def test_controls_match_the_chosen_set():
         Unit("neuron", 5, 3),
         *(Unit("head", 2, n) for n in range(4)),
     }
-    draws = control_sets(SHAPE, chosen, "matched", 0, 10).sets
+
+    def drawn(control, count):
+        return [
+            other.units
+            for other in control_changes(SHAPE, Change(frozenset(chosen)), control, 0, count).changes
+        ]
+
+    draws = drawn("matched", 10)
     assert len({*draws, frozenset(chosen)}) == 11
-    assert control_sets(SHAPE, chosen, "matched", 0, 3).sets == draws[:3]
+    assert drawn("matched", 3) == draws[:3]
     for control in draws:
         assert Counter(unit[:2] for unit in control) == Counter(unit[:2] for unit in chosen)
-    assert Counter(unit.kind for unit in random_like(SHAPE, chosen, 0, 0)) == {"head": 6, "neuron": 1}
+    assert Counter(unit.kind for unit in drawn("random", 1)[0]) == {"head": 6, "neuron": 1}
     assert random_order(SHAPE, "head", 9, 0, 0)[:4] == random_order(SHAPE, "head", 4, 0, 0)

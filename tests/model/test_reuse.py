@@ -78,7 +78,7 @@ def test_rows_that_read_one_copy_of_their_common_keys_get_what_plain_passes_give
 )
 def test_a_baseline_takes_anothers_plain_pass_only_if_that_has_all_it_needs(llama, kept, wanted, shared):
     def asked(where, order=(1, 2)):
-        queries = [Query((5, 6, n, 8, 9), (4, 2), named=(2,) * (where == "named")) for n in order]
+        queries = [Query((5, 6, n, 8, 9), (4, 2), named=(("named", (2,)),)) for n in order]
         return queries, [Change(frozenset([Unit("head", 1, 2)]), "zero", where)]
 
     queries, changes = asked(wanted)

@@ -14,6 +14,7 @@ from faults import before_each_write, contents, hidden
 from lesion.core import LesionError, export_run, open_run
 from lesion.core.cli import main
 from lesion.core.export import archive
+from lesion.core.model.changes import Change
 from lesion.core.model.units import parse_units
 from lesion.core.requests.execute import run_study
 from lesion.core.runs import drafts, sets, space
@@ -130,7 +131,7 @@ def test_a_missing_table_is_a_key_error_with_a_sentence(good):
 def test_a_store_that_cannot_be_written_says_why(good, llama, store, code, cause):
     packed = good.read_bytes()
     open_run(good)
-    sets.save(Store(), "kept", "model", parse_units("1.2"))
+    sets.save(Store(), "kept", "model", Change(parse_units("1.2")))
     before = contents(store)
 
     def refuse():
@@ -149,12 +150,12 @@ def test_a_store_that_cannot_be_written_says_why(good, llama, store, code, cause
 
 
 def test_a_damaged_set_is_named_and_can_be_saved_again(store):
-    sets.save(Store(), "adders", "model", parse_units("1.2"))
+    sets.save(Store(), "adders", "model", Change(parse_units("1.2")))
     next(store.glob("sets/*")).write_text("{")
     with pytest.raises(LesionError, match="'adders' is damaged"):
         sets.find(Store(), "adders")
-    sets.save(Store(), "adders", "model", parse_units("2.1"))
-    assert sets.find(Store(), "adders").units == "2.1"
+    sets.save(Store(), "adders", "model", Change(parse_units("2.1")))
+    assert sets.find(Store(), "adders").change.units == parse_units("2.1")
 
 
 def test_cleaning_frees_shards_and_dead_drafts_and_nothing_else(fixtures, store, capsys):

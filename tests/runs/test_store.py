@@ -16,6 +16,7 @@ from lesion.core import LesionError, figures, open_run, run_arithmetic, run_typo
 from lesion.core.errors import Cancelled
 from lesion.core.export.report import report
 from lesion.core.model.spec import ModelSpec
+from lesion.core.model.units import parse_units
 from lesion.core.requests.execute import run_study
 from lesion.core.requests.matching import matches
 from lesion.core.runs import runner, sets
@@ -222,4 +223,4 @@ def test_a_store_of_format_1_opens_whole(fixtures, store):
         "typos",
         "pairs",
     }
-    assert sets.find(Store(), "Key heads").units == "1.2,n2.5"
+    assert sets.find(Store(), "Key heads").change.units == parse_units("1.2,n2.5")

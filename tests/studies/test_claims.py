@@ -12,8 +12,9 @@ from panel import Panel
 from reference import Reference
 
 from lesion.core import LesionError, ask, glossary, load_model, run_arithmetic, run_pairs, run_typos
-from lesion.core.experiments.controls import control_sets
+from lesion.core.experiments.controls import control_changes
 from lesion.core.experiments.samples import ids_of, read_targets
+from lesion.core.model.changes import Change
 from lesion.core.model.units import Unit, parse_units
 from lesion.core.runs.run import shape_of
 from lesion.core.runs.store import PACKAGE
@@ -61,7 +62,9 @@ def test_a_sets_test_and_the_live_panel(trained, reference, mode, keep_only):
         trained, samples=6, units="1.2,2.0", ablation=mode, keep_only=keep_only, where="last"
     )
     units, shape = parse_units("1.2,2.0"), shape_of(run)
-    others = control_sets(shape, units, "matched", 0, 19).sets
+    others = [
+        drawn.units for drawn in control_changes(shape, Change(frozenset(units)), "matched", 0, 19).changes
+    ]
     assert len(others) == 15
 
     def changes(chosen):

@@ -60,8 +60,6 @@ def test_nothing_compares_with_the_name_of_a_task(nodes):
     found = {path for path, node in nodes if asks_which_task(node)} - {"core/runs/upgrade.py"}
     assert found <= {
         "core/runs/run.py",
-        "core/runs/directions.py",
-        "ui/state/view.py",
     }
 
 

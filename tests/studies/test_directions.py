@@ -19,14 +19,13 @@ from lesion.core.cli.parser import main
 from lesion.core.data.papers.arithmetic import unrelated_sentences
 from lesion.core.experiments.samples import read_targets
 from lesion.core.export.methods import methods_paragraph
-from lesion.core.model.units import parse_units
 from lesion.core.requests.request import Request
 from lesion.core.runs import sets
 from lesion.core.runs.run import stage_tables
 from lesion.core.runs.store import PACKAGE, Store
 from lesion.core.stats import separation
 from lesion.core.tasks.direction.texts import text_query
-from lesion.core.tasks.registry import TASKS
+from lesion.core.tasks.registry import TASKS, from_record
 
 PROMPT = "The sum of 3 and 4 is"
 
@@ -154,9 +153,9 @@ def test_any_task_tests_a_direction_against_its_controls(trained, given, strengt
         == 0
     )
     assert run.id in capsys.readouterr().out
-    live = Panel(model, run).look(parse_units("d:sums"), add="d:sums=2" if strength else "")["prompt"]
+    live = Panel(model, run).look("d:sums", add="d:sums=2" if strength else "")["prompt"]
     assert live.scores["logprob"][0, 1] == pytest.approx(float(expected[0]), abs=1e-3)
-    sets.save(Store(), "kept", trained, parse_units("d:sums"), run.record["settings"])
+    sets.save(Store(), "kept", trained, from_record(run.record).set_change)
     pd.testing.assert_frame_equal(ask(PROMPT, model, set="kept"), ask(PROMPT, model, run=run))
 
 

@@ -19,6 +19,7 @@ from lesion.core.model.units import Unit
 from lesion.core.requests.execute import run_study
 from lesion.core.requests.request import Request
 from lesion.core.runs.run import stage_tables
+from lesion.core.runs.store import Store
 from lesion.core.stages.progress import Progress
 from lesion.core.tasks.explain.nodes import nodes_of
 from lesion.core.tasks.explain.settings import ExplainSettings
@@ -117,7 +118,7 @@ def test_a_cut_gives_the_mean_over_unrelated_sentences_and_the_first_position_ha
     assert 0 in set(run["nodes"].query("exact")["position"])
 
     cut = frozenset(nodes_of(run["nodes"][:3]))
-    *_, said = after_cutting(llama, run, cut)
+    *_, said = after_cutting(llama, run, cut, Store())
     assert said.probability == pytest.approx(float(plain.run(cut)[0][-1].softmax(-1)[plain.answer]), rel=1e-3)
     reply = []
     for _ in range(12):

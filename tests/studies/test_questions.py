@@ -24,6 +24,7 @@ from lesion.core.data.positions import named_positions
 from lesion.core.data.templates import builtin
 from lesion.core.experiments.samples import ids_of
 from lesion.core.inspect.playground import Playground
+from lesion.core.methods.prompting import Applied
 from lesion.core.model.changes import Change
 from lesion.core.model.tokens import Tokens
 from lesion.core.model.units import Unit
@@ -301,7 +302,9 @@ def test_replies_equal_greedy_decoding_with_plain_hooks(both):
             )
         assert row.text == model.tokens.decode(ids[len(prompt) : -1 if row.finished else None])
         assert row.finished or row.tokens == 12
-    *_, streamed = Playground(model, {}, Change(frozenset([unit]), "scale", amount=3)).replies("The cat", 12)
+    *_, streamed = Playground(
+        model, {}, lambda ids: Applied(Change(frozenset([unit]), "scale", amount=3))
+    ).replies("The cat", 12)
     assert [text for text, _ in streamed] == list(found["text"])
 
 

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from lesion.core.model import sizes
+from lesion.core.model.names import was_replaced
 from lesion.core.model.spec import ModelSpec
-from lesion.core.runs.run import Run, model_of
+from lesion.core.runs.run import Run
 from lesion.core.runs.store import Store
 from lesion.core.stages.settings import Settings
 from lesion.ui.jobs.job import Job
@@ -36,9 +37,9 @@ class _WarmUp(Job):
 class Models:
     _importing = threading.Lock()  # transformers' lazy imports fail when two threads meet in them
 
-    def __init__(self) -> None:
-        self.cold = True
-        self._loading = threading.RLock()
+    def __init__(self, store: Callable[[], Store]) -> None:
+        self.cold, self._store = True, store
+        self._loading, self._keeping = threading.RLock(), threading.Lock()
         self._model: Model | None = None
         self._asked: set[ModelSpec] = set()  # the specs that are known to mean the held model
         self._runner: tuple[object, Any] | None = None
@@ -58,16 +59,19 @@ class Models:
     def held(self, spec: ModelSpec) -> "Model | None":
         """The model, if it is loaded now."""
         model, asked = self._model, self._asked
-        return model if spec in asked else None
+        return model if model and spec in asked and not was_replaced(model.info.identity) else None
 
     def load(self, info: "ModelInfo") -> "Model":
         """The old model is let go before the new one is read."""
         from lesion.core.runs.checks import load_checked
 
         with self._loading:
-            if self._model is None or self._model.info.spec != info.spec:
+            if self._model is None or (self._model.info.spec, self._model.info.identity) != (
+                info.spec,
+                info.identity,
+            ):
                 self._model, self._asked, self._runner = None, set(), None
-                self._model = load_checked(info, Store())
+                self._model = load_checked(info, self._store())
                 self._model.keep_turns_brief()
                 name, revision, precision = (
                     info.identity.name,
@@ -98,8 +102,8 @@ class Models:
             self._asked.add(spec)
             return model
 
-    def circuit_runner(self, run: Run, circuit: "Stored", device: str) -> "LiveCircuit":
-        model = self.get(model_of(run, device))
+    def circuit_runner(self, run: Run, circuit: "Stored", spec: ModelSpec) -> "LiveCircuit":
+        model = self.get(spec)
         from lesion.core.inspect.circuit import LiveCircuit
 
         return self._kept((run.id, circuit.names), model, lambda: LiveCircuit(model, run, circuit))
@@ -109,13 +113,15 @@ class Models:
 
         Only one is kept, since each holds its samples' passes.
         """
-        kept = self._runner
-        if kept is None or kept[0] != key or kept[1].model is not model:
-            kept = self._runner = key, make()
-        return kept[1]
+        with self._keeping:
+            if self._runner is None or self._runner[0] != key or self._runner[1].model is not model:
+                self._runner = key, make()
+            return self._runner[1]
 
-    def runner(self, run: Run, settings: Settings, device: str) -> "LiveRunner":
-        model, averaged = self.get(model_of(run, device)), settings.averaged_inputs
+    def runner(self, run: Run, settings: Settings, spec: ModelSpec) -> "LiveRunner":
+        """Return the runner of a run's samples on the model that `spec` names, which may be in another precision."""
+        model, averaged, store = self.get(spec), settings.averaged_inputs, self._store()
         from lesion.core.inspect.live_runner import LiveRunner
 
-        return self._kept((run.id, "means" in run, averaged), model, lambda: LiveRunner(model, run, averaged))
+        key = run.id, "means" in run, averaged, store.root
+        return self._kept(key, model, lambda: LiveRunner(model, run, averaged, store))

@@ -1,50 +1,55 @@
 """The controls of the active ablations, and the words for them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from functools import partial
 from html import escape
-from typing import Any
 
 import streamlit as st
 
 from lesion.core.errors import LesionError
-from lesion.core.model.changes import Change, at_words
-from lesion.core.model.units import Kind, Unit, parse_units
+from lesion.core.model.changes import INTACT, Change
+from lesion.core.model.names import same_model
+from lesion.core.model.positions import at_words
+from lesion.core.model.units import Kind
 from lesion.core.runs import sets
 from lesion.core.runs.run import Run, shape_of
-from lesion.core.runs.store import Store
-from lesion.core.stages.settings import MAX_SCALE, Settings
+from lesion.core.stages.sentences import change_in_words, counted
+from lesion.core.stages.settings import MAX_SCALE
 from lesion.core.tasks.registry import TASKS
 from lesion.ui.panels import saving
-from lesion.ui.state import choices, resources, session
+from lesion.ui.state import changing, choices, resources, session
 from lesion.ui.state.view import View
 from lesion.ui.widgets import controls
-from lesion.ui.widgets.text import plain, units_counted, units_named
+from lesion.ui.widgets.text import members_named, plain, units_counted
 
 
-def verb(view: View) -> str:
+def verb(change: Change) -> str:
     """What is done to the active units. A scaled unit is not off."""
-    if view.strengths:
-        return "added" if len(view.strengths) == len(session.active()) else "changed"
-    return "off" if not view.scale else f"× {view.scale:g}"
+    if change.added:
+        return "changed" if change.units or change.removed else "added"
+    return f"× {change.amount:g}" if change.amount else "off"
 
 
-def headline(view: View, units: Collection[Unit]) -> str:
-    if not units:
+def headline(change: Change) -> str:
+    if change.is_empty:
         return "Nothing is switched off"
-    return (
-        f"All but {units_counted(units)} {verb(view)}"
-        if view.only
-        else f"{units_counted(units)} {verb(view)}"
-    )
+    counts = [units_counted(change.units)] if change.units else []
+    counts += [counted(len(change.directions), "direction")] if change.directions else []
+    count = " and ".join(counts)
+    return f"All but {count} {verb(change)}" if change.keep_only else f"{count} {verb(change)}"
+
+
+def in_words(change: Change) -> str:
+    said = change_in_words(change)
+    return f"{said[:1].upper()}{said[1:]}."
 
 
 def header(status: str) -> None:
     """The headline, Clear, and two lines on which units and how. Its height never changes."""
-    view, units = session.view(), session.active()
+    view = session.view()
     with st.container(horizontal=True, vertical_alignment="center", wrap=False):
-        st.html(f'<p class="headline">{escape(headline(view, units))}</p>')
-        idle = not units and view.scale is None and not (view.only or view.at or view.action)
+        st.html(f'<p class="headline">{escape(headline(view.change or INTACT))}</p>')
+        idle = view.change is None and not view.settings.get("units")
         controls.button("Clear", View.cleared, type="tertiary", disabled=idle, key="clear")
     if status:
         st.html(f'<p class="status" title="{escape(status)}">{escape(status)}</p>')
@@ -52,9 +57,9 @@ def header(status: str) -> None:
 
 def reminder() -> None:
     """Say which units are off, on a page that has no panel."""
-    if units := session.active():
+    if not (change := session.view().change or INTACT).is_empty:
         with st.container(key="reminder", horizontal=True, vertical_alignment="center", wrap=False):
-            st.caption(f"{headline(session.view(), units)}: {units_named(units, 4)}")
+            st.caption(plain(f"{headline(change)}: {members_named(change, 4)}"))
             controls.button("Clear", View.cleared, type="tertiary", key="clear")
 
 
@@ -76,7 +81,7 @@ def top_slider(run: Run, kind: Kind) -> None:
         count,
         0,
         max(min(usual, total), count),
-        lambda view, new: view.with_top(run.id, kind, new, resources.top),
+        lambda view, new: changing.with_top(view, run.id, kind, new),
         help=f"Move it to choose this run's k strongest {kind}s, and no other {kind}.",
     )
 
@@ -84,25 +89,13 @@ def top_slider(run: Run, kind: Kind) -> None:
 def _typed(view: View, text: str) -> View:
     tab = session.session()
     tab.typed = text  # if it is refused, the box keeps it
-    units = parse_units(text)
-    if units:
-        shape = resources.shape(choices.spec_of(view))
-        if shape is None:
-            raise LesionError("This model's heads are not known yet. Load it, or run a study on it, first.")
-        shape.require(units)
-        if lacking := {unit for unit in units if unit.is_direction} - set(
-            resources.directions(choices.spec_of(view).name)
-        ):
-            raise LesionError(
-                f"This model has no direction {min(lacking)}. Find one from two sets of texts, on Own data."
-            )
-    for unit in sorted(units):
-        view = view.toggled(unit, resources.top)
+    view = changing.named(view, text)
     tab.typed = ""
     return view
 
 
 def by_name_and_scale() -> None:
+    change = changing.current(session.view())
     left, right = st.columns([5, 4], gap="xsmall")
     with left:
         help = (
@@ -122,114 +115,129 @@ def by_name_and_scale() -> None:
         controls.number(
             "Scale them by",
             "scale",
-            session.view().scale,
+            change.amount if change.action == "scale" else None,
             0.0,
             MAX_SCALE,
+            changing.with_scale,
             step=0.25,
             placeholder="off",
             help=help,
         )
 
 
-def using(units: Collection[Unit], view: View) -> View:
-    """The event that chooses these units and no others."""
-    return view.with_only(units)
-
-
-def how_and_where(change: Change, usual: Change, positions: Collection[str]) -> None:
-    """How the units are ablated, and at which positions. `usual` is what the run's settings would do."""
+def how_and_where(positions: Collection[str]) -> None:
+    """How the units are ablated, and at which positions. `positions` are the names that the samples have."""
+    view = session.view()
+    change = changing.current(view)
     actions = {"mean": "To the mean", "resample": "Resampled", "zero": "To zero"}
-    places = {name: at_words(name) for name in ("all", "last", *positions, change.positions)}
+    places = {name: at_words(name) for name in ("all", "last", *positions, change.common_positions)}
     places |= {"all": "everywhere", "last": "at the last token"}
     left, right = st.columns([6, 7], gap="xsmall")
     with left:
-        scaled = change.action == "scale" or change.has_directions
-        chosen = "zero" if change.has_directions else session.view().action or usual.action
-        controls.select("Ablation", "action", actions, chosen, disabled=scaled, label_visibility="collapsed")
+        scaled = change.action == "scale"
+        controls.select(
+            "Ablation",
+            "action",
+            {"scale": "Scaled"} if scaled else actions,
+            change.action,
+            changing.with_action,
+            disabled=scaled,
+            label_visibility="collapsed",
+        )
     with right:
-        controls.select("Positions", "at", places, change.positions, label_visibility="collapsed")
+        controls.select(
+            "Positions",
+            "at",
+            places,
+            change.common_positions,
+            changing.with_positions,
+            label_visibility="collapsed",
+        )
 
 
-def _save(model: str, settings: Mapping[str, Any], view: View, name: str) -> View:
-    sets.save(Store(), name, model, view.active(resources.top), settings)
-    session.session().tell(f"Saved the set “{name.strip()}”. The Runs page can test it on other samples.")
+def _save(model: str, source: sets.Source | None, view: View, name: str) -> View:
+    sets.save(resources.store(), name, model, view.change or INTACT, source)
+    session.session().tell(f"Saved the set “{name.strip()}”. The Transfer page can test it on other samples.")
     return view
 
 
 def _use(named: sets.NamedSet, view: View) -> View:
-    saved = named.settings
-    return view.with_only(parse_units(named.units)).replace(
-        scale=saved.get("scale_by"),
-        added=saved.get("add", ""),
-        only=saved.get("keep_only", False),
-        at=saved.get("where", ""),
-        action=saved.get("ablation", ""),
-    )
+    found = resources.directions(named.model)
+    for steering in named.change.directions:
+        if steering.name not in found or steering.digest not in ("", found[steering.name].digest):
+            raise LesionError(
+                f"The set “{named.name}” was saved with a direction {steering} that the store no longer has. Import "
+                "the run that found it, on Runs."
+            )
+    if named.note:
+        session.session().tell(named.note)
+    return view.with_change(named.change)
 
 
-def plain_change(view: View) -> Change:
-    """Return the active change as it can act on any prompt. With no means or donors, units are zeroed or scaled."""
-    change = Change(view.active(resources.top), "scale", "all", view.scale or 0.0, view.only, view.strengths)
-    change.require_consistent()
-    return change
+def _steer(name: str, view: View, strength: float) -> View:
+    return changing.steered(view, name, strength)
 
 
-def _steer(unit: Unit, view: View, strength: float) -> View:
-    return view.steered(unit, strength)
-
-
-def _remove(unit: Unit, view: View, removed: bool) -> View:
-    return view.steered(unit, None if removed else 0)
+def _remove(name: str, view: View, removed: bool) -> View:
+    return changing.steered(view, name, None if removed else 0)
 
 
 def steering() -> None:
     """Draw a slider for each of the model's directions."""
     view = session.view()
-    for unit in resources.directions(choices.spec_of(view).name):
-        strength = dict(view.strengths).get(unit.name, 0.0)
-        most, help = (
-            max(4.0, abs(strength)),
-            "1 is the gap between the two sets of texts. Below 0 it steers the other way.",
-        )
+    active = {one.name: one for one in (view.change or INTACT).directions}
+    help = "1 is the gap between the two sets of texts. Below 0 it steers the other way."
+    for name in resources.directions(choices.spec_of(view).name):
+        strength = (active[name].strength if name in active else None) or 0.0
+        most = max(4.0, abs(strength))
         with st.container(horizontal=True, vertical_alignment="center", wrap=False):
-            label, then = f"Add {plain(str(unit))}", partial(_steer, unit)
-            controls.slider(label, f"strength-{unit.name}", strength, -most, most, then, step=0.25, help=help)
+            label, then = f"Add {plain(f'd:{name}')}", partial(_steer, name)
+            controls.slider(label, f"strength-{name}", strength, -most, most, then, step=0.25, help=help)
             controls.check(
-                "Remove", f"remove-{unit.name}", unit in view.off and not strength, partial(_remove, unit)
+                "Remove", f"remove-{name}", name in active and not strength, partial(_remove, name)
             )
 
 
-def more(tested: Settings | None = None) -> None:
-    """Keeping only the active units, saved sets, and saving the model. `tested` says what the panel does to them."""
-    view, units = session.view(), session.active()
-    model = choices.spec_of(view).name
-    alone = {
-        "add": view.added,
-        "scale_by": view.scale,
-        "keep_only": view.only,
-        "where": view.at or None,
-        "ablation": view.action or None,
-    }
+def more(source: sets.Source | None = None, sliders: bool = False) -> None:
+    """Keeping only the active units, saved sets, and saving the model.
+
+    `source` is the run that gives the change its means here. `sliders` adds the directions', for a panel that has no
+    room for them itself.
+    """
+    view = session.view()
+    change, model = view.change or INTACT, choices.spec_of(view).name
     with st.popover("Sets", type="tertiary", icon=":material/bookmark:"), st.container(width=300):
-        if tested:  # the other panels have room for the sliders themselves
+        if sliders:
             steering()
         help = "Ablate every other unit of their kind, to see whether these are enough."
-        controls.check("Keep only these units", "only", view.only, help=help)
-        then = partial(_save, model, tested.as_json() if tested else alone)
-        controls.text("Save this change as", "set-name", "", then, placeholder="a name", disabled=not units)
-        for number, named in enumerate(sets.saved(Store())):
-            if named.model == model:
+        controls.check(
+            "Keep only these units",
+            "only",
+            change.keep_only,
+            changing.keeping_only,
+            help=help,
+            disabled=not change.units,
+        )
+        then = partial(_save, model, source)
+        controls.text(
+            "Save this change as", "set-name", "", then, placeholder="a name", disabled=change.is_empty
+        )
+        for number, named in enumerate(sets.saved(resources.store())):
+            if same_model(named.model, model):
                 label = f"Use “{plain(named.name)}”"
-                controls.button(label, partial(_use, named), key=f"use-{number}", width="stretch")
-    if units:
-        saving.button(partial(plain_change, view), tested.set_change if tested else None)
+                help = plain(in_words(named.change))
+                controls.button(label, partial(_use, named), key=f"use-{number}", width="stretch", help=help)
+    if not change.is_empty:
+        saving.button(change)
 
 
 def panel() -> None:
     """The controls alone, where no run has samples to try them on."""
-    units = session.active()
+    change = session.view().change or INTACT
     header(
-        units_named(units) if units else "Once there is a run, its samples show here what an ablation does."
+        "Once there is a run, its samples show here what an ablation does."
+        if change.is_empty
+        else in_words(change)
     )
     by_name_and_scale()
     steering()

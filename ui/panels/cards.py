@@ -15,7 +15,7 @@ from lesion.core.model.sizes import Size
 from lesion.core.model.spec import ModelSpec
 from lesion.core.model.units import Unit
 from lesion.core.requests import cost
-from lesion.ui.jobs import work
+from lesion.ui import work
 from lesion.ui.state import resources, session
 from lesion.ui.state.view import Upload, View
 from lesion.ui.widgets import controls, text

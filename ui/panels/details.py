@@ -15,15 +15,15 @@ from lesion.core.charts.typo_figures import input_labels
 from lesion.core.inspect import details
 from lesion.core.methods.effects import shown_metric
 from lesion.core.model.units import Unit
-from lesion.core.runs.run import Run, model_of, shape_of
+from lesion.core.runs.run import Run, shape_of
 from lesion.core.stages.pairs.settings import PatchSettings
 from lesion.core.stages.pairs.wording import Wording
 from lesion.core.stages.sentences import counted, interval, with_kinds
 from lesion.core.tasks.typos.blocks import split_words
-from lesion.ui.jobs import work
+from lesion.ui import work
 from lesion.ui.panels import cards
 from lesion.ui.panels.results import Results, Slot
-from lesion.ui.state import resources, session
+from lesion.ui.state import changing, choices, resources, session
 from lesion.ui.state.tasks import app_task
 from lesion.ui.state.view import View
 from lesion.ui.widgets import controls, figures, text
@@ -92,7 +92,7 @@ def _as_stored(results: Results, unit: Unit) -> str | None:
 
 def _computed(run: Run, function: Callable[..., pd.DataFrame], *arguments: Any) -> Any:
     """A function of the model and the run, computed behind the live numbers; `None` until it is done."""
-    spec, key = model_of(run, session.view().device), (run.id, function, arguments)
+    spec, key = choices.live_spec(session.view()), (run.id, function, arguments)
     return work.result("details", spec, key, lambda model: function(model, run, *arguments))
 
 
@@ -175,7 +175,7 @@ def _closer_look(results: Results, unit: Unit) -> Callable[[Results, Run, Unit],
 
 def _header(unit: Unit, closes: bool) -> None:
     view = session.view()
-    event: session.Event = partial(View.toggled, unit=unit, ranking=resources.top, chart=view.chart)
+    event: session.Event = partial(changing.toggled, unit=unit, chart=view.chart)
     with st.container(horizontal=True, vertical_alignment="center"):
         name = with_kinds([unit])
         st.subheader(name[0].upper() + name[1:])
@@ -184,7 +184,7 @@ def _header(unit: Unit, closes: bool) -> None:
                 "Put it back" if str(unit) in view.cut else "Cut it",
                 lambda view: view.with_cut_toggled(str(unit)),
             )
-        elif view.only or view.scale:
+        elif view.change and (view.change.keep_only or view.change.amount):
             label = "Take it out of the set" if unit in session.active() else "Add it to the set"
         else:
             label = "Switch it on" if unit in session.active() else "Switch it off"
@@ -241,7 +241,7 @@ def panel(results: Results) -> None:
             results, unit
         ):
             text.finding(sentence)
-        look, spec = _closer_look(results, unit), model_of(run, view.device)
+        look, spec = _closer_look(results, unit), results.request.spec
         if look and work.allowed(spec):
             look(results, run, unit)
         elif look:

@@ -11,11 +11,11 @@ import streamlit as st
 from lesion.core.charts.edge_graph import MOST_DRAWN, edge_graph
 from lesion.core.data.reading import graphs
 from lesion.core.requests.request import Request
-from lesion.core.runs.run import Run, model_of
+from lesion.core.runs.run import Run
 from lesion.core.stages.edges.stored import CONDITIONS, Stored, is_cut, stored_in
 from lesion.core.stages.sentences import counted
 from lesion.core.tasks.registry import TASKS
-from lesion.ui.jobs import work
+from lesion.ui import work
 from lesion.ui.panels import live
 from lesion.ui.panels.results import Results, Slot
 from lesion.ui.state import choices, resources, session
@@ -116,7 +116,7 @@ def panel(results: Results) -> None:
         work.drop("accuracy")
         st.caption("Once there is a circuit, this shows what it does, and what cutting its edges does.")
         return
-    size, spec = _size(circuit), model_of(run, view.device)
+    size, spec = _size(circuit), choices.live_spec(view)
     shown = circuit.at(size)
     gone = int(is_cut(shown, view.cut).sum())
     with st.container(horizontal=True, vertical_alignment="center", wrap=False):
@@ -134,7 +134,7 @@ def panel(results: Results) -> None:
     stored = circuit.measured(size)
     rows, status, done = {"circuit": stored}, "From the stored run." if stored is not None else "", False
     if (view.cut or stored is None) and work.may_load(spec, "Measure it"):
-        bench = partial(resources.models().circuit_runner, run, circuit, spec.device)
+        bench = partial(resources.models().circuit_runner, run, circuit, spec)
         job = work.run_in_background(
             "accuracy", spec, (run.id, size, view.cut), lambda: bench().measured(size, view.cut)
         )

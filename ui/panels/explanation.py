@@ -14,11 +14,10 @@ from lesion.core.runs.run import Run, model_of, shape_of
 from lesion.core.stages.sentences import counted, with_kinds
 from lesion.core.tasks.explain.cuts import REPORTED
 from lesion.core.tasks.explain.nodes import left_out, nodes_of, percent, supporting
-from lesion.ui import navigation
-from lesion.ui.jobs import work
+from lesion.ui import navigation, work
 from lesion.ui.panels import cards, labels, offers
 from lesion.ui.panels.results import Results
-from lesion.ui.state import choices, resources, session
+from lesion.ui.state import changing, choices, resources, session
 from lesion.ui.state.view import View
 from lesion.ui.widgets import controls, figures, text
 
@@ -108,7 +107,7 @@ def _card(results: Results) -> None:
             name = with_kinds([view.unit])
             st.subheader(name[0].upper() + name[1:])
             controls.button("Close", lambda view: view.replace(unit=None, chart=""), type="tertiary")
-        cards.draw(model_of(results.run, view.device), view.unit)
+        cards.draw(results.request.spec, view.unit)
 
 
 def _on_more_prompts(nodes: list[Node], view: View) -> View:
@@ -118,8 +117,7 @@ def _on_more_prompts(nodes: list[Node], view: View) -> View:
         "compares these units with others."
     )
     return (
-        choices.spelt_out(view)
-        .with_only(units)
+        changing.with_only(choices.spelt_out(view).cleared(), units)
         .with_setting("units", format_units(units), "")
         .replace(unit=None)
     )
@@ -154,13 +152,13 @@ def draw() -> None:
 
 
 def _said(run: Run, purpose: str, nodes: frozenset[Node]) -> Any:
-    spec, models = model_of(run, session.view().device), resources.models()
+    spec, models = choices.spec_of(session.view()), resources.models()
 
     def compute() -> Any:
         model = models.get(spec)
         from lesion.core.inspect.cut_prompt import after_cutting
 
-        return after_cutting(model, run, nodes)
+        return after_cutting(model, run, nodes, resources.store())
 
     job = work.run_in_background(purpose, spec, (run.id, nodes), compute, ("cut" if purpose != "cut" else ""))
     if job.error:
@@ -209,7 +207,7 @@ def panel() -> None:
         work.drop("cut", "intact")
         return
     intact = changed = None
-    if cut and work.may_load(spec := model_of(run, session.view().device), "See the effect"):
+    if cut and work.may_load(spec := results.request.spec, "See the effect"):
         changed, intact = _said(run, "cut", cut), _said(run, "intact", frozenset())
         if changed is None:
             st.caption(work.doing(spec, "Computing"))

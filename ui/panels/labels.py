@@ -10,8 +10,8 @@ from pathlib import Path
 import streamlit as st
 
 from lesion.core.errors import keywords
+from lesion.core.model.names import same_model
 from lesion.core.model.spec import ModelSpec
-from lesion.core.model.units import parse_units
 from lesion.core.requests.matching import outdated
 from lesion.core.requests.request import Request, task_title
 from lesion.core.runs import sets
@@ -24,20 +24,19 @@ from lesion.ui.panels.shown import ShownResults
 from lesion.ui.state import choices, fields, resources, session
 from lesion.ui.state.view import View
 from lesion.ui.widgets import controls
-from lesion.ui.widgets.text import said, units_named
+from lesion.ui.widgets.text import members_named, said
 
 
 def set_name(settings: Settings, model: str) -> str:
-    """Return the units that a run tests, with the name of a saved set if the run makes that set's change."""
-    unchanged = {"add": "", "ablation": None, "where": None, "scale_by": None, "keep_only": False}
+    """The set that a run tests: its units, and its name if this very change was saved."""
+    change = settings.set_change
     names = [
         named.name
         for named in sets.saved(resources.store())
-        if (named.model, named.units) == (model, settings.units)
-        and settings.changed(**unchanged | named.settings).set_change == settings.set_change
+        if same_model(named.model, model) and named.change.parts == change.parts
     ]
-    units = units_named(parse_units(settings.units))
-    return f"the set “{names[0]}” ({units})" if names else f"the set {units}"
+    members = members_named(change)
+    return f"the set “{names[0]}” ({members})" if names else f"the set {members}"
 
 
 def settings_words(settings: Settings, model: str) -> str:

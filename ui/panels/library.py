@@ -10,18 +10,19 @@ import streamlit as st
 
 from lesion.core.export import archive
 from lesion.core.export.report import report
-from lesion.core.model.units import parse_units
+from lesion.core.model.names import same_model
 from lesion.core.requests.request import Request
 from lesion.core.runs import sets, space
 from lesion.core.runs.run import MEND, Run, model_of
 from lesion.core.runs.store import is_example
+from lesion.core.stages.sentences import change_in_words
 from lesion.core.tasks.registry import TASKS
 from lesion.ui.panels import labels
 from lesion.ui.panels.results import Results
 from lesion.ui.state import choices, resources, session
 from lesion.ui.state.view import View
 from lesion.ui.widgets import controls
-from lesion.ui.widgets.text import explained, plain, units_named
+from lesion.ui.widgets.text import explained, plain
 
 
 def _delete(run_id: str, title: str, view: View) -> View:
@@ -29,7 +30,7 @@ def _delete(run_id: str, title: str, view: View) -> View:
     if view.run == run_id:
         view = choices.spelt_out(view)
     if view.ranking == run_id:
-        view = view.spelt_out(resources.top)
+        view = view.with_change(view.change)
     resources.store().delete(run_id)
     session.session().tell(f"Deleted “{title}” ({run_id}).")
     return view.replace(selected="", data="" if view.data == run_id else view.data)
@@ -154,7 +155,7 @@ def storage() -> None:
 
 def _delete_set(named: sets.NamedSet, view: View) -> View:
     sets.delete(resources.store(), named.name)
-    session.session().tell(f"Deleted the set “{named.name}”: {units_named(parse_units(named.units), 40)}.")
+    session.session().tell(f"Deleted the set “{named.name}”: {change_in_words(named.change)}.")
     return view.replace(named="")
 
 
@@ -166,14 +167,14 @@ def saved_sets() -> None:
         return
     named = saved[controls.select("Set", "named", list(saved), view.named)]
     with st.container(horizontal=True, vertical_alignment="center"):
-        st.caption(plain(f"{named.model}: {units_named(parse_units(named.units), 20)} {named.how}"))
+        st.caption(plain(f"{named.model}: {change_in_words(named.change)}. {named.note}"))
         with st.popover("Delete the set", type="tertiary", key=f"confirm-set-{named.name}"):
             label = plain(f"Delete “{named.name}”")
             controls.button(label, partial(_delete_set, named), key=f"delete-set-{named.name}")
     others = {
         run_id: run
         for run_id, run in resources.distinct_runs().items()
-        if model_of(run).name == named.model
+        if same_model(model_of(run).name, named.model)
         and TASKS[run.study].tests_sets
         and not resources.settings_of(run).units
     }
@@ -182,7 +183,8 @@ def saved_sets() -> None:
         return
     run = _choose("On the samples of", "tested_on", others, view.tested_on)
     with explained():
-        settings = resources.settings_of(run).changed(**named.settings)
+        stored = resources.settings_of(run)
+        settings = stored.changed(**named.settings_among(stored.options()))
         results = Results(Request(settings, model_of(run, view.device)), ["set"], examples=False)
         results.heading("Test the set")
         if results.answer("set"):

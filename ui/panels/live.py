@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import streamlit as st
 
@@ -15,15 +16,18 @@ from lesion.core.model.sizes import Size
 from lesion.core.model.spec import ModelSpec
 from lesion.core.model.units import KINDS, Kind, Unit
 from lesion.core.requests import cost
+from lesion.core.requests.matching import matches
 from lesion.core.requests.request import Request
-from lesion.core.runs.run import Run, model_of, shape_of
+from lesion.core.runs import sets
+from lesion.core.runs.run import Run, shape_of
 from lesion.core.stages.named_set import set_samples
-from lesion.core.stages.sentences import with_directions_in_words, with_kinds
+from lesion.core.stages.sentences import with_kinds
 from lesion.core.stages.settings import Settings
-from lesion.ui.jobs import work
+from lesion.ui import work
 from lesion.ui.panels import ablations, labels, live_tables
 from lesion.ui.panels.results import Results
-from lesion.ui.state import resources, session
+from lesion.ui.panels.shown import ShownResults
+from lesion.ui.state import changing, resources, session
 from lesion.ui.state.view import View
 from lesion.ui.widgets import controls, text
 
@@ -40,34 +44,30 @@ _OTHER_SETS = {
 }
 
 
-def request_of(results: Results, run: Run, view: View) -> Request:
-    """Return the `set` stage that the panel runs. Copy prints this very value."""
-    asked, shown = results.request.settings, results.settings
-    # The run may be a stored example. How units are ablated is still the user's choice.
-    how = {name: value for name, value in asked if name in ("ablation", "where", "mean_over")}
-    settings = shown.changed(**how, **({"graph": ""} if "graph" in shown.as_json() else {}))
-    # The top units of a slider were found at the last position. One that was clicked or named may act anywhere.
-    named = bool(view.off or not view.ranking or (view.neurons and shown.as_json().get("neurons_at")))
-    usual = settings.change(frozenset(filter(shape_of(run).has, view.active(resources.top))), named)
-    action = "zero" if usual.has_directions else view.action or usual.action
-    change = replace(usual, action=action, positions=view.at or usual.positions)
-    change = replace(change, keep_only=view.only, strengths=view.strengths)
-    if view.scale is not None:
-        change = replace(change, action="scale", amount=view.scale)
-    settings = toggles.on_panel_samples(settings.testing(change), resources.samples_of(run))
-    return replace(Request.of_run(run), settings=settings, stages=("set",))
+def request_of(results: ShownResults, run: Run, view: View) -> Request:
+    """Return the `set` stage that the panel runs: the view's change, on the sidebar's model and the run's samples.
+
+    Copy prints this very value.
+    """
+    asked, stored = results.request, resources.settings_of(run)
+    # The run may be a stored example. How means are taken is still the user's choice.
+    chosen = {name: value for name, value in asked.settings if name == "mean_over"}
+    settings = stored.changed(
+        **chosen, samples_of="", **({"graph": ""} if "graph" in stored.as_json() else {})
+    )
+    settings = toggles.on_panel_samples(settings.testing(changing.current(view)), resources.samples_of(run))
+    if matches(run, stored, asked.spec, resources.store()) and not stored.samples_of:
+        return Request(settings, Request.of_run(run).spec, ("set",))
+    # In another precision other samples would pass the screening, so the request names the run that has these.
+    lent = settings.changed(samples_of=run.id) if settings.units else settings
+    return Request(lent, replace(asked.spec, device="auto"), ("set",))
 
 
-def _how(change: Change) -> str:
-    """Which units, and what they are given."""
-    if change.has_directions:
-        said = with_directions_in_words(change)
-        return f"{said[0].upper()}{said[1:]} {change.at()}."
-    given = {"mean": "set to the mean", "resample": "resampled", "zero": "zeroed"}
-    done = f"{given.get(change.action, f'scaled by {change.amount:g}')} {change.at()}"
-    names = with_kinds(change.units, 4)
-    names = names[0].upper() + names[1:]
-    return f"{names} kept; the rest {done}." if change.keep_only else f"{names}: {done}."
+def model_words(spec: ModelSpec) -> str:
+    """Return the model that is measured, with the precision that it was loaded in."""
+    held = resources.models().held(spec)
+    precision = held.info.identity.precision if held else spec.precision
+    return Path(spec.name).name + ("" if precision == "auto" else f" in {precision}")
 
 
 def _sample(results: Results, samples: Sequence[Sample], change: Change) -> tuple[int, str]:
@@ -107,7 +107,7 @@ def _full_test(
 
     The test waits until the change's own accuracy is `measured`.
     """
-    tab, models, key = session.session(), resources.models(), (run.id, settings)
+    tab, models, key = session.session(), resources.models(), (run.id, settings, spec)
     begun = tab.tested == key or (seconds is not None and seconds < _UNASKED_SECONDS)
     if not begun:
         work.drop("test")
@@ -130,7 +130,7 @@ def _full_test(
         "test",
         spec,
         key,
-        lambda: toggles.full_test(models.runner(run, settings, spec.device), settings),
+        lambda: toggles.full_test(models.runner(run, settings, spec), settings),
         "controls",
         pace=_PACE,
     )
@@ -151,7 +151,7 @@ def role_buttons(results: Results) -> None:
     with st.container(horizontal=True, gap="xsmall"):
         for (kind, role), rows in results.tables["role_members"].groupby(["kind", "nominated"], sort=False):
             units = [Unit(*row) for row in rows[["kind", "layer", "index"]].itertuples(index=False)]
-            controls.button(f"{str(role).capitalize()} {kind}s", partial(ablations.using, units))
+            controls.button(f"{str(role).capitalize()} {kind}s", partial(changing.with_only, units=units))
 
 
 def smallest_set_button(results: Results) -> None:
@@ -159,10 +159,8 @@ def smallest_set_button(results: Results) -> None:
         Unit("head", *row) for row in results.tables["circuit_heads"][["layer", "head"]].to_numpy().tolist()
     ]
     st.caption(text.plain(f"The set is {with_kinds(heads, 60)}."))
-    at = results.settings.change().positions
-    controls.button(
-        "Try it: leave only these heads on", lambda view: view.with_only(heads).replace(only=True, at=at)
-    )
+    tested = replace(results.settings.change(heads), keep_only=True)
+    controls.button("Try it: leave only these heads on", lambda view: view.with_change(tested))
 
 
 def panel(results: Results) -> None:
@@ -172,14 +170,16 @@ def panel(results: Results) -> None:
         work.drop(*_WORK)
         ablations.panel()
         return
-    request, spec = request_of(results, run, view), model_of(run, view.device)
+    request, spec = request_of(results, run, view), results.request.spec
     settings, change, everything = request.settings, request.settings.set_change, resources.samples_of(run)
-    ready = bool(change.units) and work.allowed(spec)
-    if ready or not change.units:
+    ready = not change.is_empty and work.allowed(spec)
+    if ready or change.is_empty:
         prompt = (
             "Click a unit in a chart, or move a slider" if results.slots else "Move a slider, or name a unit"
         )
-        ablations.header(_how(change) if ready else f"{prompt}, to see what the model does without it.")
+        ablations.header(
+            ablations.in_words(change) if ready else f"{prompt}, to see what the model does without it."
+        )
     else:
         ablations.header("")
         with st.container(key="ask"):
@@ -190,7 +190,7 @@ def panel(results: Results) -> None:
             ablations.top_slider(run, kind)
     ablations.by_name_and_scale()
     positions = dict.fromkeys(name for sample in everything[:200] for name in sample.positions)
-    ablations.how_and_where(change, results.request.settings.change(), positions)
+    ablations.how_and_where(positions)
     samples = changeable(set_samples(settings, everything, lambda note: None), change, lambda note: None)
     numbers = st.container(key="numbers", gap=None)
     shown = _sample(results, samples, change)
@@ -198,7 +198,7 @@ def panel(results: Results) -> None:
     preview = tried = None
     doing, measured = "", False
     if ready:
-        runner, key = partial(models.runner, run, settings, spec.device), (run.id, settings)
+        runner, key = partial(models.runner, run, settings, spec), (run.id, settings)
         seconds = _seconds(run, spec, settings, samples, full=False)
         draws = None if seconds is not None and seconds < _UNASKED_SECONDS else _FEW_DRAWS
         first = work.run_in_background(
@@ -226,13 +226,13 @@ def panel(results: Results) -> None:
     st.html(live_tables.tokens(preview))
     seconds = _seconds(run, spec, settings, samples, full=True)
     tried = _full_test(run, spec, settings, seconds, ready, measured) or tried
-    columns = ("intact", "kept" if view.only else ablations.verb(view), "other sets")
-    numbers.html(live_tables.numbers(columns, settings, shown, preview, tried, doing))
+    columns = ("intact", "kept" if change.keep_only else ablations.verb(change), "other sets")
+    numbers.html(live_tables.numbers(model_words(spec), columns, settings, shown, preview, tried, doing))
     with st.container(horizontal=True, gap="xsmall"):
-        ablations.more(settings)
-        if change.units:
+        ablations.more(sets.Source(run.id, dict(settings).get("mean_over")), sliders=True)
+        if not change.is_empty:
             labels.copy(lambda: request, "copy-live")
     if tried:
-        others = _OTHER_SETS[control_read(shape_of(run), change.units)]
+        others = _OTHER_SETS[control_read(shape_of(run), change)]
         dots = "Each dot is one set's change of the answer's log-probability; hover over it for its units."
         st.caption(text.plain(" ".join([others, dots, "Small numbers are 95% intervals.", *tried.notes])))

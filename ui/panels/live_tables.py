@@ -11,7 +11,7 @@ from lesion.core.inspect.toggles import Tried
 from lesion.core.stages.sentences import counted
 from lesion.core.stages.settings import Settings
 from lesion.core.stats.contrasts import rank_p
-from lesion.ui.widgets.text import token, units_named
+from lesion.ui.widgets.text import members_named, token
 
 _TOKENS = 3
 _BLANK = ['<span class="big blank">–</span>'] * 3
@@ -86,7 +86,7 @@ def _dots(measured: Measurements | None) -> str:
     for arm, change, accuracy in zip(
         arms, changes, measured.scores["correct"][:, 1:].mean(axis=0), strict=True
     ):
-        title = escape(f"{units_named(arm.change.units, 20)}: {change:+.2f} nats, accuracy {accuracy:.0%}")
+        title = escape(f"{members_named(arm.change, 20)}: {change:+.2f} nats, accuracy {accuracy:.0%}")
         style = f"left:{(change - low) / (high - low):.1%}"
         marks.append(
             f'<i class="{"drawn" if arm.is_control else "own"}" style="{style}" title="{title}"></i>'
@@ -123,6 +123,7 @@ def _rank(tried: Tried | None, settings: Settings, doing: str) -> str:
 
 
 def numbers(
+    model: str,
     columns: Sequence[str],
     settings: Settings,
     shown: tuple[int, str],
@@ -134,6 +135,7 @@ def numbers(
     head = "".join(f"<th>{escape(name)}</th>" for name in ("", *columns))
     rows = [*_answer(preview, tried, shown, settings.metric_name), *_accuracy(tried, settings.inputs)]
     return (
+        f'<p class="model" id="live-model">Measured on {escape(model)}</p>'
         f'<table class="live"><thead><tr>{head}</tr></thead><tbody>{"".join(rows)}</tbody></table>'
         f"{_dots(tried.results[settings.inputs[0]] if tried else None)}"
         f'<p class="status" id="live-difference">{_rank(tried, settings, doing)}</p>'

@@ -9,7 +9,7 @@ from lesion.core.model.sizes import Size
 from lesion.core.requests import cost
 from lesion.core.requests.request import Request
 from lesion.core.tasks.registry import all_stages, chosen_stages, default_stages, finding_stages
-from lesion.ui.jobs import work
+from lesion.ui import work
 from lesion.ui.jobs.studies import StudyJob
 from lesion.ui.panels.shown import ShownResults
 from lesion.ui.state import resources, session

@@ -19,8 +19,7 @@ from lesion.core.stages.sentences import counted
 from lesion.core.tasks.pairs.reading import pair_data
 from lesion.core.tasks.registry import finding_stages
 from lesion.core.tasks.typos.reading import typo_data
-from lesion.ui import navigation, sidebar
-from lesion.ui.jobs import work
+from lesion.ui import navigation, sidebar, work
 from lesion.ui.panels import steering
 from lesion.ui.panels.results import Results
 from lesion.ui.state import choices, session

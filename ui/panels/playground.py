@@ -14,41 +14,80 @@ from lesion.core.data.reading.cells import visible
 from lesion.core.errors import LesionError
 from lesion.core.model.changes import INTACT
 from lesion.core.model.units import NEEDS_DENSE, Kind, Shape, Unit
-from lesion.core.stages.sentences import SUGGEST_CHAT, unit_names, with_directions_in_words
+from lesion.core.requests.asked_change import Asked, with_source
+from lesion.core.runs import directions, sets
+from lesion.core.runs.run import Run
+from lesion.core.stages.sentences import SUGGEST_CHAT, unit_names
 from lesion.core.stages.settings import FRAMING
-from lesion.ui import sidebar
-from lesion.ui.jobs import work
-from lesion.ui.panels import ablations, explanation
+from lesion.core.tasks.registry import TASKS
+from lesion.ui import sidebar, work
+from lesion.ui.panels import ablations, explanation, live
+from lesion.ui.panels.shown import ShownResults
 from lesion.ui.state import choices, resources, session
 from lesion.ui.state.view import View
 from lesion.ui.widgets import controls, figures, text
 
 if TYPE_CHECKING:
+    from lesion.core.inspect.live_runner import LiveRunner
     from lesion.core.inspect.playground import Playground
+
+
+def _source(view: View) -> tuple[Run, sets.Source] | None:
+    """Return the run of the sidebar's task, whose samples give the change any means and named positions."""
+    results = ShownResults.of(view, "samples")
+    if (
+        results is None
+        or results.run is None
+        or not TASKS[results.study].tests_sets
+        or "samples" not in results.run
+    ):
+        return None
+    return results.run, sets.Source(results.run.id, dict(results.request.settings).get("mean_over"))
+
+
+def _asked(view: View) -> Asked:
+    change = view.change or INTACT
+    if not (change.takes_values or change.named_positions):
+        return Asked(change)
+    if change.action == "resample" and change.units:
+        raise LesionError(
+            "Resampling gives units their values on a counterfactual, and one prompt has none. Choose the mean or zero "
+            "in the panel."
+        )
+    if (source := _source(view)) is None:
+        raise LesionError(
+            "This change takes means or positions from a task's samples, and the sidebar's task has no run on this "
+            "model. Run it on Find, or choose zero and every position in the panel."
+        )
+    return with_source(change, source[0], source[1].mean_over)
 
 
 def _computed(ask: Callable[["Playground"], Any], *key: object, ablated: bool = False) -> Any:
     """What `ask` gets of the playground; `None` until it has something to show. `key` is all that it depends on."""
     view, form = session.view(), choices.form_of(session.view())
     framing = {name: form.value(choices.shown().settings, name) for name in FRAMING if name in form.options}
-    change = ablations.plain_change(view) if ablated else INTACT
+    asked, spec, store = _asked(view) if ablated else Asked(INTACT), choices.spec_of(view), resources.store()
+    models = resources.models()
+
+    def runner_of(asked: Asked) -> "LiveRunner":
+        assert asked.run is not None and asked.settings
+        return models.runner(asked.run, asked.settings, spec)
 
     def compute(model: Any) -> Any:
+        from lesion.core.inspect.one_prompt import applied_to
         from lesion.core.inspect.playground import Playground
 
-        return ask(Playground(model, framing, change))
+        change = asked.change.with_directions(partial(directions.find, store, model.info.identity))
+        ready = partial(applied_to, asked=asked._replace(change=change), runner_of=runner_of)
+        return ask(Playground(model, framing, None if change.is_empty else ready))
 
-    return work.result("playground", choices.spec_of(view), (view.show, key, framing, change), compute)
+    means = None if asked.run is None else asked.run.id, asked.settings
+    return work.result("playground", spec, (view.show, key, framing, asked.change, means), compute)
 
 
 def _conditions() -> list[str]:
-    view, units = session.view(), session.active()
-    if view.strengths:
-        return [
-            "Intact",
-            "With " + with_directions_in_words(ablations.plain_change(view)).removeprefix("adding "),
-        ]
-    return ["Intact", ablations.headline(view, units)] if units else ["Intact"]
+    change = session.view().change or INTACT
+    return ["Intact"] if change.is_empty else ["Intact", ablations.headline(change)]
 
 
 def _prompts(view: View) -> dict[str, str]:
@@ -218,7 +257,12 @@ def prompts() -> None:
             )
     with st.container(horizontal=True, vertical_alignment="bottom", gap="xsmall"):
         controls.text(
-            "Answer", "answer", view.answer, _asking("answer"), width=130, placeholder="its own" * why
+            "Answer",
+            "answer",
+            view.answer,
+            _asking("answer"),
+            width=130,
+            placeholder="its own" if why else "",
         )
         if why:
             help = "Explain why the model prefers the answer to this. By default, to its ten likeliest other tokens."
@@ -264,16 +308,21 @@ def panel() -> None:
         with suppress(LesionError):  # the page itself says what is wrong with the question
             explanation.panel()
         return
-    ablations.header(_status())
+    view = session.view()
+    source = _source(view)
+    ablations.header(_status(view, source and source[0]))
+    st.html(f'<p class="model" id="live-model">On {escape(live.model_words(choices.spec_of(view)))}</p>')
     ablations.by_name_and_scale()
+    if view.active:
+        ablations.how_and_where(())
     ablations.steering()
     with st.container(horizontal=True):
-        ablations.more()
+        ablations.more(source and source[1])
 
 
-def _status() -> str:
-    with suppress(LesionError):  # the page itself says what is wrong with the change
-        if (change := ablations.plain_change(session.view())).units:
-            said = with_directions_in_words(change)
-            return f"{said[0].upper()}{said[1:]}, at every position."
-    return "Name a unit, or click a head under Patching."
+def _status(view: View, source: Run | None) -> str:
+    if (change := view.change or INTACT).is_empty:
+        return "Name a unit, or click a head under Patching."
+    if source is not None and change.takes_values and change.action == "mean":
+        return f"{ablations.in_words(change)} The means are over the samples of “{source.title}”."
+    return ablations.in_words(change)

@@ -1,6 +1,5 @@
 """The button that saves the changed model, and what came of it."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +8,8 @@ import streamlit as st
 from lesion.core.errors import LesionError
 from lesion.core.model.changes import Change
 from lesion.core.model.spec import ModelSpec
-from lesion.core.stages.sentences import with_directions_in_words
-from lesion.ui.jobs import work
+from lesion.core.stages.sentences import change_in_words
+from lesion.ui import work
 from lesion.ui.jobs.job import Job
 from lesion.ui.jobs.models import Models
 from lesion.ui.state import choices, resources, session
@@ -47,8 +46,7 @@ def _outcome(job: SavingJob) -> None:
         st.caption(text.plain(job.report))
 
 
-def button(held: Callable[[], Change], shown: Change | None) -> None:
-    """`held` gives the change that is saved. If the panel has `shown` another, the user is told."""
+def button(change: Change) -> None:
     tab, spec = session.session(), choices.spec_of(session.view())
     job: SavingJob | None = tab.work.get("saving")
     if job and job.active:
@@ -57,13 +55,7 @@ def button(held: Callable[[], Change], shown: Change | None) -> None:
         st.popover("Save the model", type="tertiary", icon=":material/save:", key="save-model"),
         st.container(width=400),
     ):
-        change = held()
-        said = (
-            f"This writes a transformers checkpoint. The change is {with_directions_in_words(change)}, at every "
-            "position."
-        )
-        if shown and (shown.action in ("mean", "resample") or shown.positions != "all"):
-            said += " That is not what the panel measures now: weights hold no means of a task, and no single position."
+        said = f"This writes a transformers checkpoint. The change is {change_in_words(change)}."
         st.caption(text.plain(said))
 
         def keep(view: View, name: Any) -> View:

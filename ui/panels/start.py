@@ -10,10 +10,10 @@ from lesion.core.runs.run import Run, model_of, shape_of
 from lesion.core.runs.store import is_example
 from lesion.core.stages.sentences import counted
 from lesion.core.tasks.registry import TASKS
-from lesion.ui.jobs import work
+from lesion.ui import work
 from lesion.ui.panels import labels
 from lesion.ui.panels.results import Results
-from lesion.ui.state import choices, resources, session
+from lesion.ui.state import changing, choices, resources, session
 from lesion.ui.state.view import View
 from lesion.ui.widgets import controls, figures, text
 
@@ -38,7 +38,7 @@ def card(task: str, question: str, stage: str, kind: Kind) -> None:
     count, model = _key_count(run, kind), model_of(run).name
 
     def ablate(view: View) -> View:
-        return agree(on_task(view).cleared().with_top(run.id, kind, count, resources.top))
+        return agree(changing.with_top(on_task(view).cleared(), run.id, kind, count))
 
     agree = work.agreeing(model)
     labels.label(results)

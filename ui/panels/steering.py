@@ -10,7 +10,6 @@ import streamlit as st
 from lesion.core.data.reading import texts
 from lesion.core.data.reading.decoding import MAX_BYTES
 from lesion.core.data.reading.texts import NamedBytes, TwoSets
-from lesion.core.model.units import Unit
 from lesion.core.requests.request import Request
 from lesion.core.runs.directions import name_of
 from lesion.core.runs.run import Run
@@ -18,7 +17,7 @@ from lesion.core.stages.sentences import counted
 from lesion.ui import sidebar
 from lesion.ui.panels import ablations, offers
 from lesion.ui.panels.results import Results
-from lesion.ui.state import choices, session
+from lesion.ui.state import changing, choices, session
 from lesion.ui.state.fields import Form
 from lesion.ui.state.view import Upload, View
 from lesion.ui.widgets import controls, text
@@ -111,7 +110,7 @@ def own_data() -> None:
 
 
 def _try(run: Run, view: View) -> View:
-    view = choices.adopting(view, run).steered(Unit.direction(f"d:{name_of(run)}"), 2.0)
+    view = changing.steered(choices.adopting(view, run).with_change(None), name_of(run), 2.0)
     opening = view.text == View().text  # a sum leaves a direction nothing to steer
     prompt = "Tell me about your day." if view.settings.get("chat") else "Yesterday I went to the market, and"
     return (view.asking(text=prompt, answer="", other="") if opening else view).replace(show="reply")

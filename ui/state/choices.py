@@ -9,7 +9,7 @@ from typing import Any
 
 from lesion.core.data.templates import builtin
 from lesion.core.errors import LesionError
-from lesion.core.model.directions import added_units, format_strengths, parse_strengths
+from lesion.core.model.names import same_model
 from lesion.core.model.spec import ModelSpec
 from lesion.core.requests.matching import matches
 from lesion.core.requests.request import Request
@@ -65,6 +65,12 @@ def study() -> str:
 def spec_of(view: View) -> ModelSpec:
     view = spelt_out(view)
     return ModelSpec(view.model, view.precision, view.device, view.revision or None)
+
+
+def live_spec(view: View) -> ModelSpec:
+    """Return the model on which everything live is computed: the sidebar's, at the very revision of an open run."""
+    run = resources.run_by_id(view.run)
+    return spec_of(view) if run is None else model_of(run, view.device)
 
 
 def form_of(view: View) -> Form:
@@ -132,9 +138,11 @@ def open_run(run: Run, view: View) -> View:
     if TASKS[run.study].of_one_prompt:
         return _open_explanation(run, view)
     name = run.record["model"]["name"]
-    if spec_of(view).name != name:
+    if not same_model(spec_of(view).name, name):
         view = view.without_units()
-    return view.replace(run=run.id, sample=0, example=0, word=0, at="", graph="", cut=frozenset())
+    return view.without_named_positions().replace(
+        run=run.id, sample=0, example=0, word=0, graph="", cut=frozenset()
+    )
 
 
 def mended(view: View) -> tuple[View, list[str]]:
@@ -157,18 +165,13 @@ def mended(view: View) -> tuple[View, list[str]]:
         said.append(
             "heads= and neurons= were ignored: they count the strongest units of the run in ranking=."
         )
-    view = view.replace(off=view.off | added_units(parse_strengths(view.added)))
-    directions = {unit for unit in view.off if unit.is_direction}
-    if directions and (unknown := directions - set(resources.directions(spec_of(view).name))):
-        said.append(f"This store has no direction {min(unknown)} for this model, so it was ignored.")
-        view = view.replace(off=view.off - unknown)
-    view = view.replace(added=format_strengths(view.strengths))
     if shape := resources.shape(spec_of(view)):
-        named = view.off | view.on | {unit for unit in (view.unit, view.head, view.neuron) if unit}
-        if lacking := {unit for unit in named if not shape.has(unit)}:
-            said.append(f"This model has no {', '.join(map(str, sorted(lacking)[:8]))}, which was ignored.")
-            opened = {key: None for key in ("unit", "head", "neuron") if getattr(view, key) in lacking}
-            view = view.replace(off=view.off - lacking, on=view.on - lacking, **opened)
+        opened = {key: unit for key in ("unit", "head", "neuron") if (unit := getattr(view, key))}
+        if lacking := {key: unit for key, unit in opened.items() if not shape.has(unit)}:
+            said.append(
+                f"This model has no {', '.join(map(str, sorted(set(lacking.values()))))}, which was ignored."
+            )
+            view = view.replace(**dict.fromkeys(lacking))
     return view, said
 
 

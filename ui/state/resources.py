@@ -10,11 +10,13 @@ import streamlit as st
 
 from lesion.core.errors import LesionError
 from lesion.core.experiments.samples import Sample, read_targets
+from lesion.core.model.directions import Direction
+from lesion.core.model.names import same_model
 from lesion.core.model.sizes import Size, downloaded, size_of
 from lesion.core.model.spec import ModelSpec
 from lesion.core.model.units import Kind, Shape, Unit
 from lesion.core.requests.request import Request
-from lesion.core.runs.directions import name_of
+from lesion.core.runs.directions import direction_in, name_of
 from lesion.core.runs.run import Run, Tables, folder_of, model_of, shape_of
 from lesion.core.runs.store import EXAMPLES, Store, is_example
 from lesion.core.runs.upgrade import targets_of
@@ -32,7 +34,7 @@ def store() -> Store:
 
 @st.cache_resource(show_spinner=False)
 def models() -> Models:
-    return Models()
+    return Models(store)
 
 
 @st.cache_resource(show_spinner=False)
@@ -81,15 +83,20 @@ def examples(request: Request, any_model: bool = False) -> list[Run]:
         run
         for run in filter(is_example, runs())
         if (run.study, settings_of(run).template) == (request.settings.study, task)
-        and (any_model or model_of(run).name == request.spec.name)
+        and (any_model or same_model(model_of(run).name, request.spec.name))
     ]
     return sorted(found, key=lambda run: -len(version(run)))
 
 
-def directions(model: str) -> dict[Unit, Run]:
-    """Return the directions that were found in a model, each with its run."""
-    found = (run for run in runs() if "direction" in run and model_of(run).name == model)
-    return {Unit.direction(f"d:{name_of(run)}"): run for run in found}
+@lru_cache(maxsize=32)
+def _direction(run: Run) -> Direction:
+    return direction_in(run, name_of(run))
+
+
+def directions(model: str) -> dict[str, Direction]:
+    """Return the directions that were found in a model, by name."""
+    found = (run for run in runs() if "direction" in run and same_model(model_of(run).name, model))
+    return {name_of(run): _direction(run) for run in found}
 
 
 def distinct_runs() -> dict[str, Run]:
@@ -111,7 +118,7 @@ def shape(spec: ModelSpec) -> Shape | None:
     """A model's shape, if it is loaded, has a stored run, or has a configuration that tells."""
     if model := models().held(spec):
         return model.shape
-    stored = next((shape_of(run) for run in runs() if model_of(run).name == spec.name), None)
+    stored = next((shape_of(run) for run in runs() if same_model(model_of(run).name, spec.name)), None)
     return stored or (found.shape if isinstance(found := size(spec.name), Size) else None)
 
 

@@ -11,7 +11,6 @@ from lesion.core.errors import LesionError
 from lesion.core.model.units import Unit
 from lesion.core.requests.request import Request
 from lesion.ui.jobs.job import Job
-from lesion.ui.state import resources
 from lesion.ui.state.view import View
 
 Event = Callable[[View], View]
@@ -37,6 +36,7 @@ class Session:
     token: str = field(default_factory=lambda: secrets.token_hex(4))
     opened: bool = False  # whether the URL has been read
     message: tuple[Tone, str] | None = None  # of the last event
+    one_prompt: bool = False  # as the page that is open says
     go_to: str | None = None  # a page
     redraw: bool = False  # whether the last event changed something other than the view
     probes: list[Probe] = field(default_factory=list)  # of the unfinished work that is on the screen
@@ -69,8 +69,7 @@ class Session:
             self.view = event(before)
         except LesionError as error:
             self.message = "error", str(error)
-        if self.view.active(resources.top) - before.active(resources.top) or self.view.scale != before.scale:
-            self.acted = True
+        self.acted |= self.view.change not in (None, before.change)
         self.acted |= bool(
             self.view.cut - before.cut or self.view.cuts - before.cuts
         ) or self.view.edges not in (None, before.edges)
@@ -105,7 +104,7 @@ def view() -> View:
 
 
 def active() -> frozenset[Unit]:
-    return view().active(resources.top)
+    return view().active
 
 
 def going(page: str, event: Event = lambda view: view) -> Event:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lesion.core.errors import LesionError
-from lesion.ui.state import fields
+from lesion.ui.state import changing, fields
 from lesion.ui.state.view import View
 
 KEYS = {name: field.default for name, field in View.model_fields.items() if not field.exclude}
@@ -21,6 +21,7 @@ def _text(given: Any) -> str:
 def write(view: View) -> dict[str, str]:
     """Return the query of a URL, with each field that is not at its default."""
     query = {key: _text(given) for key, default in KEYS.items() if (given := getattr(view, key)) != default}
+    query |= {key: _text(given) for key, given in changing.as_keys(view).items()}
     return query | {name: fields.OPTIONS[name].text(given) for name, given in sorted(view.settings.items())}
 
 
@@ -31,11 +32,14 @@ def value(key: str, text: str) -> Any:
 
 def read(query: Mapping[str, str]) -> tuple[View, list[str]]:
     """The view, and each `key=value` that was ignored."""
-    chosen, settings = {}, {}
+    chosen, settings, change = {}, {}, {}
     for key, text in query.items():
         try:
             if key in KEYS:
                 chosen[key] = value(key, text)
+            elif key in changing.Keys.model_fields:
+                changing.check_key(key, text)
+                change[key] = text
             elif key in fields.OPTIONS:
                 settings[key] = fields.OPTIONS[key].parse(text)
         except (ValueError, LesionError):
@@ -43,6 +47,6 @@ def read(query: Mapping[str, str]) -> tuple[View, list[str]]:
     view = View().replace(**chosen)
     settings = fields.usable(view.size, settings)
     ignored = [
-        f"{key}={text}"[:80] for key, text in query.items() if key not in chosen and key not in settings
+        f"{key}={text}"[:80] for key, text in query.items() if key not in {*chosen, *settings, *change}
     ]
-    return view.replace(settings=settings), ignored
+    return changing.from_keys(view.replace(settings=settings), change), ignored

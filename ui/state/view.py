@@ -1,32 +1,27 @@
 """All that the user chose, as one immutable value, and the events that give the next one.
 
-Each field is a key of the URL, except those marked `exclude`, which last as long as the session.
+Each field is a key of the URL, except those marked `exclude`. The change and the settings have keys of their own, and
+the others last as long as the session.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, InstanceOf, PlainValidator
 
 from lesion.core.data.reading.decoding import MAX_ROWS
 from lesion.core.data.templates import builtin, slots
 from lesion.core.methods.node_lists import SHOWN
-from lesion.core.model.changes import parse_positions
-from lesion.core.model.directions import Strengths, added_units, format_strengths, parse_strengths
+from lesion.core.model.changes import Change
 from lesion.core.model.nodes import Node, parse_nodes
+from lesion.core.model.positions import sample_names
 from lesion.core.model.spec import DEFAULT_MODEL, PRECISIONS, ModelSpec
-from lesion.core.model.units import Kind, Unit, parse_units
-from lesion.core.stages.settings import MAX_SCALE, PRESETS
+from lesion.core.model.units import Kind, Unit
+from lesion.core.stages.settings import PRESETS
 from lesion.core.tasks.explain.nodes import USUAL_NODES
 from lesion.core.tasks.explain.settings import MAX_TOKEN
-from lesion.core.tasks.registry import TASKS
-
-TASK_TITLES = {
-    **{name: task.title for name, task in TASKS.items() if task.tests_sets and name != "pairs"},
-    **{name: template.title for name, template in builtin.TEMPLATES.items()},
-    "pairs": "Your own pairs",
-    "direction": "Your two sets of texts",
-}
+from lesion.ui.state.tasks import TASK_TITLES
 
 
 def _among(options: Collection[str]) -> AfterValidator:
@@ -42,13 +37,12 @@ def _revision(text: str) -> str:
     return ModelSpec(DEFAULT_MODEL, revision=text or None).revision or ""
 
 
-_Units = Annotated[frozenset[Unit], PlainValidator(parse_units)]
 _Unit = Annotated[Unit | None, PlainValidator(lambda text: Unit.parse(text) if text.strip() else None)]
 _Names = BeforeValidator(lambda text: [name for name in text.split(",") if name])
 _Count = Annotated[int, Field(ge=0, le=10**7)]
 _Word = Annotated[str, Field(pattern=r"\S", max_length=1000)]
-#: A run's strongest units of a kind: from its id, the kind and how many.
-Ranking = Callable[[str, Kind, int], list[Unit]]
+#: The settings that name a set to test.
+_SET_SETTINGS = ("units", "add", "keep_only", "scale_by", "samples_of")
 
 
 class Upload(NamedTuple):
@@ -83,20 +77,12 @@ class View(BaseModel):
     data: str = ""  # a stored run whose own rows are used
     run: str = ""  # a stored run to show, in the place of all the above
 
-    # The ablations: the top units of the run `ranking`, with `off` added and `on` taken away.
+    # What is done to the model. `ui/state/changing.py` alters it, and gives it its keys in the URL.
+    change: InstanceOf[Change] | None = Field(default=None, exclude=True)
+    #: The run whose strongest units the sliders chose, and how many of each kind.
     ranking: str = ""
     heads: _Count = 0
     neurons: _Count = 0
-    off: _Units = frozenset()
-    on: _Units = frozenset()
-    scale: Annotated[float, Field(ge=0, le=MAX_SCALE)] | None = None
-    #: The strengths of those directions in `off` that are added, and not removed.
-    added: Annotated[str, AfterValidator(lambda text: format_strengths(parse_strengths(text)))] = ""
-    only: bool = False  # whether those units are the ones kept, and all others of their kind are ablated
-    action: Literal["", "mean", "resample", "zero"] = ""  # how they are ablated, if not as the settings say
-    at: Annotated[str, Field(max_length=1000), AfterValidator(parse_positions)] = (
-        ""  # likewise, at which positions
-    )
 
     # What is looked at.
     unit: _Unit = None  # whose details are open
@@ -158,28 +144,16 @@ class View(BaseModel):
 
     def without_live(self) -> Self:
         """Return this view without the fields that only the live panel and the details show."""
-        return self.cleared().replace(word=0, sample=0, input="typo")
-
-    def _ranked(self, ranking: Ranking) -> frozenset[Unit]:
-        return frozenset(
-            [*ranking(self.ranking, "head", self.heads), *ranking(self.ranking, "neuron", self.neurons)]
-        )
-
-    def active(self, ranking: Ranking) -> frozenset[Unit]:
-        """The units that are switched off, scaled, or kept alone."""
-        return (self._ranked(ranking) | self.off) - self.on
+        return self.with_change(None).replace(unit=None, chart="", word=0, sample=0, input="typo")
 
     @property
-    def strengths(self) -> Strengths:
-        return tuple(item for item in parse_strengths(self.added) if added_units((item,)) <= self.off)
+    def active(self) -> frozenset[Unit]:
+        """The units that are switched off, scaled, or kept alone."""
+        return self.change.units if self.change else frozenset()
 
-    def steered(self, unit: Unit, strength: float | None) -> Self:
-        """Add a direction with a strength, or with `None` remove it. At a strength of 0 it is left alone."""
-        others = {name: value for name, value in self.strengths if name != unit.name}
-        added = format_strengths(
-            tuple(sorted((others | ({unit.name: strength} if strength else {})).items()))
-        )
-        return self.replace(off=self.off - {unit} if strength == 0 else self.off | {unit}, added=added)
+    def with_change(self, change: Change | None) -> Self:
+        """Make this very change, in the place of any other."""
+        return self.replace(change=change, ranking="", heads=0, neurons=0)
 
     def with_session_of(self, other: "View") -> Self:
         """This view, with what no URL holds taken from another."""
@@ -204,10 +178,9 @@ class View(BaseModel):
         return self.cleared().replace(head=None, neuron=None, graph="", cut=frozenset(), cuts=frozenset())
 
     def with_task(self, task: str) -> Self:
-        return self.replace(
+        return self.without_named_positions().replace(
             task=task,
             data="",
-            at="",
             graph="",
             unit=None,
             chart="",
@@ -218,43 +191,20 @@ class View(BaseModel):
             edges=None,
         )
 
-    def toggled(self, unit: Unit, ranking: Ranking, chart: str = "") -> Self:
-        if unit.is_direction:
-            return self.steered(unit, 0 if unit in self.off else None)
-        off, on = self.off - {unit}, self.on - {unit}
-        if unit not in self.active(ranking):
-            off |= {unit}
-        elif unit in self._ranked(ranking):
-            on |= {unit}
-        return self.replace(off=off, on=on, unit=unit, chart=chart)
-
-    def toggled_at(self, unit: Unit, position: str, ranking: Ranking, chart: str) -> Self:
-        """The event of a click on a unit at one position. One that is off elsewhere stays off, and moves there."""
-        moves = unit in self.active(ranking) and position != self.at
-        view = self.replace(unit=unit, chart=chart) if moves else self.toggled(unit, ranking, chart)
-        return view.replace(at=position if view.active(ranking) else "")
-
-    def with_top(self, run: str, kind: Kind, count: int, ranking: Ranking) -> Self:
-        """Switch off exactly a run's strongest units of one kind. Units of other kinds stay as they are."""
-        view = self if run == self.ranking else self.spelt_out(ranking)
-        view = view.replace(
-            off=frozenset(unit for unit in view.off if unit.kind != kind),
-            on=frozenset(unit for unit in view.on if unit.kind != kind),
-            **{f"{kind}s": count},
-        )
-        return view.replace(ranking=run if view.heads or view.neurons else "")
-
-    def with_only(self, units: Collection[Unit]) -> Self:
-        return self.replace(ranking="", heads=0, neurons=0, off=frozenset(units), on=frozenset())
-
-    def spelt_out(self, ranking: Ranking) -> Self:
-        """The same ablations, each by name, so that they depend on no run."""
-        return self.with_only(self.active(ranking))
-
     def cleared(self) -> Self:
-        return self.with_only(()).replace(
-            scale=None, added="", only=False, action="", at="", unit=None, chart=""
-        )
+        """Switch everything back on. A set that the settings name goes too."""
+        settings = {name: value for name, value in self.settings.items() if name not in _SET_SETTINGS}
+        return self.with_change(None).replace(settings=settings, unit=None, chart="")
+
+    def without_named_positions(self) -> Self:
+        """Other samples name other positions. What acts at a name is put back, and the rest of the change stays."""
+        if (change := self.change) is None or not (change.named_positions or sample_names(change.positions)):
+            return self
+        placed = {unit: at for unit, at in change.placed.items() if not sample_names(at)}
+        change = change.steering(one for one in change.directions if not sample_names(one.positions))
+        change = replace(change, positions="all") if sample_names(change.positions) else change
+        change = change.placing(placed)
+        return self.with_change(None if change.is_empty else change)
 
     def with_node_toggled(self, node: Node, chart: str) -> Self:
         return self.replace(cuts=self.cuts ^ {node}, unit=node.unit, chart=chart)

@@ -13,16 +13,22 @@ const PATIENCE = 3000
 const datumOf = (element) => (element.__data__?.cursor === "pointer" && element.__data__.datum) || {}
 
 function paint(tab) {
-  const active = new Set(tab.active)
-  for (const { unit, part } of tab.clicks) {
-    if (unit && !part && !active.delete(unit)) active.add(unit)
+  // Each active unit's positions, with the clicks that the server has yet to handle.
+  const active = new Map(Object.entries(tab.active))
+  for (const { unit, part, position } of tab.clicks) {
+    if (!unit || part) continue
+    const own = active.get(unit) ?? []
+    const at = String(position ?? "all")
+    if (own.length && (at === "all" || own.includes("all"))) active.set(unit, [])
+    else active.set(unit, own.includes(at) ? own.filter((name) => name !== at) : [...own, at])
   }
   for (const mark of document.querySelectorAll(`${CHART} .role-mark > path`)) {
     const { unit, part, at } = datumOf(mark)
     if (unit && !part) {
       if (mark.dataset.unit !== unit) mark.dataset.unit = unit // even the same value would restyle the mark
       if (at && mark.dataset.at !== String(at)) mark.dataset.at = at
-      mark.toggleAttribute("data-active", active.has(unit))
+      const own = active.get(unit) ?? []
+      mark.toggleAttribute("data-active", own.some((name) => !at || name === "all" || name === String(at)))
     }
   }
 }
@@ -98,7 +104,7 @@ function tick(tab) {
 }
 
 function listen() {
-  const tab = { clicks: [], count: 0, asked: 0, active: [], askedAt: 0, since: 0 }
+  const tab = { clicks: [], count: 0, asked: 0, active: {}, askedAt: 0, since: 0 }
   Object.assign(tab, { quietUntil: 0, pollingUntil: 0, warmAt: Infinity })
   tab.sight = new IntersectionObserver(cameIntoSight)
   watchCharts(tab)

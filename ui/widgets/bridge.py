@@ -9,9 +9,10 @@ import streamlit as st
 from streamlit.runtime.scriptrunner import get_script_run_ctx
 from streamlit.runtime.scriptrunner_utils.script_requests import ScriptRequestType
 
+from lesion.core.model.changes import INTACT
 from lesion.core.model.nodes import Node
 from lesion.core.model.units import Unit
-from lesion.ui.state import resources, session
+from lesion.ui.state import changing, resources, session
 from lesion.ui.state.view import View
 from lesion.ui.widgets import controls
 
@@ -29,10 +30,7 @@ def _clicked(tab: session.Session, click: dict[str, Any], view: View) -> View:
         view = view.with_cut_toggled(click["part"])
         return view.replace(unit=unit, chart=click["chart"]) if unit else view.replace(unit=None, chart="")
     assert unit is not None
-    if position := click.get("position"):
-        view = view.toggled_at(unit, position, resources.top, click["chart"])
-    else:
-        view = view.toggled(unit, resources.top, click["chart"])
+    view = changing.toggled(view, unit, click["chart"], str(click.get("position") or ""))
     after = tab.after_click.get(click["chart"].rpartition("-")[0])
     return after(view) if after else view
 
@@ -91,7 +89,7 @@ def connect() -> None:
         "redraw",
         page=tab.pages,
         handled=tab.clicks,
-        active=[str(unit) for unit in session.active()],
+        active={str(unit): at.split(",") for unit, at in (tab.view.change or INTACT).placed.items()},
         waiting=bool(tab.probes),
         cold=resources.models().cold,
     )

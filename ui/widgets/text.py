@@ -9,6 +9,7 @@ import streamlit as st
 
 from lesion.core import glossary
 from lesion.core.errors import LesionError
+from lesion.core.model.changes import Change
 from lesion.core.model.units import Unit
 from lesion.core.stages.sentences import counted
 from lesion.ui.state import fields, session
@@ -41,6 +42,11 @@ def units_counted(units: Collection[Unit]) -> str:
 def units_named(units: Collection[Unit], most: int = 8) -> str:
     names = ", ".join(map(str, sorted(units)[:most]))
     return names if len(units) <= most else f"{names} and {len(units) - most:,} more"
+
+
+def members_named(change: Change, most: int = 8) -> str:
+    """Return the names of a change's directions and units."""
+    return ", ".join(filter(None, [*map(str, change.directions), units_named(change.units, most)]))
 
 
 def _glossed(sentences: str) -> str:

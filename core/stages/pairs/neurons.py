@@ -4,7 +4,8 @@ import pandas as pd
 
 from lesion.core.errors import LesionError
 from lesion.core.experiments.conditions import Condition
-from lesion.core.model.changes import INTACT, at_words
+from lesion.core.model.changes import INTACT
+from lesion.core.model.positions import at_words
 from lesion.core.model.units import NEEDS_DENSE, Unit
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c

@@ -11,6 +11,7 @@ import safetensors.numpy
 from lesion.core.errors import LesionError
 from lesion.core.experiments.conditions import Condition
 from lesion.core.experiments.samples import Sample
+from lesion.core.experiments.spared_text import lengths_of
 from lesion.core.methods import routines
 from lesion.core.methods.effects import unit_columns
 from lesion.core.model.directions import Direction
@@ -26,7 +27,7 @@ from lesion.core.stages.study import once
 from lesion.core.stats import separation
 from lesion.core.stats.contrasts import FULL_DRAWS
 from lesion.core.stats.intervals import Arrays, largest
-from lesion.core.tasks.direction.scores import adding, lengths_of, steering_scores
+from lesion.core.tasks.direction.scores import adding, steering_scores
 from lesion.core.tasks.direction.settings import DirectionSettings
 from lesion.core.tasks.direction.texts import DirectionStudy, in_first, third
 

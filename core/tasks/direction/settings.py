@@ -5,7 +5,7 @@ from typing import Any, Self
 from pydantic import field_validator, model_validator
 
 from lesion.core.errors import LesionError
-from lesion.core.model.units import Unit
+from lesion.core.model.directions import direction_name
 from lesion.core.stages.settings import Settings
 
 #: Each third of a set needs two texts, or it has no spread.
@@ -39,7 +39,7 @@ class DirectionSettings(Settings):
             raise LesionError(
                 "A direction needs a name, by which it is added or removed. Give one, such as glad."
             )
-        return Unit.direction("d:" + name.strip().removeprefix("d:")).name
+        return direction_name("d:" + name.strip().removeprefix("d:"))
 
     @model_validator(mode="after")
     def _two_sets(self) -> Self:

@@ -5,13 +5,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lesion.core.data.papers.arithmetic import unrelated_sentences
-from lesion.core.data.reading import side_texts
-from lesion.core.errors import LesionError
 from lesion.core.experiments.conditions import Condition
 from lesion.core.experiments.measurements import Measurements
-from lesion.core.experiments.samples import Sample, of_queries
-from lesion.core.model.info import ModelInfo
+from lesion.core.experiments.samples import Sample
+from lesion.core.experiments.spared_text import per_token, whole_lines
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
 from lesion.core.stages.sentences import counted, paragraphs, row_of
@@ -21,27 +18,17 @@ from lesion.core.stages.stage import Stage, Table
 from lesion.core.stats.claims import amount, p_value
 from lesion.core.stats.contrasts import FULL_DRAWS, contrast
 from lesion.core.tasks.direction.layers import chosen_direction
-from lesion.core.tasks.direction.scores import adding, per_token, steering_scores
+from lesion.core.tasks.direction.scores import adding, steering_scores
 from lesion.core.tasks.direction.settings import DirectionSettings
-from lesion.core.tasks.direction.texts import DirectionStudy, in_first, text_query, third
+from lesion.core.tasks.direction.texts import DirectionStudy, in_first, third
 
 STRENGTHS = (-2.0, -1.0, 0.0, 0.5, 1.0, 2.0)
 #: The strength that is tested. It is fixed, since the best of several would be picked for its result.
 TESTED = 1.0
 
 
-def prose_samples(info: ModelInfo, side_text: str, bos: bool | None = None) -> list[Sample]:
-    """Return the text that should be spared, with every token but the first of each line as an answer."""
-    lines = side_texts.lines(side_text) or unrelated_sentences()
-    queries = [query for line in lines if (query := text_query(info.tokens.framed(bos=bos), line)).answer]
-    if not queries:
-        raise LesionError("The text that should be spared has no line of two tokens. Give whole sentences.")
-    info.require_length(max(len(query.ids) for query in queries))
-    return of_queries(queries)
-
-
 def _prose(study: DirectionStudy) -> list[Sample]:
-    return prose_samples(study.info, study.settings.side_text, study.settings.bos)
+    return whole_lines(study.info, study.settings.side_text, study.settings.bos)
 
 
 def _test(measured: Measurements, scores: np.ndarray) -> pd.DataFrame:
@@ -94,11 +81,10 @@ def _finding(tables: Tables, settings: DirectionSettings) -> str:
     )
     beaten = test["draws"] + 1 - round(test["p"] * (test["draws"] + 1))
     controls = f"{'all' if beaten == test['draws'] else f'{beaten} of'} {test['draws']} control directions"
-    lowest = f", the lowest that {test['draws']} can give" * int(beaten == test["draws"])
+    lowest = f", the lowest that {test['draws']} can give" if beaten == test["draws"] else ""
     verdict = "steers the model" if test["steers"] else "is not shown to steer the model"
-    wide = " Its lead is within the noise of so few texts: add more." * int(
-        beaten == test["draws"] and not test["steers"]
-    )
+    narrow_lead = beaten == test["draws"] and not test["steers"]
+    wide = " Its lead is within the noise of so few texts: add more." if narrow_lead else ""
     sides = (amount(own[side], np.nan, np.nan, "logprob") for side in ("first", "second"))
     return paragraphs(
         f"Adding d:{settings.name} {verdict} towards “{first}”. At strength {TESTED:g} it moves the steering score "

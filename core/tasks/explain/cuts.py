@@ -4,15 +4,17 @@ import numpy as np
 import pandas as pd
 
 from lesion.core.errors import Unavailable
-from lesion.core.experiments.controls import matched_nodes
-from lesion.core.methods import routines
+from lesion.core.experiments.conditions import Condition
+from lesion.core.experiments.samples import of_queries
+from lesion.core.model.answers import Query
+from lesion.core.model.changes import Change
 from lesion.core.model.nodes import format_nodes
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
 from lesion.core.stages.sentences import counted, paragraphs
 from lesion.core.stages.stage import Stage, Table
 from lesion.core.stats.contrasts import FULL_DRAWS
-from lesion.core.tasks.explain.nodes import cut_values, graph_tables, nodes_of, percent, supporting
+from lesion.core.tasks.explain.nodes import graph_tables, nodes_of, percent, supporting
 from lesion.core.tasks.explain.prompt import ExplainStudy, asked
 from lesion.core.tasks.explain.settings import ExplainSettings
 
@@ -29,20 +31,23 @@ def _compute(study: ExplainStudy) -> Tables:
         study.note(
             f"Only {counted(len(top), 'measured node')} support the answer, so no more are cut together."
         )
-    rows = []
-    for k in (k for k in SIZES if k <= len(top)):
-        matched = matched_nodes(study.shape, top[:k], study.settings.seed, FULL_DRAWS)
-        rows += [(k, "top", 0, frozenset(top[:k])), *((k, "matched", *drawn) for drawn in enumerate(matched))]
-    # A draw's larger sets hold most of its smaller ones, so side by side they share tokens.
-    rows.sort(key=lambda row: row[1:3])
-    table = pd.DataFrame(rows, columns=["k", "choice", "draw", "nodes"])
-    study.advance("Cutting sets of nodes", 0, 0)
-    answer = int(graph["answer"]["id"][0])
-    found = study.runner.call(
-        routines.explaining.cut_sets, asked(study).ids, list(table["nodes"]), answer, cut_values(study)
+    conditions = [
+        Condition(Change.of_nodes(top[:k], study.settings.ablation), {"k": k}, {"matched": FULL_DRAWS})
+        for k in SIZES
+        if k <= len(top)
+    ]
+    query = Query(asked(study).ids, (int(graph["answer"]["id"][0]),))
+    measured = study.measure("Cutting sets of nodes", of_queries([query]), conditions)
+    table = pd.DataFrame(
+        {
+            "k": arm.labels["k"],
+            "choice": arm.choice,
+            "draw": arm.draw,
+            "probability": np.exp(float(logprob)),
+            "nodes": format_nodes(arm.change.nodes),
+        }
+        for arm, logprob in zip(measured.arms, measured.scores["logprob"][0], strict=True)
     )
-    table.insert(3, "probability", np.exp(found["logprob"].astype(float)))
-    table = table.assign(nodes=table["nodes"].map(format_nodes))
     return {
         "cuts": table.sort_values(["k", "choice", "draw"], ascending=[True, False, True], ignore_index=True)
     }

@@ -30,6 +30,10 @@ class ExplainSettings(Settings):
     prefill: str = ""
 
     @property
+    def averaged_inputs(self) -> tuple[str, ...]:
+        return ()
+
+    @property
     def arguments(self) -> dict[str, Any]:
         names = ("prompt", "answer", "versus", "token", "prefill")
         return {name: value for name, value in self if name in names and value}
