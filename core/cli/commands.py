@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lesion.core.data.reading import sources
+from lesion.core.data import sources
 from lesion.core.data.reading.cells import visible
 from lesion.core.errors import LesionError
 from lesion.core.interface.terminal import TerminalProgress, summary, tell, with_flags
@@ -19,6 +19,7 @@ from lesion.core.model.units import Unit
 from lesion.core.requests import inputs
 from lesion.core.requests.asked_change import asked_change
 from lesion.core.requests.request import Request
+from lesion.core.requests.rerun import request_to_rerun
 from lesion.core.runs import sets
 from lesion.core.runs.files import read_versioned, writing
 from lesion.core.runs.run import Run, model_of
@@ -101,7 +102,8 @@ def study(task: str, arguments: Namespace) -> None:
 
 def rerun(arguments: Namespace) -> None:
     record = read_versioned(arguments.record)
-    again = _execute(arguments, Request.of_record(record, arguments.device)).record
+    request = request_to_rerun(arguments.record, arguments.store, arguments.device, tell)
+    again = _execute(arguments, request).record
     for part, name in (
         ("data_hash", "data"),
         ("methods", "versions of Lesion's methods"),

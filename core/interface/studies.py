@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from lesion.core.data.reading.sources import Source
+from lesion.core.data.sources import Source
 from lesion.core.errors import LesionError
 from lesion.core.export import archive, folder
 from lesion.core.interface.documenting import MODEL, WORKERS, with_arguments
@@ -17,8 +17,7 @@ from lesion.core.interface.notebook import ProgressBar, ShownRun
 from lesion.core.methods.metrics import own_metric
 from lesion.core.model.spec import DEFAULT_MODEL, ModelSpec
 from lesion.core.requests import inputs
-from lesion.core.requests.request import Request
-from lesion.core.runs.files import read_versioned
+from lesion.core.requests.rerun import request_to_rerun
 from lesion.core.runs.run import Run
 from lesion.core.runs.store import Store
 from lesion.core.stages.settings import Settings
@@ -188,7 +187,7 @@ def rerun(
     Its own arguments:
         record: The path of an exported `run.json`, or of the `request.json` that Copy as code gives in the app.
     """
-    request = Request.of_record(read_versioned(Path(record).expanduser()), device)
+    request = request_to_rerun(Path(record).expanduser(), Store(), device)
     return _run(request.settings, request.spec, request.stages, workers=workers, ray=ray)
 
 

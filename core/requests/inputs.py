@@ -6,7 +6,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from lesion.core.data.reading import decoding, files, graphs, side_texts, sources
+from lesion.core.data import sources
+from lesion.core.data.reading import decoding, files, graphs, side_texts
 from lesion.core.data.reading.layouts import PROMPTS
 from lesion.core.data.reading.rows import Rows
 from lesion.core.errors import LesionError, keyword
@@ -42,7 +43,7 @@ def read_side_texts(given: dict[str, Any]) -> None:
 def _side_line(item: Any) -> str:
     """A text, or a prompt with its answer, on one line."""
     if isinstance(item, list | tuple):
-        return f" {side_texts.ARROW} ".join(str(part).replace("\n", "\\n") for part in item[:2])
+        return f" {side_texts.ARROW} ".join(str(part).replace("\n", "↵") for part in item[:2])
     return " ".join(str(item).splitlines())
 
 

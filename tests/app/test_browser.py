@@ -249,7 +249,7 @@ def test_replies_stream_side_by_side_and_the_server_stops_cleanly_after_a_toggle
 def test_settings_stay_open_and_a_refused_value_is_named_beside_them(app, trained):
     tab = app().open("Find", model=trained).press("Settings").type("Seed", "3").type("Samples", "12")
     tab.has_query({"model": trained, "seed": "3", "samples": "12"}).type("Seed", "-1")
-    assert tab.says(".st-key-message", "seed").in_sight(tab.page.locator(".st-key-message"))
+    assert tab.says(".st-key-message", "“Seed”").in_sight(tab.page.locator(".st-key-message"))
     tab.go("Test").press("More settings").type("Device", "cuda:7").has_query(lambda query: "device" in query)
     tab.press("Back to the defaults").has_query({"model": trained})
 

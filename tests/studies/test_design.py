@@ -58,9 +58,7 @@ def test_the_scan_knows_a_comparison_with_a_task(code, asks):
 def test_nothing_compares_with_the_name_of_a_task(nodes):
     """Ask the `Task` record, or `AppTask`. Only old records, whose tasks are known, are read by name."""
     found = {path for path, node in nodes if asks_which_task(node)} - {"core/runs/upgrade.py"}
-    assert found <= {
-        "core/runs/run.py",
-    }
+    assert not found
 
 
 def test_data_is_refused_by_a_task_that_reads_none():

@@ -7,7 +7,8 @@ from typing import Any
 import pandas as pd
 import streamlit as st
 
-from lesion.core.data.reading import cells, sources
+from lesion.core.data import sources
+from lesion.core.data.reading import cells
 from lesion.core.data.reading.decoding import ENCODINGS, MAX_BYTES, MAX_ROWS
 from lesion.core.data.reading.layouts import PAIRS, WORDS, Layout, MissingColumns
 from lesion.core.data.reading.rows import FaultyRows, Rows

@@ -32,11 +32,6 @@ def hard_steps(steps: int) -> int:
     return steps // 2
 
 
-def hard_steps_by_shard(steps: int) -> int:
-    """The same for a stored search that does not record it. Its masks turned hard only where a shard began."""
-    return sum(min(_STEPS, steps - first) for first in range(0, steps, _STEPS) if first >= steps / 2)
-
-
 def ranked(scores: np.ndarray) -> np.ndarray:
     """The edges' numbers, by falling score."""
     return np.argsort(-scores, kind="stable")

@@ -8,6 +8,7 @@ import pandas as pd
 from lesion.core.experiments.samples import targets_table
 from lesion.core.methods.faithfulness import NEAR, sizes_of
 from lesion.core.model.graph import Graph, graph_of
+from lesion.core.runs import upgrade
 from lesion.core.runs.run import Tables
 from lesion.core.stages.edges import orders, stored, words
 from lesion.core.stages.edges.evaluator import (
@@ -150,10 +151,6 @@ def _kept(circuit: Stored, summary: pd.DataFrame, settings: PatchSettings) -> st
     )
 
 
-def _hard_steps(circuit: Stored, settings: PatchSettings) -> int:
-    return int(circuit.setup.get("hard_steps", orders.hard_steps_by_shard(settings.edge_steps)))
-
-
 def finding(tables: Tables, settings: PatchSettings) -> str | None:
     if FOUND.setup not in tables:  # the curves are still filling in
         return None
@@ -169,7 +166,9 @@ def finding(tables: Tables, settings: PatchSettings) -> str | None:
             else "Searching the same pairs again, with other seeds, finds"
         )
         sentences += [f"{who} {each} of these edges."] if len(shares) else []
-    if (hard := _hard_steps(circuit, settings)) < orders.hard_steps(settings.edge_steps):
+    if (hard := upgrade.hard_steps(circuit.setup, settings.edge_steps)) < orders.hard_steps(
+        settings.edge_steps
+    ):
         sentences.append(
             f"An earlier Lesion made this search, with hard masks in {hard} of its {settings.edge_steps} steps and "
             "not in half. To search with half, delete the run and run it again."
@@ -179,7 +178,7 @@ def finding(tables: Tables, settings: PatchSettings) -> str | None:
 
 def methods(tables: Tables, settings: PatchSettings) -> str:
     circuit = Stored(tables, FOUND)
-    setup, hard = circuit.setup, _hard_steps(circuit, settings)
+    setup, hard = circuit.setup, upgrade.hard_steps(circuit.setup, settings.edge_steps)
     masks = (
         f"soft at first, and hard in the last {counted(hard, 'step')}, with a straight-through gradient"
         if hard

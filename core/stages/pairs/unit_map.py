@@ -6,6 +6,7 @@ import pandas as pd
 from lesion.core.methods.effects import shown_metric
 from lesion.core.methods.metrics import Scale
 from lesion.core.model.units import Kind
+from lesion.core.runs import upgrade
 from lesion.core.runs.run import Run, shape_of
 from lesion.core.stages.block_sums import block_sums
 from lesion.core.stages.task import Statistic, UnitMap
@@ -13,16 +14,9 @@ from lesion.core.stats.intervals import numbered
 
 
 def _from_samples(run: Run) -> pd.DataFrame:
-    """Format 1 has only its strongest heads sample by sample."""
-    rows, shape = run["head_samples"], shape_of(run)
-    change = rows.assign(flat=rows["layer"] * shape.heads + rows["head"]).pivot(
-        index="sample", columns="flat", values="change"
-    )
-    patched = {"change": change.to_numpy(), "senders": change.columns.to_numpy()}
-    patched |= {side: rows.groupby("sample")[side].first().to_numpy() for side in ("reference", "other")}
-    return block_sums(
-        "head", patched, numbered(list(run["samples"].set_index("sample").loc[change.index, "prompt"]))
-    )
+    """Return the sums over blocks of a run that stored none."""
+    patched, prompts = upgrade.patched_heads(run, shape_of(run).heads)
+    return block_sums("head", patched, numbered(prompts))
 
 
 def _statistic(run: Run, kind: Kind, scale: Scale) -> tuple[list[int], Statistic] | None:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from lesion.core.data import sources
 from lesion.core.data.pairs import tokenise_pairs
-from lesion.core.data.reading import sources
 from lesion.core.data.reading.layouts import PAIRS
 from lesion.core.data.reading.rows import Rows
 from lesion.core.data.templates import builtin

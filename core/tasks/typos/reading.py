@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from lesion.core.data import sources
 from lesion.core.data.papers.typos import Question
 from lesion.core.data.papers.words import Word
-from lesion.core.data.reading import sources
 from lesion.core.data.reading.layouts import PROMPTS, WORDS
 from lesion.core.data.reading.rows import Rows
 from lesion.core.data.templates import builtin
