@@ -11,8 +11,8 @@ import torch
 from scipy.stats import spearmanr
 
 from lesion.core import load_model
+from lesion.core.data import sources
 from lesion.core.data.pairs import tokenise_pairs
-from lesion.core.data.reading import sources
 from lesion.core.engine import hardware
 from lesion.core.methods.patching import patch_to_logits
 from lesion.core.model.spec import DEFAULT_MODEL
@@ -25,18 +25,21 @@ from .peers import Transformers
 from .scores import Job
 
 PAIRS = PACKAGE / "tests/fixtures/addition-pairs.csv"
-#: Each entry's precision, and whether the replay rounds differences, whatever this device is faster at.
+#: Each entry's precision, and the type to which the replay rounds differences, whatever this device is faster at.
+#: The first entry of a precision rounds nothing, and so equals float32 with the same weights.
 ENTRIES = {
-    "float32": ("float32", False),
-    "bfloat16, widened": ("bfloat16", False),
-    "bfloat16, differences": ("bfloat16", True),
-    "8bit": ("8bit", False),
-    "4bit": ("4bit", False),
+    "float32": ("float32", None),
+    "bfloat16, exact": ("bfloat16", None),
+    "bfloat16, differences": ("bfloat16", torch.bfloat16),
+    "8bit, exact": ("8bit", None),
+    "8bit, differences": ("8bit", torch.int8),
+    "4bit, exact": ("4bit", None),
+    "4bit, differences": ("4bit", torch.bfloat16),
 }
 
 
-def lesions(name: str, precision: str, differences: bool, words: Job | None) -> dict[str, Any]:
-    hardware.faster_in_bfloat16 = lambda device: differences
+def lesions(name: str, precision: str, rounding: torch.dtype | None, words: Job | None) -> dict[str, Any]:
+    hardware.rounding_type = lambda precision, device: rounding
     model, found = load_model(name, precision=precision, device="cpu"), sources.load(PAIRS)
     pairs = [row.pair for row in tokenise_pairs(model.info, found.rows, found.lines, add_spaces=True)]
     words = words or workloads.jobs(model, {"sweep": 8, "deltas": 16, "screening": 1})["deltas"]
@@ -72,7 +75,7 @@ def plain_bfloat16(name: str, pairs: list[Any]) -> np.ndarray:
 
 def agreement(kind: str, values: np.ndarray, exact: np.ndarray) -> dict[str, float]:
     """Heads are ranked by their effect's magnitude, and typo neurons by Δ."""
-    count, size = (10, np.abs) if kind == "heads" else (top_count(0.005, len(exact)), np.positive)
+    count, size = (top_count(0.005, len(exact)), np.positive) if kind == "neurons" else (10, np.abs)
     shared = np.isin(largest(size(values), count), largest(size(exact), count))
     return {f"{kind}: ranks": spearmanr(values, exact).statistic, f"{kind}: top {count}": shared.sum()}
 
@@ -82,12 +85,16 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="of the Llama family")
     name, rows = parser.parse_args().model, {}
     exact: dict[str, Any] = {}
+    unrounded: dict[str, np.ndarray] = {}
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for entry, way in ENTRIES.items():
             found = pool.submit(lesions, name, *way, exact.get("words")).result()
             exact = exact or found
+            same = unrounded.setdefault(way[0], found["heads"])
             rows[entry] = (
                 agreement("heads", found["heads"], exact["heads"])
+                | agreement("heads, same weights", found["heads"], same)
+                | {"largest error, share": np.abs(found["heads"] - same).max() / np.abs(same).max()}
                 | agreement("neurons", found["neurons"], exact["neurons"])
                 | {key: found[key] for key in ("seconds", "weights, MB", "process, MB")}
             )

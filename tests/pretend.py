@@ -66,6 +66,8 @@ class Device(TorchDispatchMode):
         super().__init__()
         #: The bytes that results on the device take now, and the most that they have taken.
         self.used = self.peak = 0
+        #: The bytes that operators on the device have read and written.
+        self.traffic = 0
         self._storages = set()
 
     def _freed(self, address, size):
@@ -102,6 +104,7 @@ class Device(TorchDispatchMode):
         if leaves:
             return result
         self._count(tensors_in(result), tensors)
+        self.traffic += 0 if func.is_view else sum(x.nbytes for x in tensors_in(args, result))
         wrapped = mapped(Remote, result)
         return return_and_correct_aliasing(func, args, kwargs, wrapped) if remote else wrapped
 

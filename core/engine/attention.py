@@ -40,12 +40,14 @@ class Tree:
     pack: Pack
     taps: Mapping[Place, Tap]
     cache: Mapping[Place, Tensor]
-    #: The most values to gather at one time.
+    #: The most float32 values to gather at one time.
     room: int
+    #: The type in which attention is computed.
+    dtype: torch.dtype = torch.float32
     _layouts: dict[Any, tuple[Tensor, ...]] = field(default_factory=dict)
 
     def layout(self, device: torch.device, window: int | None) -> tuple[Tensor, ...]:
-        """The pack's indices and its mask on a device, made once a pass."""
+        """Return the pack's indices and its mask on a device, made once a pass."""
         if (device, window) not in self._layouts:
             pack = self.pack
             distance = pack.positions[pack.queries][:, None, :, None] - torch.arange(pack.keys.shape[1])
@@ -63,11 +65,11 @@ class Tree:
 
     def steps(self, values_a_row: int) -> list[slice]:
         """Return groups of rows that fit the room."""
-        rows, step = len(self.pack.keys), max(1, self.room // values_a_row)
+        rows, step = len(self.pack.keys), max(1, 4 * self.room // self.dtype.itemsize // values_a_row)
         return [slice(first, first + step) for first in range(0, rows, step)]
 
     def inputs(self, site: str, layer: int, states: Tensor) -> Tensor:
-        """Queries, keys or values as nodes × heads × width: tapped, and after any cached ones."""
+        """Return queries, keys or values as nodes × heads × width: tapped, and after any cached ones."""
         nodes = states[0].transpose(0, 1)
         if (tap := self.taps.get((site, layer))) and (changed := tap(nodes)) is not None:
             nodes = changed
@@ -102,7 +104,7 @@ def _gathered(nodes: Tensor, index: Tensor) -> Tensor:
     heads = nodes.shape[1]
     by_head = index[:, None] * heads + torch.arange(heads, device=index.device)[:, None]
     # In this order a product can read them as they lie. Transposing afterwards would copy them again.
-    return nodes.flatten(0, 1).index_select(0, by_head.flatten()).unflatten(0, by_head.shape).float()
+    return nodes.flatten(0, 1).index_select(0, by_head.flatten()).unflatten(0, by_head.shape)
 
 
 def _by_node(parts: list[Tensor], real: Tensor) -> Tensor:
@@ -126,7 +128,8 @@ def attend(
     tree, layer = CURRENT.get(), module.layer_idx
     queries, keys, real, hidden = tree.layout(query.device, sliding_window)
     q, k, v = (
-        tree.inputs(site, layer, states) for site, states in zip("qkv", (query, key, value), strict=True)
+        tree.inputs(site, layer, states).to(tree.dtype)
+        for site, states in zip("qkv", (query, key, value), strict=True)
     )
     tap, outputs, maps = tree.taps.get(("attention", layer)), [], []
     common, own = keys[:1, : tree.common], keys[:, tree.common :]
@@ -151,7 +154,7 @@ def attend(
         outputs.append(output)
         maps += [weights] if tap else []
     if tap:
-        tap(_by_node(maps, real))
+        tap(_by_node(maps, real).float())
     return _by_node(outputs, real).to(query.dtype)[None], None
 
 

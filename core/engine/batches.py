@@ -137,7 +137,7 @@ def _prefix(model: Model, rows: Sequence[Ids], starts: Sequence[int]) -> tuple[i
             new: dict[Place, Tensor] = {}
             done = len(cache["k", 0]) if cache else 0
             taps = {place: partial(remember, new, place) for place in everywhere(model, "k", "v")}
-            model.run(pack([Row(tuple(tokens), tuple(range(done)))], done), taps, cache=cache)
+            model.run(pack([Row(tuple(tokens), tuple(range(done)))], done), taps, cache=cache, reference=True)
             return {place: torch.cat([cache[place], new[place]]) if cache else new[place] for place in new}
 
         for extended in in_batches(model, common[known:], [1] * (len(common) - known), extend):
@@ -163,9 +163,8 @@ def record(
         def keep(place: Place) -> Callable[[Tensor], None]:
             return lambda x: kept.__setitem__(place, x.clone() if place in cached else x[tails.to(x.device)])
 
-        kept[FINAL] = model.run(
-            tree, {place: keep(place) for place in places + cached}, cache=prefix, read=tails
-        )
+        taps = {place: keep(place) for place in places + cached}
+        kept[FINAL] = model.run(tree, taps, cache=prefix, read=tails, reference=True)
         return tree.paths, len(tree.tokens), kept
 
     order = sorted(range(len(rows)), key=rows.__getitem__)

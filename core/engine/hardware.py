@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 import torch
 
+from lesion.core.engine import integers, kernels
 from lesion.core.errors import LesionError
 from lesion.core.model import memory
 from lesion.core.model.info import ModelInfo
@@ -61,17 +62,17 @@ def choose_precision(
     unquantised: float,
     room: float | None,
     one_device: float | None = None,
+    narrow: str = "bfloat16",
 ) -> str:
     """Resolve `auto`, and refuse what does not fit in `room` bytes. `None` is room enough.
 
-    If the room is that of several GPUs, `auto` does not spread float32 over them when bfloat16 fits on `one_device`.
+    `auto` is float32 if that fits, and else the 16-bit precision `narrow`. If the room is that of several GPUs, it
+    does not spread float32 over them when 16 bits fit on `one_device`.
     """
     needs = {p: memory_needed(parameters, unquantised, p) for p in PRECISIONS if p != "auto"}
     fitting = [precision for precision, need in needs.items() if room is None or need <= room]
     spread = one_device is not None and needs["bfloat16"] <= one_device < needs["float32"]
-    precision = (
-        wanted if wanted != "auto" else "float32" if "float32" in fitting and not spread else "bfloat16"
-    )
+    precision = wanted if wanted != "auto" else "float32" if "float32" in fitting and not spread else narrow
     if room is not None and precision not in fitting:
         remedy = (
             f"It would fit in {fitting[0]} ({needs[fitting[0]] / GB:.1f} GB): choose that precision."
@@ -86,10 +87,23 @@ def choose_precision(
 
 
 def faster_in_bfloat16(device: str) -> bool:
-    """Whether the device has instructions for it."""
+    """Return whether the device multiplies in bfloat16 faster than in float32."""
     if device.startswith("cuda"):
         return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-    return device == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
+    return device == "cpu" and kernels.speed(torch.bfloat16) >= 1.3
+
+
+def rounding_type(precision: str, device: torch.device) -> torch.dtype | None:
+    """Return the type in which differences from a reference run are multiplied, or `None` if that gains nothing."""
+    if precision == "8bit" and integers.worthwhile(device):
+        return torch.int8
+    fits = precision in ("bfloat16", "8bit", "4bit")
+    return torch.bfloat16 if fits and faster_in_bfloat16(device.type) else None
+
+
+def sixteen_bits(device: str) -> str:
+    """Return the 16-bit precision that suits a device. A GPU before Ampere multiplies only float16 quickly."""
+    return "float16" if device.startswith("cuda") and not faster_in_bfloat16(device) else "bfloat16"
 
 
 def smaller(precision: str) -> str:

@@ -15,7 +15,7 @@ from lesion.core.engine import adapters, attention, hardware, kernels
 from lesion.core.engine.attention import Place, Tap
 from lesion.core.engine.lock import TurnLock
 from lesion.core.engine.packing import Pack
-from lesion.core.engine.upcast import SPLIT, Widened
+from lesion.core.engine.upcast import Widened
 from lesion.core.errors import LesionError
 from lesion.core.model.info import ModelInfo
 from lesion.core.model.units import UNIT_KINDS
@@ -113,6 +113,11 @@ class Model:
         #: Lower limits while memory is short, by whether gradients are kept.
         self.batch_limits = {False: hardware.BatchLimit(), True: hardware.BatchLimit()}
 
+    @property
+    def rounding(self) -> torch.dtype | None:
+        """The type in which differences from a reference run are multiplied, or `None` if they are exact."""
+        return hardware.rounding_type(self.info.identity.precision, self.device)
+
     def require_ready(self) -> None:
         """Called before any work. Only a model that the user holds can have been made unfit for it."""
 
@@ -163,10 +168,12 @@ class Model:
         with ExitStack() as stack:
             stack.callback(_COMPUTING.reset, _COMPUTING.set(self))
             stack.enter_context(hardware.true_float32(self.device))
-            stack.enter_context(kernels.fastest(self.device, self.shape.hidden))
-            if self.info.identity.precision != "float32":
-                stack.enter_context(Widened())
-                stack.callback(SPLIT.reset, SPLIT.set(self.split))
+            if self.info.identity.precision == "float32":
+                stack.enter_context(kernels.fastest(self.device, self.shape.hidden))
+            else:
+                stack.enter_context(
+                    Widened(kernels.float32_linear(self.device, self.shape.hidden), self.split)
+                )
             yield
 
     @contextmanager
@@ -177,7 +184,7 @@ class Model:
 
     @contextmanager
     def hooked(self, taps: Mapping[Place, Tap], grad: bool = False) -> Iterator[ExitStack]:
-        """Hold the lock with these taps attached. Whatever enters the stack is undone with them."""
+        """Hold the lock with these taps attached. Yields an `ExitStack`, which is closed when they are removed."""
         if grad and self.net.get_input_embeddings().weight.is_inference():
             raise LesionError(
                 "This needs gradients, and the model was made inside torch.inference_mode(), so it has none. "
@@ -208,16 +215,19 @@ class Model:
         read: Tensor | None = None,
         embeddings: Tensor | None = None,
         grad: bool = False,
+        reference: bool = False,
     ) -> Tensor:
-        """One pass over a pack. Returns the normalised final state, N × hidden.
+        """Make one pass over a pack, and return the normalised final state, N × hidden.
 
         `cache` holds the keys and values of the rows' pasts. `resume` skips to a layer, whose input it
         gives. `through` stops once that layer's heads are computed, and the result is then empty. With `read`,
-        the result has only those nodes.
+        the result has only those nodes. `reference` says that later passes may round their differences from this one.
         """
         taps = dict(taps or {})
         self.info.require_length(int(pack.positions.max()) + 1)
-        tree = attention.Tree(pack, taps, cache or {}, self.attention_values)
+        # Float32 attention gives a row other last bits in another batch, and rounding to int8 would magnify those.
+        dtype = torch.float64 if reference and self.rounding == torch.int8 else torch.float32
+        tree = attention.Tree(pack, taps, cache or {}, self.attention_values, dtype)
         with self.hooked(taps, grad) as stack:
             stack.enter_context(swapped(self.net.config, "_attn_implementation", attention.NAME))
             stack.callback(attention.CURRENT.reset, attention.CURRENT.set(tree))

@@ -9,12 +9,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from lesion.core.engine import hardware
 from lesion.core.engine.attention import Place
+from lesion.core.engine.differences import Differences
 from lesion.core.engine.edits import Edit, edited, taps
 from lesion.core.engine.gradients import Tape
 from lesion.core.engine.model import Model, StubModule, swapped
-from lesion.core.engine.upcast import Differences
 from lesion.core.model.units import Kind, Unit
 
 #: Recorded values of n tokens at each place.
@@ -52,14 +51,10 @@ class Replay:
 
     @cached_property
     def _products(self) -> AbstractContextManager[Any]:
-        """How layers multiply: in bfloat16, only their difference from the reference, which this first runs.
-
-        A device without bfloat16 instructions is several times slower at that than at widening the weights.
-        """
-        info = self.model.info
-        if info.identity.precision != "bfloat16" or not hardware.faster_in_bfloat16(info.device):
+        """Where it is faster, layers multiply only their differences from the reference, which this first runs."""
+        if (rounding := self.model.rounding) is None:
             return nullcontext()
-        with self.model.hooked({}), Differences() as differences:
+        with self.model.hooked({}), Differences(rounding) as differences:
             for layer, output in enumerate(self._outputs):
                 mixer_output(self.model, layer, self.reference)
                 frozen_layer(self.model, layer, self.reference["resid", layer], output)

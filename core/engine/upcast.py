@@ -1,15 +1,15 @@
 """Float32 arithmetic on weights that are stored in fewer bits.
 
 A weak head moves a logit by less than 16-bit or 8-bit activations round it. So a precision only says how
-weights are stored: each is widened to float32 for its own product, a block at a time, and dropped again.
+weights are stored, and each product is as exact as float32. It is made in the fastest of three ways:
 
-On a GPU that would leave the tensor cores idle. There each input is split into two 16-bit terms, whose products are
-exact and are summed in float32.
+- A processor with integer dot products multiplies an int8 weight as it is, by three integer terms of the input.
+- A GPU's tensor cores multiply two 16-bit terms of the input, and sum the products in float32.
+- Anywhere else the weight is widened to float32 a block at a time, and dropped again.
 """
 
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
@@ -17,33 +17,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from lesion.core.engine.kernels import Call, linear_call
+from lesion.core.engine import integers
+from lesion.core.engine.kernels import Linear, linear_call
+from lesion.core.engine.stored import Quantised, Stored, quantised_linear
 
-#: Gives a weight's rows, in 16 bits or in float32, one block after another.
-Blocks = Callable[[], Iterator[Tensor]]
-#: Weights in a block: few enough for a processor's cache, and on a GPU for little free memory.
-_CPU_BLOCK, _GPU_BLOCK = 2**22, 2**26
 _NARROW = (torch.bfloat16, torch.float16)
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
-#: The type of the terms into which this thread's products are split, if they are.
-SPLIT: ContextVar[torch.dtype | None] = ContextVar("split", default=None)
 
 
-def _block_rows(weight: Tensor) -> int:
-    return max(1, (_CPU_BLOCK if weight.is_cpu else _GPU_BLOCK) // weight.shape[1])
-
-
-def _terms(values: Float[Tensor, "rows inputs"], dtype: torch.dtype) -> tuple[list[Tensor], Tensor | None]:
-    """Return 16-bit terms that add up to these values, and any scales by which their rows must be multiplied."""
-    if values.dtype == dtype:
-        return [values], None
-    values, scales = values.float(), None
-    if dtype == torch.float16:  # whose range is short, so each row is brought near the top of it
-        largest = values.abs().amax(1, keepdim=True).clamp_min(2.0**-100)
-        scales = torch.exp2(largest.log2().floor() - 13)
-        values = values / scales
+def _two_terms(values: Tensor, dtype: torch.dtype) -> list[Tensor]:
     high = values.to(dtype)
-    return [high, (values - high).to(dtype)], scales
+    return [high, torch.sub(values, high, out=torch.empty_like(high))]
 
 
 def _summed_in_float32(left: Tensor, right: Tensor) -> Tensor:
@@ -52,62 +36,106 @@ def _summed_in_float32(left: Tensor, right: Tensor) -> Tensor:
     return left.float() @ right.float().T  # the same arithmetic, for a test on any other device
 
 
-def product(values: Tensor, weight: Float[Tensor, "outputs inputs"], split: torch.dtype | None) -> Tensor:
-    """Return `values @ weight.T` in float32. A weight that is not stored in the type `split` is split as well."""
-    if split is None:
-        return functional.linear(values, weight.float())
-    (ours, our_scales), (theirs, their_scales) = (
-        _terms(values.flatten(0, -2) if values.dim() > 1 else values[None], split),
-        _terms(weight, split),
-    )
-    result = _summed_in_float32(torch.cat(ours), theirs[0]).unflatten(0, (len(ours), -1)).sum(0)
+def split_product(
+    values: Float[Tensor, "rows inputs"], weight: Tensor, split: torch.dtype
+) -> Float[Tensor, "rows outputs"]:
+    """Return `values @ weight.T` in float32, from products of terms of the 16-bit type `split`."""
+    scales = None
+    if split == torch.float16:  # whose range is short, so each row is brought near the top of it
+        scales = torch.exp2(values.abs().amax(1, keepdim=True).clamp_min(2.0**-100).log2().floor() - 13)
+        values = values / scales
+    ours = _two_terms(values, split)
+    # Either type holds the digits of an int8 or a bfloat16 weight, which then needs no second term.
+    whole = weight.dtype in (torch.int8, torch.bfloat16, split)
+    theirs = [weight.to(split)] if whole else _two_terms(weight, split)
+    result = _summed_in_float32(torch.cat(ours), theirs[0]).unflatten(0, (2, -1)).sum(0)
     for low in theirs[1:]:
         result += _summed_in_float32(ours[0], low)
-    if our_scales is not None:
-        result *= our_scales
-    if their_scales is not None:
-        result *= their_scales.T
-    return result.view(*values.shape[:-1], -1)
+    return result if scales is None else result.mul_(scales)
 
 
-class _Product(torch.autograd.Function):
-    """Autograd would keep every widened weight for the backward pass. This widens them again there."""
-
-    @staticmethod
-    def forward(context: Any, values: Tensor, blocks: Blocks) -> Tensor:
-        context.blocks, context.split = blocks, SPLIT.get()  # a GPU's backward pass has a thread of its own
-        return torch.cat([product(values, block, context.split) for block in blocks()], dim=-1)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Any, None]:
-        total: Tensor | int = 0
-        start = 0
-        for block in context.blocks():
-            part = gradient[..., start : start + len(block)]
-            total = total + (product(part, block.T, context.split) if context.split else part @ block.float())
-            start += len(block)
-        return total, None
+def by_blocks(product: Callable[[Tensor], Tensor], blocks: Iterable[Tensor], weight: Stored) -> Tensor:
+    """Return the `product` with each block of a weight, side by side in float32, times the weight's scales."""
+    result, done = None, 0
+    for part in map(product, blocks):
+        if part.shape[1] == weight.shape[0]:
+            result = part.float()
+        else:
+            if result is None:
+                result = part.new_empty(len(part), weight.shape[0], dtype=torch.float32)
+            result[:, done : done + part.shape[1]] = part
+        done += part.shape[1]
+    assert result is not None
+    return result if weight.scales is None else result.mul_(weight.scales)
 
 
-def _linear(values: Tensor, blocks: Blocks, bias: Tensor | None) -> Tensor:
-    product = _Product.apply(values, blocks)
-    return product if bias is None else product + bias
+class NarrowCall(NamedTuple):
+    """A linear layer's call on float32 values, with a weight that is stored in fewer bits."""
+
+    values: Tensor
+    weight: Stored
+    bias: Tensor | None
+    parameter: Tensor  # the weight as the module holds it
 
 
-def _narrow_call(func: Callable[..., Any], args: Any) -> Call | None:
-    """Return the operands of a linear layer's call on float32 values and a 16-bit weight, if this is one."""
-    call = linear_call(func, args)
+def narrow_call(func: Callable[..., Any], args: Any) -> NarrowCall | None:
+    """Return the operands, if this function and its positional arguments are such a call."""
+    if func is quantised_linear:
+        values, layer = args
+        return NarrowCall(values, layer.stored(), layer.bias, layer.weight)
     if func in _MATMULS and len(args) == 2 and args[1].dim() == 2:  # GPT-OSS's experts
-        call = Call(args[0], args[1].T, None, args[1])
-    return call if call and call.values.dtype == torch.float32 and call.weight.dtype in _NARROW else None
+        values, weight, bias, parameter = args[0], args[1].T, None, args[1]
+    elif call := linear_call(func, args):
+        values, weight, bias, parameter = call
+    else:
+        return None
+    narrow = values.dtype == torch.float32 and weight.dtype in _NARROW
+    return NarrowCall(values, Stored(weight.detach()), bias, parameter) if narrow else None
 
 
 def _wide(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.dtype in _NARROW else value
 
 
+class _Product(torch.autograd.Function):
+    """Autograd would keep every widened weight for the backward pass. This widens them again there."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, weight: Stored, arithmetic: "Widened") -> Tensor:
+        context.weight, context.arithmetic = weight, arithmetic
+        return arithmetic.product(rows, weight)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Any, None, None]:
+        if context.weight.scales is not None:
+            gradient = gradient * context.weight.scales
+        total: Tensor | int = 0
+        done = 0
+        for block in context.weight.blocks():
+            total = total + context.arithmetic.block_product(gradient[:, done : done + len(block)], block.T)
+            done += len(block)
+        return total, None, None
+
+
 class Widened(TorchFunctionMode):
-    """Within this, and in this thread only, a model with 16-bit weights computes in float32."""
+    """Within this, and in this thread only, a model with narrow weights computes in float32.
+
+    `linear` is the kernel for float32 products. `split` is the 16-bit type of a GPU's tensor cores, if it has them.
+    """
+
+    def __init__(self, linear: Linear = functional.linear, split: torch.dtype | None = None) -> None:
+        super().__init__()
+        self._linear, self._split = linear, split
+
+    def block_product(self, rows: Tensor, block: Tensor) -> Tensor:
+        return split_product(rows, block, self._split) if self._split else self._linear(rows, block.float())
+
+    def product(self, rows: Float[Tensor, "rows inputs"], weight: Stored) -> Float[Tensor, "rows outputs"]:
+        if not len(rows):  # an expert that no token chose
+            return rows.new_zeros(0, weight.shape[0])
+        if weight.scales is not None and not self._split and integers.worthwhile(rows.device):
+            return integers.product(rows, weight.data, weight.scales)
+        return by_blocks(lambda block: self.block_product(rows, block), weight.blocks(), weight)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -118,74 +146,17 @@ class Widened(TorchFunctionMode):
                 (*args, *(kwargs.get(name) for name in ("input", "weight", "bias")[len(args) :])),
                 {},
             )
-        if call := _narrow_call(func, args):
-            weight = call.weight.detach()
-            return _linear(call.values, lambda: iter(weight.split(_block_rows(weight))), call.bias)
+        if call := narrow_call(func, args):
+            rows = call.values.reshape(-1, call.values.shape[-1]).float()
+            tracked = rows.requires_grad and torch.is_grad_enabled()
+            result = _Product.apply(rows, call.weight, self) if tracked else self.product(rows, call.weight)
+            result = result.view(*call.values.shape[:-1], call.weight.shape[0])
+            return result if call.bias is None else result + call.bias
         if func is functional.embedding:
             return _wide(func(*args, **kwargs))
         if func is functional.layer_norm or func is functional.rms_norm:
             return func(*map(_wide, args), **{name: _wide(value) for name, value in kwargs.items()})
         return func(*args, **kwargs)
-
-
-class Differences(TorchFunctionMode):
-    """Linear layers in bfloat16 that round a difference from a reference run, and not the value itself.
-
-    A layer's first call is its reference, and is exact. Later calls bring whole copies of those rows, and
-    get the reference's output + W × (input − the reference's input). Only that product is in bfloat16, so
-    the error is a small share of an effect, however small the effect is.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._references: dict[Tensor, tuple[Tensor, Tensor]] = {}
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        call = _narrow_call(func, args)
-        # An expert's weight is a slice of a parameter, and its rows change with the routing.
-        if call is None or kwargs or not isinstance(call.stored, nn.Parameter):
-            return func(*args, **(kwargs or {}))
-        if call.stored not in self._references:
-            output = func(*args)
-            self._references[call.stored] = call.values.flatten(0, -2), output.flatten(0, -2).clone()
-            return output
-        inputs, outputs = self._references[call.stored]
-        copies = call.values.reshape(-1, *inputs.shape)
-        difference = torch.sub(copies, inputs, out=torch.empty_like(copies, dtype=call.weight.dtype))
-        change = functional.linear(difference, call.weight).float()
-        return change.add_(outputs).view(*call.values.shape[:-1], -1)
-
-
-class Quantised(nn.Module):
-    """Takes the place of one of bitsandbytes' linear layers: its stored weights, multiplied in float32.
-
-    Its own 8-bit product rounds the activations too, and its 4-bit one on a CPU rounds them to bfloat16.
-    """
-
-    def __init__(self, layer: Any) -> None:
-        super().__init__()
-        self.in_features, self.out_features = layer.in_features, layer.out_features
-        self.weight, self.bias = layer.weight, layer.bias
-        if self.weight.dtype != torch.int8:
-            # Unpacked as one row: bitsandbytes' AVX-512 kernel takes wrong scales if a block spans two.
-            self.weight.quant_state.shape = torch.Size((1, self.out_features * self.in_features))
-            self.weight.quant_state.dtype = torch.float32
-
-    def blocks(self) -> Iterator[Tensor]:
-        from bitsandbytes.functional import dequantize_4bit
-
-        stored = self.weight.data
-        if stored.dtype == torch.int8:
-            rows = _block_rows(stored)
-            for block, largest in zip(stored.split(rows), self.weight.SCB.split(rows), strict=True):
-                yield block.float().mul_(largest[:, None] / 127)
-        else:
-            yield dequantize_4bit(stored, self.weight.quant_state).view(self.out_features, -1)
-
-    def forward(self, values: Tensor) -> Tensor:
-        return _linear(values.to(self.weight.device), self.blocks, self.bias)
 
 
 def multiply_in_float(net: nn.Module) -> None:

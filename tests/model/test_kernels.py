@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(not kernels.PRESENT, reason="This build of PyTor
 def calls(monkeypatch):
     """Takes oneDNN on any processor and for any width, and lists the rows of each product."""
     rows, linear = [], kernels.linear
-    monkeypatch.setattr(kernels, "_AMD", True)
+    monkeypatch.setattr(kernels, "_onednn_is_faster", lambda: True)
     monkeypatch.setattr(kernels, "_NARROWEST", 0)
     monkeypatch.setattr(
         kernels, "linear", lambda x, *rest: rows.append(x[..., 0].numel()) or linear(x, *rest)
@@ -64,3 +64,22 @@ def test_gradients_are_the_same_and_the_switch_turns_it_off(folder_of, family, c
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     torch.testing.assert_close(rerouted, computed(), atol=1e-4, rtol=0)
     assert not calls
+
+
+@pytest.mark.parametrize(("seconds", "chosen"), [(0.5, True), (0.9, False), (2, False)])
+def test_onednn_is_taken_only_where_it_is_clearly_faster(monkeypatch, seconds, chosen):
+    monkeypatch.setattr(kernels, "_onednn_is_faster", kernels._onednn_is_faster.__wrapped__)
+    monkeypatch.setattr(
+        kernels, "_seconds", lambda product, dtype: seconds if product is kernels.linear else 1
+    )
+    assert (kernels.float32_linear(torch.device("cpu"), 960) is kernels.linear) == chosen
+
+
+def test_timing_a_kernel_leaves_the_threads_as_they_were():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        assert kernels.speed.__wrapped__(torch.bfloat16) > 0
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(threads)

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from lesion.core import load_model
-from lesion.core.engine import hardware, kernels, upcast
+from lesion.core.engine import hardware, integers, kernels, quantising, stored
 from lesion.core.engine.packing import Row, pack
 from lesion.core.methods.attribution import importance
 from lesion.core.methods.patching import patch_to_logits
@@ -32,7 +32,7 @@ def in_float32(model, folder):
     net = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     for name, parameter in net.named_parameters():
         owner = model.net.get_submodule(name.rpartition(".")[0])
-        if isinstance(owner, upcast.Quantised) and name.endswith("weight"):
+        if isinstance(owner, stored.Quantised) and name.endswith("weight"):
             matrix = kernels.matrix(owner)
             parameter.data = matrix.T if net.config.model_type == "gpt2" else matrix
         else:
@@ -52,12 +52,15 @@ def in_float32(model, folder):
     ],
 )
 def test_only_the_weights_are_rounded(folder_of, monkeypatch, family, precision):
-    monkeypatch.setattr(upcast, "_CPU_BLOCK", 1000)  # several blocks a weight
     model = load_model(folder_of(family), precision=precision)
-    ours, expected = measured(model), measured(in_float32(model, folder_of(family)))
+    expected = measured(in_float32(model, folder_of(family)))
+    monkeypatch.setattr(stored, "_CPU_BLOCK", 700)  # several blocks a weight
+    monkeypatch.setattr(stored, "_ROWS", 1)
+    ours = measured(model)
     for name in ("reference", "other", "estimate", "importance"):
         np.testing.assert_allclose(ours[name], expected[name], atol=3e-5, rtol=1e-4)
-    rounding = 0.01 * np.abs(expected["change"]).max() if precision == "bfloat16" else 3e-5
+    share = {torch.int8: 0.02, torch.bfloat16: 0.01}.get(model.rounding)
+    rounding = share * np.abs(expected["change"]).max() if share else 3e-5
     np.testing.assert_allclose(ours["change"], expected["change"], atol=rounding)
 
 
@@ -69,9 +72,9 @@ def test_a_weight_is_stored_narrow_and_is_near_its_original(
     folder_of, family, precision, bytes_a_weight, error
 ):
     original = kernels.matrix(load_model(folder_of(family)).projection(1))
-    stored = load_model(folder_of(family), precision=precision).projection(1)
-    assert stored.weight.nbytes == bytes_a_weight * original.numel()
-    assert error / 3 < (kernels.matrix(stored) - original).norm() / original.norm() < error
+    layer = load_model(folder_of(family), precision=precision).projection(1)
+    assert layer.weight.nbytes == bytes_a_weight * original.numel()
+    assert error / 3 < (kernels.matrix(layer) - original).norm() / original.norm() < error
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
@@ -99,7 +102,7 @@ def test_a_result_does_not_depend_on_its_batch(folder_of, precision):
     together = patch_to_logits(model, [*pairs, Pair((9, 8, 7, 6), (9, 8, 7, 6), (7,))])["change"]
     alone = patch_to_logits(model, pairs[2:3])["change"][0]
     assert np.abs(together[-1]).max() < 5e-6 < np.abs(alone).min()
-    np.testing.assert_allclose(together[2], alone, atol=1e-3 if precision == "bfloat16" else 5e-6)
+    np.testing.assert_allclose(together[2], alone, atol=5e-6 if model.rounding == torch.int8 else 1e-3)
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "8bit"])
@@ -112,8 +115,53 @@ def test_a_backward_pass_keeps_no_widened_weight(folder_of, precision):
     assert not kept & {(32, 48), (48, 32)}
 
 
-def test_a_device_without_bfloat16_instructions_multiplies_in_float32(folder_of, monkeypatch):
-    monkeypatch.setattr(hardware, "faster_in_bfloat16", lambda device: False)
-    model = load_model(folder_of("llama"), precision="bfloat16")
-    expected = measured(in_float32(model, folder_of("llama")))
-    np.testing.assert_allclose(measured(model)["change"], expected["change"], atol=3e-5)
+@pytest.mark.parametrize(
+    ("precision", "in_bfloat16"), [("bfloat16", False), ("8bit", False), ("4bit", False), ("8bit", True)]
+)
+def test_a_device_without_the_instructions_falls_back(folder_of, monkeypatch, precision, in_bfloat16):
+    monkeypatch.setattr(hardware, "faster_in_bfloat16", lambda device: in_bfloat16)
+    monkeypatch.setattr(integers, "_passes_probe", lambda: False)
+    monkeypatch.delattr(integers, "product")
+    model = load_model(folder_of("llama"), precision=precision)
+    expected = measured(in_float32(model, folder_of("llama")))["change"]
+    rounding = 0.01 * np.abs(expected).max() if in_bfloat16 else 3e-5
+    np.testing.assert_allclose(measured(model)["change"], expected, atol=rounding)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("code", ["nf4", "fp4"])
+@pytest.mark.parametrize("shape", [(40, 64), (37, 24), (200, 33)])
+def test_blocks_of_a_4bit_weight_are_what_bitsandbytes_unpacks(folder_of, monkeypatch, shape, code, nested):
+    load_model(folder_of("llama"), precision="4bit")  # which imports bitsandbytes quietly
+    from bitsandbytes import functional, nn
+
+    torch.manual_seed(0)
+    layer = nn.Linear4bit(shape[1], shape[0], quant_type=code, compress_statistics=nested).to("cpu")
+    state = layer.weight.quant_state
+    state.shape = torch.Size((1, shape[0] * shape[1]))
+    expected = functional.dequantize_4bit(layer.weight.data, state).view(shape)
+    monkeypatch.setattr(stored, "_CPU_BLOCK", 100)
+    monkeypatch.setattr(stored, "_ROWS", 1)
+    blocks = list(stored.Quantised(layer).stored().blocks())
+    assert len(blocks) > 1
+    assert torch.equal(torch.cat(blocks), expected)
+
+
+@pytest.mark.parametrize(("kernel", "option"), [("_int8", "load_in_8bit"), ("_nf4", "load_in_4bit")])
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_quick_quantising_gives_bitsandbytes_own_bits(folder_of, monkeypatch, family, kernel, option):
+    load_model(folder_of(family), precision="4bit")  # which imports bitsandbytes quietly
+
+    def quantised():
+        settings = BitsAndBytesConfig(**{option: True}, bnb_4bit_quant_type="nf4")
+        net = AutoModelForCausalLM.from_pretrained(
+            folder_of(family), dtype=torch.bfloat16, device_map="cpu", quantization_config=settings
+        )
+        return net.state_dict()
+
+    expected, calls, ours = quantised(), [], getattr(quantising, kernel)
+    monkeypatch.setattr(quantising, kernel, lambda *given: calls.append(given) or ours(*given))
+    monkeypatch.setattr(quantising, "_BLOCK", 200)
+    with quantising.QuickQuantising():
+        torch.testing.assert_close(quantised(), expected, rtol=0, atol=0)
+    assert calls
