@@ -25,7 +25,7 @@ from lesion.core.runs.files import read_versioned, writing
 from lesion.core.runs.run import Run, model_of
 from lesion.core.runs.store import PACKAGE
 from lesion.core.stages.sentences import SUGGEST_CHAT, counted, interval, largest_rows
-from lesion.core.stages.settings import Settings
+from lesion.core.stages.settings import FRAMING, Settings
 from lesion.core.tasks.arguments import READING
 from lesion.core.tasks.diff import diff_finding
 from lesion.core.tasks.registry import TASKS, chosen_stages
@@ -173,19 +173,20 @@ def ask(arguments: Namespace) -> None:
 
 def save_model(arguments: Namespace) -> None:
     spec, changed = _changed(arguments)
-    texts = {name: value for name, value in vars(arguments).items() if name in ("side_text", "related")}
+    names = (*FRAMING, "prefill", "side_text", "related")
+    given = {name: value for name, value in _given(arguments, Settings).items() if name in names}
     from lesion.core.interface import saving
 
     saved = saving.save_model(
         arguments.out,
         spec,
         **changed,
-        **texts,
+        **given,
         scale=arguments.scale,
         ablation=arguments.ablation,
         tell=tell,
     )
-    print(visible(f"{with_flags(saved.report)}\nSaved to {saved.folder}"))
+    print(visible(f"{with_flags(saved.report)}\nSaved to {saved.folder}. Its README.md has the code that loads it."))
 
 
 def unit(arguments: Namespace) -> None:

@@ -240,12 +240,17 @@ def parser() -> Parser:
     _model(save)
     _change(
         save,
-        "put this run's findings in the model card and, if no units are named, make the change that it tested",
+        "if no units are named, make the change that this run tested; the card quotes the run only if it tested "
+        "this very change",
     )
+    _framing(save)
+    _prefill(save)
+    help = "ask the related prompts as plain text, even if the run was a chat"
+    save.add_argument("--no-chat", dest="chat", action="store_const", const="0", default=_ABSENT, help=help)
     save.add_argument(
         "--scale", type=float, default=0.0, metavar="X", help="multiply the units by this, not by 0"
     )
-    help = "mean gives the units their mean over unrelated sentences, where the model has a bias to hold it"
+    help = "mean gives the units their mean over unrelated sentences, where the model can have a bias to hold it"
     save.add_argument("--ablation", choices=("zero", "mean"), default="zero", help=help)
     for name in ("side_text", "related"):
         _option(save, Settings.options()[name])
