@@ -21,6 +21,7 @@ from lesion.core.model.spec import DEFAULT_MODEL
 from lesion.core.model.units import UNIT_KINDS, Unit
 from lesion.core.requests.execute import run_study
 from lesion.core.runs.run import Run
+from lesion.core.runs.store import Store
 from lesion.core.stages.progress import Progress
 from lesion.core.tasks.explain.nodes import nodes_of
 from lesion.core.tasks.explain.settings import ExplainSettings
@@ -114,7 +115,7 @@ def speed(model: Model) -> None:
     explain("This computes the means, once for the model", model)
     rows = []
     for prompt in _TIMED:
-        run = run_study(ExplainSettings(prompt=prompt), model, progress=(times := _Times()))
+        run = run_study(ExplainSettings(prompt=prompt), model, progress=(times := _Times()), store=Store())
         links = [
             Node(Unit.parse(str(row.sender if row.receiver == "logits" else row.receiver)), 0)
             for row in run["links"].itertuples()

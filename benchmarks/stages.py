@@ -13,6 +13,7 @@ from lesion.core.engine.model import Model
 from lesion.core.model.spec import DEFAULT_MODEL
 from lesion.core.requests import inputs
 from lesion.core.requests.execute import run_study
+from lesion.core.runs.store import Store
 from lesion.core.stages.progress import Progress
 from lesion.core.stages.settings import Settings
 from lesion.core.tasks.arithmetic.settings import ArithmeticSettings
@@ -47,7 +48,13 @@ def _model(name: str) -> Model:
 
 
 def _study(name: str, settings: Settings, stages: list[str] | None = None) -> Readings:
-    run_study(settings, _model(name), stages or all_stages(settings), progress=(progress := _ByStage()))
+    run_study(
+        settings,
+        _model(name),
+        stages or all_stages(settings),
+        progress=(progress := _ByStage()),
+        store=Store(),
+    )
     progress.stage("", 0, 0)
     return progress.readings
 

@@ -38,7 +38,7 @@ def first_chart() -> dict[str, float]:
     for settings, stage in ((ArithmeticSettings(), "patch"), (TypoSettings(), "deltas")):
         began = time.perf_counter()
         try:
-            run_study(settings, ModelSpec(), [stage], progress=First())
+            run_study(settings, ModelSpec(), [stage], progress=First(), store=Store())
         except Drawn:
             found[settings.study] = imported + time.perf_counter() - began
     return found

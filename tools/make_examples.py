@@ -12,7 +12,7 @@ from lesion.core.model.spec import ModelSpec
 from lesion.core.requests import inputs
 from lesion.core.requests.execute import run_study
 from lesion.core.runs.run import Run, folder_of
-from lesion.core.runs.store import EXAMPLES
+from lesion.core.runs.store import EXAMPLES, Store
 from lesion.core.stages.settings import Settings
 from lesion.core.tasks.arithmetic.settings import ArithmeticSettings
 from lesion.core.tasks.explain.settings import ExplainSettings
@@ -71,7 +71,7 @@ def keep(run: Run) -> None:
 
 def main() -> None:
     runs = [
-        run_study(settings, spec, all_stages(settings), progress=TerminalProgress())
+        run_study(settings, spec, all_stages(settings), progress=TerminalProgress(), store=Store())
         for settings, spec in examples()
     ]
     shutil.rmtree(EXAMPLES, ignore_errors=True)

@@ -159,7 +159,7 @@ def save_change(
             model = loading.load(info)
         checkpoint.require_room(source, draft.parent)
         tell("Measuring side effects")
-        means = unrelated_means(runner_for(model), None) if change.action == "mean" else {}
+        means = unrelated_means(runner_for(model, Store()), None) if change.action == "mean" else {}
         means = {kind: rows[:, [BETWEEN] * (LAST + 1)] for kind, rows in means.items()}
         applied, prompts = (
             prompting.Applied(change, means or None),

@@ -43,7 +43,7 @@ def stored_survey(model: Model, corpus: Corpus, store: Store) -> Arrays | None:
     return stored[0] if stored and stored[0]["counts"][0] == len(corpus.texts) else None
 
 
-def surveying(model: Model, corpus: Corpus, store: Store | None = None) -> Iterator[tuple[int, Arrays]]:
+def surveying(model: Model, corpus: Corpus, store: Store) -> Iterator[tuple[int, Arrays]]:
     """Yield how many texts have been read and the survey's state, from where an earlier call stopped to the end.
 
     The state's `counts` are of the texts that were read, that were too short, and that were cut.
@@ -105,9 +105,7 @@ def _notes(corpus: Corpus, state: Arrays, most: int) -> list[str]:
     return [*corpus.notes, *(note for note, applies in notes.items() if applies)]
 
 
-def card(
-    model: Model, unit: Unit, corpus: Corpus, state: Arrays, store: Store | None = None
-) -> dict[str, Any]:
+def card(model: Model, unit: Unit, corpus: Corpus, state: Arrays, store: Store) -> dict[str, Any]:
     """Return a unit's card, as `describe_unit` documents it, from a finished survey."""
     if "tokens" not in state:
         raise LesionError(f"No text in {corpus.name} has two tokens. Give whole sentences.")

@@ -72,12 +72,12 @@ def _unkept() -> Store:
     return Store(Path(folder))
 
 
-def store_for(model: Model, store: Store | None = None) -> Store:
+def store_for(model: Model, store: Store) -> Store:
     """Return the store that may hold this model's results."""
-    return (store or Store()) if model.info.identity.storable else _unkept()
+    return store if model.info.identity.storable else _unkept()
 
 
-def runner_for(model: Model, store: Store | None = None) -> Runner:
+def runner_for(model: Model, store: Store) -> Runner:
     """Return a runner that stores the shards of a loaded model, for work that belongs to no run."""
     return Runner(model.info, LocalPool(lambda: model), store_for(model, store), set())
 
@@ -87,14 +87,14 @@ def run_study(
     model: ModelSpec | Model,
     stages: Sequence[str] | None = None,
     *,
-    store: Store | None = None,
+    store: Store,
     progress: Progress | None = None,
     workers: int | None = None,
     ray: str | None = None,
     load: Callable[[ModelInfo], Model] | None = None,
 ) -> Run:
     """Run whatever the store lacks of these stages, and return them."""
-    names, store, progress = chosen_stages(settings, stages), store or Store(), progress or Progress()
+    names, progress = chosen_stages(settings, stages), progress or Progress()
     if workers is not None and (type(workers) is not int or workers < 1):
         raise LesionError(
             f"The setting {keyword('workers')} is {workers!r}. It must be a whole number, at least 1."

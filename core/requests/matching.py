@@ -11,7 +11,7 @@ from lesion.core.stages.settings import Settings
 from lesion.core.tasks.registry import TASKS, from_record
 
 
-def matches(run: Run, settings: Settings, spec: ModelSpec, store: Store | None = None) -> bool:
+def matches(run: Run, settings: Settings, spec: ModelSpec, store: Store) -> bool:
     """Whether a run is of these settings and this model, and free of faults that have since been mended."""
     if run.study != settings.study or upgrade.faults_of(record := run.record):
         return False
@@ -25,9 +25,7 @@ def matches(run: Run, settings: Settings, spec: ModelSpec, store: Store | None =
         or upgrade.merged_into_both(model)
     ):
         return False
-    if (used := record.get("directions")) and set(used.values()) - {
-        run.id for run in runs_named(store or Store())
-    }:
+    if (used := record.get("directions")) and set(used.values()) - {run.id for run in runs_named(store)}:
         return False  # a direction of that name may have been found anew
     try:
         same = from_record(record).key() == settings.key() and has_parts(

@@ -33,10 +33,6 @@ def _drop(path: Path) -> None:
             path.unlink()
 
 
-def is_this_process(name: str) -> bool:
-    return False
-
-
 def _claim(path: Path, held: ExitStack) -> bool:
     """Return whether a draft, or a draft's lock, is abandoned. If so, `held` takes its lock."""
     if not (found := _NAME.fullmatch(path.name)):

@@ -17,6 +17,7 @@ import numpy as np
 from lesion.core.engine import hardware
 from lesion.core.engine.model import Model
 from lesion.core.errors import LesionError
+from lesion.core.methods.joining import rows_of
 from lesion.core.model.info import ModelInfo
 from lesion.core.model.spec import Identity
 from lesion.core.runs import versions
@@ -60,15 +61,8 @@ def compute(model: Model, routine: Routine, arguments: dict[str, Any]) -> tuple[
 GPU_SHARDS = 16
 
 
-def _rows(routine: Routine, arguments: dict[str, Any]) -> str | None:
-    """The argument whose items each give one row of every array but `senders`, if the routine has one."""
-    if routine.__name__ == "patch_to_logits":
-        return "pairs" if arguments["exact"] is None and arguments["kind"] != "neuron" else None
-    return "queries" if routine.__name__ in ("answer", "ablate") and arguments["queries"] else None
-
-
 class LocalPool:
-    """This process. The model is loaded only if a shard is missing.
+    """Computes shards in this process. The model is loaded only if a shard is missing.
 
     Up to `together` shards that differ only in their samples are computed in one call, and cut apart again.
     """
@@ -83,8 +77,9 @@ class LocalPool:
         return self._load()
 
     def submit(self, routine: Routine, arguments: dict[str, Any]) -> Pending:
-        if self.lookahead == 1 or not (name := _rows(routine, arguments)):
+        if self.lookahead == 1 or not (declared := rows_of(routine, arguments)):
             return lambda: compute(self.model, routine, arguments)
+        name = declared.argument
         others = digest(routine.__name__, arguments | {name: None})
         if others not in self._open:
             shards: list[dict[str, Any]] = []
@@ -104,7 +99,7 @@ class LocalPool:
         def own() -> tuple[Arrays, int]:
             (arrays, worker), rows = result(), slice(first, first + len(arguments[name]))
             return {
-                key: values if key == "senders" else values[rows] for key, values in arrays.items()
+                key: values if key in declared.shared else values[rows] for key, values in arrays.items()
             }, worker
 
         return own

@@ -30,6 +30,8 @@ def _is_earlier(record: Mapping[str, Any]) -> bool:
 def settings_of(record: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
     """A record's settings, with those written out that had another default when it was made."""
     settings = dict(record["settings"])
+    if "id" in record and "name" not in record and settings.get("related"):
+        settings["related"] = settings["related"].replace("\\n", "↵")  # a line break was written so
     if not _is_earlier(record):
         return settings
     # Format 1 stored a switch as it was given, and went by its truth.

@@ -122,7 +122,7 @@ def test_a_branch_is_copied_and_its_run_is_found(stocked):
     request = Request.of_run(run)
     assert "--revision step1000" in request.command() and "revision='step1000'" in request.python()
     found = {
-        name: matches(run, request.settings, replace(request.spec, revision=name))
+        name: matches(run, request.settings, replace(request.spec, revision=name), Store())
         for name in ("step1000", "a" * 40, "step2000", None)
     }
     assert found == {"step1000": True, "a" * 40: True, "step2000": False, None: False}

@@ -68,6 +68,7 @@ def test_a_worker_killed_part_way_changes_nothing(trained, tmp_path, store):
         ["patch", "knockout"],
         workers=2,
         progress=Killer(),
+        store=Store(),
     )
     assert killed[0] in run.record["workers"]
     assert_equals_local(run, trained, tmp_path)

@@ -105,7 +105,7 @@ def test_a_run_deleted_while_it_runs_gets_one_sentence_and_stays_deleted(llama, 
                 Store().delete(folder.name)
 
     with pytest.raises(LesionError, match="was deleted while it ran"):
-        run_study(SETTINGS, llama, ["patch"], progress=Deleting())
+        run_study(SETTINGS, llama, ["patch"], progress=Deleting(), store=Store())
     assert not list(store.glob("runs/*"))
 
 
@@ -138,7 +138,7 @@ def test_a_store_that_cannot_be_written_says_why(good, llama, store, code, cause
         raise OSError(code, os.strerror(code))
 
     for attempt in (
-        lambda: run_study(SETTINGS, llama, ["patch"]),
+        lambda: run_study(SETTINGS, llama, ["patch"], store=Store()),
         lambda: archive.unpack(io.BytesIO(packed), Store()),
         lambda: Store().delete(ID),
         lambda: Store().rename(ID, "New"),

@@ -97,7 +97,7 @@ def test_a_cancelled_run_shows_partial_tables_and_resumes(trained, expected, com
                 raise Cancelled
 
     with pytest.raises(Cancelled):
-        run_study(ArithmeticSettings(samples=40), ModelSpec(trained), STAGES, progress=Stop())
+        run_study(ArithmeticSettings(samples=40), ModelSpec(trained), STAGES, progress=Stop(), store=Store())
     computed.clear()
     assert_same(study(trained), expected)
     assert (computed.count("screen"), computed.count("patch_to_logits")) == (0, 1)
@@ -118,7 +118,7 @@ def test_a_first_look_comes_before_screening_ends_and_repeats_and_changes_nothin
     plain = run_study(settings, ModelSpec(trained), [], store=Store(tmp_path / "plain"))
     needed = list(computed)
     computed.clear()
-    assert_same(run_study(settings, ModelSpec(trained), [], progress=Looking()), plain)
+    assert_same(run_study(settings, ModelSpec(trained), [], progress=Looking(), store=Store()), plain)
     ((heads, before),) = seen
     assert list(heads["n"]) == [4] * 12
     assert before < len(computed) and sorted(computed) == sorted(needed + extra)
@@ -153,12 +153,12 @@ def test_a_stage_is_keyed_only_by_what_it_uses(trained, words_file, computed):
 def test_precision_and_a_folders_files_are_in_the_key(trained, tmp_path):
     folder = shutil.copytree(trained, tmp_path / "model")
     first = run_arithmetic(folder, stages=[])
-    assert matches(first, ArithmeticSettings(), ModelSpec(str(folder)))
-    assert not matches(first, ArithmeticSettings(), ModelSpec(str(folder), "bfloat16"))
+    assert matches(first, ArithmeticSettings(), ModelSpec(str(folder)), Store())
+    assert not matches(first, ArithmeticSettings(), ModelSpec(str(folder), "bfloat16"), Store())
     assert run_arithmetic(folder, stages=[], precision="bfloat16").id != first.id
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 1e-4}))
-    assert not matches(first, ArithmeticSettings(), ModelSpec(str(folder)))
+    assert not matches(first, ArithmeticSettings(), ModelSpec(str(folder)), Store())
     assert run_arithmetic(folder, stages=[]).id != first.id
 
 

@@ -168,7 +168,7 @@ def test_a_graph_of_estimates_comes_first(llama):
         def partial(self, tables):
             early.append(tables())
 
-    run = run_study(ExplainSettings(prompt=PROMPT), llama, progress=Watching())
+    run = run_study(ExplainSettings(prompt=PROMPT), llama, progress=Watching(), store=Store())
     assert not early[0]["nodes"]["exact"].any() and early[0]["nodes"]["shown"].sum() == 40
     assert set(early[0]["nodes"]["effect"]) == set(run["nodes"]["estimate"].astype(float))
 

@@ -103,7 +103,7 @@ def test_a_run_whose_means_pooled_the_first_token_says_so_and_is_not_served_agai
     assert "pooled the first token" in " ".join(outdated(pooled))
     sums = next(run for run in runs if run.study == "arithmetic")
     served = [
-        matches(run, from_record(run.record), ModelSpec(run.record["model"]["name"]))
+        matches(run, from_record(run.record), ModelSpec(run.record["model"]["name"]), Store())
         for run in (pooled, sums)
     ]
     assert served == [False, True]

@@ -18,7 +18,7 @@ def lines(text: str) -> list[str]:
 
 
 def related(text: str) -> list[tuple[str, str]]:
-    """Each line's prompt and answer. In a line with no arrow, the answer is the last word."""
+    """Each line's prompt and answer. In a line with no arrow, the answer is the last word. ↵ is a line break."""
     found = []
     for line in lines(text):
         prompt, _, answer = line.rpartition(ARROW) if ARROW in line else line.rstrip(".!?").rpartition(" ")
@@ -26,5 +26,5 @@ def related(text: str) -> list[tuple[str, str]]:
             raise LesionError(
                 f"The related prompt {line!r:.80} lacks a prompt or an answer. Write it as: Sushi comes from => Japan"
             )
-        found.append((prompt.strip().replace("\\n", "\n").replace("↵", "\n"), answer.strip()))
+        found.append((prompt.strip().replace("↵", "\n"), answer.strip()))
     return found

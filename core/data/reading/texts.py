@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from lesion.core.data.reading import decoding, files, sources
+from lesion.core.data import sources
+from lesion.core.data.reading import decoding, files
 from lesion.core.data.reading.decoding import MAX_BYTES, MAX_CHARACTERS, MAX_ROWS, too_large, too_long
 from lesion.core.data.reading.layouts import TEXTS
 from lesion.core.data.reading.rows import Rows
