@@ -1,14 +1,15 @@
 """What each command does. Torch is imported only by those that need a model."""
 
-import json
 import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lesion.core.cli.output import rows_of, run_data, show
 from lesion.core.data import sources
 from lesion.core.data.reading.cells import visible
 from lesion.core.errors import LesionError
@@ -58,10 +59,10 @@ def _execute(arguments: Namespace, request: Request, keep: Sequence[Path] = ()) 
         ray=arguments.ray,
         store=arguments.store,
     )
-    print(with_flags(summary(run)))
+    show(arguments, with_flags(summary(run)), partial(run_data, run))
     if arguments.out:
         folder.export_run(run, arguments.out, keep=keep, tell=tell)
-        print(f"Exported to {arguments.out}")
+        print(f"Exported to {arguments.out}", file=sys.stderr if arguments.json else sys.stdout)
     return run
 
 
@@ -153,22 +154,19 @@ def generate(arguments: Namespace) -> None:
     from lesion.core.interface import prompts
 
     table = _probe(arguments, prompts.generate, tokens=arguments.tokens, scale=arguments.scale)
-    if arguments.json:
-        print(json.dumps(table.to_dict("records")))
-        return
+    replies = []
     for row in table.itertuples():
         cut = "" if row.finished else f", cut off after {counted(row.tokens, 'token')}"
-        print(f"[{row.condition}{cut}]\n{visible(row.text)}\n")
+        replies.append(f"[{row.condition}{cut}]\n{visible(row.text)}\n")
+    show(arguments, "\n".join(replies), lambda: table.to_dict("records"))
 
 
 def ask(arguments: Namespace) -> None:
     from lesion.core.interface import prompts
 
     table = _probe(arguments, prompts.ask, top=arguments.top)
-    if arguments.json:
-        print(json.dumps(table.to_dict("records")))
-    else:
-        print("\n".join(f"{row.probability:7.2%}  {row.token!r}" for row in table.itertuples()))
+    text = "\n".join(f"{row.probability:7.2%}  {row.token!r}" for row in table.itertuples())
+    show(arguments, text, lambda: table.to_dict("records"))
 
 
 def save_model(arguments: Namespace) -> None:
@@ -186,7 +184,9 @@ def save_model(arguments: Namespace) -> None:
         ablation=arguments.ablation,
         tell=tell,
     )
-    print(visible(f"{with_flags(saved.report)}\nSaved to {saved.folder}. Its README.md has the code that loads it."))
+    report = with_flags(saved.report)
+    text = visible(f"{report}\nSaved to {saved.folder}. Its README.md has the code that loads it.")
+    show(arguments, text, lambda: {"folder": str(saved.folder), "error": saved.error, "report": report})
 
 
 def unit(arguments: Namespace) -> None:
@@ -206,7 +206,7 @@ def unit(arguments: Namespace) -> None:
     )
     model = load_checked(info, arguments.store)
     card = prompts.describe_unit(arguments.unit, model, text=arguments.text, encoding=arguments.encoding)
-    print(json.dumps(card) if arguments.json else visible(as_text(card)))
+    show(arguments, visible(as_text(card)), lambda: card)
 
 
 def check(arguments: Namespace) -> None:
@@ -217,29 +217,31 @@ def check(arguments: Namespace) -> None:
     tell(loading.announcement(info))
     model = loading.load_weights(info)
     comparisons, shape = run_check(model), info.shape
-    print(
+    # With --json the lines go to stderr, where they show how far a long check has come.
+    say = partial(print, file=sys.stderr if arguments.json else sys.stdout, flush=True)
+    say(
         f"{info.identity.name} in {info.identity.precision}: {shape.layers} layers of {shape.heads} "
         f"heads and {shape.neurons} neurons"
     )
     for found in comparisons:
-        print(
+        say(
             f"{'ok    ' if found.passed else 'FAILED'} {found.name} (error {found.error:.1e}, limit "
             f"{found.tolerance:g})"
         )
-    require_sound(model, comparisons)
-    if arguments.stages:
+    stages = []
+    if arguments.stages and all(found.passed for found in comparisons):
         from lesion.core.requests.crosscheck import against_cpu
 
-        results = list(map(_tell_agreement, against_cpu(model)))
-        if not all(results):
-            raise LesionError(
-                f"Some stages on {info.device} disagree with the CPU. Use the CPU, and report this."
-            )
-
-
-def _tell_agreement(found: Any) -> bool:
-    print(found, flush=True)
-    return bool(found.passed)
+        for agreement in against_cpu(model):
+            say(agreement)
+            stages.append(agreement._asdict() | {"passed": bool(agreement.passed)})
+    checks = [asdict(found) | {"passed": bool(found.passed)} for found in comparisons]
+    show(arguments, "", lambda: {"model": asdict(info.identity), "checks": checks, "stages": stages})
+    require_sound(model, comparisons)
+    if not all(stage["passed"] for stage in stages):
+        raise LesionError(
+            f"Some stages on {info.device} disagree with the CPU. Use the CPU, and report this."
+        )
 
 
 def diff(arguments: Namespace) -> None:
@@ -247,11 +249,12 @@ def diff(arguments: Namespace) -> None:
     from lesion.core.interface.studies import diff_runs
 
     table = diff_runs(*arguments.runs)
-    print(with_flags(diff_finding(table)))
-    for _, row in largest_rows(table, "difference", 10).iterrows():
-        print(
-            f"{row['unit']:>10}  {row['first']:+.4f} to {row['second']:+.4f}: {interval(row, 'difference', '+.4f')}"
-        )
+    finding = with_flags(diff_finding(table))
+    largest = [
+        f"{row['unit']:>10}  {row['first']:+.4f} to {row['second']:+.4f}: {interval(row, 'difference', '+.4f')}"
+        for _, row in largest_rows(table, "difference", 10).iterrows()
+    ]
+    show(arguments, "\n".join([finding, *largest]), lambda: {"finding": finding, "units": rows_of(table)})
     if arguments.out:
         if (path := arguments.out.expanduser()).exists():
             raise LesionError(f"{path} exists, and is not replaced. Give another name.")

@@ -1,15 +1,16 @@
 """The commands `runs` and `sets`. Each imports what it needs when it is run, so that `--help` is quick."""
 
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import SUPPRESS, ArgumentParser, Namespace
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lesion.core.cli.output import JSON_HELP, show
 from lesion.core.errors import LesionError
 from lesion.core.model.spec import DEFAULT_MODEL, ModelSpec
-from lesion.core.model.spelling import format_change, format_members
+from lesion.core.model.spelling import as_settings, format_change, format_members
 from lesion.core.model.units import format_units
 
 
@@ -18,12 +19,16 @@ def list_runs(arguments: Namespace) -> None:
     from lesion.core.runs.run import folder_of
     from lesion.core.runs.store import is_example
 
-    store = arguments.store
+    store, lines, rows = arguments.store, [], []
     for run in store.runs():
-        size = "example" if is_example(run) else space.readable(space.bytes_in([folder_of(run)]))
-        print(
-            f"{run.id}  {run.record['created'][:10]}  {run.title}  ({', '.join(run.record['stages'])})  {size}"
+        record, size = run.record, space.bytes_in([folder_of(run)])
+        shown = "example" if is_example(run) else space.readable(size)
+        lines.append(
+            f"{run.id}  {record['created'][:10]}  {run.title}  ({', '.join(record['stages'])})  {shown}"
         )
+        facts = {name: record[name] for name in ("id", "study", "created", "model", "stages")}
+        rows.append(facts | {"title": run.title, "bytes": size, "example": is_example(run)})
+    show(arguments, "\n".join(lines), lambda: rows)
     # Only runs go to stdout, a line each, for the scripts that read it.
     for run_id, files in store.damaged().items():
         print(
@@ -49,21 +54,30 @@ def export(arguments: Namespace) -> None:
 def import_run(arguments: Namespace) -> None:
     from lesion.core.export import archive
 
-    print(archive.unpack(Path(arguments.path), arguments.store).id)
+    run = archive.unpack(Path(arguments.path), arguments.store)
+    show(arguments, run.id, lambda: {"id": run.id})
 
 
 def clean(arguments: Namespace) -> None:
     from lesion.core.runs import space
 
-    store = arguments.store
-    print(f"Freed {space.readable(space.free(store, arguments.older_than))}. {space.usage(store)}")
+    freed = space.free(arguments.store, arguments.older_than)
+    text = f"Freed {space.readable(freed)}. {space.usage(arguments.store)}"
+    show(arguments, text, lambda: {"freed_bytes": freed})
+
+
+def _set_data(named: Any) -> dict[str, Any]:
+    return {"name": named.name, "model": named.model, **as_settings(named.change), "note": named.note}
 
 
 def list_sets(arguments: Namespace) -> None:
     from lesion.core.runs import sets
 
-    for named in sets.saved(arguments.store):
-        print(f"{named.name}  {named.model}  {format_members(named.change)}  {format_change(named.change)}")
+    saved = sets.saved(arguments.store)
+    lines = [
+        f"{one.name}  {one.model}  {format_members(one.change)}  {format_change(one.change)}" for one in saved
+    ]
+    show(arguments, "\n".join(lines), lambda: list(map(_set_data, saved)))
 
 
 def delete_set(arguments: Namespace) -> None:
@@ -106,9 +120,8 @@ def save_set(arguments: Namespace) -> None:
     if change.directions:
         change = change.with_directions(partial(directions.of_model, store, model))
     sets.save(store, arguments.name, model, change, source)
-    print(
-        f"Saved {len(change.units)} units of {model} as {arguments.name!r}. The change is {change_in_words(change)}."
-    )
+    text = f"Saved the set {arguments.name!r} of {model}. Its change is {change_in_words(change)}."
+    show(arguments, text, lambda: _set_data(sets.find(store, arguments.name)))
 
 
 def _action(
@@ -116,6 +129,8 @@ def _action(
 ) -> ArgumentParser:
     parser: ArgumentParser = actions.add_parser(name, help=help, description=help)
     parser.set_defaults(act=act)
+    if name in ("list", "import", "clean", "save"):
+        parser.add_argument("--json", action="store_true", default=SUPPRESS, help=JSON_HELP)
     for operand in operands:
         parser.add_argument(operand)
     return parser

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lesion.core.cli import commands, library_commands
+from lesion.core.cli.output import JSON_HELP
 from lesion.core.data.reading.texts import EXAMPLES
 from lesion.core.data.templates.builtin import TEMPLATES
 from lesion.core.errors import LesionError
@@ -210,6 +211,8 @@ def parser() -> Parser:
         # No abbreviations: a later flag would make one ambiguous, and break the script that used it.
         made = subparsers.add_parser(name, help=help, description=help, allow_abbrev=False)
         made.set_defaults(act=act)
+        if act is not commands.app:
+            made.add_argument("--json", action="store_true", help=JSON_HELP)
         return made
 
     app = add("app", "start the app", commands.app)
@@ -219,7 +222,6 @@ def parser() -> Parser:
 
     ask = _prompted(add("ask", "show the likeliest next tokens", commands.ask))
     ask.add_argument("--top", type=int, default=10, metavar="K")
-    ask.add_argument("--json", action="store_true", help="print a list of {id, token, probability}")
     generate = _prompted(
         add("generate", "show the greedy reply, with and without some units", commands.generate)
     )
@@ -228,9 +230,6 @@ def parser() -> Parser:
     )
     generate.add_argument(
         "--scale", type=float, default=0.0, metavar="X", help="multiply the units by this, not by 0"
-    )
-    generate.add_argument(
-        "--json", action="store_true", help="print a list of {condition, text, tokens, finished}"
     )
 
     save = add(
@@ -250,7 +249,9 @@ def parser() -> Parser:
     save.add_argument(
         "--scale", type=float, default=0.0, metavar="X", help="multiply the units by this, not by 0"
     )
-    help = "mean gives the units their mean over unrelated sentences, where the model can have a bias to hold it"
+    help = (
+        "mean gives the units their mean over unrelated sentences, where the model can have a bias to hold it"
+    )
     save.add_argument("--ablation", choices=("zero", "mean"), default="zero", help=help)
     for name in ("side_text", "related"):
         _option(save, Settings.options()[name])
@@ -261,7 +262,6 @@ def parser() -> Parser:
     help = "the texts to look in (default: WordNet's sentences if they are on this machine, else the packaged ones)"
     unit.add_argument("--text", metavar="FILE|wordnet|packaged", help=help)
     unit.add_argument("--encoding", metavar="NAME", help="the file's, in the place of a guess")
-    unit.add_argument("--json", action="store_true", help="print {examples, promotes, suppresses, scores}")
 
     check = add("check", "run the self-check on a model", commands.check)
     _model(check)
