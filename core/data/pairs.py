@@ -189,7 +189,7 @@ def _tokenised(tokens: Tokens, context: int, line: int, row: Row, add_spaces: bo
         raise LesionError(f"it has {longest} tokens, and the model reads at most {context}; shorten it")
     _require_neutral_start(tokens, pair, whole_text(row[0], chat[0]), whole_text(row[1], chat[1]))
     texts = [member for member in members(answer) if isinstance(member, str)]
-    spaced = any(len(prompt.followed_by(text, add_spaces)) > len(text) for text in texts)
+    spaced = any(len(prompt.followed_by(t, add_spaces)) > len(prompt.followed_by(t, False)) for t in texts)
     run_together = _run_together(prompt.ending, texts[0]) if texts else ""
     return Tokenised(line, pair, spaced, cut_off, kept_apart, run_together)
 

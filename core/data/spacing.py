@@ -54,12 +54,12 @@ def spaced(prompt: str, answer: str) -> str:
 def following(tokens: Tokens, prompt: str, answer: str, add_spaces: bool = True) -> str:
     """The answer as it follows the prompt: with one space between, whichever of the two brings it.
 
-    In a chat it follows the prefill. None is added at the start of a reply, nor before an added token, which a
-    space cannot join.
+    In a chat it follows the prefill. At the start of a reply it has only the space that the template writes. None
+    is added before an added token, which a space cannot join.
     """
     prompt = tokens.before_answer(prompt)
     if not add_spaces or not prompt or not answer:
-        return answer
+        return tokens.as_answer(answer)
     first = tokens.encode(answer)[len(tokens.opening) :][:1]
     if first and tokens.is_added(first[0]) and tokens.piece(first[0]).strip():
         return answer

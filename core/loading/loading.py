@@ -6,25 +6,23 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 import transformers
-from transformers import AutoTokenizer, BitsAndBytesConfig
+from transformers import BitsAndBytesConfig
 
 from lesion.core.engine import adapters, hardware, upcast
 from lesion.core.engine.model import Model
 from lesion.core.errors import LesionError
-from lesion.core.loading import architectures, qwen_chatglm
+from lesion.core.loading import architectures
 from lesion.core.loading.self_check import given_logits, require_sound
+from lesion.core.loading.tokenizers import read_tokens
 from lesion.core.model import hub, sizes
-from lesion.core.model.chat import ChatTemplate
 from lesion.core.model.families import FAMILIES
 from lesion.core.model.info import ModelInfo
 from lesion.core.model.spec import GB, Identity, ModelSpec
-from lesion.core.model.tokens import Tokens
 
 _QUANTISATION: dict[str, dict[str, Any]] = {
     "8bit": {"load_in_8bit": True},
@@ -33,36 +31,6 @@ _QUANTISATION: dict[str, dict[str, Any]] = {
 #: The parameters of each net that was loaded and is still in memory.
 _LOADED: WeakKeyDictionary[Any, float] = WeakKeyDictionary()
 _WORTH_COLLECTING = 1e7
-
-
-def _endings(*sources: Any) -> set[int]:
-    """The EOS ids of a tokenizer and of configurations, each of which may have none, one or a list."""
-    found = [getattr(source, "eos_token_id", None) for source in sources]
-    return {
-        token for ids in found for token in (ids if isinstance(ids, list) else [ids]) if token is not None
-    }
-
-
-def tokens_of(name: str, tokenizer: Any, *configs: Any) -> Tokens:
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    # Given no files, transformers builds a tokenizer of special tokens alone.
-    if backend is None or backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):
-        raise LesionError(f"{name} has no tokenizer that Lesion can read. Put its tokenizer.json beside it.")
-    template = ChatTemplate(tokenizer) if tokenizer.chat_template else None
-    return Tokens(backend, template, _endings(tokenizer, *configs), bos=tokenizer.bos_token_id)
-
-
-def _read_tokens(sources: list[hub.Source], config: Any) -> Tokens:
-    """Read an adapter's own tokenizer if it has one, and else the model's."""
-    configs = config, SimpleNamespace(eos_token_id=sources[-1].generation_endings())
-    if old := qwen_chatglm.FORMATS.get(sources[-1].config["model_type"]):
-        return Tokens(old.tokenizer(sources[-1].fetch(old.tokenizer_file)), endings=_endings(*configs))
-    for source in sources:
-        source.fetch_tokenizer()
-        if source.has_tokenizer:
-            break
-    tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
-    return tokens_of(source.name, tokenizer, *configs)
 
 
 def tiny_model(info: ModelInfo) -> Model | None:
@@ -97,7 +65,7 @@ def describe(spec: ModelSpec, here: bool = True) -> ModelInfo:
         if sources[0].is_adapter:
             adapters.require_precision(spec.name, sources[0].config, precision)
         identity = Identity(spec.name, hub.revision_of(sources), precision, parameters)
-        shape, tokens = architectures.shape_of(skeleton, family), _read_tokens(sources, config)
+        shape, tokens = architectures.shape_of(skeleton, family), read_tokens(sources, config)
     info = ModelInfo(
         identity, device, shape, family, tokens, config, architecture, unquantised, tuple(sources)
     )

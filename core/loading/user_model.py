@@ -13,8 +13,9 @@ from torch.nn.modules import module as all_modules
 from lesion.core.engine import adapters
 from lesion.core.engine.model import Model, lock_of
 from lesion.core.errors import LesionError
-from lesion.core.loading import architectures, loading
+from lesion.core.loading import architectures
 from lesion.core.loading.self_check import require_sound
+from lesion.core.loading.tokenizers import tokens_of
 from lesion.core.model.info import ModelInfo
 from lesion.core.model.spec import IN_MEMORY, UNKNOWABLE, Identity, ModelSpec
 
@@ -131,7 +132,7 @@ def _described(given: Any, tokenizer: Any) -> UserModel:
     net = _language_model(given)
     precision, name = str(net.dtype).removeprefix("torch."), given.name_or_path or net.config.model_type
     ModelSpec(name, precision)
-    tokens = loading.tokens_of(name, tokenizer, net.config, net.generation_config)
+    tokens = tokens_of(name, tokenizer, net.config, net.generation_config)
     with lock_of(net).locked():
         family, (parameters, unquantised) = architectures.family_of(net), architectures.counts(net)
         identity = Identity(name, _revision(net, tokenizer), precision, parameters)

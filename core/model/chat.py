@@ -3,9 +3,11 @@
 import re
 from datetime import date
 from functools import cached_property
-from typing import Any
+from pathlib import PurePath
+from typing import Any, NamedTuple
 
 from lesion.core.errors import LesionError, first_line, keyword
+from lesion.core.model.thoughts import FINAL_CHANNEL, SWITCHES, THOUGHTS, unprompted_thought
 
 #: What a template is told when it asks for today's date. Llama 3.1's template has this one written in.
 DATE = date(2024, 7, 26)
@@ -13,72 +15,126 @@ DATE = date(2024, 7, 26)
 # Templates take only plain data as arguments, so their clock is shadowed by a macro of the same name.
 _FILLS = "".join(f"|replace('%{code}', '{DATE.strftime('%' + code)}')" for code in "aAbBdHIjmMpSyY")
 _CLOCK = "{% macro strftime_now(format) %}{{ format|replace('%-', '%')" + _FILLS + " }}{% endmacro %}\n"
-_FINAL_CHANNEL = "<|channel|>final<|message|>"
+_MESSAGE = ("user", "MESSAGE")
 _WITHOUT_SYSTEM = f"Leave out {keyword('system')} or the system turn, and begin each prompt with its text"
 
 #: Messages, each as its role and its content.
 Turns = tuple[tuple[str, str], ...]
 
 
-class ChatTemplate:
-    """The template of a transformers tokenizer that has one."""
+class _Reply(NamedTuple):
+    """What a template writes from the end of the user's message to the start of the reply."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    asking: str  # in a prompt that asks for a reply
+    before_answer: str  # in the finished conversation, with an empty thought if the model thinks
+    before_prefill: str
+    thinks: bool
+
+
+class ChatTemplate:
+    """The template of a transformers tokenizer that has one. `name` is the model's, which may say that it thinks."""
+
+    def __init__(self, tokenizer: Any, name: str = "") -> None:
+        self._tokenizer, self._name = tokenizer, PurePath(name).name
         self._source: str = tokenizer.get_chat_template()
         #: The BOS token, if the template writes it as such. SmolLM2's has that id, but to open each turn.
         self.bos: int | None = tokenizer.bos_token_id if "bos_token" in self._source else None
 
-    @property
-    def can_think(self) -> bool:
-        return any(mark in self._source for mark in ("enable_thinking", "<think>", _FINAL_CHANNEL))
-
-    def _render(self, messages: Turns, **ending: bool) -> str:
+    def _render(self, messages: Turns, asking: bool, thinking: bool = False) -> str:
         return self._tokenizer.apply_chat_template(
             [{"role": role, "content": content} for role, content in messages],
             chat_template=_CLOCK + self._source,
             tokenize=False,
-            **{"enable_thinking": False} | ending,
+            add_generation_prompt=asking,
+            **dict.fromkeys(SWITCHES, thinking),
         )
 
-    def _without_thought(self, rendered: str) -> str:
-        """Close the thought of a template that has no switch for it, as DeepSeek-R1's and GPT-OSS's have none."""
-        if rendered.rstrip().endswith("<think>"):
-            return f"{rendered}\n</think>\n\n"
-        if _FINAL_CHANNEL in self._source and rendered.endswith("assistant"):
-            return rendered + _FINAL_CHANNEL
-        return rendered
+    @cached_property
+    def _has_switch(self) -> bool:
+        return self._probe(_MESSAGE, asking=True) != self._probe(_MESSAGE, asking=True, thinking=True)
+
+    @cached_property
+    def _reply(self) -> _Reply:
+        """Find how a reply begins, by comparing a prompt with the same conversation once it is finished."""
+        prompt = self._probe(_MESSAGE, asking=True)
+        asking = prompt.rpartition("MESSAGE")[2]
+        finished = self._probe(_MESSAGE, ("assistant", "REPLY")).rpartition("MESSAGE")[2]
+        finished = finished.partition("REPLY")[0] if "REPLY" in finished else asking
+        own = finished if finished.startswith(asking) else asking
+        if opened := next((t for t in THOUGHTS if own.rstrip().endswith(t.opening)), None):
+            closing = opened.empty.removeprefix(opened.opening).removeprefix("\n")
+            return _Reply(asking, own + closing, own + closing, thinks=True)
+        if FINAL_CHANNEL in self._source and asking.endswith("assistant"):
+            own = asking + FINAL_CHANNEL
+        if FINAL_CHANNEL in own or any(thought.closing in own for thought in THOUGHTS):
+            return _Reply(asking, own, own, thinks=True)
+        if thought := unprompted_thought(self._name, self._source, prompt, self._has_switch):
+            return _Reply(asking, own + thought.empty, own + thought.empty, thinks=True)
+        # A few templates write other white space before a reply that they are given than before one that they ask for.
+        return _Reply(asking, own, finished if finished.rstrip() == asking.rstrip() else own, thinks=False)
+
+    @property
+    def can_think(self) -> bool:
+        return self._has_switch or self._reply.thinks
+
+    @cached_property
+    def _trims(self) -> bool:
+        return "  REPLY" not in self._probe(_MESSAGE, ("assistant", "  REPLY"))
+
+    def _begun(self, before: str, text: str) -> str:
+        """Return a reply's text as the template writes it after `before`, with any space that `before` ends in."""
+        if self._trims and text.strip():
+            text = text.lstrip()
+        return " " + text.removeprefix(" ") if before.endswith(" ") else text
+
+    def as_reply(self, text: str) -> str:
+        """Return a reply's text as it follows `prompt` in the finished conversation.
+
+        Mistral's SentencePiece templates, for example, put a space before it, which joins its first token.
+        """
+        return self._begun(self._reply.before_answer, text)
+
+    def _with_reply(self, messages: Turns, reply_start: str, thinking: bool) -> str:
+        # Every prompt is made from the one that asks for a reply. In a finished conversation some templates leave
+        # out the system message, or the thought.
+        if thinking:
+            return self._render(messages, asking=True, thinking=True)
+        if own := next((t for t in THOUGHTS if reply_start.startswith(t.opening)), None):
+            asking = self._render(messages, asking=True, thinking=True)
+            return re.sub(rf"{re.escape(own.opening)}\s*$", "", asking) + reply_start
+        asking, reply = self._render(messages, asking=True), self._reply
+        before = reply.before_prefill if reply_start else reply.before_answer
+        if not asking.endswith(reply.asking):  # these turns end the prompt in another way, as a system message can
+            return asking + reply_start
+        start = self._begun(before, reply_start) if reply_start else ""
+        return asking.removesuffix(reply.asking) + before.removesuffix(" ") + start
 
     def prompt(self, text: str, earlier: Turns = (), reply_start: str = "", thinking: bool = False) -> str:
-        """All that the model reads: the earlier turns, the user's `text`, and the start of its own reply.
+        """Return all that the model reads: the earlier turns, the user's `text`, and the start of its own reply.
 
         Unless it is `thinking`, a model that can think has had an empty thought, and its next token is its answer.
+        A `reply_start` that opens a thought takes the place of the empty one.
         """
-        messages, words = (*earlier, ("user", text)), reply_start.rstrip()
         try:
-            if words:
-                rendered = self._render((*messages, ("assistant", words)), continue_final_message=True)
-            elif thinking:
-                rendered = self._render(messages, add_generation_prompt=True, enable_thinking=True)
-            else:
-                rendered = self._without_thought(self._render(messages, add_generation_prompt=True))
+            rendered = self._with_reply((*earlier, ("user", text)), reply_start, thinking)
         except Exception as error:  # a template can raise anything
             if any(role != "system" for role, _ in earlier):
                 remedy = "Check the roles of the earlier turns, and their order"
-            elif earlier:
-                remedy = _WITHOUT_SYSTEM
             else:
-                remedy = f"Leave out {keyword('prefill')}" if words else f"Turn off {keyword('chat')}"
-            raise LesionError(
-                f"This model's chat template failed ({first_line(error)}). {remedy}."
-            ) from error
+                remedy = _WITHOUT_SYSTEM if earlier else f"Turn off {keyword('chat')}"
+            raise LesionError(f"This model's chat template failed ({first_line(error)}). {remedy}.") from error
         if any(role == "system" and content.strip() not in rendered for role, content in earlier):
             raise LesionError(f"This model's chat template drops system messages. {_WITHOUT_SYSTEM}.")
-        return rendered + reply_start[len(words) :]  # some templates trim a message
+        if thinking and earlier and rendered == self.prompt(text, earlier):
+            raise LesionError(
+                "This model's chat template turns thinking on only in its own system message, which yours replaces. "
+                f"Leave out {keyword('system')}, or turn off {keyword('thinking')}."
+            )
+        return rendered
 
-    def _probe(self, *messages: tuple[str, str], asking: bool = False) -> str:
+    def _probe(self, *messages: tuple[str, str], asking: bool = False, thinking: bool = False) -> str:
         try:
-            return self._render(messages, add_generation_prompt=asking)
+            return self._render(messages, asking, thinking)
         except Exception:  # `prompt` reports a broken template, if chat is ever asked for
             return ""
 

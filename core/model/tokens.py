@@ -175,6 +175,11 @@ class Tokens:
         """The running text that an answer continues: the user's `text`, or in a chat the start of the reply."""
         return self.prefill if self.chat else text
 
+    def as_answer(self, text: str) -> str:
+        """Return an answer's text as it follows a prompt. The template may put a space before a reply, or trim it."""
+        starts_reply = self.chat and text and not (self.prefill or self._thinking)
+        return self._template.as_reply(text) if starts_reply and self._template else text
+
     def encode_prompt(self, text: str) -> Ids:
         return self.encode(self.prompt(text))
 

@@ -100,7 +100,7 @@ class Problem:
 
     def query(self, tokens: Tokens) -> Query | None:
         """Return the problem as a query, or `None` if the answer's digit does not get a token of its own."""
-        prompt, answer, _ = cut(tokens, tokens.prompt(self.prompt), self.answer)
+        prompt, answer, _ = cut(tokens, tokens.prompt(self.prompt), tokens.as_answer(self.answer))
         alone = len(answer) == 1 and tokens.text(answer[0]).strip() == self.answer
         return Query(prompt, answer) if alone else None
 
