@@ -222,6 +222,18 @@ def random_net(family, **changes):
     return net.eval()
 
 
+def noisy_net(bias):
+    """A Qwen2 whose first layer has large biases on the slowest rotations of q and k, as Qwen 2.5's has."""
+    sizes = {"hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1, "use_sliding_window": False}
+    net = random_net("qwen2", **sizes, rope_parameters={"rope_type": "default", "rope_theta": 1e6})
+    with torch.no_grad():
+        for parameter in net.parameters():
+            parameter.mul_(0.4 if parameter.dim() == 2 else 1)
+        for projection in (net.model.layers[0].self_attn.q_proj, net.model.layers[0].self_attn.k_proj):
+            projection.bias.view(-1, 2, 64)[..., -4:] = bias
+    return net
+
+
 _VISION = {
     "hidden_size": 8,
     "intermediate_size": 8,

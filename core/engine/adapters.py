@@ -47,6 +47,12 @@ def vocabulary_of(adapter: Source) -> int | None:
     return next((len(weight) for name, weight in weights.items() if ends.search(name)), None)
 
 
+def _is_repeated(name: str, weights: dict[str, Tensor]) -> bool:
+    """Return whether PEFT saved this weight only as a second copy, as it does for a resized table that it trains."""
+    plain = re.sub(r"\.modules_to_save(\.default)?(?=\.)", "", name)
+    return plain != name and plain in weights
+
+
 def applied(net: Any, adapter: Source) -> Any:
     """Wrap a model in an adapter, as PEFT does. The adapter's layers go into `net` itself."""
     from peft import PeftConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
@@ -68,7 +74,7 @@ def applied(net: Any, adapter: Source) -> Any:
         adapted = get_peft_model(net, config)
         report: Any = set_peft_model_state_dict(adapted, weights)
         problems = [f"it lacks {name}" for name in report.missing_keys if ".lora_" in name]
-        problems += [f"the model has no {name}" for name in report.unexpected_keys]
+        problems += [f"the model has no {name}" for name in report.unexpected_keys if not _is_repeated(name, weights)]
     except ImportError as error:  # as in Colab, whose torchao is too old for its own PEFT
         raise LesionError(
             f"PEFT cannot apply an adapter with the packages that are installed ({first_line(error)}). Upgrade or "

@@ -11,12 +11,17 @@ from transformers import AutoConfig
 
 from lesion.core.errors import LesionError, first_line
 from lesion.core.loading import qwen_chatglm
+from lesion.core.model import nearest
 from lesion.core.model.families import FAMILIES, MULTIMODAL, Family, find_family
 from lesion.core.model.hub import Source
-from lesion.core.model.spec import DEFAULT_MODEL
 from lesion.core.model.units import UNIT_KINDS, Shape
 
-SUPPORTED = f"Choose a model of the families {', '.join(FAMILIES | MULTIMODAL)}, such as {DEFAULT_MODEL}."
+#: How multimodal checkpoints begin the names of their text model's weights, and how a language model does.
+_TEXT_NAMES = {
+    r"^language_model\.model\.": "model.",
+    r"^language_model\.lm_head\.": "lm_head.",
+    r"^model\.language_model\.": "model.",
+}
 #: The sizes that a tiny copy has, under each name that a configuration may give them.
 _TINY = {
     **dict.fromkeys(("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"), 32),
@@ -42,6 +47,14 @@ def _text_config(config: Any) -> Any:
     return text
 
 
+def text_name(module: str) -> str:
+    """Return a module's name in the text model alone, given its name in any checkpoint."""
+    name = f"{module}."
+    for old, new in _TEXT_NAMES.items():
+        name = re.sub(old, new, name)
+    return name.removesuffix(".")
+
+
 def _text_only(base: Any) -> Any:
     """Return a class that reads the text model of a multimodal checkpoint, and passes over the rest."""
     from transformers.conversion_mapping import (
@@ -51,12 +64,7 @@ def _text_only(base: Any) -> Any:
     from transformers.core_model_loading import WeightRenaming
 
     name = f"TextOnly{base.__name__}"
-    renames = {
-        r"^language_model\.model\.": "model.",
-        r"^language_model\.lm_head\.": "lm_head.",
-        r"^model\.language_model\.": "model.",
-    }
-    mapping: list[Any] = [WeightRenaming(old, new) for old, new in renames.items()]
+    mapping: list[Any] = [WeightRenaming(old, new) for old, new in _TEXT_NAMES.items()]
     mapping += get_checkpoint_conversion_mapping(base.config_class.model_type) or []
     register_checkpoint_conversion_mapping(name, mapping, overwrite=True)
     ignored = ["vision_tower", "visual", "multi_modal_projector", "^mtp"]
@@ -77,27 +85,27 @@ def text_model(net: Any) -> Any:
 
 
 def read(source: Source) -> tuple[Any, Any]:
-    """The configuration, and the class that loads it."""
+    """Return a model's configuration, without any quantisation, and the class that loads it."""
     name, raw = source.name, source.config
     kind = raw.get("model_type")
-    if raw.get("quantization_config") or raw.get("quantization_bit"):
-        raise LesionError(
-            f"{name} is already quantised. Choose the original model, in precision 8bit or 4bit."
-        )
+    source.require_readable()
     if kind in qwen_chatglm.FORMATS:
         return qwen_chatglm.FORMATS[kind].architecture(raw)
-    if kind not in transformers.CONFIG_MAPPING:
+    if not source.gguf and kind not in transformers.CONFIG_MAPPING:
         raise LesionError(
             f"{name} has the architecture {kind!r}, which transformers does not know, and Lesion never runs "
-            f"a model's own code. {SUPPORTED}"
+            f"a model's own code. {nearest.of_type(kind)}"
         )
     try:
-        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False, gguf_file=source.gguf)
     except Exception as error:  # a stranger's configuration can raise anything
+        remedy = source.instead() if source.gguf else "Mend its config.json."
         raise LesionError(
-            f"transformers cannot read the configuration of {name} ({first_line(error)}). Mend its config.json."
+            f"transformers cannot read the configuration of {name} ({first_line(error)}). {remedy}"
         ) from error
-    if kind not in MULTIMODAL:
+    for own in (config, config.get_text_config()):
+        vars(own).pop("quantization_config", None)
+    if config.model_type not in MULTIMODAL:
         return config, architecture_of(name, config)
     text = _text_config(config)
     text.eos_token_id = raw.get("eos_token_id", text.eos_token_id)
@@ -123,7 +131,7 @@ def architecture_of(name: str, config: Any) -> Any:
         why = "is not a decoder that predicts the next token"
     else:
         return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    raise LesionError(f"{name} ({kind}) {why}. {SUPPORTED}")
+    raise LesionError(f"{name} ({kind}) {why}. {nearest.of_type(kind)}")
 
 
 def skeleton(name: str, config: Any, architecture: Any) -> Any:
@@ -133,7 +141,8 @@ def skeleton(name: str, config: Any, architecture: Any) -> Any:
             return architecture(config)
     except Exception as error:  # a stranger's configuration can raise anything
         raise LesionError(
-            f"transformers cannot build {name} from its configuration ({first_line(error)}). {SUPPORTED}"
+            f"transformers cannot build {name} from its configuration ({first_line(error)}). "
+            f"{nearest.of_type(config.model_type)}"
         ) from error
 
 
@@ -166,7 +175,7 @@ def _obstacle(net: Any, family: Family | None) -> str | None:
 def family_of(net: Any) -> Family:
     family = find_family(net.base_model)
     if why := _obstacle(net, family):
-        raise LesionError(f"This model ({net.config.model_type}) {why}. {SUPPORTED}")
+        raise LesionError(f"This model ({net.config.model_type}) {why}. {nearest.of_type(net.config.model_type)}")
     assert family is not None
     return family
 
@@ -199,7 +208,8 @@ def shape_of(net: Any, family: Family) -> Shape:
 
 def counts(net: Any) -> tuple[int, int]:
     """All parameters, and those that are never quantised: the embeddings', and any experts'."""
-    kept = {net.get_input_embeddings().weight, net.get_output_embeddings().weight}
+    kept = {module.weight for module in net.modules() if isinstance(module, torch.nn.Embedding)}
+    kept.add(net.get_output_embeddings().weight)
     kept |= {parameter for parameter in net.parameters() if parameter.dim() == 3}
     return sum(parameter.numel() for parameter in net.parameters()), sum(table.numel() for table in kept)
 

@@ -16,11 +16,12 @@ from transformers import BitsAndBytesConfig
 from lesion.core.engine import adapters, hardware, upcast
 from lesion.core.engine.model import Model
 from lesion.core.errors import LesionError
-from lesion.core.loading import architectures
+from lesion.core.loading import architectures, quantised
 from lesion.core.loading.self_check import given_logits, require_sound
 from lesion.core.loading.tokenizers import read_tokens
-from lesion.core.model import hub, sizes
+from lesion.core.model import hub, nearest, sizes
 from lesion.core.model.families import FAMILIES
+from lesion.core.model.formats import FLOATS
 from lesion.core.model.info import ModelInfo
 from lesion.core.model.spec import GB, Identity, ModelSpec
 
@@ -41,6 +42,38 @@ def tiny_model(info: ModelInfo) -> Model | None:
     return Model(replace(info, identity=identity, shape=shape, config=net.config), net)
 
 
+def _precision(
+    spec: ModelSpec, source: hub.Source, choices: tuple[str, ...] | None, size: sizes.Size, device: str | None
+) -> str:
+    """Resolve `auto`, and refuse what does not fit on the device. Only a quantised checkpoint has `choices`."""
+    wanted, room = spec.precision, hardware.capacity(device) if device else None
+    if choices and source.format:
+        if wanted not in ("auto", *choices):
+            raise LesionError(
+                f"{source.name} is published in {source.format.label}, and {wanted} would round its weights a second "
+                f"time. It can be used in {', '.join(choices[:-1])} or {choices[-1]}. {source.instead()}"
+            )
+        wanted = choices[0] if wanted == "auto" and choices[0] not in FLOATS else wanted
+    first_gpu = hardware.capacity("cuda:0") if device == "cuda" else None
+    narrow = hardware.sixteen_bits(device) if device else "bfloat16"
+    try:
+        return hardware.choose_precision(
+            spec.name, wanted, size.parameters, size.unquantised, room, first_gpu, narrow
+        )
+    except LesionError as error:
+        assert room is not None
+        if size.memory("4bit") > room:
+            reason = str(error) if not choices else f"{spec.name} does not fit in {room / GB:.1f} GB in any precision."
+            raise LesionError(f"{reason} {nearest.that_fits(spec.name, room)}".strip()) from None
+        if not choices:
+            raise
+        least, needed = min(choices, key=size.memory), size.memory(narrow if wanted == "auto" else wanted)
+        remedy = f"It would fit in {least}: choose that precision." if size.memory(least) <= room else source.instead()
+        raise LesionError(
+            f"{spec.name} needs about {needed / GB:.1f} GB, and this device has {room / GB:.1f} GB. {remedy}"
+        ) from None
+
+
 def describe(spec: ModelSpec, here: bool = True) -> ModelInfo:
     """Read a model's small files, and refuse it before any large download if it cannot work.
 
@@ -57,11 +90,11 @@ def describe(spec: ModelSpec, here: bool = True) -> ModelInfo:
             config.vocab_size = adapters.vocabulary_of(sources[0]) or config.vocab_size
         skeleton = architectures.skeleton(spec.name, config, architecture)
         family, (parameters, unquantised) = architectures.family_of(skeleton), architectures.counts(skeleton)
-        room = hardware.capacity(device) if here else None
-        first_gpu = hardware.capacity("cuda:0") if here and device == "cuda" else None
-        precision = hardware.choose_precision(
-            spec.name, spec.precision, parameters, unquantised, room, first_gpu
-        )
+        choices = quantised.precisions(sources, family) if sources[-1].is_quantised else None
+        if choices and choices[0] not in FLOATS:
+            unquantised = quantised.in_sixteen_bits(sources[-1], skeleton)
+        size = sizes.Size(parameters, unquantised, download=0)
+        precision = _precision(spec, sources[-1], choices, size, device if here else None)
         if sources[0].is_adapter:
             adapters.require_precision(spec.name, sources[0].config, precision)
         identity = Identity(spec.name, hub.revision_of(sources), precision, parameters)
@@ -122,17 +155,19 @@ def _import_bitsandbytes() -> None:
 
 def _read_net(info: ModelInfo) -> Any:
     name, precision = info.identity.name, info.identity.precision
-    options: dict[str, Any] = {"dtype": torch.bfloat16 if precision in _QUANTISATION else precision}
-    if precision in _QUANTISATION:
-        options["quantization_config"] = BitsAndBytesConfig(**_QUANTISATION[precision])
+    config = architectures.read(info.sources[-1])[0] if info.sources[0].is_adapter else info.config
+    architecture, options = info.architecture, {"config": config, "dtype": precision}
+    if info.sources[-1].is_quantised:
+        architecture, options = quantised.reading(info, config)
+    elif precision in _QUANTISATION:
+        options |= {"dtype": torch.bfloat16, "quantization_config": BitsAndBytesConfig(**_QUANTISATION[precision])}
     no_room = LesionError(
         f"{name} does not fit in the free memory of {info.device}, in {precision}. Close other programs that "
         f"use it, or choose {hardware.smaller(precision)}."
     )
     try:
-        net, report = info.architecture.from_pretrained(
+        net, report = architecture.from_pretrained(
             info.sources[-1].folder,
-            config=architectures.read(info.sources[-1])[0] if info.sources[0].is_adapter else info.config,
             attn_implementation="eager",
             device_map=_device_map(info),
             output_loading_info=True,
@@ -161,9 +196,13 @@ def load_weights(info: ModelInfo) -> Model:
     for source in info.sources:
         source.fetch_weights()
     with hub.explained(info.identity.name), no_progress_bars(), torch.inference_mode(False):
-        if info.identity.precision in _QUANTISATION or info.sources[0].is_adapter:  # PEFT imports it too
+        narrow, published = info.identity.precision in _QUANTISATION, info.sources[-1].is_quantised
+        if narrow or published or info.sources[0].is_adapter:  # PEFT imports it too
             _import_bitsandbytes()
         net, unmerged_logits = _read_net(info), None
+        if published and not narrow:
+            upcast.multiply_in_float(net)
+            quantised.widen(net, getattr(torch, info.identity.precision))
         if info.sources[0].is_adapter:
             if net.config.vocab_size != info.config.vocab_size:  # the adapter has every row of the new tables
                 net.resize_token_embeddings(info.config.vocab_size, mean_resizing=False)
@@ -171,8 +210,9 @@ def load_weights(info: ModelInfo) -> Model:
             if info.identity.precision == "float32":
                 unmerged_logits = given_logits(Model(info, net))
                 net = adapters.merged(adapted)
-        if info.identity.precision in _QUANTISATION:
+        if narrow:
             upcast.multiply_in_float(net)
+            quantised.widen(net, torch.float32, only=net.get_output_embeddings())  # its rows are read one by one
     _LOADED[net] = info.identity.parameters
     model = Model(info, net.eval().requires_grad_(False))
     model.unmerged_logits = unmerged_logits

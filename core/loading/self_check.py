@@ -2,11 +2,13 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from lesion.core.engine import hardware
 from lesion.core.engine.attention import Place, spread
@@ -15,6 +17,7 @@ from lesion.core.engine.model import Model, remember, swapped
 from lesion.core.engine.packing import Row, pack
 from lesion.core.engine.replay import Replay
 from lesion.core.errors import LesionError, first_line
+from lesion.core.model import nearest
 from lesion.core.model.tokens import Ids
 from lesion.core.model.units import Unit
 
@@ -23,6 +26,10 @@ _TEXTS = ("The sum of 3 and 4 is", "The sum of 6 and 1, plus 2, is", "Snow is")
 #: every precision, but for the differences that the replay rounds in int8 or bfloat16.
 _TOLERANCE = 1e-4
 _ROUNDED_TOLERANCE = 0.02
+#: Two passes that attend in different ways may differ by so many times the model's own noise, but by no more than
+#: `_ROUNDED_TOLERANCE`.
+_NOISE_MARGIN = 8
+_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,41 @@ def _own_logits(model: Model, ids: Ids, frozen: dict[Place, Tensor] | None = Non
         stack.enter_context(swapped(model.net.config, "_attn_implementation", "eager"))
         inputs = torch.tensor([ids], device=model.device)
         return model.finite(model.outermost(inputs, use_cache=False, logits_to_keep=1).logits[0, -1].float())
+
+
+def _error(ours: Tensor, theirs: Tensor) -> float:
+    error = (ours - theirs.to(ours)).square().mean().sqrt()
+    return float(error / theirs.to(ours).std()) if error else 0.0
+
+
+class _RoundedAnew(TorchFunctionMode):
+    """Within this, attention computes (0.7 q) · k / 0.7 for q · k. That is the same number, rounded otherwise."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _MATMULS and not kwargs and args[0].dim() == args[1].dim() == 4:
+            return func(args[0] * 0.7, args[1]) / 0.7
+        return func(*args, **(kwargs or {}))
+
+
+def own_noise(model: Model) -> float:
+    """Return how far float32's rounding in attention moves the model's own logits, as `Comparison.error` counts it.
+
+    It is about 1e-6 in most models. Qwen 2.5's first layer has biases that make q · k as large as 1e5, where float32
+    has only two decimals. None of Lesion's passes takes part, so a fault in them cannot raise it.
+    """
+    errors = []
+    for ids in _prompts(model):
+        with _RoundedAnew():
+            anew = _own_logits(model, ids)
+        errors.append(_error(anew, _own_logits(model, ids)))
+    return max(errors)
+
+
+def tolerance_for(model: Model, error: float, usual: float = _TOLERANCE) -> float:
+    """Return the limit for an error between two passes that attend. The noise is measured only above `usual`."""
+    if error <= usual:
+        return usual
+    return max(usual, min(_NOISE_MARGIN * own_noise(model), _ROUNDED_TOLERANCE))
 
 
 def _without_one_head(model: Model, ids: Ids, layer: int) -> tuple[Tensor, Tensor]:
@@ -97,14 +139,16 @@ def self_check(model: Model) -> list[Comparison]:
     frozen["head", middle][-shape.head_width :] = donor["head", middle][0, -shape.head_width :]
 
     def compare(name: str, ours: Tensor, theirs: Tensor, limit: float = _TOLERANCE) -> Comparison:
-        theirs = theirs.to(ours)
-        error, scale = (ours - theirs).square().mean().sqrt(), theirs.std()
-        return Comparison(name, float(error / scale) if error else 0.0, limit)
+        return Comparison(name, _error(ours, theirs), limit)
 
     rounded = _TOLERANCE if model.info.identity.precision in ("float32", "float16") else _ROUNDED_TOLERANCE
-    return [
+    attending = [
         compare("our pass equals the model's own logits", together[0], given_logits(model)),
         compare("a batch equals its rows alone", together[1:], alone),
+    ]
+    limit = tolerance_for(model, max(made.error for made in attending))
+    return [
+        *(replace(made, tolerance=limit) for made in attending),
         compare("patching a prompt onto itself changes nothing", itself, together[0]),
         compare(
             "the replay equals a full pass with hooks", patched, _own_logits(model, rows[0], frozen), rounded
@@ -120,12 +164,12 @@ def _splits_well(model: Model) -> bool:
     try:
         found = _own_logits(model, ids)
         model.split = None
-        expected = _own_logits(model, ids)
+        error = _error(found, _own_logits(model, ids))
+        return error <= tolerance_for(model, error)
     except (RuntimeError, TypeError, LesionError):
         return False
     finally:
         model.split = split
-    return bool((found - expected).square().mean().sqrt() <= _TOLERANCE * expected.std())
 
 
 def settle_arithmetic(model: Model) -> None:
@@ -148,14 +192,14 @@ def run_check(model: Model) -> list[Comparison]:
             raise LesionError(hardware.no_room(model.info.identity.precision)) from None
         raise LesionError(
             f"{model.info.identity.name} cannot run the self-check ({first_line(error)}), so it is refused. "
-            "Choose a model of a listed family."
+            f"{nearest.of_type(model.info.config.model_type)}"
         ) from error
 
 
 def require_sound(model: Model, comparisons: list[Comparison] | None = None) -> None:
     if failed := [made for made in comparisons or run_check(model) if not made.passed]:
-        details = "; ".join(f"'{f.name}' is off by {f.error:.2g}, above {f.tolerance:g}" for f in failed)
-        remedy = "Choose a model of a listed family."
+        details = "; ".join(f"'{f.name}' is off by {f.error:.2g}, above {f.tolerance:.2g}" for f in failed)
+        remedy = nearest.of_type(model.info.config.model_type)
         if model.info.sources and model.info.sources[0].is_adapter:
             remedy = (
                 "Merge the adapter with PEFT, into a base model whose embeddings are not tied. Then save that "

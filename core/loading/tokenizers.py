@@ -41,6 +41,8 @@ def _is_tekken(source: Source) -> bool:
 
 def options_for(source: Source) -> dict[str, Any]:
     """Return the keyword arguments with which `AutoTokenizer.from_pretrained` gives this model its right tokens."""
+    if source.gguf:
+        return {"gguf_file": source.gguf}
     # Some of Mistral's files split text by another pattern than the model was trained with.
     is_mistral = source.config.get("model_type") in _MISTRAL
     return {"fix_mistral_regex": _is_tekken(source)} if is_mistral else {}
@@ -55,7 +57,7 @@ def processors_template(source: Source) -> str | None:
 def read_tokens(sources: list[Source], config: Any) -> Tokens:
     """Read an adapter's own tokenizer if it has one, and else the model's."""
     configs = config, SimpleNamespace(eos_token_id=sources[-1].generation_endings())
-    if old := qwen_chatglm.FORMATS.get(sources[-1].config["model_type"]):
+    if old := qwen_chatglm.FORMATS.get(sources[-1].config.get("model_type", "")):
         return Tokens(old.tokenizer(sources[-1].fetch(old.tokenizer_file)), endings=_endings(*configs))
     for source in sources:
         source.fetch_tokenizer()

@@ -26,6 +26,8 @@ _DIGESTS: dict[str, str] = {}
 
 
 def _main_files(folder: Path) -> list[Path]:
+    if folder.is_file():  # a GGUF file is a whole model
+        return [folder]
     return [path for path in folder.iterdir() if path.suffix in _MODEL_FILES and path.is_file()]
 
 

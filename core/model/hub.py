@@ -14,10 +14,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import errors, hf_hub_download, metadata_load, try_to_load_from_cache
 
 from lesion.core.errors import LesionError, first_line
 from lesion.core.model import folders
+from lesion.core.model.formats import GGUF, Format, format_of
 from lesion.core.model.spec import DEFAULT_MODEL, IN_MEMORY, MOVED, local_folder
 
 _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
@@ -40,6 +41,8 @@ _TOKENIZER = (
 )
 _GENERATION_CONFIG = "generation_config.json"
 _COMPANIONS = ("LICENSE", "LICENSE.txt", "NOTICE", "preprocessor_config.json", "processor_config.json")
+_CARD = "README.md"
+_ONE_GGUF = "To study a GGUF file, put it on this machine and give its path."
 _EXACT = "[0-9a-f]{40}"
 #: How the revision ends of an adapter on an embedding that is tied to the unembedding, or the other way round.
 #: Results that are stored without it are of a model with the adapter on both.
@@ -84,8 +87,6 @@ def _explain(name: str, error: BaseException, state: str) -> str:
         return (
             f"{name} has no such revision on the hub. Check its branches and tags, or leave the revision out."
         )
-    if because(errors.RemoteEntryNotFoundError):
-        return f"{name} lacks a file that a transformers checkpoint needs. Choose the original, not a GGUF."
     if because(errors.HFValidationError):
         return f"{name} is neither a folder nor a hub id. Check the path, or give an id like {DEFAULT_MODEL}."
     if because(errors.RepositoryNotFoundError) or headers.keys() & {401, 403, 404}:
@@ -134,6 +135,20 @@ def _read(path: Path) -> dict[str, Any]:
     return json.loads(path.read_text(encoding="utf-8"))
 
 
+def _base_model(card: Path) -> str | None:
+    """Return the one model that a card names as its base."""
+    with suppress(Exception):  # a stranger's card can hold anything
+        base = (metadata_load(card) or {})["base_model"]
+        (name,) = [base] if isinstance(base, str) else base
+        return name if is_id(name) else None
+    return None
+
+
+def _instead(original: str | None) -> str:
+    named = f"the original model, {original}" if original else "the model that it was made from"
+    return f"Choose {named}, which Lesion can store in 8bit or 4bit."
+
+
 @dataclass(frozen=True)
 class Source:
     """One revision of a model or an adapter, and the folder that holds as much of it as is here."""
@@ -141,23 +156,57 @@ class Source:
     name: str
     folder: Path
     commit: str | None = None  # on the hub; a folder has none
+    gguf: str | None = None  # the file in the folder that is the whole model, if it is a GGUF file
 
     @cached_property
     def revision(self) -> str:
         """The commit, or a digest of the folder's files, for which its weights may have to be read."""
-        return self.commit or folders.folder_revision(self.folder)
+        return self.commit or folders.folder_revision(self.path)
 
     @property
     def is_adapter(self) -> bool:
-        return not (self.folder / _CONFIG).is_file()
+        return not self.gguf and not (self.folder / _CONFIG).is_file()
+
+    @property
+    def path(self) -> Path:
+        return self.folder / self.gguf if self.gguf else self.folder
 
     @property
     def config(self) -> dict[str, Any]:
-        return _read(self.folder / (_ADAPTER_CONFIG if self.is_adapter else _CONFIG))
+        """The content of its configuration file. A GGUF file has none, and only transformers reads its header."""
+        return {} if self.gguf else _read(self.folder / (_ADAPTER_CONFIG if self.is_adapter else _CONFIG))
+
+    @property
+    def format(self) -> Format | None:
+        """The format in which it is published quantised, if it is."""
+        return GGUF if self.gguf else format_of(self.config)
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.format is not None
+
+    def original(self) -> str | None:
+        """Return the model of which this is a quantised or converted copy, if its card or configuration says."""
+        with suppress(LesionError), explained(self.name):
+            if not self.gguf and self._obtain(_CARD) and (found := _base_model(self.folder / _CARD)):
+                return found
+        stated = str(self.config.get("_name_or_path", ""))
+        return stated if "/" in stated and is_id(stated) and stated != self.name else None
+
+    def instead(self) -> str:
+        """Return the sentence that sends the user from this copy to the model that it was made of."""
+        return _instead(self.original())
+
+    def require_readable(self) -> None:
+        if self.format and not self.format.reader:
+            raise LesionError(
+                f"{self.name} is published in {self.format.label}, which Lesion cannot turn back into plain "
+                f"weights. {self.instead()}"
+            )
 
     @property
     def has_tokenizer(self) -> bool:
-        return any((self.folder / name).is_file() for name in _VOCABULARIES)
+        return bool(self.gguf) or any((self.folder / name).is_file() for name in _VOCABULARIES)
 
     @property
     def is_downloaded(self) -> bool:
@@ -166,6 +215,8 @@ class Source:
 
     def weight_files(self) -> list[str]:
         """Return the names of the files of weights. The list is empty until the one file, or their index, is here."""
+        if self.gguf:
+            return [self.gguf]
         for name in _ADAPTER_WEIGHTS if self.is_adapter else _WEIGHTS:
             if (path := self.folder / name).is_file():
                 return sorted(set(_read(path)["weight_map"].values())) if path.suffix == ".json" else [name]
@@ -211,7 +262,7 @@ class Source:
         """The `eos_token_id` at which transformers' `generate` stops, if the model has a file that gives one."""
         if not self.is_downloaded:
             self._obtain(_GENERATION_CONFIG)
-        if not (path := self.folder / _GENERATION_CONFIG).is_file():
+        if self.gguf or not (path := self.folder / _GENERATION_CONFIG).is_file():
             return None
         try:
             return _read(path).get("eos_token_id")
@@ -225,8 +276,7 @@ class Source:
         with explained(self.name):
             if not self.weight_files() and not any(map(self._obtain, names)):
                 raise LesionError(
-                    f"{self.name} has no weights that transformers can read ({names[0]}). Choose the "
-                    "original checkpoint, not a GGUF or ONNX copy."
+                    f"{self.name} has no weights that transformers can read ({names[0]}). {self.instead()} {_ONE_GGUF}"
                 )
             count, lacking = len(self.weight_files()), self._lacking()
         for done, name in enumerate(lacking, start=count - len(lacking)):
@@ -235,14 +285,15 @@ class Source:
 
 
 def _in_folder(folder: Path, revision: str | None) -> Source:
-    if not any((folder / name).is_file() for name in (_CONFIG, _ADAPTER_CONFIG)):
-        raise LesionError(f"The folder {folder} has no {_CONFIG}. Choose one written by save_pretrained.")
+    if folder.is_dir() and not any((folder / name).is_file() for name in (_CONFIG, _ADAPTER_CONFIG)):
+        remedy = _ONE_GGUF if any(folder.glob("*.gguf")) else "Choose one written by save_pretrained."
+        raise LesionError(f"The folder {folder} has no {_CONFIG}. {remedy}")
     if revision and not re.fullmatch(_EXACT, revision):
         raise LesionError(
             f"{folder} is a folder, and only a model on the hub has revisions such as {revision!r}. Give the "
             "folder of that checkpoint, and leave the revision out."
         )
-    source = Source(str(folder), folder)
+    source = Source(str(folder), folder) if folder.is_dir() else Source(str(folder), folder.parent, gguf=folder.name)
     if revision and revision not in folders.earlier_revisions(folder) and revision != source.revision:
         raise LesionError(f"The files in {folder} have changed since this run was made. Run the study again.")
     return source
@@ -278,7 +329,15 @@ def _locate(name: str, revision: str | None, download: bool) -> Source | None:
     name = MOVED.get(name.casefold(), name)
     if (cached := _in_cache(name, revision)) or not download:
         return cached
-    path = _download(name, _CONFIG, revision) or hf_hub_download(name, _ADAPTER_CONFIG, revision=revision)
+    path = _download(name, _CONFIG, revision)
+    try:
+        path = path or hf_hub_download(name, _ADAPTER_CONFIG, revision=revision)
+    except errors.RemoteEntryNotFoundError as error:
+        card = _download(name, _CARD, revision)
+        raise LesionError(
+            f"{name} has no {_CONFIG}, so it is no transformers checkpoint. "
+            f"{_instead(_base_model(Path(card)) if card else None)} {_ONE_GGUF}"
+        ) from error
     return Source(name, Path(path).parent, Path(path).parent.name)
 
 
@@ -342,7 +401,7 @@ def folders_have(name: str, revision: str, since: datetime | None = None) -> boo
         if len(parts) != len(sources) or "+".join(parts) + _ending(sources) != revision:
             return False
         return not all(source.commit for source in sources) and all(
-            part == source.commit if source.commit else folders.has_revision(source.folder, part, since)
+            part == source.commit if source.commit else folders.has_revision(source.path, part, since)
             for source, part in zip(sources, parts, strict=True)
         )
     return False

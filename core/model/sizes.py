@@ -62,22 +62,31 @@ def on_disk(name: str, revision: str | None = None) -> Path | None:
         return local_folder(name)  # nothing to download; loading says what is wrong with it
 
 
+def _parameters(key: str, dtype: str, values: int) -> int:
+    """Return how many parameters a tensor holds: two in each byte of a 4-bit weight, and none in its scales."""
+    if re.search(r"\.weight\.|\.SCB$|_format$|_scales?(_inv)?$", key):
+        return 0
+    return 2 * values if dtype == "U8" else values
+
+
 def _tensors(source: hub.Source) -> dict[str, tuple[int, int]]:
-    """Each tensor's parameters and bytes to download, from the headers here or on the hub."""
+    """Return each tensor's parameters and bytes to download, from the headers here or on the hub."""
     if source.is_downloaded or local_folder(source.name):
         counts: dict[str, tuple[int, int]] = {}
         for path in source.folder.glob("*.safetensors"):
             with safe_open(path, "np") as file:
-                counts |= {key: (math.prod(file.get_slice(key).get_shape()), 0) for key in list(file.keys())}
+                for key in list(file.keys()):
+                    tensor = file.get_slice(key)
+                    counts[key] = _parameters(key, tensor.get_dtype(), math.prod(tensor.get_shape())), 0
         return counts
     try:
         files = get_safetensors_metadata(source.name, revision=source.revision).files_metadata
     except Exception:  # such as a checkpoint of .bin files, which still loads
         return {}
     return {
-        key: (tensor.parameter_count, tensor.data_offsets[1] - tensor.data_offsets[0])
+        key: (_parameters(key, own.dtype, own.parameter_count), own.data_offsets[1] - own.data_offsets[0])
         for file in files.values()
-        for key, tensor in file.tensors.items()
+        for key, own in file.tensors.items()
     }
 
 
@@ -122,6 +131,7 @@ def size_of(name: str, revision: str | None = None) -> Size | None:
         return LISTED[name]
     source = hub.locate(name, revision)[-1]
     with hub.explained(name):
+        source.require_readable()
         kinds = source.config.get("architectures") or []
         if source.config.get("is_encoder_decoder") or any(
             str(kind).endswith("ForMaskedLM") for kind in kinds
@@ -129,12 +139,16 @@ def size_of(name: str, revision: str | None = None) -> Size | None:
             raise LesionError(
                 f"{name} is not a decoder that predicts the next token. Choose one, such as {DEFAULT_MODEL}."
             )
+        if source.gguf:
+            return None
         tensors = _tensors(source)
     used = {
         key: count
         for key, (count, _) in tensors.items()
-        if not re.search("vision|visual|multi_modal|^mtp", key)
+        if not re.search("vision|visual|audio|multi_modal|^mtp", key)
     }
-    unquantised = [count for key, count in used.items() if re.search(r"embed|wte|lm_head|\.experts\.", key)]
+    packed_experts = any(key.endswith("_blocks") for key in used)  # as gpt-oss is published, with nothing else packed
+    wide = r"^(?!.*_blocks$)" if packed_experts else r"embed|wte|lm_head|\.experts\."
+    unquantised = [count for key, count in used.items() if re.search(wide, key)]
     download = sum(size for _, size in tensors.values())
     return Size(sum(used.values()), sum(unquantised), download, shape=_shape(source.config)) if used else None

@@ -65,8 +65,11 @@ class Identity:
 
 
 def local_folder(name: str) -> Path | None:
+    """Return the absolute path of a model that is named by its folder, or by its GGUF file."""
     try:
         path = Path(name).expanduser()
+        if path.suffix == ".gguf" and path.is_file():
+            return path.parent.resolve() / path.name  # in the hub's cache it is a link to a file with no suffix
         return path.resolve() if path.is_dir() else None
     except (OSError, RuntimeError, ValueError):
         return None
