@@ -170,8 +170,10 @@ EXPERTS = {
     "olmoe": _ROUTED | {"num_experts": 4, "clip_qkv": 1.5},
     "gpt_oss": _ROUTED | _MIXED_WINDOWS | {"num_local_experts": 4, "head_dim": 12},
 }
-if Version(version("transformers")) < Version("5.27"):  # whose GPT-J computes attention in its own code
-    del AWKWARD["gptj"]
+#: Listed families that the installed transformers cannot serve. Its GPT-J computes attention in its own code.
+TOO_NEW = {"gptj"} if Version(version("transformers")) < Version("5.27") else set()
+for name in TOO_NEW:
+    del AWKWARD[name]
 FAMILIES = AWKWARD | EXPERTS
 _RECURRENT = _GROUPED | {
     "num_hidden_layers": 5,

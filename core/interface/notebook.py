@@ -17,6 +17,12 @@ from lesion.core.runs.store import PACKAGE
 from lesion.core.stages.progress import Progress
 from lesion.core.tasks.registry import findings
 
+#: Colab's proxy reaches the server under the runtime's own name, which ends in `.internal`, or under its public one.
+_COLAB_HOSTS = (
+    *("127.0.0.1", "localhost"),
+    *("*.codatalab-user-runtimes.internal", "*.colab.dev", "*.googleusercontent.com"),
+)
+
 
 class ProgressBar(Progress):
     """One bar, in a notebook or on a terminal. Elsewhere, such as in a log, it prints nothing."""
@@ -65,18 +71,22 @@ def show_app(height: int = 900) -> subprocess.Popen[bytes]:
     """Start the app on this machine, and show it below a notebook's cell. It ends with the notebook's kernel.
 
     It listens on loopback only. Colab shows it through its own proxy, which only the notebook's user can reach.
+
+    The app is a process of its own, so the models that Lesion loaded in this one are freed first. A handle from
+    `load_model` still works: it loads its model again when it is next used.
     """
     from IPython.display import IFrame, display
 
+    if loading := sys.modules.get("lesion.core.loading.loading"):  # else no model was ever loaded here
+        loading.unload_all()
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     flags = [f"--server.port={port}", "--server.headless=true"]
     if _in_colab():
         # The proxy's page has another origin than the server, and a frame in it is sent no cookies.
-        hosts = ("127.0.0.1", "localhost", "*.colab.dev", "*.googleusercontent.com")
         flags += ["--server.enableCORS=false", "--server.enableXsrfProtection=false"]
-        flags += [f"--server.allowedHosts={host}" for host in hosts]
+        flags += [f"--server.allowedHosts={host}" for host in _COLAB_HOSTS]
     command = [sys.executable, "-m", "streamlit", "run", str(PACKAGE / "app.py"), *flags]
     server = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     atexit.register(server.terminate)

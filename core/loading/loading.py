@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import transformers
@@ -32,6 +32,8 @@ _QUANTISATION: dict[str, dict[str, Any]] = {
 #: The parameters of each net that was loaded and is still in memory.
 _LOADED: WeakKeyDictionary[Any, float] = WeakKeyDictionary()
 _WORTH_COLLECTING = 1e7
+#: The models that were loaded by name, and to which something still refers.
+_HANDLES: WeakSet[Model] = WeakSet()
 
 
 def tiny_model(info: ModelInfo) -> Model | None:
@@ -216,6 +218,7 @@ def load_weights(info: ModelInfo) -> Model:
     _LOADED[net] = info.identity.parameters
     model = Model(info, net.eval().requires_grad_(False))
     model.unmerged_logits = unmerged_logits
+    _HANDLES.add(model)
     return model
 
 
@@ -226,9 +229,26 @@ def load(info: ModelInfo) -> Model:
     return model
 
 
-def release_memory() -> None:
+def unload_all() -> None:
+    """Free every model that was loaded by name. Its handle keeps only `info`, until `reloaded` is called on it."""
+    while _HANDLES:
+        model = _HANDLES.pop()
+        with model.lock.locked():
+            model.__dict__ = {"info": model.info}
+    release_memory(collect_above=0)
+
+
+def reloaded(model: Model) -> Model:
+    """Return a handle, with its weights loaded again if `unload_all` freed them."""
+    if not hasattr(model, "net"):
+        vars(model).update(vars(load(describe(model.info.spec))))
+        _HANDLES.add(model)
+    return model
+
+
+def release_memory(collect_above: float = _WORTH_COLLECTING) -> None:
     """Free the memory of models that are no longer used. Collecting garbage is slow, so tiny models skip it."""
-    if sum(_LOADED.values()) > _WORTH_COLLECTING:
+    if sum(_LOADED.values()) > collect_above:
         gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()

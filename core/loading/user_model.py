@@ -13,7 +13,7 @@ from torch.nn.modules import module as all_modules
 from lesion.core.engine import adapters
 from lesion.core.engine.model import Model, lock_of
 from lesion.core.errors import LesionError
-from lesion.core.loading import architectures
+from lesion.core.loading import architectures, loading
 from lesion.core.loading.self_check import require_sound
 from lesion.core.loading.tokenizers import tokens_of
 from lesion.core.model.info import ModelInfo
@@ -153,7 +153,7 @@ def adopt(net: Any, tokenizer: Any) -> Model:
 def current(model: Model) -> Model:
     """The model as it is now, checked again if the user has changed it. Call this before using the store."""
     if not isinstance(model, UserModel):
-        return model
+        return loading.reloaded(model)
     now = _described(*model.given)
     now.require_ready()
     if (now.info.identity, now.info.device) == (model.info.identity, model.info.device):

@@ -214,3 +214,23 @@ def test_each_kind_of_adapter_equals_peft_or_gets_the_true_reason(tmp_path, kind
     limit = {"float32": 1e-4, "bfloat16": 0.01, "8bit": 0.06, "4bit": 0.6}[precision]
     assert (found - expected).norm() < limit * expected.norm()
     assert model.info.config.vocab_size == expected.shape[1]
+
+
+@quiet_peft
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("trained", [["embed_tokens", "lm_head"], ["embed_tokens"], ["lm_head"]])
+def test_added_tokens_that_are_saved_with_pefts_defaults_give_pefts_own_logits(tmp_path, tied, trained):
+    base, ids = tiny.save(tiny.random_net("llama", tie_word_embeddings=tied), tmp_path / "base"), (5, 815, 30)
+
+    def resized():
+        net = AutoModelForCausalLM.from_pretrained(base)
+        net.resize_token_embeddings(816, mean_resizing=False)
+        return net
+
+    adapted = peft.get_peft_model(resized(), peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=trained))
+    for parameter in filter(lambda parameter: parameter.requires_grad, adapted.parameters()):
+        parameter.data.add_(0.3 * torch.randn_like(parameter))
+    adapted.save_pretrained(tmp_path / "adapter")
+    expected = peft.PeftModel.from_pretrained(resized(), tmp_path / "adapter").eval()(torch.tensor([ids])).logits[0]
+    model = load_model(tmp_path / "adapter")
+    torch.testing.assert_close(model.logits(record(model, [ids], [0], [])[FINAL]), expected, atol=1e-4, rtol=0)

@@ -18,7 +18,7 @@ from lesion.core import LesionError, generate, load_model
 from lesion.core.engine import hardware
 from lesion.core.engine.batches import FINAL, record
 from lesion.core.loading import architectures, loading, qwen_chatglm
-from lesion.core.model import sizes
+from lesion.core.model import nearest, sizes
 from lesion.core.model.families import FAMILIES, MULTIMODAL
 from lesion.core.model.spec import PRECISIONS, ModelSpec
 from lesion.core.model.tokens import Tokens
@@ -27,7 +27,7 @@ from lesion.core.seeds import digest
 
 
 def test_every_listed_family_is_tested():
-    assert set(tiny.FAMILIES | tiny.HYBRIDS) == set(FAMILIES)
+    assert set(tiny.FAMILIES | tiny.HYBRIDS) == set(FAMILIES) - tiny.TOO_NEW
 
 
 def test_auto_is_float32_and_never_the_checkpoints_own(tmp_path):
@@ -50,7 +50,7 @@ def test_a_model_too_large_is_refused_from_its_config_alone(tmp_path):
     AutoConfig.for_model(
         "llama", num_hidden_layers=400, hidden_size=16384, intermediate_size=65536
     ).save_pretrained(tmp_path)
-    with pytest.raises(LesionError, match="smaller model"):
+    with pytest.raises(LesionError, match=r"smaller model.* would fit in 8bit"):
         loading.describe(ModelSpec(str(tmp_path)))
 
 
@@ -181,7 +181,7 @@ def test_the_chatglm2_tokenizer_equals_sentencepiece_after_its_opening(tmp_path)
         ({"model_type": "gemma3n"}, "an input of its own"),
         ({"model_type": "gemma4_text"}, "an input of its own"),
         ({"model_type": "llama4"}, "among other parts"),
-        ({"model_type": "llama", "quantization_config": {"bits": 4}}, "already quantised"),
+        ({"model_type": "llama", "quantization_config": {"bits": 4}}, "cannot turn back into plain weights"),
         ({"model_type": "chatglm", "rope_ratio": 16}, "rope_ratio"),
     ],
 )
@@ -189,6 +189,20 @@ def test_a_model_of_the_wrong_sort_is_refused_before_its_weights(tmp_path, confi
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(LesionError, match=sentence):
         loading.describe(ModelSpec(str(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("gemma3n", "google/gemma-3"), ("mamba", "LiquidAI/LFM2"), ("bert", "openai-community/gpt2")]
+)
+def test_a_refusal_names_the_nearest_model(tmp_path, kind, name):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
+    with pytest.raises(LesionError, match=f"nearest model that Lesion can use is {name}"):
+        loading.describe(ModelSpec(str(tmp_path)))
+
+
+def test_a_model_that_is_too_large_is_replaced_by_the_largest_of_its_line_that_fits():
+    assert nearest.that_fits("Qwen/Qwen2.5-72B", 15e9).startswith("Qwen/Qwen2.5-7B would fit in 8bit")
+    assert nearest.that_fits("google/gemma-2-27b", 15e9).startswith("google/gemma-2-9b would")
 
 
 def test_broken_folders_get_a_sentence(folder_of, tmp_path):
