@@ -214,7 +214,7 @@ def load_weights(info: ModelInfo) -> Model:
                 net = adapters.merged(adapted)
         if narrow:
             upcast.multiply_in_float(net)
-            quantised.widen(net, torch.float32, only=net.get_output_embeddings())  # its rows are read one by one
+            quantised.widen_unembedding(net)
     _LOADED[net] = info.identity.parameters
     model = Model(info, net.eval().requires_grad_(False))
     model.unmerged_logits = unmerged_logits

@@ -206,14 +206,25 @@ def reading(info: ModelInfo, config: Any) -> tuple[Any, dict[str, Any]]:
     return info.architecture, options
 
 
-def widen(net: Any, dtype: torch.dtype, only: Any = None) -> None:
-    """Replace a model's quantised layers, or `only` that one, by plain linear layers of their dequantised weights."""
-    for name in [name for name, module in net.named_modules() if isinstance(module, Quantised)]:
+def _widen_layers(net: Any, dtype: torch.dtype, names: list[str]) -> None:
+    for name in names:
         layer = net.get_submodule(name)
-        if only is None or layer is only:
-            plain = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
-            plain.weight, plain.bias = nn.Parameter(layer.stored().widened().to(dtype), False), layer.bias
-            net.set_submodule(name, plain)
-    if only is None and getattr(net, "hf_quantizer", None):
+        plain = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
+        plain.weight, plain.bias = nn.Parameter(layer.stored().widened().to(dtype), False), layer.bias
+        net.set_submodule(name, plain)
+
+
+def widen(net: Any, dtype: torch.dtype) -> None:
+    """Make a quantised model a plain one of this type, a layer at a time."""
+    _widen_layers(net, dtype, [name for name, module in net.named_modules() if isinstance(module, Quantised)])
+    for parameter in net.parameters():
+        parameter.data = parameter.data.to(dtype)
+    if getattr(net, "hf_quantizer", None):
         net.hf_quantizer.remove_quantization_config(net)
         net.is_loaded_in_4bit = net.is_loaded_in_8bit = False  # by which PEFT chooses its layers
+
+
+def widen_unembedding(net: Any) -> None:
+    """Dequantise the unembedding, in the few checkpoints that quantise it. Lesion reads its rows one by one."""
+    if isinstance(head := net.get_output_embeddings(), Quantised):
+        _widen_layers(net, torch.float32, [name for name, module in net.named_modules() if module is head])

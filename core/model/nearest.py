@@ -37,10 +37,13 @@ def of_type(model_type: str | None) -> str:
 
 def that_fits(name: str, room: float) -> str:
     """Return a sentence that names the largest listed model that fits, of the same line if one does; or ""."""
-    line = re.match("[a-z]*", PurePath(name).name.lower())
-    fitting = [other for other, size in LISTED.items() if size.memory("8bit") <= room]
-    related = [other for other in fitting if line and line[0] and line[0] in other.lower()]
-    if not fitting:
+    line = PurePath(name).name.lower().partition("-")[0]
+
+    def nearness(other: str) -> tuple[bool, bool, float]:
+        own = PurePath(other).name.lower().partition("-")[0]
+        return own == line, own[:4] == line[:4], LISTED[other].parameters
+
+    best = max((other for other in LISTED if LISTED[other].memory("8bit") <= room), key=nearness, default=None)
+    if best is None:
         return ""
-    best = max(related or fitting, key=lambda other: LISTED[other].parameters)
     return f"{best} would fit in 8bit ({LISTED[best].memory('8bit') / GB:.1f} GB)."

@@ -105,7 +105,8 @@ def in_fp8(net, folder, config, tile, scale="weight_scale_inv"):
         weights[key.replace("weight", scale)] = grid if any(tile) else grid[0, 0]
     save_file(plain, folder / "model.safetensors", {"format": "pt"})
     dequantised = type(net).from_pretrained(folder)
-    dequantised.load_state_dict({key: value.clone() for key, value in dequantised.state_dict().items()}, assign=True)
+    for parameter in dequantised.parameters():  # which would else be read from the file that is replaced next
+        parameter.data = parameter.data.clone()
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     edit_config(folder, quantization_config=config)
     return dequantised
