@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test thorough quick lint docs pictures examples benchmarks
+.PHONY: run test thorough quick lint docs pictures examples benchmarks gpu-check
 
 run: $(INSTALLED)
 	$(BIN)/streamlit run app.py
@@ -36,6 +36,10 @@ examples: $(INSTALLED)
 
 benchmarks: $(INSTALLED) .venv-peers/installed
 	$(BIN)/python -m benchmarks.compare
+
+# For a GPU. Without one, it runs a smaller model on the CPU.
+gpu-check: $(INSTALLED)
+	$(BIN)/python -m benchmarks.gpu_check
 
 .venv-peers/installed: benchmarks/requirements.txt
 	test -x .venv-peers/bin/python || $(PYTHON) -m venv .venv-peers

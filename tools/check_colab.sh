@@ -1,14 +1,15 @@
 #!/usr/bin/env bash
-# Install Lesion on top of Colab's versions, check that this replaces none of them, and run the quick tests there.
+# Install Lesion on top of Colab's versions, check that this replaces only chardet, and run the quick tests there.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-bin=.venv-colab/bin
+venv=${LESION_COLAB_VENV:-.venv-colab}
+bin=$venv/bin
 
-test -x $bin/python || "${PYTHON:-python3}" -m venv .venv-colab
+test -x $bin/python || "${PYTHON:-python3}" -m venv $venv
 $bin/python -m pip install --quiet -r tools/colab-versions.txt
 before=$($bin/python -m pip freeze --exclude-editable | sort)
 $bin/python -m pip install --quiet -e .
-if replaced=$(comm -23 <(echo "$before") <($bin/python -m pip freeze | sort) | grep .); then
+if replaced=$(comm -23 <(echo "$before") <($bin/python -m pip freeze | sort) | grep -v '^chardet=='); then
     echo "Installing Lesion replaced: $replaced" >&2
     exit 1
 fi

@@ -405,14 +405,3 @@ def folders_have(name: str, revision: str, since: datetime | None = None) -> boo
             for source, part in zip(sources, parts, strict=True)
         )
     return False
-
-
-def was_merged_into_both(name: str, revision: str) -> bool:
-    """Whether a stored float32 run had its adapter on both tied ends, and not only on the one that it names.
-
-    This makes no request, so it is false if the adapter's files are no longer here.
-    """
-    with suppress(LesionError), explained(name):
-        if "+" in revision and not revision.endswith(_UNTIED):
-            return _adapts_a_tied_end(locate(name, revision, download=False))
-    return False

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lesion.core.errors import LesionError
-from lesion.core.model.folders import folder_revision as folder_revision
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M"
 PRECISIONS = ("auto", "float32", "bfloat16", "float16", "8bit", "4bit")

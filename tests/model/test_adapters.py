@@ -16,8 +16,13 @@ from lesion.core.methods.patching import patch_to_logits
 from lesion.core.model import hub, sizes
 from lesion.core.model.answers import Pair
 from lesion.core.model.spec import ModelSpec
+from lesion.core.runs import upgrade
 
 PAIRS = [Pair((n, 20, 30, 40), (n + 9, 21, 30, 40), (7,)) for n in range(1, 4)]
+
+
+def merged_into_both(name, revision):
+    return upgrade.merged_into_both({"name": name, "revision": revision, "precision": "float32"})
 
 
 def effects(model):
@@ -171,9 +176,9 @@ def test_what_was_stored_of_a_merge_into_both_ends_is_not_served(tied, folder_of
         name, wrong = str(tmp_path), base == tied and "copy" not in end
         stored = "+".join(source.revision for source in hub.locate(name, None))
         info = loading.describe(ModelSpec(name, revision=stored))
-        assert (info.identity.revision != stored) == wrong == hub.was_merged_into_both(name, stored)
+        assert (info.identity.revision != stored) == wrong == merged_into_both(name, stored)
         assert loading.describe(info.spec).identity == info.identity
-        assert not hub.was_merged_into_both(name, info.identity.revision)
+        assert not merged_into_both(name, info.identity.revision)
 
 
 KINDS = {
