@@ -119,6 +119,8 @@ def test_names_of_one_model(folder_of, tmp_path, monkeypatch):
         ("Lab/Model", "lab/model", True),
         ("old/model", "new/model", True),
         (folder, f"{folder}/../{Path(folder).name}/", True),
+        ("./mine", "/any/where/mine", True),
+        ("./mine", "lab/mine", False),
         ("gpt2", "someone/gpt2", False),
         ("old/model", "other/model", False),
         ("/gone/Model", "/gone/model", False),
