@@ -10,6 +10,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ from lesion.core.model.changes import Change
 from lesion.core.model.tokens import Ids, Tokens
 from lesion.core.model.units import Unit
 from lesion.core.requests.crosscheck import against_cpu
+from lesion.core.stats.intervals import largest
 
 from . import shapes
 from .clock import megabytes
@@ -44,9 +46,12 @@ _CLICKED, _SWEPT, _REPLY = 32, 2, 32
 
 def _pairs() -> list[Pair]:
     """Return sums of one length, each with the next as its counterfactual."""
-    tokens, template = Tokens(shapes.tiny().byte_level(bos=True)), arithmetic.operation_templates("addition")[1]
+    tokens, template = (
+        Tokens(shapes.tiny().byte_level(bos=True)),
+        arithmetic.operation_templates("addition")[1],
+    )
     sums = [query for problem in arithmetic.problems(template, {}, 0) if (query := problem.query(tokens))]
-    return [Pair(own.prompt, other.prompt, own.answer) for own, other in zip(sums[:_CLICKED], sums[1:], strict=False)]
+    return [Pair(own.prompt, other.prompt, own.answer) for own, other in pairwise(sums)][:_CLICKED]
 
 
 class Ours:
@@ -91,7 +96,10 @@ def stages_agree(folder: Path, precision: str, device: str) -> bool:
         if agreement.error is None or not agreement.passed:
             print(f"{precision}: {agreement}")
     worst = max(agreement.error or 0 for agreement in ran)
-    print(f"{precision}: {len(ran)} stages ran on both devices, and the largest error is {worst:.1e}.", flush=True)
+    print(
+        f"{precision}: {len(ran)} stages ran on both devices, and the largest error is {worst:.1e}.",
+        flush=True,
+    )
     return all(agreement.passed for agreement in found)
 
 
@@ -106,7 +114,7 @@ def _quietly(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def apart(deadline: float, function: Callable[..., Any], *arguments: Any) -> tuple[Any, str]:
-    """Call a function in a process of its own, which frees the GPU as it ends. Return its result, or why it has none."""
+    """Call a function in a process of its own, which frees the GPU as it ends. Return its result, or why it failed."""
     if time.monotonic() >= deadline:
         return None, "out of time"
     with multiprocessing.get_context("spawn").Pool(1) as pool:
@@ -115,7 +123,9 @@ def apart(deadline: float, function: Callable[..., Any], *arguments: Any) -> tup
         except multiprocessing.TimeoutError:
             return None, "out of time"
         except (LesionError, RuntimeError) as error:
-            fits = not (hardware.out_of_memory(error) or "needs about" in str(error) or "not fit" in str(error))
+            fits = not (
+                hardware.out_of_memory(error) or "needs about" in str(error) or "not fit" in str(error)
+            )
             return None, f"FAILED: {first_line(error)}" if fits else "does not fit"
 
 
@@ -128,7 +138,7 @@ def table(results: dict[str, tuple[Any, str]]) -> str:
         cells = [f"{value:.3g}" for value in found["cells"]] if found else [reason]
         if found and exact not in (None, entry):
             ours, theirs = found["effects"], results[str(exact)][0]["effects"]
-            shared = np.intersect1d(*(np.argsort(-abs(effects))[:10] for effects in (ours, theirs)))
+            shared = np.intersect1d(largest(abs(ours), 10), largest(abs(theirs), 10))
             cells += [f"{spearmanr(ours, theirs).statistic:.3f}", str(len(shared))]
         rows.append([entry, *cells, *[""] * (len(heads) - len(cells))])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
@@ -137,7 +147,9 @@ def table(results: dict[str, tuple[Any, str]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda:0" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--shape", choices=shapes.SHAPES, help="by default Qwen2.5-7B, or on a CPU the small one")
+    parser.add_argument(
+        "--shape", choices=shapes.SHAPES, help="by default Qwen2.5-7B, or on a CPU the small one"
+    )
     parser.add_argument("--minutes", type=float, default=9.5, help="what has not ended by then is left out")
     arguments = parser.parse_args()
     device, deadline = arguments.device, time.monotonic() + 60 * arguments.minutes
@@ -158,7 +170,9 @@ def main() -> None:
         layers = shapes.SHAPES[shape]["num_hidden_layers"]
         results = {entry: apart(deadline, measure, entry, large, layers, device) for entry in ENTRIES}
     name = torch.cuda.get_device_name(device) if gpu else device
-    print(f"\nThe shape {shape} with random weights, on {name}, with torch {torch.__version__}:\n\n{table(results)}")
+    print(
+        f"\nThe shape {shape} with random weights, on {name}, with torch {torch.__version__}:\n\n{table(results)}"
+    )
     if not all(agree) or any(reason.startswith("FAILED") for _, reason in results.values()):
         raise SystemExit("Lesion failed the check on this device.")
 

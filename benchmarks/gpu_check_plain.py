@@ -17,7 +17,9 @@ from lesion.core.model.units import Unit
 
 class Plain:
     def __init__(self, folder: Path, device: str) -> None:
-        self.net = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, device_map=device).eval()
+        self.net = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.bfloat16, device_map=device
+        ).eval()
         self.heads = self.net.config.num_attention_heads
 
     @torch.no_grad()
@@ -42,7 +44,9 @@ class Plain:
         rows, own, other = [pair.prompt for pair in pairs], dict[int, Tensor](), dict[int, Tensor]()
         answers = range(len(pairs)), [pair.answer[0] for pair in pairs]
         before = self._logits(rows, lambda layer, z: own.setdefault(layer, z.clone()))[answers]
-        self._logits([pair.counterfactual for pair in pairs], lambda layer, z: other.setdefault(layer, z.clone()))
+        self._logits(
+            [pair.counterfactual for pair in pairs], lambda layer, z: other.setdefault(layer, z.clone())
+        )
 
         def patch(sender: int, head: int, layer: int, z: Tensor) -> None:
             z.copy_(own[layer])
@@ -50,10 +54,14 @@ class Plain:
                 z[:, head] = other[layer][:, head]
 
         senders = [(layer, head) for layer in own for head in range(self.heads)]
-        changes = [(self._logits(rows, partial(patch, *sender))[answers] - before).mean() for sender in senders]
+        changes = [
+            (self._logits(rows, partial(patch, *sender))[answers] - before).mean() for sender in senders
+        ]
         return torch.stack(changes).cpu().numpy()
 
     def reply(self, prompt: Ids, length: int) -> None:
         ids = torch.tensor([prompt], device=self.net.device)
         lengths = {"min_new_tokens": length, "max_new_tokens": length}
-        self.net.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, pad_token_id=0, **lengths).cpu()
+        self.net.generate(
+            ids, attention_mask=torch.ones_like(ids), do_sample=False, pad_token_id=0, **lengths
+        ).cpu()

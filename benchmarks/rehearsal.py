@@ -61,7 +61,10 @@ def measured(step: str) -> Iterator[None]:
 def typos(model: Model) -> Run:
     """Run the typo study on definitions that end in a mark after which the model gives a fixed word."""
     marks = [":", "="] * (_SAMPLES // 2)
-    rows = [(word.definition + mark, shapes.ANSWERS[mark], "") for word, mark in zip(starter_words(), marks, strict=False)]
+    rows = [
+        (word.definition + mark, shapes.ANSWERS[mark], "")
+        for word, mark in zip(starter_words(), marks, strict=False)
+    ]
     return run_task("typos", model, prompts=tuple(rows), identify=2, draws=1, stages=["deltas", "ablation"])
 
 
@@ -85,7 +88,13 @@ def rehearse(folder: Path, precision: str, steps: list[str], scratch: Path) -> N
         print(f"Its first error is {comparisons[0].error:.1e}, and its limit {comparisons[0].tolerance:.1e}.")
     if "arithmetic" in steps:
         # The model answers 9 to the counterfactual too, and is sure of it.
-        few: dict[str, Any] = {"samples": _SAMPLES, "keep_leaks": True, "metric": "logit", "draws": 1, "top": 3}
+        few: dict[str, Any] = {
+            "samples": _SAMPLES,
+            "keep_leaks": True,
+            "metric": "logit",
+            "draws": 1,
+            "top": 3,
+        }
         with measured("Arithmetic: screening, every head patched, a knockout"):
             run = run_arithmetic(model, stages=["patch", "knockout"], **few)
         clicks(model, run)
@@ -103,7 +112,9 @@ def main() -> None:
     parser.add_argument("shape", choices=shapes.SHAPES)
     parser.add_argument("--precision", default="8bit")
     parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
-    parser.add_argument("--folder", type=Path, help="where the checkpoint is kept; by default it is deleted afterwards")
+    parser.add_argument(
+        "--folder", type=Path, help="where the checkpoint is kept; by default it is deleted afterwards"
+    )
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["LESION_CACHE"] = str(Path(scratch, "store"))

@@ -134,8 +134,10 @@ class _Weights:
         weights, after = self.plain_layer(number), "post_feedforward_layernorm.weight"
         if number == 0 and "self_attn.q_proj.bias" in weights:
             width = self.config.hidden_size // self.config.num_attention_heads
-            for name in ("self_attn.q_proj.bias", "self_attn.k_proj.bias"):
-                weights[name].view(-1, 2, width // 2)[..., -4:] = _BIAS
+            for name in ("self_attn.q_proj", "self_attn.k_proj"):
+                weights[f"{name}.bias"].view(-1, 2, width // 2)[..., -4:] = _BIAS
+                # Or the bias times those weights would give one token all the attention, and hide the rounding.
+                weights[f"{name}.weight"].unflatten(0, (-1, 2, width // 2))[:, :, -4:] /= _BIAS
         if number == 1:
             write = torch.zeros(self.config.hidden_size)
             write[_HUGE_COLUMNS] = _HUGE * self.stream
@@ -145,7 +147,9 @@ class _Weights:
                 weights[after][_HUGE_COLUMNS] = _HUGE * self.stream * (2 / self.config.hidden_size) ** 0.5
         if number == self.config.num_hidden_layers - 1:
             for neuron, (token, answer) in enumerate(answers.items()):
-                self.plant(weights, neuron, token, 16 * self.stream / _EMBEDDING * self.unembedding[answer].float())
+                self.plant(
+                    weights, neuron, token, 16 * self.stream / _EMBEDDING * self.unembedding[answer].float()
+                )
             if self.gemma:
                 weights[after].fill_(self.gain(6 * self.stream))
         return {f"model.layers.{number}.{name}": weight.bfloat16() for name, weight in weights.items()}
@@ -164,7 +168,9 @@ def write(shape: str, folder: Path, device: str = "cpu") -> Path:
     index = folder / "model.safetensors.index.json"
     if index.is_file():
         return folder
-    config = AutoConfig.for_model(**SHAPES[shape], bos_token_id=0, eos_token_id=0, pad_token_id=None, dtype="bfloat16")
+    config = AutoConfig.for_model(
+        **SHAPES[shape], bos_token_id=0, eos_token_id=0, pad_token_id=None, dtype="bfloat16"
+    )
     config.save_pretrained(folder)
     backend, mark = tiny().byte_level(bos=True), "<|endoftext|>"
     PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=mark, eos_token=mark).save_pretrained(folder)

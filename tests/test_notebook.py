@@ -60,11 +60,19 @@ def proxy(port, headers):
 def first_message(port, host):
     """What the app answers to a page that asks for its script to run, through a proxy like Colab's."""
     public = f"{port}-gpu-t4-s-1a2b3c-c.us-west4-0.prod.colab.dev"
-    headers = {"Host": host, "Origin": f"https://{public}", "X-Forwarded-Host": public, "X-Forwarded-Proto": "https"}
-    with proxy(port, headers) as own, socket.create_connection(("127.0.0.1", own)) as connection:
-        with connect(f"ws://127.0.0.1:{own}/_stcore/stream", sock=connection, subprotocols=["streamlit"]) as page:
-            page.send(BackMsg(rerun_script={}).SerializeToString())
-            return ForwardMsg.FromString(page.recv(120)).WhichOneof("type")
+    headers = {
+        "Host": host,
+        "Origin": f"https://{public}",
+        "X-Forwarded-Host": public,
+        "X-Forwarded-Proto": "https",
+    }
+    with (
+        proxy(port, headers) as own,
+        socket.create_connection(("127.0.0.1", own)) as connection,
+        connect(f"ws://127.0.0.1:{own}/_stcore/stream", sock=connection, subprotocols=["streamlit"]) as page,
+    ):
+        page.send(BackMsg(rerun_script={}).SerializeToString())
+        return ForwardMsg.FromString(page.recv(120)).WhichOneof("type")
 
 
 def test_in_colab_the_app_answers_colabs_proxy_alone_and_the_kernel_frees_its_models(monkeypatch, folder_of):
@@ -77,7 +85,9 @@ def test_in_colab_the_app_answers_colabs_proxy_alone_and_the_kernel_frees_its_mo
     before, weight = ask("Snow is", model), weakref.ref(model.net.lm_head.weight)
     with show_app() as server:
         try:
-            addresses = {tuple(connection.laddr) for connection in psutil.Process(server.pid).net_connections()}
+            addresses = {
+                tuple(connection.laddr) for connection in psutil.Process(server.pid).net_connections()
+            }
             assert addresses == {("127.0.0.1", *ports)}
             runtime = "gpu-t4-s-1a2b3c.us-west4-c.c.codatalab-user-runtimes.internal"
             assert first_message(*ports, f"{runtime}:8007") == "new_session"

@@ -226,7 +226,12 @@ def random_net(family, **changes):
 
 def noisy_net(bias):
     """A Qwen2 whose first layer has large biases on the slowest rotations of q and k, as Qwen 2.5's has."""
-    sizes = {"hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1, "use_sliding_window": False}
+    sizes = {
+        "hidden_size": 256,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "use_sliding_window": False,
+    }
     net = random_net("qwen2", **sizes, rope_parameters={"rope_type": "default", "rope_theta": 1e6})
     with torch.no_grad():
         for parameter in net.parameters():

@@ -74,7 +74,9 @@ def applied(net: Any, adapter: Source) -> Any:
         adapted = get_peft_model(net, config)
         report: Any = set_peft_model_state_dict(adapted, weights)
         problems = [f"it lacks {name}" for name in report.missing_keys if ".lora_" in name]
-        problems += [f"the model has no {name}" for name in report.unexpected_keys if not _is_repeated(name, weights)]
+        problems += [
+            f"the model has no {name}" for name in report.unexpected_keys if not _is_repeated(name, weights)
+        ]
     except ImportError as error:  # as in Colab, whose torchao is too old for its own PEFT
         raise LesionError(
             f"PEFT cannot apply an adapter with the packages that are installed ({first_line(error)}). Upgrade or "

@@ -175,7 +175,9 @@ def _obstacle(net: Any, family: Family | None) -> str | None:
 def family_of(net: Any) -> Family:
     family = find_family(net.base_model)
     if why := _obstacle(net, family):
-        raise LesionError(f"This model ({net.config.model_type}) {why}. {nearest.of_type(net.config.model_type)}")
+        raise LesionError(
+            f"This model ({net.config.model_type}) {why}. {nearest.of_type(net.config.model_type)}"
+        )
     assert family is not None
     return family
 

@@ -4,7 +4,7 @@ import gc
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -15,6 +15,7 @@ from transformers import BitsAndBytesConfig
 
 from lesion.core.engine import adapters, hardware, upcast
 from lesion.core.engine.model import Model
+from lesion.core.engine.quantising import QuickQuantising
 from lesion.core.errors import LesionError
 from lesion.core.loading import architectures, quantised
 from lesion.core.loading.self_check import given_logits, require_sound
@@ -65,12 +66,20 @@ def _precision(
     except LesionError as error:
         assert room is not None
         if size.memory("4bit") > room:
-            reason = str(error) if not choices else f"{spec.name} does not fit in {room / GB:.1f} GB in any precision."
+            reason = (
+                str(error)
+                if not choices
+                else f"{spec.name} does not fit in {room / GB:.1f} GB in any precision."
+            )
             raise LesionError(f"{reason} {nearest.that_fits(spec.name, room)}".strip()) from None
         if not choices:
             raise
         least, needed = min(choices, key=size.memory), size.memory(narrow if wanted == "auto" else wanted)
-        remedy = f"It would fit in {least}: choose that precision." if size.memory(least) <= room else source.instead()
+        remedy = (
+            f"It would fit in {least}: choose that precision."
+            if size.memory(least) <= room
+            else source.instead()
+        )
         raise LesionError(
             f"{spec.name} needs about {needed / GB:.1f} GB, and this device has {room / GB:.1f} GB. {remedy}"
         ) from None
@@ -114,8 +123,10 @@ def announcement(info: ModelInfo) -> str:
     base = info.sources[-1]
     size = None if base.is_downloaded else sizes.size_of(base.name, base.commit)
     download = f"{size.download / GB:.1f} GB to download and " if size else ""
-    quicker = info.identity.precision == "float32" and hardware.faster_in_bfloat16(info.device)
-    hint = " (bfloat16 patches heads faster on this device)" if quicker else ""
+    slow = info.identity.precision == "float32" and not base.is_quantised
+    rounding = hardware.rounding_type("8bit", torch.device(info.device)) if slow else None
+    quicker = "8bit" if rounding == torch.int8 else "bfloat16"
+    hint = f" ({quicker} patches heads faster on this device)" if rounding else ""
     return (
         f"Loading {info.identity.name} in {info.identity.precision} on {info.device}, with {download}about "
         f"{info.memory / GB:.1f} GB of memory{hint}"
@@ -162,20 +173,24 @@ def _read_net(info: ModelInfo) -> Any:
     if info.sources[-1].is_quantised:
         architecture, options = quantised.reading(info, config)
     elif precision in _QUANTISATION:
-        options |= {"dtype": torch.bfloat16, "quantization_config": BitsAndBytesConfig(**_QUANTISATION[precision])}
+        options |= {
+            "dtype": torch.bfloat16,
+            "quantization_config": BitsAndBytesConfig(**_QUANTISATION[precision]),
+        }
     no_room = LesionError(
         f"{name} does not fit in the free memory of {info.device}, in {precision}. Close other programs that "
         f"use it, or choose {hardware.smaller(precision)}."
     )
     try:
-        net, report = architecture.from_pretrained(
-            info.sources[-1].folder,
-            attn_implementation="eager",
-            device_map=_device_map(info),
-            output_loading_info=True,
-            trust_remote_code=False,
-            **options,
-        )
+        with QuickQuantising() if precision in _QUANTISATION else nullcontext():
+            net, report = architecture.from_pretrained(
+                info.sources[-1].folder,
+                attn_implementation="eager",
+                device_map=_device_map(info),
+                output_loading_info=True,
+                trust_remote_code=False,
+                **options,
+            )
     except (MemoryError, RuntimeError, ValueError) as error:
         if hardware.out_of_memory(error) or "dispatched on the CPU or the disk" in str(error):
             raise no_room from None

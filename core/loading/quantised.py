@@ -99,7 +99,9 @@ class _Mxfp4Experts(nn.Module):
         self._gate = experts._apply_gate
         for name in ("gate_up_proj", "down_proj"):
             count, inputs, outputs = getattr(experts, name).shape
-            self.register_parameter(f"{name}_blocks", _frozen((count, outputs, inputs // 32, 16), torch.uint8))
+            self.register_parameter(
+                f"{name}_blocks", _frozen((count, outputs, inputs // 32, 16), torch.uint8)
+            )
             self.register_parameter(f"{name}_scales", _frozen((count, outputs, inputs // 32), torch.uint8))
             self.register_parameter(f"{name}_bias", getattr(experts, f"{name}_bias"))
 
@@ -128,9 +130,13 @@ def _fp8_layers(source: Source) -> dict[str, tuple[torch.dtype, str, list[int]]]
     known, found = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}, {}
     for key in (key for key in types if types[key].startswith("F8")):
         layer = key.removesuffix(".weight")
-        scale = next((name for name in _SCALES if types.get(f"{layer}.{name}") in ("F32", "BF16", "F16")), None)
+        scale = next(
+            (name for name in _SCALES if types.get(f"{layer}.{name}") in ("F32", "BF16", "F16")), None
+        )
         if scale is None or types[key] not in known:
-            raise LesionError(f"{source.name} has {key} in a kind of FP8 that Lesion cannot read. {source.instead()}")
+            raise LesionError(
+                f"{source.name} has {key} in a kind of FP8 that Lesion cannot read. {source.instead()}"
+            )
         found[text_name(layer)] = known[types[key]], scale, shapes[f"{layer}.{scale}"]
     return found
 
@@ -139,21 +145,29 @@ def _with_published_layers(architecture: Any, source: Source, reader: str) -> An
     """Return a class like `architecture`, whose layers have the parameters that the checkpoint has."""
     settings = quantisation_of(source.config)
     groups = (settings.get("config_groups") or {}).values()
-    block = settings.get("weight_block_size") or next((g["weights"].get("block_structure") for g in groups), None)
+    block = settings.get("weight_block_size") or next(
+        (g["weights"].get("block_structure") for g in groups), None
+    )
     layers = _fp8_layers(source) if reader == "fp8" else {}
 
     def build(net: Any, config: Any) -> None:
         architecture.__init__(net, config)
         for name, module in list(net.named_modules()):
             if name in layers and not isinstance(module, nn.Linear):
-                raise LesionError(f"{source.name} has {name} in FP8, which is no linear layer. {source.instead()}")
+                raise LesionError(
+                    f"{source.name} has {name} in FP8, which is no linear layer. {source.instead()}"
+                )
             if name in layers:
                 net.set_submodule(name, _Fp8Linear(module, *layers[name], block))
             elif reader == "mxfp4" and name.endswith(".experts"):
                 net.set_submodule(name, _Mxfp4Experts(module))
 
     ignored = [*(architecture._keys_to_ignore_on_load_unexpected or ()), *_FOR_ACTIVATIONS]
-    own = {"__init__": build, "__module__": architecture.__module__, "_keys_to_ignore_on_load_unexpected": ignored}
+    own = {
+        "__init__": build,
+        "__module__": architecture.__module__,
+        "_keys_to_ignore_on_load_unexpected": ignored,
+    }
     return type(architecture.__name__, (architecture,), own)
 
 
@@ -164,7 +178,9 @@ def precisions(sources: list[Source], family: Family) -> tuple[str, ...]:
     assert published is not None
     if published.reader == "fp8" and family.experts:  # transformers merges experts as it loads them
         if method != "fp8":
-            raise LesionError(f"{source.name} has its experts in FP8, which Lesion cannot read. {source.instead()}")
+            raise LesionError(
+                f"{source.name} has its experts in FP8, which Lesion cannot read. {source.instead()}"
+            )
         return FLOATS
     if published.precision is None or (sources[0].is_adapter and published.reader != "bitsandbytes"):
         return FLOATS

@@ -63,7 +63,9 @@ def _error(ours: Tensor, theirs: Tensor) -> float:
 class _RoundedAnew(TorchFunctionMode):
     """Within this, attention computes (0.7 q) · k / 0.7 for q · k. That is the same number, rounded otherwise."""
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if func in _MATMULS and not kwargs and args[0].dim() == args[1].dim() == 4:
             return func(args[0] * 0.7, args[1]) / 0.7
         return func(*args, **(kwargs or {}))
@@ -141,7 +143,7 @@ def self_check(model: Model) -> list[Comparison]:
     def compare(name: str, ours: Tensor, theirs: Tensor, limit: float = _TOLERANCE) -> Comparison:
         return Comparison(name, _error(ours, theirs), limit)
 
-    rounded = _TOLERANCE if model.info.identity.precision in ("float32", "float16") else _ROUNDED_TOLERANCE
+    rounded = _ROUNDED_TOLERANCE if model.rounding else _TOLERANCE
     attending = [
         compare("our pass equals the model's own logits", together[0], given_logits(model)),
         compare("a batch equals its rows alone", together[1:], alone),

@@ -120,7 +120,9 @@ def _language_model(given: Any) -> Any:
     if not isinstance(net, transformers.PreTrainedModel) or net.get_output_embeddings() is None:
         raise LesionError("That is not a language model. Load it with AutoModelForCausalLM.")
     if getattr(net, "is_quantized", False):
-        raise LesionError("The model is quantised. Give Lesion its name or its folder, and not the loaded model.")
+        raise LesionError(
+            "The model is quantised. Give Lesion its name or its folder, and not the loaded model."
+        )
     if any(parameter.is_meta for parameter in net.parameters()):
         raise LesionError(
             "Some of the model's weights are offloaded. Load it whole, or give Lesion its name."

@@ -104,7 +104,9 @@ class ChatTemplate:
             return re.sub(rf"{re.escape(own.opening)}\s*$", "", asking) + reply_start
         asking, reply = self._render(messages, asking=True), self._reply
         before = reply.before_prefill if reply_start else reply.before_answer
-        if not asking.endswith(reply.asking):  # these turns end the prompt in another way, as a system message can
+        if not asking.endswith(
+            reply.asking
+        ):  # these turns end the prompt in another way, as a system message can
             return asking + reply_start
         start = self._begun(before, reply_start) if reply_start else ""
         return asking.removesuffix(reply.asking) + before.removesuffix(" ") + start
@@ -122,7 +124,9 @@ class ChatTemplate:
                 remedy = "Check the roles of the earlier turns, and their order"
             else:
                 remedy = _WITHOUT_SYSTEM if earlier else f"Turn off {keyword('chat')}"
-            raise LesionError(f"This model's chat template failed ({first_line(error)}). {remedy}.") from error
+            raise LesionError(
+                f"This model's chat template failed ({first_line(error)}). {remedy}."
+            ) from error
         if any(role == "system" and content.strip() not in rendered for role, content in earlier):
             raise LesionError(f"This model's chat template drops system messages. {_WITHOUT_SYSTEM}.")
         if thinking and earlier and rendered == self.prompt(text, earlier):

@@ -1,4 +1,4 @@
-"""The formats in which checkpoints are published quantised, as their configurations tell them. This imports no torch."""
+"""The formats in which checkpoints are published quantised. This imports no torch."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
@@ -29,7 +29,9 @@ def _is_plain_fp8(compressed: Mapping[str, Any]) -> bool:
     """Return whether a checkpoint of compressed-tensors has only FP8 weights with scales, and nothing else to undo."""
     weights = [group.get("weights") or {} for group in (compressed.get("config_groups") or {}).values()]
     kinds = {(own.get("type"), own.get("num_bits"), own.get("strategy") == "group") for own in weights}
-    return kinds == {("float", 8, False)} and not any(map(compressed.get, ("sparsity_config", "transform_config")))
+    return kinds == {("float", 8, False)} and not any(
+        map(compressed.get, ("sparsity_config", "transform_config"))
+    )
 
 
 def format_of(config: Mapping[str, Any]) -> Format | None:

@@ -293,7 +293,11 @@ def _in_folder(folder: Path, revision: str | None) -> Source:
             f"{folder} is a folder, and only a model on the hub has revisions such as {revision!r}. Give the "
             "folder of that checkpoint, and leave the revision out."
         )
-    source = Source(str(folder), folder) if folder.is_dir() else Source(str(folder), folder.parent, gguf=folder.name)
+    source = (
+        Source(str(folder), folder)
+        if folder.is_dir()
+        else Source(str(folder), folder.parent, gguf=folder.name)
+    )
     if revision and revision not in folders.earlier_revisions(folder) and revision != source.revision:
         raise LesionError(f"The files in {folder} have changed since this run was made. Run the study again.")
     return source

@@ -43,7 +43,9 @@ def that_fits(name: str, room: float) -> str:
         own = PurePath(other).name.lower().partition("-")[0]
         return own == line, own[:4] == line[:4], LISTED[other].parameters
 
-    best = max((other for other in LISTED if LISTED[other].memory("8bit") <= room), key=nearness, default=None)
+    best = max(
+        (other for other in LISTED if LISTED[other].memory("8bit") <= room), key=nearness, default=None
+    )
     if best is None:
         return ""
     return f"{best} would fit in 8bit ({LISTED[best].memory('8bit') / GB:.1f} GB)."

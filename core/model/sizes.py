@@ -147,7 +147,9 @@ def size_of(name: str, revision: str | None = None) -> Size | None:
         for key, (count, _) in tensors.items()
         if not re.search("vision|visual|audio|multi_modal|^mtp", key)
     }
-    packed_experts = any(key.endswith("_blocks") for key in used)  # as gpt-oss is published, with nothing else packed
+    packed_experts = any(
+        key.endswith("_blocks") for key in used
+    )  # as gpt-oss is published, with nothing else packed
     wide = r"^(?!.*_blocks$)" if packed_experts else r"embed|wte|lm_head|\.experts\."
     unquantised = [count for key, count in used.items() if re.search(wide, key)]
     download = sum(size for _, size in tensors.values())

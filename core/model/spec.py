@@ -68,7 +68,9 @@ def local_folder(name: str) -> Path | None:
     try:
         path = Path(name).expanduser()
         if path.suffix == ".gguf" and path.is_file():
-            return path.parent.resolve() / path.name  # in the hub's cache it is a link to a file with no suffix
+            return (
+                path.parent.resolve() / path.name
+            )  # in the hub's cache it is a link to a file with no suffix
         return path.resolve() if path.is_dir() else None
     except (OSError, RuntimeError, ValueError):
         return None

@@ -232,10 +232,16 @@ def test_added_tokens_that_are_saved_with_pefts_defaults_give_pefts_own_logits(t
         net.resize_token_embeddings(816, mean_resizing=False)
         return net
 
-    adapted = peft.get_peft_model(resized(), peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=trained))
+    adapted = peft.get_peft_model(
+        resized(), peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=trained)
+    )
     for parameter in filter(lambda parameter: parameter.requires_grad, adapted.parameters()):
         parameter.data.add_(0.3 * torch.randn_like(parameter))
     adapted.save_pretrained(tmp_path / "adapter")
-    expected = peft.PeftModel.from_pretrained(resized(), tmp_path / "adapter").eval()(torch.tensor([ids])).logits[0]
+    expected = (
+        peft.PeftModel.from_pretrained(resized(), tmp_path / "adapter").eval()(torch.tensor([ids])).logits[0]
+    )
     model = load_model(tmp_path / "adapter")
-    torch.testing.assert_close(model.logits(record(model, [ids], [0], [])[FINAL]), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        model.logits(record(model, [ids], [0], [])[FINAL]), expected, atol=1e-4, rtol=0
+    )

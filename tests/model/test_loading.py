@@ -192,7 +192,8 @@ def test_a_model_of_the_wrong_sort_is_refused_before_its_weights(tmp_path, confi
 
 
 @pytest.mark.parametrize(
-    ("kind", "name"), [("gemma3n", "google/gemma-3"), ("mamba", "LiquidAI/LFM2"), ("bert", "openai-community/gpt2")]
+    ("kind", "name"),
+    [("gemma3n", "google/gemma-3"), ("mamba", "LiquidAI/LFM2"), ("bert", "openai-community/gpt2")],
 )
 def test_a_refusal_names_the_nearest_model(tmp_path, kind, name):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))

@@ -27,7 +27,9 @@ WIDE = {"hidden_size": 64, "intermediate_size": 96}
 def assert_logits(model, net):
     with torch.no_grad():
         expected = net.float()(torch.tensor([IDS])).logits[0]
-        torch.testing.assert_close(model.logits(record(model, [IDS], [0], [])[FINAL]), expected, atol=2e-4, rtol=0)
+        torch.testing.assert_close(
+            model.logits(record(model, [IDS], [0], [])[FINAL]), expected, atol=2e-4, rtol=0
+        )
 
 
 def edit_config(folder, **changes):
@@ -39,7 +41,9 @@ def in_bitsandbytes(net, folder, kind=AutoModelForCausalLM, **options):
     """Saves the model as transformers quantises it, and gives `net` the dequantised weights."""
     tiny.save(net, folder / "plain")
     config = BitsAndBytesConfig(**options)
-    narrow = kind.from_pretrained(folder / "plain", quantization_config=config, dtype=net.dtype, device_map="cpu")
+    narrow = kind.from_pretrained(
+        folder / "plain", quantization_config=config, dtype=net.dtype, device_map="cpu"
+    )
     name = tiny.save(narrow, folder / "published")
     net.float()
     for path, module in narrow.named_modules():
@@ -77,7 +81,10 @@ def test_bitsandbytes(tmp_path, kind, precision):
 
 
 def test_the_text_model_of_a_multimodal_checkpoint_in_bitsandbytes(tmp_path):
-    net, skipped = tiny.multimodal_net("gemma3"), ["lm_head", "vision_tower", "model.language_model.layers.1.mlp"]
+    net, skipped = (
+        tiny.multimodal_net("gemma3"),
+        ["lm_head", "vision_tower", "model.language_model.layers.1.mlp"],
+    )
     options = BITSANDBYTES["4bit"] | {"llm_int8_skip_modules": skipped}
     assert_logits(load_model(in_bitsandbytes(net, tmp_path, AutoModelForImageTextToText, **options)), net)
 
@@ -86,7 +93,9 @@ def test_the_text_model_of_a_multimodal_checkpoint_in_bitsandbytes(tmp_path):
 def test_an_adapter_on_a_base_in_bitsandbytes(tmp_path, precision):
     net = tiny.random_net("llama", **WIDE)
     base = in_bitsandbytes(net, tmp_path, **BITSANDBYTES["4bit"])
-    adapted = peft.get_peft_model(net, peft.LoraConfig(r=2, target_modules=["up_proj"], init_lora_weights=False))
+    adapted = peft.get_peft_model(
+        net, peft.LoraConfig(r=2, target_modules=["up_proj"], init_lora_weights=False)
+    )
     adapted.peft_config["default"].base_model_name_or_path = base
     adapted.save_pretrained(tmp_path / "adapter")
     assert_logits(load_model(tmp_path / "adapter", precision=precision), adapted.eval())
@@ -98,7 +107,9 @@ def in_fp8(net, folder, config, tile, scale="weight_scale_inv"):
     plain = dict(weights)
     for key in [key for key in weights if key.endswith("_proj.weight") and "vision" not in key]:
         rows, columns = (own or size for own, size in zip(tile, weights[key].shape, strict=True))
-        grid = torch.rand(-(-weights[key].shape[0] // rows), -(-weights[key].shape[1] // columns)) / 100 + 0.01
+        grid = (
+            torch.rand(-(-weights[key].shape[0] // rows), -(-weights[key].shape[1] // columns)) / 100 + 0.01
+        )
         spread = torch.kron(grid, torch.ones(rows, columns))[: len(weights[key]), : weights[key].shape[1]]
         weights[key] = (weights[key] / spread).to(torch.float8_e4m3fn)
         plain[key] = weights[key].float() * spread
@@ -185,7 +196,12 @@ def test_a_gguf_file(tmp_path):
             weight.copy_(torch.tensor(gguf.dequantize(packed, kind)))
         else:
             file.add_tensor(name, weight.numpy())
-    for write in (file.write_header_to_file, file.write_kv_data_to_file, file.write_tensors_to_file, file.close):
+    for write in (
+        file.write_header_to_file,
+        file.write_kv_data_to_file,
+        file.write_tensors_to_file,
+        file.close,
+    ):
         write()
     model = load_model(path)
     assert_logits(model, net)
@@ -195,7 +211,9 @@ def test_a_gguf_file(tmp_path):
         load_model(tmp_path)
 
 
-@pytest.mark.parametrize(("method", "label"), [("gptq", "GPTQ"), ("awq", "AWQ"), ("compressed-tensors", "a format")])
+@pytest.mark.parametrize(
+    ("method", "label"), [("gptq", "GPTQ"), ("awq", "AWQ"), ("compressed-tensors", "a format")]
+)
 def test_a_format_that_cannot_be_read_is_refused_with_the_original_model(tmp_path, method, label):
     config = {"model_type": "qwen2", "quantization_config": {"quant_method": method, "bits": 4}}
     (tmp_path / "config.json").write_text(json.dumps(config))

@@ -52,7 +52,9 @@ TEMPLATES = {
         "",
     ),
     "Gemma": (
-        template("{{ bos_token }}", "m.role | replace('assistant', 'model')", "m.content | trim", "<t>model\n"),
+        template(
+            "{{ bos_token }}", "m.role | replace('assistant', 'model')", "m.content | trim", "<t>model\n"
+        ),
         "",
     ),
     "Mistral v0.3": ("{{ bos_token }}" + instructions("' ' + m.content | trim"), ""),
@@ -78,7 +80,9 @@ TEMPLATES = {
 
 @pytest.fixture(scope="module", params=["sentencepiece", "bytes"])
 def tokenizer(request, tmp_path_factory):
-    own = tiny.byte_level() if request.param == "bytes" else tiny.llama_style(tmp_path_factory.mktemp("pieces"))
+    own = (
+        tiny.byte_level() if request.param == "bytes" else tiny.llama_style(tmp_path_factory.mktemp("pieces"))
+    )
     backend = Tokenizer.from_str(own.to_str())
     backend.add_special_tokens(MARKS)
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
@@ -124,7 +128,9 @@ def test_the_scored_tokens_are_those_of_the_finished_conversation(tokenizer, nam
     if not prefill:
         question = Question(tokens, DEFAULT_PROMPT, word := tiny.WORDS[0])
         check(DEFAULT_PROMPT.format(definition=word.definition), word.word, question.ids, question.answer)
-        problem = arithmetic.Problem(arithmetic.Template("sum", "{A} + {B} ="), dict(A="3", B="4", C="7"))
+        problem = arithmetic.Problem(
+            arithmetic.Template("sum", "{A} + {B} ="), {"A": "3", "B": "4", "C": "7"}
+        )
         check(problem.prompt, "7", problem.query(tokens).prompt, problem.query(tokens).answer)
 
 
@@ -168,12 +174,16 @@ def test_mistrals_own_vocabulary_gets_the_pattern_that_it_was_trained_with(tmp_p
     """That pattern splits a word where its case changes. Only a vocabulary of Mistral's size is mended."""
     description = json.loads(tiny.byte_level().to_str())
     vocabulary = description["model"]["vocab"]
-    vocabulary |= {text: len(vocabulary) + n for n, text in enumerate(["aB", *map("x{}".format, range(100_000))])}
+    vocabulary |= {
+        text: len(vocabulary) + n for n, text in enumerate(["aB", *map("x{}".format, range(100_000))])
+    }
     description["model"]["merges"].append(["a", "B"])
     backend = Tokenizer.from_str(json.dumps(description))
     backend.add_special_tokens([mark])
     PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path)
-    config = AutoConfig.for_model("mistral", num_hidden_layers=1).to_dict() | {"transformers_version": "4.50.0"}
+    config = AutoConfig.for_model("mistral", num_hidden_layers=1).to_dict() | {
+        "transformers_version": "4.50.0"
+    }
     (tmp_path / "config.json").write_text(json.dumps(config))
     tokens = loading.describe(ModelSpec(str(tmp_path))).tokens
     assert list(map(tokens.text, tokens.encode("aB"))) == (["a", "B"] if mark == "[INST]" else ["aB"])
