@@ -179,7 +179,7 @@ def write(shape: str, folder: Path, device: str = "cpu") -> Path:
         (only,) = backend.encode(text, add_special_tokens=False).ids
         return int(only)
 
-    answers, places = {token(last): token(answer) for last, answer in ANSWERS.items()}, {}
+    answers, places = {token(last): token(answer) for last, answer in ANSWERS.items()}, dict[str, str]()
     for number, weights in enumerate(_Weights(config, device).files(answers)):
         save_file(weights, folder / (name := f"model-{number:05}.safetensors"), {"format": "pt"})
         places |= dict.fromkeys(weights, name)
