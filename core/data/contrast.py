@@ -1,4 +1,4 @@
-"""The words in which a prompt differs from its counterfactual."""
+"""Words in any script: how many a text has, and in which a prompt differs from its counterfactual."""
 
 import re
 from difflib import SequenceMatcher
@@ -6,6 +6,15 @@ from difflib import SequenceMatcher
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 #: A number, a word, or one character of a script that has no spaces.
 _WORD = re.compile(rf"\d+(?:[.,]\d+)+|[^\W{_UNSPACED}]+|\w")
+
+
+def count_words(text: str) -> int:
+    """Return about how many words a text has. Numbers, ids and links are none, and two unspaced characters are one."""
+    start = text[:500]
+    words = [word for word in re.sub(f"[{_UNSPACED}]", " ", start).split() if not re.search(r"[\d_/@]", word)]
+    return sum(any(map(str.isalpha, word)) for word in words) + len(
+        re.findall(f"[{_UNSPACED}]{{1,2}}", start)
+    )
 
 
 def _differing(prompt: str, counterfactual: str) -> set[str]:

@@ -25,17 +25,20 @@ class _Fault(Exception):
     """What is wrong with one cell, and the remedy."""
 
 
-def _text(raw: str) -> str:
+def fault_of(raw: str) -> str | None:
+    """Return what keeps a cell from being used as text, with the remedy."""
     if isinstance(raw, NotText):
-        raise _Fault(raw)
+        return raw
     if len(raw) > MAX_CHARACTERS:
-        raise _Fault(f"it is {too_long(len(raw))}")
+        return f"it is {too_long(len(raw))}"
     if isinstance(raw, Float) and float(raw).is_integer():
-        raise _Fault(
-            "it is a float, so 3 cannot be told from 3.0; give texts (read a file with dtype=str, or give its path)"
-        )
-    if re.search("[\ud800-\udfff]", raw):
-        raise _Fault("it holds half a character; type it again")
+        return "it is a float, so 3 cannot be told from 3.0; give texts (read a file with dtype=str, or give its path)"
+    return "it holds half a character; type it again" if re.search("[\ud800-\udfff]", raw) else None
+
+
+def _text(raw: str) -> str:
+    if fault := fault_of(raw):
+        raise _Fault(fault)
     return str.__str__(raw)
 
 

@@ -135,4 +135,4 @@ def below(grid: Iterable[tuple[int, list[str]]], first: int, delimited: bool) ->
 def is_padded(text: str, line: int, delimiter: str, cells: int) -> bool:
     """Return whether a line, such as the header `a, b, c`, has a space after each delimiter between its cells."""
     (found,) = islice(re.finditer(r"^.*", text, re.MULTILINE), line - 1, line)
-    return found[0].count(delimiter + " ") >= cells - 1
+    return re.sub(r'"[^"]*"', '""', found[0]).count(delimiter + " ") >= cells - 1

@@ -46,7 +46,7 @@ class Layout:
 
         Several places mean a tie. An empty name in `named` leaves that column out.
         """
-        found = {column: _named(name, header) for column, name in named.items()}
+        found = {column: places_named(name, header) for column, name in named.items()}
         taken = {place for places in found.values() for place in places}
         # An object is taken once one of its fields is.
         objects = {header[place].rpartition(".")[0] for place in taken}
@@ -94,7 +94,8 @@ def _complete(found: dict[str, list[int]], header: Sequence[str], named: Mapping
             found["answer"] = found["prompt"]
 
 
-def _named(name: str, header: Sequence[str]) -> list[int]:
+def places_named(name: str, header: Sequence[str]) -> list[int]:
+    """Return the places in a header that have this name: exactly, or else without case, marks or a plural."""
     if not name:
         return []
     exact = [n for n, cell in enumerate(header) if cell.strip() == name.strip()]
@@ -157,15 +158,6 @@ PROMPTS = Layout(
         "misspelt": ("misspelled misspelt_prompt misspelled_prompt typo typo_prompt with_typos noisy",),
     },
     optional=("misspelt",),
-)
-#: Texts by themselves, for a unit's card or a direction. A class says to which of two sets a text belongs.
-TEXTS = Layout(
-    "texts",
-    {
-        "text": ("sentence", "prompt content", "input review message line"),
-        "class": ("label", "set group category"),
-    },
-    optional=("class",),
 )
 
 

@@ -82,16 +82,19 @@ def _numbered(rows: Iterable[Any], from_json: bool = False) -> Iterator[Record]:
     return (record(number, row, from_json) for number, row in enumerate(every, start=1))
 
 
+def from_frame(table: pd.DataFrame) -> Iterator[Record]:
+    if len(table.columns) > MAX_COLUMNS:
+        raise too_large("columns")
+    names = list(table.columns)
+    for number, values in enumerate(table.itertuples(index=False, name=None), start=1):
+        yield _flat(number, zip(names, values, strict=True))
+
+
 def from_python(table: Any, layout: Layout, named: Mapping[str, str]) -> Iterator[Record]:
-    """The rows of a DataFrame, of any iterable of dicts, or of a dict of columns, numbered from 1."""
+    """Return the rows of a DataFrame, of any iterable of dicts, or of a dict of columns, numbered from 1."""
     if isinstance(table, pd.DataFrame):
-        if len(table.columns) > MAX_COLUMNS:
-            raise too_large("columns")
-        names = list(table.columns)
-        for number, values in enumerate(table.itertuples(index=False, name=None), start=1):
-            yield _flat(number, zip(names, values, strict=True))
-    else:
-        yield from _numbered(rows_of(table, layout, named) if isinstance(table, Mapping) else table)
+        return from_frame(table)
+    return _numbered(rows_of(table, layout, named) if isinstance(table, Mapping) else table)
 
 
 def _parquet_rows(data: bytes) -> Iterator[dict[str, Any]]:

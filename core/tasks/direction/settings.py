@@ -1,15 +1,23 @@
 """Two sets of texts, and the name of the direction between them."""
 
+import re
+from pathlib import Path
 from typing import Any, Self
 
 from pydantic import field_validator, model_validator
 
+from lesion.core.data.reading.texts import Text, Turns
 from lesion.core.errors import LesionError
 from lesion.core.model.directions import direction_name
 from lesion.core.stages.settings import Settings
 
 #: Each third of a set needs two texts, or it has no spread.
 FEWEST = 6
+
+
+def name_from_file(file: str) -> str:
+    """Return a valid name for a direction, made from a file's name: `my food texts.txt` gives `my-food-texts`."""
+    return "-".join(re.findall(r"\w+", Path(file).stem))[:40].rstrip("-") or "direction"
 
 
 class DirectionSettings(Settings):
@@ -21,6 +29,10 @@ class DirectionSettings(Settings):
     #: The texts that have the behaviour, and those that lack it.
     first: tuple[str, ...] = ()
     second: tuple[str, ...] = ()
+    #: For each set, the turns before each of its texts, as `Text.before` has them. It is empty for plain texts.
+    before: tuple[tuple[Turns, ...], ...] = ()
+    #: For each set, a number for each of its texts. Texts with one number stay in one part of the split.
+    groups: tuple[tuple[int, ...], ...] = ()
     #: What sentences call the two sets.
     labels: tuple[str, str] = ("first", "second")
 
@@ -41,17 +53,30 @@ class DirectionSettings(Settings):
             )
         return direction_name("d:" + name.strip().removeprefix("d:"))
 
+    def texts(self, first: bool) -> list[tuple[Text, int | None]]:
+        """Return one set's texts, each with the turns before it, and its group if it has one."""
+        texts, side = (self.first, 0) if first else (self.second, 1)
+        before = self.before[side] if self.before else [()] * len(texts)
+        groups = self.groups[side] if self.groups else [None] * len(texts)
+        return [(Text(text, turns), group) for text, turns, group in zip(texts, before, groups, strict=True)]
+
     @model_validator(mode="after")
     def _two_sets(self) -> Self:
-        if both := sorted(set(self.first) & set(self.second)):
+        sizes = [len(self.first), len(self.second)]
+        if any(given and list(map(len, given)) != sizes for given in (self.before, self.groups)):
+            raise LesionError(
+                "The texts and what is known of each differ in number. Read them from their file again."
+            )
+        first, second = ({text for text, _ in self.texts(side)} for side in (True, False))
+        if both := sorted(first & second):
             others = f", and {len(both) - 1:,} more are too" if len(both) > 1 else ""
             raise LesionError(
-                f"The text {both[0]!r:.100} is in both sets{others}. Keep each text in one set."
+                f"The text {both[0].text!r:.100} is in both sets{others}. Keep each text in one set."
             )
-        for label, texts in zip(self.labels, (self.first, self.second), strict=True):
-            if len(set(texts)) < FEWEST:
+        for label, texts in zip(self.labels, (first, second), strict=True):
+            if len(texts) < FEWEST:
                 raise LesionError(
-                    f"The set “{label}” has too few different texts: {len(set(texts))}. Give at least {FEWEST}, since "
+                    f"The set “{label}” has too few different texts: {len(texts)}. Give at least {FEWEST}, since "
                     "each set is split in three. Forty or more are better."
                 )
         return self
