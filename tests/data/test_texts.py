@@ -248,6 +248,35 @@ def test_commas_in_one_column_of_prose_do_not_make_two_sets(name, text):
         read(NamedBytes(name, text.encode()))
 
 
+def test_remarks_above_a_table_are_no_texts():
+    found = read_texts(
+        NamedBytes("a.csv", "\n".join(["sep=,", "# Source: mine", "line", *GLAD]).encode()), ""
+    )
+    assert tuple(text for text, _ in found.rows) == GLAD
+    with pytest.raises(LesionError, match="JSON is broken at line 1"):
+        read_texts(NamedBytes("a.json", f"// mine\n{json.dumps(GLAD, indent=1)}".encode()), "")
+
+
+def test_a_class_may_be_spelt_in_several_ways_and_a_stray_one_is_named():
+    classes = ["0", "0.0", "０", "0e0", "n/a"] * 2 + ["1.0E+00"] * 10
+    sets = read({"say": GLUM + GLAD, "y": classes})
+    assert sets[:2] == (GLAD, GLUM[:4] + GLUM[5:9]) and "no class were left out: 2 of 20" in said(sets)
+    with pytest.raises(NoClasses, match="rarest is “about 1”, first in row 20"):
+        read({"say": GLUM + GLAD, "y": [*classes[:-1], "about 1"]})
+
+
+def test_neither_sorted_keys_nor_a_missing_one_turns_the_direction_round():
+    assert read({"negative": GLUM, "positive": GLAD})[:2] == (GLAD, GLUM)
+    rows = [{"up": up, "down": down} for up, down in zip(GLAD, GLUM, strict=True)]
+    sets = read([{"down": GLUM[0]}, *rows[1:]])
+    assert sets[:2] == (GLAD[1:], GLUM) and "no text in “up” were left out: 1 of 10" in said(sets)
+
+
+def test_a_character_that_cannot_be_seen_is_kept_and_told():
+    sets = read([*GLAD, "A good\xa0day."], GLUM)
+    assert sets.first[-1] == "A good\xa0day." and "kept as they are: 1. The first is in row 11" in said(sets)
+
+
 def test_lists_of_unequal_length_and_a_script_without_spaces():
     many = tuple(f"今天的天气真好{number}" for number in "一二三四五六七八九十甲乙丙丁戊")
     sets = read({"a": many, "b": GLUM[:6]})

@@ -101,6 +101,11 @@ def visible(text: str) -> str:
     return _CONTROL.sub(lambda found: f"‹U+{ord(found[0]):04X}›", text)
 
 
+def has_hidden(text: str) -> bool:
+    """Return whether a text has a character that changes its tokens, and cannot be seen in an editor."""
+    return bool(_HIDDEN.search(text))
+
+
 def hidden_characters(rows: Sequence[Sequence[Cell]], answer_column: int) -> list[str]:
     """Warnings of what changes the tokens and cannot be seen in an editor. The text is kept as it is."""
 
@@ -109,7 +114,7 @@ def hidden_characters(rows: Sequence[Sequence[Cell]], answer_column: int) -> lis
 
     checks = {
         "hold a no-break space, a zero-width space or a control character": lambda row: any(
-            map(_HIDDEN.search, texts(*row))
+            map(has_hidden, texts(*row))
         ),
         "have an answer that ends in a space, which the model must then give too": lambda row: any(
             text.endswith(" ") for text in texts(row[answer_column])

@@ -1,7 +1,10 @@
 """Which columns of a table hold the texts, the two sets, their class or their question. Their cells tell."""
 
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from difflib import SequenceMatcher
 from functools import cached_property
 from itertools import combinations
@@ -24,6 +27,7 @@ ROLES = {
 }
 #: From a role to the name of its column.
 Roles = dict[str, str]
+_MISSING = ("nan", "na", "n/a", "null")
 _JUDGED = 1000  # about how many cells of a column show its kind
 
 
@@ -44,8 +48,18 @@ def quoted(names: Sequence[str]) -> str:
 
 
 def class_key(cell: Raw) -> str:
-    """Return a class without what does not tell two classes apart: letter case, and the `.0` of a whole number."""
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", str(cell).strip().casefold())
+    """Return a class without what does not tell two classes apart: letter case, and how a number is written."""
+    key = unicodedata.normalize("NFKC", str(cell)).strip().casefold()
+    with suppress(ValueError):
+        return f"{float(key):.15g}"
+    return key
+
+
+def class_counts(cells: Sequence[Raw]) -> Counter[str]:
+    """Count a column's classes. A mark for a missing value is none, if there are two classes without it."""
+    counts = Counter(class_key(_text(cell)) for cell in cells if cell)
+    known = Counter({key: count for key, count in counts.items() if key not in _MISSING})
+    return known if len(known) >= 2 else counts
 
 
 def _value(cell: Raw) -> Hashable:
@@ -85,7 +99,7 @@ class _Column:
 
     @cached_property
     def classes(self) -> set[str]:
-        return {class_key(_text(cell)) for cell in self.filled}
+        return set(class_counts(self.filled))
 
     @property
     def has_replies(self) -> bool:
@@ -142,8 +156,10 @@ def _short_answers(others: Sequence[_Column], asked: bool) -> tuple[_Column, _Co
 
 
 def _negates(name: str, other: str) -> bool:
-    """Return whether a name is the other with a negation in it, as `incorrect` or `answer_not_matching` is."""
+    """Return whether a name says “negative”, or is the other with a negation in it, as `incorrect` is."""
     name, other = column_key(name), column_key(other)
+    if name.startswith("neg") != other.startswith("neg"):
+        return name.startswith("neg")
     return any(
         name[: at.start()] + name[at.end() :] == other for at in re.finditer("not|non|un|in|im|dis", name)
     )
@@ -260,6 +276,8 @@ def _class(table: TextTable, free: Sequence[_Column], roles: Roles) -> str:
     found = [called] if (called := _called(free, "class", "label")) else _two_valued(free)
     if len(found) > 1:
         raise _unclear(table, "Which says what set a text is in?", roles | {"class": found[-1].name})
+    # A column with a few more values is returned too, so that the refusal can name them.
+    found = found or [c for c in free if 2 < len(c.classes) <= min(5, len(c.filled) / 3)]
     if not found:
         raise NoClasses(
             "It holds one set of texts. Give a second, or a table with both: in a column each, or with a column class "

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import chain, islice, zip_longest
+from itertools import chain, dropwhile, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,7 +55,7 @@ def _table(found: Iterable[Record], *notes: str) -> TextTable:
         raise LesionError(listed("Some rows cannot be read.", problems))
     spelt: dict[str, str] = {}
     places: dict[tuple[str, ...], list[str]] = {}
-    for names in dict.fromkeys(names for _, names, _ in rows):
+    for names, _ in Counter(names for _, names, _ in rows).most_common():
         keys = [name.strip().casefold() for name in names]
         own = [
             name.strip() if key and keys.count(key) == 1 else number
@@ -106,6 +106,9 @@ class _Start(NamedTuple):
 def _start(top: Grid, named: Sequence[str]) -> _Start | None:
     """Return the row that has the names that the user gave, or else the first that is about as full as most."""
     top = [row for row in top if not isinstance(row[1][0], NotText) and any(map(str.strip, row[1]))]
+    top = (
+        list(dropwhile(lambda row: re.match(r"# \S|sep=", row[1][0]), top)) or top
+    )  # remarks above the table
     filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in top]
     if not top:
         return None
@@ -214,7 +217,7 @@ def _from_json(text: str) -> TextTable:
     found = records.parse_json(text)
     if isinstance(found, Iterator):
         return _from_items(found)
-    return _from_values([found] if isinstance(found, str) else found)
+    return _from_values(found if isinstance(found, list | dict) else [found])
 
 
 def _from_lines(text: str) -> TextTable:
@@ -236,7 +239,7 @@ def _from_lines(text: str) -> TextTable:
 
 
 def _from_text(text: str, suffix: str, named: Sequence[str]) -> TextTable:
-    if "json" in suffix and re.match(r'\s*+[\[{"]', text):
+    if "json" in suffix and text.strip():
         return _from_json(text)
     if re.match(r'\s*+(\{\s*+"|\[\s*+[\[{"])', text):
         with suppress(LesionError):  # a line of prose can begin so too

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from lesion.core.data.reading import files
-from lesion.core.data.reading.cells import Raw
+from lesion.core.data.reading.cells import Raw, has_hidden
 from lesion.core.data.reading.checking import fault_of
 from lesion.core.data.reading.conversations import Conversation
 from lesion.core.data.reading.text_columns import (
@@ -18,6 +18,7 @@ from lesion.core.data.reading.text_columns import (
     NoClasses,
     Roles,
     UnclearColumns,
+    class_counts,
     class_key,
     quoted,
     roles_of,
@@ -166,7 +167,14 @@ def _texts(table: TextTable, roles: Roles, role: str, notes: list[str]) -> dict[
             before = own if any(who == "user" for who, _ in cell.turns) else before + own
         if str(text).strip() and (before or not is_answer):
             found[row] = Text(str(text).strip() if before else str(text), before)
-    if empty := max(found, default=len(table.lines) - 1) + 1 - len(found):
+    if hidden := [row for row, text in found.items() if has_hidden(text.text + (text.message or ""))]:
+        notes.append(
+            "Texts with a no-break space, a zero-width space or a control character were kept as they are: "
+            f"{len(hidden):,}. The first is in row {table.lines[hidden[0]]}."
+        )
+    # Of two lists of plain texts, one may just be the shorter.
+    rows = len(table.lines) if is_answer or role == "text" else max(found, default=-1) + 1
+    if empty := rows - len(found):
         lacking = quoted([name]) + (f" or in {quoted([roles['prompt']])}" if is_answer else "")
         notes.append(f"Rows with no text in {lacking} were left out: {empty:,} of {len(table.lines):,}.")
     return found
@@ -219,17 +227,25 @@ def column_choices(
 def _by_class(table: TextTable, roles: Roles, notes: list[str]) -> dict[str, dict[int, Text]]:
     """Return each class's texts, under the class's first spelling."""
     texts, cells = _texts(table, roles, "text", notes), table.columns[roles["class"]]
+    classes = class_counts([cells[row] for row in texts])
     spelt: dict[str, str] = {}
     sets: dict[str, dict[int, Text]] = {}
+    bare = []
     for row, text in texts.items():
-        if cells[row] and (key := class_key(cells[row])):
+        if (key := class_key(cells[row])) in classes:
             sets.setdefault(spelt.setdefault(key, str(cells[row]).strip()), {})[row] = text
+        else:
+            bare.append(table.lines[row])
     if len(sets) != 2:
+        found = f": {quoted(list(sets))}" if sets else ""
+        if len(sets) > 2:
+            rarest = min(sets, key=lambda label: len(sets[label]))
+            found += f". The rarest is “{rarest:.40}”, first in row {table.lines[min(sets[rarest])]}"
         raise NoClasses(
-            f"A direction needs two classes, and the column “{roles['class']}” has {len(sets):,}"
-            f"{': ' + quoted(list(sets)) if sets else ''}. Keep the rows of two classes, or give a file for each set."
+            f"A direction needs two classes, and the column “{roles['class']}” has {len(sets):,}{found}. Keep the "
+            "rows of two classes, or give a file for each set."
         )
-    if bare := [table.lines[row] for row in texts if not cells[row]]:
+    if bare:
         notes.append(
             f"Rows with no class were left out: {len(bare):,} of {len(table.lines):,}. The first is row {bare[0]}."
         )
