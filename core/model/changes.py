@@ -33,7 +33,8 @@ class Change:
     unit of their kinds is changed.
 
     A direction is added with its strength, or else removed from all that writes to the residual stream. If the action
-    is `scale`, the part along a removed direction is multiplied by `amount`, and not by zero.
+    is `scale`, the part along a removed direction is multiplied by `amount`, and not by zero. A direction's part can
+    also be set to the mean of its second set of texts, whatever the action.
     """
 
     units: frozenset[Unit] = frozenset()
@@ -92,12 +93,15 @@ class Change:
 
     def with_directions(self, find: FindDirection) -> "Change":
         """Return the change with the vectors of its directions, which it needs in order to run."""
+        found = [one.with_vectors(one.found or find(one.name, one.digest)) for one in self.directions]
+        return self.steering(found) if found else self
 
-        def looked_up(steering: Steering) -> Steering:
-            found = steering.found or find(steering.name, steering.digest)
-            return replace(steering, digest=found.digest, found=found)
-
-        return self.steering(map(looked_up, self.directions)) if self.directions else self
+    def require_in(self, shape: Shape) -> None:
+        """Refuse a unit that a model lacks, or a vector that does not fit it. The vectors must have been found."""
+        shape.require(self.units)
+        for steering in self.directions:
+            if misfit := steering.direction.misfit(shape):
+                raise LesionError(misfit)
 
     @property
     def added(self) -> list[Steering]:
@@ -105,14 +109,18 @@ class Change:
 
     @property
     def removed(self) -> list[Steering]:
-        return [steering for steering in self.directions if not steering.is_added]
+        return [steering for steering in self.directions if not steering.is_added and not steering.to_mean]
+
+    @property
+    def at_mean(self) -> list[Steering]:
+        return [steering for steering in self.directions if steering.to_mean]
 
     @cached_property
     def parts(self) -> tuple["Change", ...]:
         """The changes that together make this one, in the order in which they are applied.
 
-        Each has one choice of positions, and either units, or removed directions, or added ones. Two changes do the
-        same if their parts are equal.
+        Each has one choice of positions, and either units, or directions that are all removed, all set to their means
+        or all added. Two changes do the same if their parts are equal.
         """
         at: dict[str, set[Unit]] = defaultdict(set)
         for unit, positions in self.placed.items():
@@ -123,7 +131,7 @@ class Change:
             Change(frozenset(at[positions]), action, positions, amount, self.keep_only)
             for positions in sorted(at)
         ]
-        for some, kept in ((self.removed, amount), (self.added, 0.0)):
+        for some, kept in ((self.removed, amount), (self.at_mean, 0.0), (self.added, 0.0)):
             for positions in sorted({steering.positions for steering in some}):
                 plain = Change(action="scale" if kept else "zero", positions=positions, amount=kept)
                 parts.append(plain.steering(steering for steering in some if steering.positions == positions))
@@ -151,7 +159,7 @@ class Change:
     @property
     def does_nothing(self) -> bool:
         unscaled = self.action == "scale" and self.amount == 1
-        changes_values = (self.units or self.removed) and not unscaled
+        changes_values = self.at_mean or ((self.units or self.removed) and not unscaled)
         return not changes_values and not any(steering.strength for steering in self.added)
 
     @property
@@ -159,8 +167,8 @@ class Change:
         """The first layer that the change can affect."""
         if self.keep_only or self.removed:
             return 0
-        added = (steering.found.layer if steering.found else 0 for steering in self.added)
-        return min([*(unit.layer for unit in self.units), *added], default=0)
+        steered = (steering.found.first_layer if steering.found else 0 for steering in self.directions)
+        return min([*(unit.layer for unit in self.units), *steered], default=0)
 
     @cached_property
     def _every_position(self) -> list[str]:

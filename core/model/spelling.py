@@ -2,7 +2,8 @@
 
 A list of units has commas or spaces between them. `m0@B` gives one unit a position of its own, `9.9@13` one token,
 `d:glad` is a direction, and `d:glad~3fa9c2d1e0b7` is that direction only for as long as it has that vector. A
-direction is not added at a text's first token, unless it is written `d:glad@every-token`.
+direction is not added at a text's first token, unless it is written `d:glad@every-token`. Among the strengths,
+`d:glad=mean` sets the part along it to the mean of its second set of texts.
 """
 
 import re
@@ -13,7 +14,7 @@ from typing import Any, get_args
 
 from lesion.core.errors import LesionError
 from lesion.core.model.changes import Ablation, Action, Change
-from lesion.core.model.directions import Steering, direction_name, format_strengths, parse_strengths
+from lesion.core.model.directions import Steering, Strength, direction_name, format_strengths, parse_strengths
 from lesion.core.model.positions import parse_positions, token_number
 from lesion.core.model.units import Unit
 
@@ -56,8 +57,9 @@ def read_change(
         name = direction_name(name)
         first = positions == _EVERY_TOKEN
         positions = "all" if first else positions or where
-        directions[name] = Steering(name, strengths.get(name), positions, digest, at_first_token=first)
-    directions = {name: Steering(name, strength, where) for name, strength in strengths.items()} | directions
+        directions[name] = Steering(name, None, positions, digest, at_first_token=first)
+    for name, strength in strengths.items():
+        directions[name] = directions.get(name, Steering(name, positions=where)).doing(strength)
     action: Action = ablation if scale_by is None else "scale"
     change = Change(action=action, positions=where, amount=float(scale_by or 0), keep_only=keep_only)
     return change.placing(placed).steering(directions.values())
@@ -97,9 +99,11 @@ def tidy_members(units: str, add: str | Mapping[str, Any] | None = None) -> str:
 def as_settings(change: Change) -> dict[str, Any]:
     """Return the settings that spell a change, with nothing left to a default."""
     scaled = change.action == "scale"
+    strengths: dict[str, Strength] = {one.name: one.strength or 0.0 for one in change.added}
+    strengths |= {one.name: "mean" for one in change.at_mean}
     return {
         "units": format_members(change, digests=True),
-        "add": format_strengths({one.name: one.strength or 0.0 for one in change.added}),
+        "add": format_strengths(dict(sorted(strengths.items()))),
         "ablation": None if scaled else "zero" if change.directions and not change.units else change.action,
         "where": change.positions,
         "scale_by": change.amount if scaled else None,

@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Mapping
 from functools import partial
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lesion.core.errors import LesionError
 from lesion.core.model.changes import Change
-from lesion.core.model.directions import parse_strengths
+from lesion.core.model.directions import parse_strengths, where_zero_lies
 from lesion.core.model.info import ModelInfo
 from lesion.core.model.names import made_with
 from lesion.core.model.spelling import read_change
-from lesion.core.runs import directions, sets
+from lesion.core.runs import directions, imported, sets
 from lesion.core.runs.run import Run
 from lesion.core.runs.store import Store
 from lesion.core.stages.settings import Settings
@@ -19,7 +19,7 @@ from lesion.core.tasks.ranking import top_units
 from lesion.core.tasks.registry import TASKS, from_record
 
 Units = str | Iterable[str] | None
-Added = str | Mapping[str, float] | None
+Added = str | Mapping[Any, float | str] | None
 
 
 class Asked(NamedTuple):
@@ -29,7 +29,7 @@ class Asked(NamedTuple):
     run: Run | None = None
     #: That run's settings, with the means taken as this change takes them.
     settings: Settings | None = None
-    #: What had to be assumed, for the user to read.
+    #: What had to be assumed, and where a zeroed direction is put, for the user to read.
     note: str = ""
 
 
@@ -96,6 +96,7 @@ def asked_change(
     if isinstance(scale, bool) or not isinstance(scale, Real) or not abs(scale) < float("inf"):
         raise LesionError(f"The scale is {scale!r:.60}. Give a number, such as 0.5.")
     units, find = listed_units(zero), partial(directions.find, store, info.identity)
+    add = imported.with_files_kept(store, add, info.shape)
     plain = read_change(units, ablation="zero", where="all")
     if both := {steering.name for steering in plain.directions} & set(parse_strengths(add)):
         raise LesionError(f"d:{min(both)} is both removed and added. Do one of the two.")
@@ -121,6 +122,8 @@ def asked_change(
         )
     else:
         find = partial(directions.as_used_by, store, run, info.identity)
-    info.shape.require(asked.change.units)
-    asked.change.require_consistent()
-    return asked._replace(change=asked.change.with_directions(find))
+    change = asked.change.with_directions(find)
+    change.require_in(info.shape)
+    change.require_consistent()
+    notes = [asked.note, *where_zero_lies(() if change.amount else change.removed)]
+    return asked._replace(change=change, note=" ".join(filter(None, notes)))

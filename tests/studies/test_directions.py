@@ -211,7 +211,7 @@ def test_what_cannot_be_a_direction_is_refused_with_the_reason(llama, folder_of)
             lambda: find_direction([], SECOND, llama, name="x"),
             "The first set cannot be used. It has no texts",
         ),
-        (lambda: find_direction(FIRST, [*SECOND, FIRST[0]], llama, name="x"), "is in both sets"),
+        (lambda: find_direction(FIRST, FIRST, llama, name="x"), "Every text of one set is in the other"),
         (lambda: find_direction(FIRST[:3], SECOND, llama, name="x"), "too few different texts: 3"),
         (lambda: find_direction(FIRST, None, llama, name="x"), "column class"),
         (lambda: find_direction(FIRST, SECOND, llama), "needs a name"),

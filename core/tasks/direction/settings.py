@@ -1,7 +1,5 @@
 """Two sets of texts, and the name of the direction between them."""
 
-import re
-from pathlib import Path
 from typing import Any, Self
 
 from pydantic import field_validator, model_validator
@@ -9,15 +7,11 @@ from pydantic import field_validator, model_validator
 from lesion.core.data.reading.texts import Text, Turns
 from lesion.core.errors import LesionError
 from lesion.core.model.directions import direction_name
+from lesion.core.model.directions import name_from_file as name_from_file
 from lesion.core.stages.settings import Settings
 
 #: Each third of a set needs two texts, or it has no spread.
 FEWEST = 6
-
-
-def name_from_file(file: str) -> str:
-    """Return a valid name for a direction, made from a file's name: `my food texts.txt` gives `my-food-texts`."""
-    return "-".join(re.findall(r"\w+", Path(file).stem))[:40].rstrip("-") or "direction"
 
 
 class DirectionSettings(Settings):
