@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -33,9 +33,42 @@ Place = tuple[str, int]
 Tap = Callable[[Tensor], Tensor | None]
 
 
+class Weigh(NamedTuple):
+    """How a layer turns the products of queries and keys into attention."""
+
+    scaling: float
+    window: int | None
+    softcap: float | None
+    #: Each head's logit for its sink, which takes attention and gives nothing.
+    sinks: Tensor | None
+
+    def __call__(self, scores: Tensor, hidden: Tensor) -> Tensor:
+        """Return the weights for scaled scores of rows × heads × queries × keys, of which some are hidden."""
+        if self.softcap:
+            scores = self.softcap * torch.tanh(scores / self.softcap)
+        scores = scores.masked_fill(hidden, -torch.inf)
+        weights = scores.softmax(-1)
+        if self.sinks is None:
+            return weights
+        return weights * torch.sigmoid(scores.logsumexp(-1, keepdim=True) - self.sinks.float()[:, None, None])
+
+
+class Mixing(Protocol):
+    """How the N tokens of the pass in progress read the tokens before them."""
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, weigh: Weigh) -> Tensor:
+        """Return the heads' outputs as N × heads × width. Each input is 1 × its heads × N × width."""
+
+    def recur(self, forward: Callable[..., Tensor], layer: int, states: Tensor) -> Tensor:
+        """Return a recurrent mixer's output for states of 1 × N × hidden.
+
+        The mixer runs on each whole row, so its inputs are cached, as the layer's keys.
+        """
+
+
 @dataclass
 class Tree:
-    """What attention needs to know of the pass in progress."""
+    """The `Mixing` of a pass over a prefix tree."""
 
     pack: Pack
     taps: Mapping[Place, Tap]
@@ -77,8 +110,43 @@ class Tree:
             nodes = torch.cat([spread(self.cache[site, layer], nodes.shape[1]), nodes])
         return nodes.contiguous()
 
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, weigh: Weigh) -> Tensor:
+        queries, keys, real, hidden = self.layout(query.device, weigh.window)
+        q, k, v = (
+            self.inputs(site, layer, states).to(self.dtype)
+            for site, states in zip("qkv", (query, key, value), strict=True)
+        )
+        tap, outputs, maps = self.taps.get(("attention", layer)), [], []
+        common, own = keys[:1, : self.common], keys[:, self.common :]
+        for rows in self.steps(
+            3 * k[0].numel() * own.shape[1] + 3 * q.shape[1] * queries.shape[1] * keys.shape[1]
+        ):
+            asking = gathered(q, queries[rows]) * weigh.scaling
+            scores = grouped_product(asking, gathered(k, own[rows]).mT)
+            if self.common:
+                scores = torch.cat([_common_product(asking, gathered(k, common).mT), scores], dim=-1)
+            weights = weigh(scores, hidden[rows])
+            output = grouped_product(weights[..., self.common :], gathered(v, own[rows]))
+            if self.common:
+                output = output + _common_product(weights[..., : self.common], gathered(v, common))
+            outputs.append(output)
+            maps += [weights] if tap else []
+        if tap:
+            tap(_by_node(maps, real).float())
+        return _by_node(outputs, real).to(query.dtype)
 
-CURRENT: ContextVar[Tree] = ContextVar("tree")
+    def recur(self, forward: Callable[..., Tensor], layer: int, states: Tensor) -> Tensor:
+        queries, keys, real, _mask = self.layout(states.device, None)
+        nodes = self.inputs("k", layer, states[None])
+        self.inputs("v", layer, states[None, ..., :0])
+        places, outputs = self.pack.positions.to(keys.device)[queries], []
+        for rows in self.steps(64 * nodes.shape[-1] * keys.shape[1]):
+            mixed = forward(hidden_states=gathered(nodes, keys[rows])[:, 0])
+            outputs.append(mixed.take_along_dim(places[rows, :, None], dim=1)[:, None])
+        return _by_node(outputs, real).transpose(0, 1)
+
+
+CURRENT: ContextVar[Mixing] = ContextVar("mixing")
 
 
 def spread(states: Tensor, heads: int) -> Tensor:
@@ -86,20 +154,20 @@ def spread(states: Tensor, heads: int) -> Tensor:
     return states if states.shape[1] == heads else states.repeat_interleave(heads // states.shape[1], dim=1)
 
 
-def _grouped_product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` where several heads of `left` share one of `right`."""
+def grouped_product(left: Tensor, right: Tensor) -> Tensor:
+    """Return `left @ right`, where several heads of `left` share one of `right`."""
     rows, heads, length, _ = left.shape
     return (left.reshape(rows, right.shape[1], -1, left.shape[3]) @ right).view(rows, heads, length, -1)
 
 
 def _common_product(left: Tensor, right: Tensor) -> Tensor:
-    """`_grouped_product`, where all rows share the one row of `right`."""
+    """Return the `grouped_product`, where all rows share the one row of `right`."""
     rows, heads, length, _ = left.shape
     product = left.transpose(0, 1).reshape(right.shape[1], -1, left.shape[3]) @ right[0]
     return product.view(heads, rows, length, -1).transpose(0, 1)
 
 
-def _gathered(nodes: Tensor, index: Tensor) -> Tensor:
+def gathered(nodes: Tensor, index: Tensor) -> Tensor:
     """Return the nodes of each row, as rows × heads × nodes × width."""
     heads = nodes.shape[1]
     by_head = index[:, None] * heads + torch.arange(heads, device=index.device)[:, None]
@@ -124,38 +192,8 @@ def attend(
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """`s_aux` has each head's logit for its sink, which takes attention and gives nothing."""
-    tree, layer = CURRENT.get(), module.layer_idx
-    queries, keys, real, hidden = tree.layout(query.device, sliding_window)
-    q, k, v = (
-        tree.inputs(site, layer, states).to(tree.dtype)
-        for site, states in zip("qkv", (query, key, value), strict=True)
-    )
-    tap, outputs, maps = tree.taps.get(("attention", layer)), [], []
-    common, own = keys[:1, : tree.common], keys[:, tree.common :]
-    for rows in tree.steps(
-        3 * k[0].numel() * own.shape[1] + 3 * q.shape[1] * queries.shape[1] * keys.shape[1]
-    ):
-        asking = _gathered(q, queries[rows]) * (scaling or q.shape[-1] ** -0.5)
-        scores = _grouped_product(asking, _gathered(k, own[rows]).mT)
-        if tree.common:
-            scores = torch.cat([_common_product(asking, _gathered(k, common).mT), scores], dim=-1)
-        if softcap:
-            scores = softcap * torch.tanh(scores / softcap)
-        scores = scores.masked_fill(hidden[rows], -torch.inf)
-        weights = scores.softmax(-1)
-        if s_aux is not None:
-            weights = weights * torch.sigmoid(
-                scores.logsumexp(-1, keepdim=True) - s_aux.float()[:, None, None]
-            )
-        output = _grouped_product(weights[..., tree.common :], _gathered(v, own[rows]))
-        if tree.common:
-            output = output + _common_product(weights[..., : tree.common], _gathered(v, common))
-        outputs.append(output)
-        maps += [weights] if tap else []
-    if tap:
-        tap(_by_node(maps, real).float())
-    return _by_node(outputs, real).to(query.dtype)[None], None
+    weigh = Weigh(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, s_aux)
+    return CURRENT.get().attend(module.layer_idx, query, key, value, weigh)[None], None
 
 
 def attend_in_gpt_neo(
@@ -168,16 +206,7 @@ def attend_in_gpt_neo(
 
 
 def recur(forward: Callable[..., Tensor], layer: int, hidden_states: Tensor, **_: Any) -> Tensor:
-    """Run a recurrent mixer, which cannot read a tree, on each whole row. Its inputs are cached as the layer's keys."""
-    tree = CURRENT.get()
-    queries, keys, real, _mask = tree.layout(hidden_states.device, None)
-    nodes = tree.inputs("k", layer, hidden_states[None])
-    tree.inputs("v", layer, hidden_states[None, ..., :0])
-    places, outputs = tree.pack.positions.to(keys.device)[queries], []
-    for rows in tree.steps(64 * nodes.shape[-1] * keys.shape[1]):
-        mixed = forward(hidden_states=_gathered(nodes, keys[rows])[:, 0])
-        outputs.append(mixed.take_along_dim(places[rows, :, None], dim=1)[:, None])
-    return _by_node(outputs, real).transpose(0, 1)
+    return CURRENT.get().recur(forward, layer, hidden_states)
 
 
 AttentionInterface.register(NAME, attend)

@@ -11,9 +11,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lesion.core.engine.attention import Place, Tap
-from lesion.core.model.answers import BETWEEN, FIRST
+from lesion.core.model.answers import BETWEEN, FIRST, UNCHANGED
 from lesion.core.model.changes import Change
 from lesion.core.model.nodes import Node
+from lesion.core.model.tokens import Ids
 from lesion.core.model.units import Shape, Unit
 
 EVERY = slice(None)
@@ -41,7 +42,7 @@ class Edit(NamedTuple):
 
 
 def edited(edits: Sequence[Edit], values: Float[Tensor, "nodes ..."]) -> Float[Tensor, "nodes ..."]:
-    """A copy of one place's values with the edits made. Where two overlap, the later stands."""
+    """Return a copy of one place's values with the edits made. Where two overlap, the later stands."""
     before = values.flatten(1)
     after = before.clone()
     for _, nodes, columns, keep, new, function in edits:
@@ -61,7 +62,7 @@ def edited(edits: Sequence[Edit], values: Float[Tensor, "nodes ..."]) -> Float[T
 
 
 def taps(edits: Iterable[Edit]) -> dict[Place, Tap]:
-    """What `Model.run` and `Model.hooked` take to make these edits."""
+    """Return the taps with which `Model.run` or `Model.hooked` makes these edits."""
     by_place = defaultdict(list)
     for edit in edits:
         by_place[edit.place].append(edit)
@@ -125,6 +126,34 @@ def _of_directions(shape: Shape, part: Change, nodes: Tensor, positions: Tensor)
         at = nodes if steering.at_first_token else nodes[positions[nodes] > 0]
         edits.append(Edit(("resid", steering.direction.layer), at, function=partial(_shifted, shift)))
     return edits
+
+
+class Marker:
+    """Gives one number, its mark, to each thing that changes do to a token.
+
+    Rows of a tree share a token if it has the same mark in them, as do all before it, even under different changes.
+    """
+
+    def __init__(self) -> None:
+        self._parts: dict[Change, int] = {}
+        self._marks: dict[tuple[tuple[int, int], ...], int] = {}
+
+    def marks(self, sources: Mapping[Change, Ids], tokens: range) -> Ids:
+        """Return the marks of some tokens of a row, from the `Change.sources` of each part of its change."""
+        parts = [(self._parts.setdefault(part, len(self._parts)), own) for part, own in sources.items()]
+        done = (
+            tuple((number, own[token]) for number, own in parts if own[token] != UNCHANGED)
+            for token in tokens
+        )
+        return tuple(self._marks.setdefault(step, len(self._marks)) for step in done)
+
+    def reached(self, marks: Iterable[int]) -> dict[Change, dict[int, int]]:
+        """Return what `of_changes` takes as `reached`, for nodes that have these marks."""
+        done, reached = list(self._marks), [dict[int, int]() for _ in self._parts]
+        for node, mark in enumerate(marks):
+            for number, source in done[mark]:
+                reached[number][node] = source
+        return dict(zip(self._parts, reached, strict=True))
 
 
 def of_changes(

@@ -170,6 +170,14 @@ def tokens_in_memory(info: ModelInfo, devices: Collection[torch.device], grad: b
     return max(1, int((_least_free(devices) - 4 * widened) / 3 / (4 * values)))
 
 
+def cached_tokens(info: ModelInfo, devices: Collection[torch.device]) -> int:
+    """Return for how many tokens a third of the free memory holds the keys and values of every layer."""
+    shape, gpus = info.shape, sum(device.type == "cuda" for device in devices)
+    heads = getattr(info.config, "num_key_value_heads", None) or shape.heads
+    values = 2 * heads * shape.head_width * len(shape.layers_of("head")) + shape.hidden * len(shape.recurrent)
+    return int(_least_free(devices) * max(1, gpus) / 3 / (4 * values))
+
+
 def batch_tokens(info: ModelInfo, devices: Collection[torch.device], brief: bool = False) -> int:
     """Return the tokens of a batch, within what memory holds. `brief` ones are slower, but let a click cut in."""
     on_gpu = any(device.type in ("cuda", "mps") for device in devices)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lesion.core.engine import adapters, attention, hardware, kernels
-from lesion.core.engine.attention import Place, Tap
+from lesion.core.engine.attention import Mixing, Place, Tap
 from lesion.core.engine.lock import TurnLock
 from lesion.core.engine.packing import Pack
 from lesion.core.engine.upcast import Widened
@@ -97,6 +97,7 @@ class Model:
         #: What a layer must be given even when its attention does not run.
         self.layer_arguments = {"position_embeddings": None} if "position_embeddings" in taken else {}
         self._mixers = {n: self.layers[n].get_submodule(info.family.recurrent) for n in info.shape.recurrent}
+        self._own_attention = [layer.attn for layer in self.layers] if info.family.own_attention else []
         self.device = net.get_input_embeddings().weight.device
         self.lock = lock_of(net)
         self._devices = devices = {parameter.device for parameter in net.parameters()}
@@ -104,6 +105,8 @@ class Model:
         self.budget = hardware.batch_tokens(info, devices)
         self.memory_budget = hardware.tokens_in_memory(info, devices)
         self.gradient_budget = hardware.tokens_in_memory(info, devices, grad=True)
+        #: How many tokens' keys and values memory holds, while replies are written.
+        self.reply_budget = hardware.cached_tokens(info, devices)
         #: How many values attention may hold at one time.
         self.attention_values = hardware.attention_values(devices)
         #: The 16-bit type in which products are made of two terms each, or `None` if they are in float32.
@@ -229,13 +232,6 @@ class Model:
         dtype = torch.float64 if reference and self.rounding == torch.int8 else torch.float32
         tree = attention.Tree(pack, taps, cache or {}, self.attention_values, dtype)
         with self.hooked(taps, grad) as stack:
-            stack.enter_context(swapped(self.net.config, "_attn_implementation", attention.NAME))
-            stack.callback(attention.CURRENT.reset, attention.CURRENT.set(tree))
-            for layer, mixer in self._mixers.items():
-                stack.enter_context(swapped(mixer, "forward", partial(attention.recur, mixer.forward, layer)))
-            for block in self.layers if self.info.family.own_attention else ():
-                own = block.attn.attention
-                stack.enter_context(swapped(own, "_attn", partial(attention.attend_in_gpt_neo, block.attn)))
             if resume is not None:
                 first, state = resume
                 skip = StubModule(
@@ -253,15 +249,29 @@ class Model:
             if embeddings is None:
                 embeddings = self.embed(pack)
             try:
-                output = self.net.base_model(
-                    inputs_embeds=embeddings[None],
-                    position_ids=pack.positions[None].to(self.device),
-                    use_cache=False,
-                )
+                final = self._forward(stack, tree, embeddings, pack.positions)
             except _Finished:
                 return torch.empty(0)
-            final = output.last_hidden_state[0]
             return self.finite(final if read is None else final[read.to(final.device)])
+
+    def step(self, tokens: Tensor, positions: Tensor, earlier: Mixing, taps: Mapping[Place, Tap]) -> Tensor:
+        """Run one more token of each reply, and return their normalised final states."""
+        with self.hooked(taps) as stack:
+            embeddings = self.net.get_input_embeddings()(tokens.to(self.device))
+            return self.finite(self._forward(stack, earlier, embeddings, positions))
+
+    def _forward(self, stack: ExitStack, mixing: Mixing, embeddings: Tensor, positions: Tensor) -> Tensor:
+        """Run the model's own layers on N tokens, with `mixing` in the place of their attention."""
+        stack.enter_context(swapped(self.net.config, "_attn_implementation", attention.NAME))
+        stack.callback(attention.CURRENT.reset, attention.CURRENT.set(mixing))
+        for layer, mixer in self._mixers.items():
+            stack.enter_context(swapped(mixer, "forward", partial(attention.recur, mixer.forward, layer)))
+        for own in self._own_attention:
+            stack.enter_context(swapped(own.attention, "_attn", partial(attention.attend_in_gpt_neo, own)))
+        output = self.net.base_model(
+            inputs_embeds=embeddings[None], position_ids=positions[None].to(self.device), use_cache=False
+        )
+        return output.last_hidden_state[0]
 
     def _spare_last_mlp(self, stack: ExitStack, taps: Mapping[Place, Tap], read: Tensor, nodes: int) -> None:
         """Run the last MLP only on the nodes that are read, since no other node attends to its output."""

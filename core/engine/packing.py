@@ -34,25 +34,27 @@ class Pack:
 
     tokens: Tensor  # N
     positions: Tensor  # N
+    marks: list[int]  # N
     paths: list[list[int]]  # for each row, the new node of each of its tokens
     queries: Tensor  # rows × most new nodes
     real: Tensor  # N places of the flattened `queries` that are not filler
     keys: Tensor  # rows × longest row
 
     def nodes(self, starts: Sequence[int]) -> Tensor:
-        """Each row's nodes from its start on, one row after another."""
+        """Return each row's nodes from its start on, one row after another."""
         tails = [node for path, start in zip(self.paths, starts, strict=True) for node in path[start:]]
         return torch.tensor(tails, dtype=torch.long)
 
     def averager(self, chosen: Sequence[Sequence[int]]) -> Tensor:
-        """A rows × N matrix that takes each row's mean over its chosen positions."""
+        """Return a rows × N matrix that takes each row's mean over its chosen positions."""
         weights = torch.zeros(len(self.paths), len(self.tokens))
         for row, (path, positions) in enumerate(zip(self.paths, chosen, strict=True)):
             weights[row, [path[p] for p in positions]] = 1 / len(positions)
         return weights
 
 
-def _filled(rows: list[list[int]]) -> Tensor:
+def filled(rows: list[list[int]]) -> Tensor:
+    """Return rows of unequal length as one tensor, in which each repeats its last item."""
     longest = max(map(len, rows))
     return torch.tensor([row + row[-1:] * (longest - len(row)) for row in rows])
 
@@ -62,6 +64,7 @@ def pack(rows: Sequence[Row], cached: int = 0) -> Pack:
     known: dict[tuple[Hashable, int, int, int], int] = {}
     tokens: list[int] = []
     positions: list[int] = []
+    marks: list[int] = []
     paths, queries, keys = [], [], []
     for row in rows:
         before, path = len(tokens), []
@@ -71,6 +74,7 @@ def pack(rows: Sequence[Row], cached: int = 0) -> Pack:
             if node == len(tokens):
                 tokens.append(token)
                 positions.append(position)
+                marks.append(mark)
             path.append(node)
             parent = cached + node
         paths.append(path)
@@ -82,8 +86,9 @@ def pack(rows: Sequence[Row], cached: int = 0) -> Pack:
     return Pack(
         torch.tensor(tokens),
         torch.tensor(positions),
+        marks,
         paths,
-        _filled(queries),
+        filled(queries),
         torch.tensor(real),
-        _filled(keys),
+        filled(keys),
     )

@@ -166,6 +166,13 @@ class Baseline:
             self._plans[key] = start, sources
         return self._plans[key]
 
+    def _sources(self, part: Change, n: int) -> Ids:
+        """Return where each token of a row takes its new values from: a row of means, or a slot of the donors' trace."""
+        sources, donors = self._plan(part, n)[1], self._donors
+        if part.action != "resample" or not donors:
+            return sources
+        return tuple(source if source == UNCHANGED else donors.slot(n, source) for source in sources)
+
     def _start(self, change: Change, n: int) -> int:
         """Return the token at which a change's pass over a row starts."""
         last = len(self.queries[n].prompt) - 1
@@ -214,41 +221,26 @@ class Baseline:
 
     def finals(self, branches: Sequence[tuple[Change, int]]) -> Float[Tensor, "positions hidden"]:
         """For each change and row of `queries`, the final states from the prompt's last token on."""
-        trace, rows, sources = self._trace, [], []
-        numbers: dict[Change, int] = {}
-        marks: dict[tuple[tuple[int, int], ...], int] = {}
+        trace, rows, marker = self._trace, [], edits.Marker()
         for change, n in branches:
-            start = self._start(change, n) if change.parts else trace.starts[n]
+            start, ids = self._start(change, n) if change.parts else trace.starts[n], self.queries[n].ids
             if start < trace.starts[n] or (start and not trace.cache):
                 raise ValueError("this baseline was not kept for such a change")
-            parts = [
-                (numbers.setdefault(part, len(numbers)), self._plan(part, n)[1]) for part in change.parts
-            ]
-            # Two rows share a token if the same was done to both up to it, even by different changes.
-            done = [
-                tuple((number, own[token]) for number, own in parts if own[token] != UNCHANGED)
-                for token in range(start, len(self.queries[n].ids))
-            ]
-            own_marks = tuple(marks.setdefault(step, len(marks)) for step in done)
-            tag = n if change.action == "resample" else None
-            rows.append(Row(self.queries[n].ids[start:], trace.paths[n][:start], tag, own_marks))
-            sources.append(done)
+            marks = marker.marks(
+                {part: self._sources(part, n) for part in change.parts}, range(start, len(ids))
+            )
+            rows.append(Row(ids[start:], trace.paths[n][:start], marks=marks))
         tree = pack(rows, trace.cached)
 
-        slots, every_part = [0] * len(tree.tokens), list(numbers)
-        reached: list[dict[int, int]] = [{} for _ in every_part]  # node → donor's slot, or mean's row
-        donors = self._donors
-        for (_, n), row, path, done in zip(branches, rows, tree.paths, sources, strict=True):
-            for position, (node, step) in enumerate(zip(path, done, strict=True), start=len(row.past)):
-                slots[node] = trace.slot(n, position)
-                for number, source in step:
-                    resampled = every_part[number].action == "resample"
-                    reached[number][node] = donors.slot(n, source) if donors and resampled else source
+        slots = [0] * len(tree.tokens)
+        for (_, n), row, path in zip(branches, rows, tree.paths, strict=True):
+            for slot, node in enumerate(path, start=trace.slot(n, len(row.past))):
+                slots[node] = slot
 
         layer = min(change.first_layer for change in dict.fromkeys(change for change, _ in branches))
-        by_part = dict(zip(every_part, reached, strict=True))
+        donors = self._donors.__getitem__ if self._donors else None
         made = edits.of_changes(
-            self.model.shape, by_part, tree.positions, self.means, donors.__getitem__ if donors else None
+            self.model.shape, marker.reached(tree.marks), tree.positions, self.means, donors
         )
         queries = [self.queries[n] for _, n in branches]
         scored = tree.nodes([len(q.prompt) - 1 - len(row.past) for q, row in zip(queries, rows, strict=True)])

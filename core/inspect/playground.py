@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,17 +89,14 @@ class Playground:
         return Prediction(self.tokens.labels(ids), labels, note, tables, probabilities)
 
     def replies(self, prompt: str, length: int) -> Iterator[list[tuple[str, bool]]]:
-        """For each condition its reply so far and whether that has ended, a token further each time."""
+        """Yield for each condition its reply so far and whether that has ended, a token further each time."""
         ids, endings = self.tokens.encode_prompt(prompt), self.tokens.endings
-        streams = [
-            prompting.continuation(self.model, ids, length, applied) for applied in self._conditions(ids)
-        ]
-        said: list[list[int]] = [[] for _ in streams]
-        for step in zip_longest(*streams):
-            for reply, token in zip(said, step, strict=True):
-                reply += [] if token is None else [token]
+        for said in prompting.replies(self.model, ids, length, self._conditions(ids)):
             yield [
-                (self.tokens.decode(tuple(t for t in reply if t not in endings)), reply[-1] in endings)
+                (
+                    self.tokens.decode(tuple(t for t in reply if t not in endings)),
+                    not endings.isdisjoint(reply),
+                )
                 for reply in said
             ]
 
@@ -139,7 +135,7 @@ class Playground:
         )
 
     def changes(self, prompt: str, other: str) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
-        """What differs between two prompts: their predictions, each head's focus, and the neurons that rise most."""
+        """Compare two prompts: their predictions, each head's focus, and the neurons that rise most."""
         first, second = self.tokens.encode_prompt(prompt), self.tokens.encode_prompt(other)
         start = shared_length(first, second)
         tail = shared_length(first[start:][::-1], second[start:][::-1])

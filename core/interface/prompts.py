@@ -1,6 +1,7 @@
 """The Python interface to a model itself: loading it, and questions whose answers are not runs."""
 
 import warnings
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -19,6 +20,7 @@ from lesion.core.data.pairs import tokenise_pairs
 from lesion.core.data.reading.layouts import PAIRS
 from lesion.core.data.reading.texts import TextSource
 from lesion.core.data.spacing import ending_space
+from lesion.core.engine.generation import Sampling
 from lesion.core.engine.model import Model
 from lesion.core.errors import LesionError, keyword
 from lesion.core.export import archive
@@ -185,28 +187,34 @@ def generate(
     run: Run | str | Path | None = None,
     scale: float = 0.0,
     tokens: int = 64,
+    temperature: float = 0.0,
+    seed: int = 0,
     chat: bool = False,
     system: str | None = None,
     bos: bool | None = None,
     prefill: str | None = None,
     thinking: bool = False,
 ) -> pd.DataFrame:
-    """The greedy reply of the `intact` model and, if any units are changed, of the `ablated` one.
+    """The reply of the `intact` model and, if any units are changed, of the `ablated` one.
 
     The units in `zero` are multiplied by `scale` at every position. `add`, `set` and `run` are as for `ask`.
-    A row has `condition`, `text`, `tokens`, and
-    `finished`, which is false if the reply was cut off at `tokens` or at the end of the context.
+    At a `temperature` of 0 each token is the likeliest. Above 0 tokens are sampled, and both replies use the same
+    random numbers, which `seed` chooses.
+
+    A row has `condition`, `text`, `tokens`, and `finished`, which is false if the reply was cut off at `tokens` or
+    at the end of the context.
     """
     if type(tokens) is not int or tokens < 1:
         raise LesionError(f"A reply of {tokens!r} tokens is none. Ask for at least 1.")
+    sampling = Sampling(temperature, seed)
     (loaded, ready), rows = _changed(model, zero, add, set, run, scale), []
     ids = _encoded(loaded, prompt, chat, system, bos, prefill, thinking)
     conditions = {"intact": prompting.Applied()}
     if not (applied := ready(ids)).change.is_empty:
         conditions["ablated"] = applied
-    for condition, applied in conditions.items():
-        reply = tuple(prompting.continuation(loaded, ids, tokens, applied))
-        finished = bool(reply) and reply[-1] in loaded.tokens.endings
+    [said] = deque(prompting.replies(loaded, ids, tokens, list(conditions.values()), sampling), maxlen=1)
+    for condition, reply in zip(conditions, said, strict=True):
+        finished = reply[-1] in loaded.tokens.endings
         if finished and len(reply) == 1 and condition == "intact" and loaded.tokens.has_template and not chat:
             warnings.warn(_EMPTY_REPLY, stacklevel=2)
         rows.append(

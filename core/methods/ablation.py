@@ -1,4 +1,4 @@
-"""Scoring samples under changes, and the means that a knockout puts in."""
+"""Scoring samples and writing replies under changes, and the means that a knockout puts in."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,7 @@ import torch
 
 from lesion.core.engine.batches import everywhere, record
 from lesion.core.engine.edits import Means
+from lesion.core.engine.generation import Sampling, write_replies
 from lesion.core.engine.model import Model
 from lesion.core.engine.scoring import score, score_under
 from lesion.core.methods.joining import RowForEach
@@ -21,7 +22,7 @@ from lesion.core.stats.intervals import Arrays
 
 @RowForEach("queries")
 def answer(model: Model, queries: Sequence[Query]) -> Arrays:
-    """The intact model's scores, one row a query."""
+    """Return the intact model's scores, one row a query."""
     return dict(vars(score(model, queries))) if queries else {"correct": np.zeros(0), "logprob": np.zeros(0)}
 
 
@@ -29,13 +30,44 @@ def answer(model: Model, queries: Sequence[Query]) -> Arrays:
 def ablate(
     model: Model, queries: Sequence[Query], changes: Sequence[Change], means: Means | None = None
 ) -> Arrays:
-    """Scores as queries × changes."""
+    """Return scores as queries × changes."""
     scores = score_under(model, queries, changes, means)
     return {name: values.swapaxes(0, 1) for name, values in vars(scores).items()}
 
 
+@RowForEach("queries")
+def replies(
+    model: Model,
+    queries: Sequence[Query],
+    changes: Sequence[Change],
+    length: int,
+    means: Means | None = None,
+    temperature: float = 0.0,
+    seed: int = 0,
+) -> Arrays:
+    """Return the replies to the queries' prompts. The queries' answers are ignored, and may be empty.
+
+    `tokens` is queries × changes × `length`, with -1 after a reply's last token, and `lengths` counts them. A reply
+    that is `finished` has a token that ends it as its last. Any other was cut off.
+    """
+    asked = [(query, change) for query in queries for change in changes]
+    tokens, lengths = np.full((len(asked), length), -1, np.int32), np.zeros(len(asked), int)
+    for step in write_replies(model, asked, length, means, Sampling(temperature, seed)):
+        rows = list(step)
+        tokens[rows, lengths[rows]] = list(step.values())
+        lengths[rows] += 1
+    arrays = {
+        "tokens": tokens,
+        "lengths": lengths,
+        "finished": np.isin(tokens, list(model.tokens.endings)).any(1),
+    }
+    return {
+        name: values.reshape(len(queries), len(changes), *values.shape[1:]) for name, values in arrays.items()
+    }
+
+
 def activation_sums(model: Model, rows: Sequence[tuple[Ids, Ids]], where: Where, width: int) -> Arrays:
-    """For each kind of unit, its values summed by their row of means: layers × `width` × columns, with a `count`.
+    """Return each kind of unit's values, summed by their row of means: layers × `width` × columns, with a `count`.
 
     `rows` are prompts, each with the rows of as many of its last tokens as are to be summed.
     """
@@ -59,5 +91,5 @@ def activation_sums(model: Model, rows: Sequence[tuple[Ids, Ids]], where: Where,
 
 
 def unit_means(model: Model, plan: MeanPlan) -> Means:
-    """A plan's table of means, computed now and not stored."""
+    """Return a plan's table of means, computed now and not stored."""
     return from_sums(activation_sums(model, plan.averaged(), plan.where, plan.size))

@@ -1,6 +1,6 @@
-"""One prompt at a time: its next tokens, a continuation and the logit lens, with some units changed."""
+"""One prompt at a time: its next tokens, its replies and the logit lens, with some units changed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -15,10 +15,11 @@ from lesion.core.engine import edits
 from lesion.core.engine.attention import Place, Tap
 from lesion.core.engine.batches import everywhere
 from lesion.core.engine.edits import Means
+from lesion.core.engine.generation import GREEDY, Sampling, write_replies
 from lesion.core.engine.model import Model, remember
 from lesion.core.engine.packing import Row, pack
 from lesion.core.errors import LesionError
-from lesion.core.model.answers import UNCHANGED, Query
+from lesion.core.model.answers import Query
 from lesion.core.model.changes import INTACT, Change
 from lesion.core.model.tokens import Ids
 
@@ -35,16 +36,13 @@ class Applied(NamedTuple):
 _UNCHANGED_MODEL = Applied()
 
 
-def _edits(model: Model, ids: Ids, past: int, applied: Applied) -> list[edits.Edit]:
-    """Return the edits for a pass over a whole prompt or, after `past` tokens, over one token of the reply."""
-    # Only the lengths matter here. A reply's token is changed as an answer's is when that is scored.
-    query = applied.query or Query((0,) * (past or len(ids)), (0,))
-    query = replace(query, answer=(0,) * (past + len(ids) - len(query.prompt) + 1), whole_word=False)
-    reached = {
-        part: {node: row for node, row in enumerate(part.sources(query)[past:]) if row != UNCHANGED}
-        for part in applied.change.parts
-    }
-    return edits.of_changes(model.shape, reached, torch.arange(past, past + len(ids)), applied.means)
+def _asked(model: Model, ids: Ids, applied: Applied) -> tuple[Query, Change]:
+    """Return the prompt as a query, and its change. Refuse a prompt that the model cannot read."""
+    if not ids:
+        raise LesionError("The prompt is empty. Type some text for the model to continue.")
+    model.shape.require(applied.change.units)
+    require_in_model(model.info, ids)
+    return replace(applied.query or Query(ids, ()), prompt=ids, answer=(0,), whole_word=False), applied.change
 
 
 def _read_after(edit: Tap, read: Tap, values: Tensor) -> Tensor | None:
@@ -53,19 +51,15 @@ def _read_after(edit: Tap, read: Tap, values: Tensor) -> Tensor | None:
     return changed
 
 
-def _last_state(
-    model: Model, ids: Ids, applied: Applied, taps: dict[Place, Tap], cache: dict[Place, Tensor] | None = None
-) -> Tensor:
-    if not ids:
-        raise LesionError("The prompt is empty. Type some text for the model to continue.")
-    model.shape.require(applied.change.units)
-    require_in_model(model.info, ids)
-    past = len(cache["k", 0]) if cache else 0
-    changes = edits.taps(_edits(model, ids, past, applied))
+def _last_state(model: Model, ids: Ids, applied: Applied, taps: dict[Place, Tap]) -> Tensor:
+    (query, change), marker = _asked(model, ids, applied), edits.Marker()
+    marks = marker.marks({part: part.sources(query) for part in change.parts}, range(len(ids)))
+    tree = pack([Row(ids)])
+    changes = edits.taps(edits.of_changes(model.shape, marker.reached(marks), tree.positions, applied.means))
     both = {
         place: partial(_read_after, changes[place], taps[place]) for place in taps.keys() & changes.keys()
     }
-    return model.run(pack([Row(ids, tuple(range(past)))], past), taps | changes | both, cache=cache)[-1]
+    return model.run(tree, taps | changes | both, read=tree.nodes([-1]))[0]
 
 
 def next_logits(model: Model, ids: Ids, applied: Applied = _UNCHANGED_MODEL) -> Tensor:
@@ -84,27 +78,29 @@ def likeliest(model: Model, probabilities: Tensor, count: int) -> pd.DataFrame:
     return pd.DataFrame({"id": ids.tolist(), "token": tokens, "probability": shares.tolist()})
 
 
-def continuation(model: Model, ids: Ids, length: int, applied: Applied = _UNCHANGED_MODEL) -> Iterator[int]:
-    """The greedy choices, up to one that ends a reply, `length` of them, or a full context.
+def replies(
+    model: Model, ids: Ids, length: int, conditions: Sequence[Applied], sampling: Sampling = GREEDY
+) -> Iterator[list[Ids]]:
+    """Yield the reply so far under each condition, a token further each time. They are written in one batch.
 
-    Each token runs once: the keys and values of those before it are kept.
+    A reply stops after a token that ends it, after `length` tokens, or when the context is full. Conditions that take
+    means must take the same.
     """
-    cache: dict[Place, Tensor] = {}
-    done, places = 0, everywhere(model, "k", "v")
-    for _ in range(min(length, model.shape.context - len(ids) + 1)):
-        new: dict[Place, Tensor] = {}
-        with model.locked():
-            taps: dict[Place, Tap] = {place: partial(remember, new, place) for place in places}
-            token = int(model.logits(_last_state(model, ids, applied, taps, cache)).argmax())
-            cache = {place: torch.cat([cache[place], new[place]]) if done else new[place] for place in places}
-        yield token
-        if token in model.tokens.endings:
-            return
-        done, ids = done + len(ids), (token,)
+    asked = [_asked(model, ids, applied) for applied in conditions]
+    means = next((applied.means for applied in conditions if applied.means), None)
+    said: list[Ids] = [() for _ in asked]
+    for step in write_replies(model, asked, length, means, sampling):
+        said = [(*reply, step[number]) if number in step else reply for number, reply in enumerate(said)]
+        yield said
+
+
+def continuation(model: Model, ids: Ids, length: int, applied: Applied = _UNCHANGED_MODEL) -> Iterator[int]:
+    """Yield the tokens of one greedy reply."""
+    return (said[0][-1] for said in replies(model, ids, length, [applied]))
 
 
 def activations(model: Model, ids: Ids, site: str) -> Float[Tensor, "layers tokens ..."]:
-    """One site's values in the intact model. An attention map is tokens × heads × tokens.
+    """Return one site's values in the intact model. An attention map is tokens × heads × tokens.
 
     A layer that lacks the site has NaN.
     """
@@ -121,7 +117,7 @@ def activations(model: Model, ids: Ids, site: str) -> Float[Tensor, "layers toke
 
 
 def logit_lens(model: Model, ids: Ids, applied: Applied = _UNCHANGED_MODEL, count: int = 5) -> pd.DataFrame:
-    """What the last position would predict if each layer were the last."""
+    """Return what the last position would predict if each layer were the last."""
     states: list[Tensor] = []
     with model.locked():
         taps: dict[Place, Tap] = dict.fromkeys(
