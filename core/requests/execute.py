@@ -144,11 +144,11 @@ def run_study(
 
         kind = TASKS[settings.study]
         study = Study(kind, settings, runners, progress)
-        study.shape.require(settings.set_change.with_directions(study.direction).units)
+        change = settings.set_change.with_directions(study.direction)
+        change.require_in(study.shape)
         data = kind.fingerprint(study)
         used = {
-            steering.name: directions.run_of(store, steering.name, study.info.identity).id
-            for steering in settings.set_change.directions
+            name: run.id for name, run in directions.runs_used(store, study.info.identity, change).items()
         }
         for name in names:
             kind.stages[name].check(study)

@@ -9,6 +9,7 @@ import pytest
 
 from lesion.core import LesionError
 from lesion.core.data import sources
+from lesion.core.data.reading import graphs
 from lesion.core.data.reading.decoding import MAX_CHARACTERS
 from lesion.core.data.templates import parsing, slots
 
@@ -88,6 +89,12 @@ def test_dots_in_a_text_or_a_comment_are_no_key(quote):
     counting = "".join(f"{n}. " for n in range(40))
     template = f"# it's {counting}\n" + TEMPLATE.replace('"b"', quote + counting + quote)
     assert slots.expand(template.encode(), 1, 0).rows[0][1] == counting
+
+
+def test_a_graph_of_too_many_values_never_reaches_the_parser(monkeypatch):
+    monkeypatch.setattr(json, "loads", lambda text: pytest.fail("it was parsed"))
+    with pytest.raises(LesionError, match="30,000,000 values"):
+        graphs.read(b"[" + b"{}," * 15_000_001)
 
 
 def test_too_many_ranges_are_refused_before_any_is_listed(monkeypatch):

@@ -22,7 +22,8 @@ from lesion.core.data.reading.texts import (
     read_texts,
     read_two_sets,
 )
-from lesion.core.tasks.direction.settings import DirectionSettings, name_from_file
+from lesion.core.model.directions import name_from_file
+from lesion.core.tasks.direction.settings import DirectionSettings
 
 THINGS = ("soup", "garden", "train", "letter", "concert", "bakery", "hike", "kettle", "museum", "picnic")
 GLAD = tuple(f"The {thing} was a delight, and I smiled all day." for thing in THINGS)

@@ -18,6 +18,7 @@ from lesion.core.model.units import Unit
 
 #: That of an 8B model, with 1.6 million edges, takes 120 MB, or twice that if it is indented.
 MAX_BYTES = 500_000_000
+_MOST_VALUES = 30_000_000  # an edge has three
 _MOST_LAYERS = _MOST_HEADS = 256
 #: The bit of a packed edge's number that says that its score is negative.
 _NEGATIVE = 2**31
@@ -105,10 +106,10 @@ def _entry(graph: Graph, nodes: dict[str, Node], name: str, entry: Any) -> tuple
 
 
 def parse(data: bytes) -> Imported:
-    if len(data) > MAX_BYTES:
+    if len(data) > MAX_BYTES or sum(map(data.count, b",{[")) > _MOST_VALUES:
         raise LesionError(
-            f"The graph is over {MAX_BYTES // 10**6} MB. Leave out its weakest edges: one that is not listed is "
-            "out of every circuit."
+            f"The graph is over {MAX_BYTES // 10**6} MB or {_MOST_VALUES:,} values. Leave out its weakest edges: "
+            "one that is not listed is out of every circuit."
         )
     try:
         file = json.loads(decode(data)[0])

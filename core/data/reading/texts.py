@@ -82,7 +82,7 @@ class ColumnChoices(NamedTuple):
 
 
 #: The packaged pairs of sets, which are model-written.
-EXAMPLES = {"glad": ("glad", "sad"), "french": ("french", "english")}
+EXAMPLES = {"glad": ("glad", "sad"), "french": ("french", "english"), "formal": ("formal", "casual")}
 
 
 def example_set(name: str) -> NamedBytes:
