@@ -100,6 +100,12 @@ def _shifted(shift: Tensor, rows: Tensor) -> Tensor:
     return rows + shift.to(rows)
 
 
+def _set_along(vector: Tensor, lengths: float, rows: Tensor) -> Tensor:
+    """Return the rows with their part along a vector set to so many lengths of it."""
+    vector = vector.to(rows)
+    return rows + (lengths - rows @ vector / (vector @ vector))[:, None] * vector
+
+
 def _scaled_along(basis: Float[Tensor, "hidden n"], keep: float, rows: Tensor) -> Tensor:
     basis = basis.to(rows)
     return rows - (1 - keep) * (rows @ basis) @ basis.T
@@ -116,15 +122,23 @@ def removed_basis(change: Change) -> Float[Tensor, "hidden n"] | None:
 
 
 def _of_directions(shape: Shape, part: Change, nodes: Tensor, positions: Tensor) -> list[Edit]:
+    if not part.directions:
+        return []
+    part.require_in(shape)
     edits = []
     if (basis := removed_basis(part)) is not None:
         function = partial(_scaled_along, basis, part.amount)
         writes = [(site, layer) for site in ("attention_write", "mlp_write") for layer in range(shape.layers)]
         edits = [Edit(place, nodes, function=function) for place in [("resid", 0), *writes]]
+    for steering in part.at_mean:
+        function = partial(_set_along, torch.tensor(steering.vector), steering.second_mean)
+        edits.append(
+            Edit(("resid", steering.direction.layer), nodes[positions[nodes] > 0], function=function)
+        )
     for steering in part.added:
-        shift = (steering.strength or 0.0) * torch.tensor(steering.vector)
-        at = nodes if steering.at_first_token else nodes[positions[nodes] > 0]
-        edits.append(Edit(("resid", steering.direction.layer), at, function=partial(_shifted, shift)))
+        at = nodes if steering.reaches_first_token else nodes[positions[nodes] > 0]
+        for layer, shift in steering.shifts.items():
+            edits.append(Edit(("resid", layer), at, function=partial(_shifted, torch.tensor(shift))))
     return edits
 
 
@@ -177,8 +191,9 @@ def of_changes(
         return donors(place)[rows][:, columns]
 
     edits = []
-    # A direction is added after any removal, which would otherwise take it out again.
-    for part in sorted((part for part in reached if reached[part]), key=lambda part: bool(part.added)):
+    # A direction is added after any removal or setting to a mean, which would otherwise take it out again.
+    parts = [part for part in reached if reached[part]]
+    for part in sorted(parts, key=lambda part: (bool(part.added), bool(part.at_mean))):
         nodes, rows = torch.tensor(list(reached[part].items())).T
         source = {"mean": partial(mean, rows), "resample": partial(donated, rows)}.get(part.action)
         edits += of_units(shape, part.changed_units(shape), nodes, part.amount, source)

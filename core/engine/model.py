@@ -142,6 +142,8 @@ class Model:
 
         With `first`, a tap on an input goes ahead of those that are there already.
         """
+        if place == ("resid", self.shape.layers):  # the stream that leaves the last layer
+            return self.layers[-1].register_forward_hook(lambda _, args, output: _tapped(tap, output))
         site, module = place[0], self.layers[place[1]]
         family = self.info.family
         outputs = family.writers(place[1] in self.shape.recurrent) | {"recurrent": family.recurrent}
