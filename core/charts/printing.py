@@ -17,7 +17,8 @@ Spec = dict[str, Any]
 INCHES = {1: 3.25, 2: 6.75}
 #: At this many pixels an inch, text of 10 pixels is 7.5 points.
 PIXELS = 96
-_FONT = "Helvetica, Arial, Liberation Sans, DejaVu Sans, sans-serif"
+#: The renderer has the first. The next two have the same widths, for whoever opens an SVG.
+_FONT = "Liberation Sans, Helvetica, Arial, DejaVu Sans, sans-serif"
 #: A generous mean width of a character, as a share of its size.
 _CHARACTER = 0.56
 _CONFIG = {
@@ -113,6 +114,8 @@ def _lay_out(spec: Spec, page: float) -> list[Spec]:
         plots, page = [], spec["width"]
     for view in _views(spec):
         view.pop("params", None)
+        if isinstance(view.get("mark"), dict):
+            view["mark"].pop("font", None)  # the renderer has no other fonts
         if "title" in view:
             _wrap_title(view, page - 12 if view is spec else room)
     _wrap_labels(spec, 22 if room < 400 else 40)

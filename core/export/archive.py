@@ -6,17 +6,20 @@ import re
 import zipfile
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import pyarrow.parquet as pq
 
 from lesion.core.charts.catalogue import figures
 from lesion.core.errors import LesionError, first_line
+from lesion.core.export.local_paths import record_without_paths, text_without_paths
 from lesion.core.runs.files import (
     atomic,
     draft_in,
     is_plain_name,
     is_refused_write,
+    json_bytes,
+    read_versioned,
     remove,
     write_json,
     writing,
@@ -52,17 +55,31 @@ def _is_member(name: str) -> bool:
     )
 
 
+def _without_paths(path: Path, record: dict[str, Any]) -> bytes:
+    """Return one of a run's JSON files, with no local model's path in it."""
+    content = read_versioned(path)
+    if path.name == "run.json":
+        return json_bytes(record_without_paths(content))
+    if path.name == "title.json":
+        return json_bytes(content | {"title": text_without_paths(content["title"], record)})
+    return json_bytes(content | {"notes": [text_without_paths(note, record) for note in content["notes"]]})
+
+
 def pack(run: Run) -> bytes:
-    """The whole run, or an error that names what is damaged in it."""
+    """Return the whole run, or raise an error that names what is damaged in it. A local model is named as ./NAME."""
     require_whole(run)
-    folder, packed = folder_of(run), io.BytesIO()
+    folder, record, packed = folder_of(run), run.record, io.BytesIO()
     names = ["run.json", "title.json"] if (folder / "title.json").exists() else ["run.json"]
     for stage, tables in stage_tables(run).items():
         names += [f"{stage}/stage.json", *(f"{stage}/{table}.parquet" for table in tables)]
     try:
         with zipfile.ZipFile(packed, "w", strict_timestamps=False) as archive:
             for name in names:
-                archive.write(folder / name, name)
+                if name.endswith(".json"):
+                    entry = zipfile.ZipInfo.from_file(folder / name, name, strict_timestamps=False)
+                    archive.writestr(entry, _without_paths(folder / name, record))
+                else:
+                    archive.write(folder / name, name)
     except OSError as error:
         raise LesionError(f"The run {run.id} changed while it was read. Export it again.") from error
     return packed.getvalue()

@@ -10,6 +10,7 @@ from lesion.core.charts.catalogue import captions, figures
 from lesion.core.data.reading.cells import visible
 from lesion.core.errors import LesionError, NotDrawn
 from lesion.core.export import archive, formats, ownership, swap
+from lesion.core.export.local_paths import text_without_paths
 from lesion.core.export.report import report
 from lesion.core.runs.files import draft_in, json_bytes, writing
 from lesion.core.runs.run import Run
@@ -39,20 +40,28 @@ def prepare(folder: Path) -> None:
 
 
 def _pictures(run: Run, missing: dict[str, str]) -> Iterator[tuple[str, bytes]]:
-    """The figures and the report. A figure that cannot be drawn goes into `missing`, with the reason."""
-    drawn = {}
+    """Yield the figures and the report. A figure or a format that cannot be drawn goes into `missing`, with the reason."""
+    drawn: dict[str, dict[str, bytes]] = {}
     for name, chart in figures(run).items():
         try:
-            images = formats.as_images(chart) | {"one-column.pdf": formats.as_image(chart, "pdf", 1)}
+            images = formats.as_images(chart)
         except NotDrawn as error:
             missing[name] = str(error)
             continue
-        drawn[name] = images["svg"]
-        yield from ((f"figures/{name}.{kind}", image) for kind, image in images.items())
+        try:
+            images["one-column.pdf"] = formats.as_image(chart, "pdf", 1)
+        except NotDrawn as error:
+            images["one-column.pdf"] = error
+        for kind, image in images.items():
+            if isinstance(image, NotDrawn):
+                missing[f"{name}.{kind}"] = str(image)
+            else:
+                drawn.setdefault(name, {})[kind] = image
+                yield f"figures/{name}.{kind}", image
     if drawn:
         listed = "".join(f"{name}\n{caption}\n\n" for name, caption in captions(run).items() if name in drawn)
-        yield "figures/captions.txt", visible(listed).encode()
-    yield "report.html", visible(report(run, lambda name: drawn.get(name, formats.NOT_DRAWN))).encode()
+        yield "figures/captions.txt", visible(text_without_paths(listed, run.record)).encode()
+    yield "report.html", report(run, lambda name: drawn.get(name, {}).get("svg", formats.NOT_DRAWN)).encode()
 
 
 def export_run(

@@ -2,7 +2,8 @@
 
 import csv
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import cache
 from typing import Any
 
 import altair as alt
@@ -13,7 +14,7 @@ from lesion.core.charts import printing
 from lesion.core.charts.style import Chart
 from lesion.core.data.reading.cells import guarded, visible
 from lesion.core.errors import NotDrawn
-from lesion.core.export import renderer
+from lesion.core.export import fonts, renderer
 from lesion.core.runs.run import Run
 from lesion.core.tasks.registry import TASKS
 
@@ -47,25 +48,46 @@ def tables_of(run: Run) -> Iterator[tuple[str, bytes]]:
         yield from ((name, make(run)) for name, make in stage.files.items() if stage.made(run))
 
 
-def _with_marks(value: Any) -> Any:
-    """A chart's specification with its control characters made visible: no image format can hold them."""
+def _with_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """Return a copy of a chart's specification, with every text in it changed."""
     if isinstance(value, dict):
-        return {visible(key): _with_marks(item) for key, item in value.items()}
+        return {change(key): _with_texts(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_with_marks(item) for item in value]
-    return visible(value) if isinstance(value, str) else value
+        return [_with_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
-def as_images(chart: Chart, kinds: Collection[str] = IMAGES.keys(), columns: int = 2) -> dict[str, bytes]:
-    """A chart or its specification in several formats, one or two columns wide, or else `NotDrawn`."""
+def as_images(
+    chart: Chart, kinds: Collection[str] = IMAGES.keys(), columns: int = 2
+) -> dict[str, bytes | NotDrawn]:
+    """Return a chart or its specification in each format, one or two columns wide, or the reason why that one failed.
+
+    No format can hold a control character, so those become marks. In a PDF or a PNG, so does a character that Lesion's
+    fonts lack. An SVG keeps it, as its viewer has fonts of its own. Raises `NotDrawn` if nothing can be drawn.
+    """
     with alt.data_transformers.enable("default", max_rows=None):
-        spec = _with_marks(chart if isinstance(chart, dict) else chart.to_dict(validate=False))
-    inches = printing.fitted(spec, columns, lambda trial: renderer.render(json.dumps(trial), ["svg"])["svg"])
-    return renderer.render(json.dumps(spec), list(kinds), inches)
+        whole = _with_texts(chart if isinstance(chart, dict) else chart.to_dict(validate=False), visible)
+
+    @cache
+    def laid_out(text: str) -> tuple[str, float]:
+        spec = json.loads(text)
+        inches = printing.fitted(spec, columns, lambda trial: renderer.render(json.dumps(trial), "svg"))
+        return json.dumps(spec), inches
+
+    images: dict[str, bytes | NotDrawn] = {}
+    for kind in kinds:
+        spec, inches = laid_out(json.dumps(whole if kind == "svg" else _with_texts(whole, fonts.spelt_out)))
+        try:
+            images[kind] = renderer.render(spec, kind, inches)
+        except NotDrawn as error:
+            images[kind] = error
+    return images
 
 
 def as_image(chart: Chart, kind: str, columns: int = 2) -> bytes:
-    return as_images(chart, [kind], columns)[kind]
+    if isinstance(image := as_images(chart, [kind], columns)[kind], NotDrawn):
+        raise image
+    return image
 
 
 def svg_or_notice(chart: Chart) -> bytes:

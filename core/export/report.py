@@ -2,11 +2,12 @@
 
 import base64
 from collections.abc import Callable
-from html import escape
+import html
 
 from lesion.core.charts.catalogue import captions, catalogue, figures
 from lesion.core.data.reading.cells import visible
 from lesion.core.export.formats import svg_or_notice
+from lesion.core.export.local_paths import text_without_paths
 from lesion.core.export.methods import methods_paragraph
 from lesion.core.glossary import terms_in
 from lesion.core.requests.matching import outdated
@@ -27,6 +28,10 @@ def report(run: Run, svg: Callable[[str], bytes] | None = None) -> str:
     if svg is None:
         require_whole(run)
     record, charts, listed, captioned = run.record, figures(run), catalogue(run.study), captions(run)
+
+    def escape(text: str) -> str:
+        return html.escape(text_without_paths(text, record))
+
     parts = [f"<h1>{escape(run.title)}</h1>", "<h2>Methods</h2>", f"<p>{escape(methods_paragraph(run))}</p>"]
     parts += [f'<p class="note">{escape(lack)}</p>' for lack in outdated(run)]
     said = findings(run)

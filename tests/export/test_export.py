@@ -4,7 +4,9 @@ import base64
 import io
 import json
 import re
+import shutil
 import zipfile
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -18,6 +20,7 @@ from lesion.core.export.report import report
 from lesion.core.methods.effects import shown_metric
 from lesion.core.runs.run import Run, folder_of, stage_tables, write_stage
 from lesion.core.runs.store import Store
+from lesion.core.tasks.registry import findings
 
 pytestmark = pytest.mark.slow
 
@@ -157,11 +160,33 @@ def test_an_archive_opens_in_a_store_that_lacks_the_model(finished, tmp_path, mo
     (tmp_path / "run.zip").write_bytes(archive.pack(run))
     for _ in range(2):
         opened = open_run(tmp_path / "run.zip")
-    assert opened.record == open_run(run.id).record == run.record
+    sent = run.record | {"model": run.record["model"] | {"name": f"./{Path(run.record['model']['name']).name}"}}
+    assert opened.record == open_run(run.id).record == sent
     pd.testing.assert_frame_equal(opened["ablation"], run["ablation"])
     Store().delete(run.id)
     with pytest.raises(LesionError, match="no run"):
         open_run(run.id)
+
+
+def test_what_is_sent_has_no_path_of_a_local_model_and_still_opens_whole(finished, tmp_path, undrawn):
+    model = Path(finished["typos"].record["model"]["name"])
+    run = Run(shutil.copytree(folder_of(finished["typos"]), Store().run_folder(finished["typos"].id)))
+    for name, change in {
+        "run.json": lambda old: {"settings": old["settings"] | {"samples_from": str(model.parent / "other")}},
+        "samples/stage.json": lambda old: {"notes": [f"{model} left few."]},
+    }.items():
+        old = json.loads((path := folder_of(run) / name).read_text())
+        path.write_text(json.dumps(old | change(old)))
+    Store().rename(run.id, f"My run on {model}")
+    export_run(run := open_run(run.id), out := tmp_path / "out")
+    copy = archive.unpack(out / "run.zip", Store(tmp_path / "other"))
+    texts = [(out / "report.html").read_text(), (out / "figures/captions.txt").read_text()]
+    texts += [path.read_text() for path in folder_of(copy).rglob("*.json")]
+    texts += [copy[name].to_csv() for name in copy]
+    assert not [text for text in texts if str(model.parent) in text]
+    assert f"We studied {model.name} (revision" in texts[0] and copy.title == f"My run on {model.name}"
+    assert (copy.id, list(copy), set(figures(copy))) == (run.id, list(run), set(figures(run)))
+    assert findings(copy) == findings(run)
 
 
 def altered(run, changes):

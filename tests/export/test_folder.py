@@ -1,6 +1,7 @@
 """An export touches only what Lesion wrote, and outlives its renderer."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -103,6 +104,27 @@ def test_control_characters_are_drawn_as_marks():
     assert drawn["png"].startswith(b"\x89PNG") and drawn["pdf"].startswith(b"%PDF")
 
 
+def test_a_figure_uses_none_of_the_machines_fonts():
+    drawn = formats.as_images(bars("␣owl🦉", "雪↵", "❤ مرحبا"))
+    assert "␣owl🦉" in drawn["svg"].decode() and "雪↵" in drawn["svg"].decode()
+    used = set(re.findall(rb"/BaseFont ?/\w+\+([\w-]+)", drawn["pdf"]))
+    assert used == {b"LiberationSans", b"DejaVuSans"}
+    assert drawn["png"] == formats.as_image(bars("␣owl‹U+1F989›", "‹U+96EA›↵", "❤ مرحبا"), "png")
+
+
+def test_a_format_that_fails_costs_no_other(run, tmp_path, monkeypatch):
+    def render(spec, kind, inches=6.75, real=renderer.render):
+        if kind == "pdf":
+            raise NotDrawn("No PDF.")
+        return real(spec, kind, inches)
+
+    monkeypatch.setattr(renderer, "render", render)
+    monkeypatch.setattr(folder, "figures", lambda run: {"heads": bars("a")})
+    with pytest.warns(UserWarning, match="missing: heads.pdf, heads.one-column.pdf. No PDF.$"):
+        export_run(run, out := tmp_path / "out")
+    assert {path.name for path in out.glob("figures/*")} == {"heads.svg", "heads.png", "captions.txt"}
+
+
 def test_a_chart_of_over_5000_rows_is_drawn():
     chart = alt.Chart(pd.DataFrame({"n": range(5001)})).mark_bar().encode(x="max(n):Q")
     assert b"5,000" in formats.as_image(chart, "svg")
@@ -110,7 +132,7 @@ def test_a_chart_of_over_5000_rows_is_drawn():
 
 def test_a_dead_renderer_costs_only_the_figure_that_killed_it(run, tmp_path, monkeypatch):
     with pytest.raises(NotDrawn, match="renderer failed"):
-        renderer.render('{"mark": 3}', ["svg"])
+        renderer.render('{"mark": 3}', "svg")
     fatal = bars("a\x0bb")
     monkeypatch.setattr(formats, "visible", lambda text: text)
     monkeypatch.setattr(folder, "figures", lambda run: figures(run) | {"heads": fatal})
