@@ -196,6 +196,7 @@ def unpack(source: Path | BinaryIO, store: Store) -> Run:
     return Run(folder)
 
 
-def opened(source: str | Path) -> Run:
-    """A stored run by its id, or an exported `run.zip`, which is added to the store."""
-    return unpack(Path(source), Store()) if Path(source).suffix == ".zip" else Store().find(str(source))
+def opened(source: str | Path, store: Store | None = None) -> Run:
+    """Return a stored run by its id, or an exported `run.zip`, which is added to the store."""
+    store = store or Store()
+    return unpack(Path(source), store) if Path(source).suffix == ".zip" else store.find(str(source))

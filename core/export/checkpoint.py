@@ -1,28 +1,25 @@
-"""Writing a changed checkpoint, one file at a time, and reading it back with plain transformers."""
+"""Writing a changed checkpoint, a tensor at a time, so that it takes little memory beside the model that is loaded."""
 
 import json
 import shutil
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import safetensors
 import safetensors.torch
-import torch
-import transformers
 from torch import Tensor
+from transformers.modeling_utils import load_state_dict
 
-from lesion.core.engine.edits import Means
-from lesion.core.engine.upcast import Widened
 from lesion.core.errors import LesionError, first_line
-from lesion.core.export.weights import WeightEdits
-from lesion.core.loading import loading, qwen_chatglm
+from lesion.core.loading import qwen_chatglm
 from lesion.core.model.hub import Source
 from lesion.core.model.info import ModelInfo
 from lesion.core.model.spec import GB
-from lesion.core.model.tokens import Ids
 from lesion.core.runs.files import json_bytes
+
+#: A file of weights is closed once it has this many bytes. One file's tensors are in memory together.
+_FILE_BYTES = GB
 
 
 def source_of(info: ModelInfo) -> Source:
@@ -37,6 +34,11 @@ def source_of(info: ModelInfo) -> Source:
             f"{info.identity.name} is an adapter, which has no checkpoint to edit. Merge it with PEFT's "
             "merge_and_unload, save that model, and give its folder."
         )
+    if info.sources[0].is_quantised:
+        raise LesionError(
+            f"{info.identity.name} is published quantised, and an edit of such weights would not be exact. "
+            f"{info.sources[0].instead()} The same units can be changed there, and saving takes no more memory."
+        )
     if info.sources[0].config["model_type"] in qwen_chatglm.FORMATS:
         raise LesionError(
             f"{info.identity.name} loads only with its own code, so no plain checkpoint can be made of it."
@@ -44,88 +46,91 @@ def source_of(info: ModelInfo) -> Source:
     return info.sources[0]
 
 
-def require_room(source: Source, folder: Path) -> None:
-    needed = sum((source.folder / name).stat().st_size for name in source.weight_files())
+class Tensors(Mapping[str, Tensor]):
+    """A checkpoint's tensors by their names in its files. Each is read when it is asked for."""
+
+    def __init__(self, source: Source) -> None:
+        self._unpickled = lru_cache(maxsize=1)(load_state_dict)
+        paths = [source.folder / name for name in source.weight_files()]
+        self._files = {key: path for path in paths for key in self._keys(path)}
+
+    def _keys(self, path: Path) -> Iterable[str]:
+        if path.suffix != ".safetensors":
+            return list(self._unpickled(path))
+        with safetensors.safe_open(path, "pt") as file:
+            return list(file.keys())
+
+    def __getitem__(self, key: str) -> Tensor:
+        path = self._files[key]
+        if path.suffix != ".safetensors":
+            return self._unpickled(path)[key].clone()  # a pickle can hold one tensor under two names
+        with safetensors.safe_open(path, "pt") as file:
+            return file.get_tensor(key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+
+def require_room(info: ModelInfo, growth: float, folder: Path) -> None:
+    """Refuse a disk that cannot hold the model, with `growth` more bytes, and what checking it writes for a while."""
+    source = info.sources[0]
+    files = [source.folder / name for name in source.weight_files()]
+    rearranged = info.family.experts or files[0].suffix != ".safetensors"
+    needed = sum(path.stat().st_size for path in files) + growth
+    needed += 4 * info.identity.parameters if rearranged else 0
     if needed > (free := shutil.disk_usage(folder).free):
         raise LesionError(
-            f"The model takes {needed / GB:.1f} GB, and the disk has {free / GB:.1f} GB free. Free some space, or "
-            "choose a folder on another disk."
+            f"Saving and checking the model takes {needed / GB:.1f} GB, and the disk has {free / GB:.1f} GB free. "
+            "Free some space, or choose a folder on another disk."
         )
 
 
-def _tensors(path: Path) -> dict[str, Tensor]:
-    if path.suffix == ".safetensors":
-        return safetensors.torch.load_file(path)
-    # A pickle can hold one tensor under two names, which safetensors refuses.
-    return {
-        key: value.clone() for key, value in torch.load(path, map_location="cpu", weights_only=True).items()
-    }
-
-
-def _one_tensor(source: Source, key: str) -> Tensor:
-    return next(
-        found[key] for name in source.weight_files() if key in (found := _tensors(source.folder / name))
-    )
-
-
-def write(
-    source: Source, edits: WeightEdits, means: Means, folder: Path, tell: Callable[[str], None]
-) -> torch.dtype | None:
-    """Write the edited checkpoint into a new folder. Return the type of its weights if that rounded any of them."""
-    folder.mkdir()
-    names, places, size, rounded = source.weight_files(), dict[str, str](), 0, None
-    for number, name in enumerate(names, start=1):
-        tell(f"Writing the weights: file {number} of {len(names)}")
-        before = _tensors(source.folder / name)
-        after = {
-            key: tensor for key, tensor in before.items() if not (edits.unties and key == edits.unembedding)
-        }
-        for key in filter(edits.touches, before):
-            weight = None
-            if means and key.endswith(".bias"):
-                own = key.removesuffix("bias") + "weight"
-                weight = before[own] if own in before else _one_tensor(source, own)
-            exact = edits.edited(key, before[key], weight, means)
-            after[key] = exact.to(before[key].dtype).contiguous()
-            rounded = rounded if torch.equal(after[key].float(), exact) else before[key].dtype
-            if edits.unties and edits.is_embedding(key, tokens_only=True):
-                after[edits.unembedding] = before[key]
-        file = f"model-{number:05}-of-{len(names):05}.safetensors" if len(names) > 1 else "model.safetensors"
-        try:
-            safetensors.torch.save_file(after, folder / file, {"format": "pt"})
-        except safetensors.SafetensorError as error:
-            raise LesionError(
-                f"The weights could not be written ({first_line(error)}). Free some space, or choose another folder."
-            ) from error
-        places |= dict.fromkeys(after, file)
-        size += sum(tensor.nbytes for tensor in after.values())
-        del before, after
-    if len(names) > 1:
-        index = {"metadata": {"total_size": size}, "weight_map": places}
-        (folder / "model.safetensors.index.json").write_bytes(json_bytes(index))
-    for path in source.companions():
-        shutil.copyfile(path, folder / path.name)
-    config = {key: value for key, value in source.config.items() if key != "_name_or_path"}
-    config |= {"tie_word_embeddings": False} if edits.unties else {}
-    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-    return rounded
-
-
-def plain_logits(folder: Path, prompts: Sequence[Ids], precision: str) -> Tensor:
-    """Return the last logits of each prompt, from a folder as plain transformers loads it, in float32 arithmetic."""
-    multimodal = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
-    loader: Any = (
-        transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
-    )
-    with loading.no_progress_bars():
-        net, report = loader.from_pretrained(
-            folder, dtype=precision, attn_implementation="eager", output_loading_info=True
-        )
-    if missing := sorted(report["missing_keys"]):
+def _save(tensors: dict[str, Tensor], path: Path) -> None:
+    try:
+        safetensors.torch.save_file(tensors, path, {"format": "pt"})
+    except safetensors.SafetensorError as error:
         raise LesionError(
-            f"The saved model would lack the weight {missing[0]}, so nothing was saved. Please report this."
-        )
-    with torch.no_grad(), nullcontext() if precision == "float32" else Widened():
-        return torch.stack(
-            [net(torch.tensor([ids]), use_cache=False).logits[0, -1].float() for ids in prompts]
-        )
+            f"The weights could not be written ({first_line(error)}). Free some space, or choose another folder."
+        ) from error
+
+
+def write(tensors: Iterable[tuple[str, Tensor]], folder: Path, tell: Callable[[str], None]) -> None:
+    """Write tensors into a folder, as transformers reads them: one file, or several and their index."""
+    parts: dict[str, int] = {}
+    waiting: dict[str, Tensor] = {}
+    count = size = 0
+
+    def save_waiting() -> None:
+        nonlocal count, size
+        count, size = count + 1, size + sum(tensor.nbytes for tensor in waiting.values())
+        _save(waiting, folder / f"{count}.part")
+        parts.update(dict.fromkeys(waiting, count))
+        waiting.clear()
+        tell(f"Writing the weights: {size / GB:.1f} GB so far")
+
+    for key, tensor in tensors:
+        waiting[key] = tensor.contiguous()
+        del tensor
+        if sum(tensor.nbytes for tensor in waiting.values()) >= _FILE_BYTES:
+            save_waiting()
+    if waiting:
+        save_waiting()
+    names = {n: f"model-{n:05}-of-{count:05}.safetensors" for n in range(1, count + 1)}
+    for number, name in names.items():
+        (folder / f"{number}.part").rename(folder / (name if count > 1 else "model.safetensors"))
+    if count > 1:
+        index = {"metadata": {"total_size": size}, "weight_map": {key: names[n] for key, n in parts.items()}}
+        (folder / "model.safetensors.index.json").write_bytes(json_bytes(index))
+
+
+def configure(folder: Path, settings: Mapping[str, bool]) -> None:
+    """Change settings of the language model in a folder's configuration."""
+    config = json.loads((path := folder / "config.json").read_bytes())
+    config.get("text_config", config).update(settings)
+    path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

@@ -2,52 +2,56 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
+from lesion.core.export.local_paths import is_path, short_name
 from lesion.core.model.changes import Change
 from lesion.core.model.info import ModelInfo
-from lesion.core.model.spec import local_folder
 from lesion.core.model.spelling import format_members
-from lesion.core.stages.sentences import change_in_words, with_kinds
+from lesion.core.stages.sentences import change_in_words
+
+#: What Markdown or the hub would take for formatting, a link, a formula or an emoji. Brackets are harmless by themselves.
+_ACTIVE = re.compile(r"[\\`*_<>#|&!~$@]|\](?=[(\[:])|\[(?=\^)|:(?=\S)|(?<=www)\.", re.IGNORECASE)
+_LINE_BREAK = re.compile(r"\r\n|[\n\r\x0b\x0c\x85\u2028\u2029]")
 
 
 def _plain(text: str) -> str:
-    """Return Markdown that reads as this text."""
-    return re.sub(r"[\\`*_<>#|&!]|\](?=\()", r"\\\g<0>", text)
+    """Return Markdown that reads as this text, on one line."""
+    return _ACTIVE.sub(r"\\\g<0>", _LINE_BREAK.sub("↵", text))
 
 
 def change_sentence(change: Change) -> str:
-    if change.action == "mean":
-        return (
-            f"The change is giving {'all but ' * change.keep_only}{with_kinds(change.units)} one mean at every "
-            "position, taken over model-written, unrelated sentences."
-        )
-    return f"The change is {change_in_words(change)}."
+    over = " That is one mean for all positions, taken over model-written, unrelated sentences."
+    return f"The change is {change_in_words(change)}.{over if change.takes_values else ''}"
 
 
 def model_card(
-    info: ModelInfo, change: Change, untied: bool, checks: Sequence[str], measured: Sequence[str]
+    info: ModelInfo, change: Change, licence: Mapping[str, Any], code: str, sections: Mapping[str, Sequence[str]]
 ) -> str:
-    name, on_hub = info.identity.name, not local_folder(info.identity.name)
-    shown = name if on_hub else Path(name).name  # a folder's path is nobody else's business
-    header = ["---", *[f"base_model: {json.dumps(name)}"] * on_hub, "library_name: transformers", "---"]
-    untying = ["The unembedding is now a copy of the original embedding, to which it was tied."] * untied
+    """Return the card. `sections` has the paragraphs that are `changed`, `loading`, `measured` and `checked`."""
+    name = info.identity.name
+    header = {**({} if is_path(name) else {"base_model": name}), "library_name": "transformers", **licence}
+    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", code)))
     paragraphs = [
-        "\n".join(header),
+        "\n".join(["---", *(f"{key}: {json.dumps(value, default=str)}" for key, value in header.items()), "---"]),
         f"# {_plain(Path(name).name)}, changed",
         _plain(
-            f"This is {shown}, at revision {info.identity.revision}, with a change in its weights that Lesion "
-            f"{version('lesion')} made. It loads with plain transformers. The licence of the original model applies."
+            f"This is {short_name(name)}, at revision {info.identity.revision}, with a change in its weights that "
+            f"Lesion {version('lesion')} made. The licence of the original model applies."
         ),
         "## What was changed",
-        *map(_plain, [change_sentence(change), *untying]),
-        f"Layers and units count from 0. In full, the units are: `{format_members(change)}`",
+        *map(_plain, sections["changed"]),
+        f"Layers and units count from 0. In full, the change names: `{format_members(change, digests=True)}`",
+        "## How to load it",
+        f"{fence}python\n{code}\n{fence}",
+        *map(_plain, sections["loading"]),
         "## What was measured",
-        *map(_plain, measured),
+        *map(_plain, sections["measured"]),
         "Nothing else was measured, so the change may have effects that are not listed here.",
         "## How it was checked",
-        *map(_plain, checks),
+        *map(_plain, sections["checked"]),
     ]
     return "\n\n".join(paragraphs) + "\n"

@@ -1,163 +1,239 @@
-"""A change as edits of a checkpoint's tensors, or the reason why weights cannot hold it."""
+"""A change as edits of a checkpoint's tensors."""
 
 import re
 from collections import defaultdict
-from typing import NoReturn
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from copy import deepcopy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lesion.core.engine.edits import Means, removed_basis
-from lesion.core.errors import LesionError
 from lesion.core.model.answers import BETWEEN
 from lesion.core.model.changes import Change
 from lesion.core.model.info import ModelInfo
-from lesion.core.model.units import Unit, format_units
+from lesion.core.model.units import Unit
 
 #: The tensors of a checkpoint that are no part of its language model's own pass.
-_ELSEWHERE = re.compile(r"vision|visual|multi_modal|(^|\.)mtp")
+_ELSEWHERE = re.compile(r"vision|visual|audio|multi_modal|(^|\.)mtp")
 _EXPERTS_DOWN = re.compile(r"(mlp|block_sparse_moe)\.(.*\.)?(down_proj|w2)(?P<bias>[._]bias)?(\.weight)?")
+#: For the heads and for the MLP, the setting with which some architectures give their linear layers biases.
+_BIAS_SETTINGS = {"head": "attention_bias", "mlp": "mlp_bias"}
+_GATE = "mlp.gate_proj"
+#: Rows that are worked on together, so that a large table needs no second copy.
+_BLOCK = 4096
 
 
-class WeightEdits:
-    """Making one refuses a change that cannot be held. It reads no weights."""
+def _skeleton(info: ModelInfo, settings: Mapping[str, bool]) -> Any:
+    config = deepcopy(info.config)
+    config.update(dict(settings))
+    with torch.device("meta"):
+        return info.architecture(config)
 
-    def __init__(self, info: ModelInfo, change: Change) -> None:
-        self.info, self.change, family = info, change, info.family
-        with torch.device("meta"):
-            self._net = info.architecture(info.config)
-        self._layers = self._net.base_model.get_submodule(family.layers)
-        self._paths = {"head": f"{family.attention}.{family.projection}", "mlp": family.down}
-        self._keep = change.amount if change.action == "scale" else 0.0
-        self._units: dict[tuple[int, str], list[Unit]] = defaultdict(list)
-        for unit in sorted(change.changed_units(info.shape)):
-            self._units[unit.layer, "head" if unit.kind == "head" else "mlp"].append(unit)
-        self.basis = removed_basis(change)
-        self._require_holdable()
 
-    def _refuse(self, why: str, nearest: str = "") -> NoReturn:
-        if not nearest:
-            names = format_units(self.change.units) if len(self.change.units) <= 20 else "UNITS"
-            nearest = f"to zero the units at every position (--zero {names})"
-        raise LesionError(
-            f"Weights cannot hold this change: {why}. The nearest that they can hold is {nearest}."
-        )
+def _part_of(unit: Unit) -> str:
+    return "head" if unit.kind == "head" else "mlp"
 
-    def _has_bias(self, layer: int, part: str) -> bool:
-        dense = part == "head" or not self.info.family.experts
-        return dense and self._layers[layer].get_submodule(self._paths[part]).bias is not None
 
-    def _require_holdable(self) -> None:
-        change, family = self.change, self.info.family
-        if change.common_positions != "all":
-            self._refuse(f"it acts only {change.at()}, and weights act at every position")
-        if change.units and change.action == "resample":
-            self._refuse("it takes its values from other prompts")
-        for (layer, part), units in self._units.items() if change.action == "mean" else ():
-            if not self._has_bias(layer, part):
-                self._refuse(
-                    f"a mean needs a bias after {units[0].noun} {units[0]}, and this architecture has none"
-                )
-            if units[0].kind == "neuron" and any(
-                "up_proj" in name for name, _ in self._layers[layer].named_modules()
-            ):
-                self._refuse("a gate multiplies each neuron, so its mean adds no constant")
-        vector = (
-            "a control vector for llama.cpp, which is direction.gguf in the export of the direction's run"
-        )
-        if change.directions and family.after_mlp:
-            self._refuse(
-                "a norm follows each sublayer of this model, and undoes any edit of a direction", vector
-            )
-        if self.basis is not None and "vision_config" in self.info.sources[-1].config:
-            self._refuse("images write to this model's residual stream too", vector)
-        for unit in change.added:
-            if not (layer := unit.direction.layer) or not self._has_bias(layer - 1, "mlp"):
-                why = f"adding {unit} needs a bias after an MLP, and this architecture has none"
-                self._refuse(why, f"to remove the direction (--zero {unit}). To add it, use {vector}")
+class Layout:
+    """Where a model's weights write to the residual stream, and which biases they have or can be given."""
 
-    @property
-    def unties(self) -> bool:
-        """Whether the unembedding needs a copy of the embedding, which is about to change."""
-        return self.basis is not None and bool(getattr(self.info.config, "tie_word_embeddings", False))
+    def __init__(self, info: ModelInfo) -> None:
+        self.info, family = info, info.family
+        self.paths = {"head": f"{family.attention}.{family.projection}", "mlp": family.down}
+        self.net = _skeleton(info, {})
+        self._with_biases = _skeleton(info, dict.fromkeys(_BIAS_SETTINGS.values(), True))
 
-    def _name(self, module: nn.Module) -> str:
-        return next(str(name) for name, found in self._net.named_modules() if found is module)
+    def module(self, layer: int, path: str, net: Any = None) -> Any:
+        """Return one of a layer's modules, which has no weights, or `None` if the layer lacks it."""
+        with suppress(AttributeError):
+            return (net or self.net).base_model.get_submodule(f"{self.info.family.layers}.{layer}.{path}")
+        return None
 
-    @property
-    def unembedding(self) -> str:
-        return f"{self._name(self._net.get_output_embeddings())}.weight"
+    def has_bias(self, layer: int, path: str, net: Any = None) -> bool:
+        return getattr(self.module(layer, path, net), "bias", None) is not None
 
-    def is_embedding(self, key: str, tokens_only: bool = False) -> bool:
-        tables = [self._net.get_input_embeddings()]
-        tables += (
-            []
-            if tokens_only
-            else [module for module in self._net.modules() if isinstance(module, nn.Embedding)]
-        )
-        return any(f".{key}".endswith(f".{self._name(table).rpartition('.')[2]}.weight") for table in tables)
+    def can_have_bias(self, layer: int, path: str) -> bool:
+        return self.has_bias(layer, path) or self.has_bias(layer, path, self._with_biases)
 
-    def _projected(self, rows: Tensor) -> Tensor:
-        """Return vectors of the stream (the last axis) with the removed directions scaled."""
-        return rows if self.basis is None else rows - (1 - self._keep) * (rows @ self.basis) @ self.basis.T
+    def is_gated(self, layer: int) -> bool:
+        """Return whether the layer's neurons multiply other values, and are not themselves its MLP's last input."""
+        return any(self.module(layer, path) for path in ("mlp.up_proj", "mlp.gate_up_proj"))
 
-    def place_of(self, key: str) -> tuple[int, str, bool] | None:
-        """Return a tensor's layer, whether it writes for the `head`s or for the `mlp`, and whether it is a bias."""
+    def biased_path(self, unit: Unit) -> str:
+        """Return the module whose bias holds a unit's mean."""
+        gated = unit.kind == "neuron" and self.is_gated(unit.layer)
+        return _GATE if gated else self.paths[_part_of(unit)]
+
+    def name_of(self, module: nn.Module) -> str:
+        return next(str(name) for name, found in self.net.named_modules() if found is module)
+
+    def within_layer(self, key: str) -> tuple[int, str] | None:
+        """Return the layer that a checkpoint's tensor belongs to, and its name in that layer."""
         found = re.search(rf"(?:^|\.){re.escape(self.info.family.layers)}\.(\d+)\.(.+)", key)
         if not found or _ELSEWHERE.search(key) or int(found[1]) >= self.info.shape.layers:
             return None
-        for part, path in self._paths.items():
-            if found[2] in (f"{path}.weight", f"{path}.bias"):
-                return int(found[1]), part, found[2].endswith(".bias")
-        if found[2] == f"{self.info.family.recurrent}.out_proj.weight":
-            return int(found[1]), "head", False  # it has no heads, but writes as they do
-        down = _EXPERTS_DOWN.fullmatch(found[2]) if self.info.family.experts else None
-        return (int(found[1]), "mlp", bool(down["bias"])) if down else None
+        return int(found[1]), found[2]
 
-    def _inputs_first(self, key: str) -> bool:
-        """Return whether a weight is stored as inputs × outputs, as GPT-2's are, and GPT-OSS's experts."""
+    def writer(self, name: str) -> tuple[str, bool] | None:
+        """Return whether a layer's tensor writes for the `head`s or for the `mlp`, and whether it is a bias."""
+        for part, path in self.paths.items():
+            if name in (f"{path}.weight", f"{path}.bias"):
+                return part, name.endswith(".bias")
+        if name == f"{self.info.family.recurrent}.out_proj.weight":
+            return "head", False  # it has no heads, but writes as they do
+        down = _EXPERTS_DOWN.fullmatch(name) if self.info.family.experts else None
+        return ("mlp", bool(down["bias"])) if down else None
+
+    def by_input(self, key: str, weight: Tensor) -> Tensor:
+        """Return a view of a weight with a row for each input. GPT-2's are stored so, and GPT-OSS's experts."""
         kind = self.info.config.model_type
-        return bool(kind == "gpt2" or (kind == "gpt_oss" and ".experts." in key))
+        return weight if kind == "gpt2" or (kind == "gpt_oss" and ".experts." in key) else weight.mT
 
-    def _bias(self, layer: int, part: str, bias: Tensor, rows: Tensor | None, means: Means) -> Tensor:
-        """Return the new bias. `rows` are the weight's, one for each input, and are needed only for means."""
-        units = self._units.get((layer, part), [])
-        for unit in sorted(units, key=lambda unit: unit.kind == "mlp"):
-            columns = self.info.shape.columns(unit)
-            if self.change.action == "mean" and rows is not None:
-                mean = torch.tensor(means[unit.kind][layer][BETWEEN, columns])
-                bias = mean if unit.kind == "mlp" else bias + mean @ rows[columns]
-            elif unit.kind == "mlp":
-                bias = self._keep * bias
-        bias = self._projected(bias)
-        for steering in self.change.added:
-            if (layer + 1, part) == (steering.direction.layer, "mlp"):
-                multiplier = getattr(self.info.config, "residual_multiplier", None) or 1
-                bias = bias + (steering.strength or 0.0) * torch.tensor(steering.vector) / multiplier
-        return bias
+    def is_embedding(self, key: str, tokens_only: bool = False) -> bool:
+        tables = [self.net.get_input_embeddings()]
+        if not tokens_only:
+            tables += [module for module in self.net.modules() if isinstance(module, nn.Embedding)]
+        return any(f".{key}".endswith(f".{self.name_of(table).rpartition('.')[2]}.weight") for table in tables)
 
-    def touches(self, key: str) -> bool:
-        if self.basis is not None and self.is_embedding(key):
-            return True
-        if (place := self.place_of(key)) is None:
-            return False
-        added = {(steering.direction.layer - 1, "mlp", True) for steering in self.change.added}
-        return self.basis is not None or place[:2] in self._units or place in added
 
-    def edited(self, key: str, tensor: Tensor, weight: Tensor | None, means: Means) -> Tensor:
-        """Return the new float32 value of a tensor that it `touches`. A bias that takes a mean needs its `weight`."""
-        if (place := self.place_of(key)) is None:
-            return self._projected(tensor.float())
-        layer, part, is_bias = place
+class WeightEdits:
+    """The edits that make a change which weights can hold (see `holding.py`). Making one reads no weights.
 
-        def by_input(matrix: Tensor) -> Tensor:
-            return matrix if self._inputs_first(key) else matrix.mT
+    A change whose action is `mean` gives each unit one mean at every position.
+    """
 
-        if is_bias:
-            return self._bias(
-                layer, part, tensor.float(), None if weight is None else by_input(weight.float()), means
-            )
-        rows = by_input(tensor.to(torch.float32, copy=True))
+    def __init__(self, layout: Layout, change: Change) -> None:
+        self._layout, self._change, self._shape = layout, change, layout.info.shape
+        self._keep = change.amount if change.action == "scale" else 0.0
+        self._basis = removed_basis(change)
+        units = sorted(change.changed_units(self._shape), key=lambda unit: (unit.kind == "mlp", unit))
+        self._units: dict[tuple[int, str], list[Unit]] = defaultdict(list)
+        for unit in units:
+            self._units[unit.layer, _part_of(unit)].append(unit)
+        biased = {(one.direction.layer - 1, "mlp", layout.paths["mlp"]) for one in change.added}
+        if change.action == "mean":
+            biased |= {(unit.layer, _part_of(unit), layout.biased_path(unit)) for unit in units}
+        #: The settings of the configuration that the edited weights need.
+        self.settings = {_BIAS_SETTINGS[part]: True for n, part, path in biased if not layout.has_bias(n, path)}
+        if self._basis is not None and getattr(layout.info.config, "tie_word_embeddings", False):
+            self.settings["tie_word_embeddings"] = False
+        self._new_net = _skeleton(layout.info, self.settings)
+        #: Whether some tensor has been given a wider type than it had, since that would have rounded it.
+        self.widened = False
+
+    @property
+    def growth(self) -> int:
+        """An upper bound on the bytes by which the checkpoint grows, if it has 16 bits a weight."""
+        layout, shape = self._layout, self._shape
+        if self._basis is None:
+            rounded = self._keep or self._change.action == "mean"
+            writers = [layout.module(n, layout.paths[part]) for n, part in self._units] if rounded else []
+            return 2 * sum(module.weight.numel() for module in writers if module)
+        tensors = layout.net.state_dict().items()
+        places = ((layout.within_layer(key), tensor) for key, tensor in tensors)
+        writers = [tensor for place, tensor in places if place and layout.writer(place[1])]
+        return int(2 * sum(map(Tensor.numel, writers)) + 4 * layout.info.config.vocab_size * shape.hidden)
+
+    def _gated_means(self, layer: int) -> list[Unit]:
+        """Return the layer's neurons whose mean is held by their gate, which is then the same on every token."""
+        units = self._units.get((layer, "mlp"), []) if self._change.action == "mean" else []
+        return [unit for unit in units if self._layout.biased_path(unit) == _GATE]
+
+    def _mean(self, unit: Unit, means: Means) -> Tensor:
+        return torch.tensor(means[unit.kind][unit.layer][BETWEEN, self._shape.columns(unit)])
+
+    def _project(self, rows: Tensor) -> None:
+        """Scale the removed directions in these vectors of the residual stream, which lie along the last axis."""
+        if self._basis is not None:
+            for block in torch.atleast_2d(rows).split(_BLOCK, dim=-2):
+                block.sub_((1 - self._keep) * (block @ self._basis) @ self._basis.T)
+
+    def _edit_weight(self, layer: int, part: str, rows: Tensor, means: Means) -> None:
+        gated = set(self._gated_means(layer))
         for unit in self._units.get((layer, part), []):
-            rows[..., slice(None) if unit.kind == "mlp" else self.info.shape.columns(unit), :] *= self._keep
-        return by_input(self._projected(rows))
+            keep: Tensor | float = self._keep
+            if unit in gated:  # its gate becomes 1
+                activation = self._layout.module(layer, self._layout.info.family.activation)
+                keep = self._mean(unit, means) / activation(torch.ones(1))
+            rows[..., slice(None) if unit.kind == "mlp" else self._shape.columns(unit), :] *= keep
+        self._project(rows)
+
+    def _edit_bias(self, key: str, bias: Tensor, layer: int, part: str, source: Any, means: Means) -> None:
+        units, gated = self._units.get((layer, part), []), set(self._gated_means(layer))
+        if self._change.action == "mean" and units:
+            rows = self._layout.by_input(key, source[key.removesuffix("bias") + "weight"])
+        for unit in units:  # a whole MLP comes last, and overrides its neurons
+            if self._change.action != "mean":
+                bias *= self._keep if unit.kind == "mlp" else 1
+            elif unit.kind == "mlp":
+                bias.copy_(self._mean(unit, means))
+            elif unit not in gated:
+                bias += self._mean(unit, means) @ rows[self._shape.columns(unit)].float()
+        self._project(bias)
+        multiplier = getattr(self._layout.info.config, "residual_multiplier", None) or 1
+        for one in self._change.added:
+            if (layer + 1, part) == (one.direction.layer, "mlp"):
+                bias += (one.strength or 0.0) * torch.tensor(one.vector) / multiplier
+
+    def _edited(self, key: str, tensor: Tensor, source: Mapping[str, Tensor], means: Means) -> Tensor | None:
+        """Return a tensor's new value in float32, or `None` if the change leaves it alone."""
+        layout = self._layout
+        if (place := layout.within_layer(key)) is None:
+            if self._basis is None or not layout.is_embedding(key):
+                return None
+            self._project(new := tensor.to(torch.float32, copy=True))
+            return new
+        layer, name = place
+        if name in (f"{_GATE}.weight", f"{_GATE}.bias") and (gated := self._gated_means(layer)):
+            new = tensor.to(torch.float32, copy=True)
+            new[[unit.number for unit in gated]] = 1.0 if name.endswith("bias") else 0.0
+            return new
+        if (writer := layout.writer(name)) is None:
+            return None
+        part, is_bias = writer
+        if not is_bias and self._basis is None and (layer, part) not in self._units:
+            return None
+        new = tensor.to(torch.float32, copy=True)
+        if is_bias:
+            self._edit_bias(key, new, layer, part, source, means)
+        else:
+            self._edit_weight(layer, part, layout.by_input(key, new), means)
+        return new
+
+    def _stored(self, key: str, tensor: Tensor, source: Mapping[str, Tensor], means: Means) -> Tensor:
+        """Return what is written for a tensor. It keeps its type, unless that would round the change."""
+        if (new := self._edited(key, tensor, source, means)) is None:
+            return tensor
+        if all(torch.equal(block.to(tensor.dtype).float(), block) for block in new.split(_BLOCK)):
+            return new.to(tensor.dtype)
+        self.widened = True
+        return new
+
+    def _gains_bias(self, key: str) -> bool:
+        """Return whether this is the weight of a module to which `settings` give a bias."""
+        place = self._layout.within_layer(key)
+        if not place or not key.endswith(".weight"):
+            return False
+        layer, path = place[0], place[1].removesuffix(".weight")
+        return self._layout.has_bias(layer, path, self._new_net) and not self._layout.has_bias(layer, path)
+
+    def tensors(self, source: Mapping[str, Tensor], means: Means) -> Iterator[tuple[str, Tensor]]:
+        """Yield every tensor of the changed checkpoint, with its name."""
+        layout = self._layout
+        if "tie_word_embeddings" in self.settings:
+            # A checkpoint with tied tables may have either one, or both. If both differ, transformers does not tie them.
+            head = f"{layout.name_of(layout.net.get_output_embeddings())}.weight"
+            embedding = next((key for key in source if layout.is_embedding(key, tokens_only=True)), None)
+            if embedding is None:
+                key = f"{layout.name_of(layout.net.get_input_embeddings())}.weight"
+                yield key, self._stored(key, source[head], source, means)
+            elif head not in source:
+                yield head, source[embedding]
+        for key in source:
+            yield key, self._stored(key, source[key], source, means)
+            if self._gains_bias(key):
+                bias, zeros = key.removesuffix("weight") + "bias", torch.zeros_like(source[key][:, 0])
+                yield bias, self._stored(bias, zeros, source, means)

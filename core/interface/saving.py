@@ -1,203 +1,146 @@
 """Saving a changed model as a plain transformers checkpoint."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-from torch import Tensor
-
+from lesion.core.engine.edits import Means
 from lesion.core.engine.model import Model
-from lesion.core.engine.scoring import score_under
-from lesion.core.errors import LesionError
+from lesion.core.errors import LesionError, keyword
 from lesion.core.experiments.spared_text import related_prompts, whole_lines
 from lesion.core.experiments.unrelated import unrelated_means
-from lesion.core.export import archive, checkpoint
+from lesion.core.export import archive, card_findings, checking, checkpoint, companions, holding
+from lesion.core.export.loading_code import for_folder, loading_code
 from lesion.core.export.model_card import change_sentence, model_card
-from lesion.core.export.weights import WeightEdits
+from lesion.core.export.weights import Layout, WeightEdits
+from lesion.core.interface.documenting import with_arguments
 from lesion.core.interface.prompts import load_model
 from lesion.core.loading import loading
-from lesion.core.methods import prompting
-from lesion.core.model.answers import BETWEEN, LAST, Query
-from lesion.core.model.changes import INTACT, Change
+from lesion.core.model.answers import BETWEEN, LAST
+from lesion.core.model.changes import Change
 from lesion.core.model.info import ModelInfo
-from lesion.core.model.spec import DEFAULT_MODEL, ModelSpec
+from lesion.core.model.names import made_with
+from lesion.core.model.spec import DEFAULT_MODEL, GB, ModelSpec
 from lesion.core.requests import inputs
 from lesion.core.requests.asked_change import Added, Units, asked_change
 from lesion.core.requests.execute import runner_for
-from lesion.core.runs import directions
+from lesion.core.runs.checks import load_checked
 from lesion.core.runs.files import draft_in, flush, writing
 from lesion.core.runs.run import Run
-from lesion.core.runs.shards import chunks
 from lesion.core.runs.store import Store
-from lesion.core.stages.sentences import counted
-from lesion.core.stats.claims import amount
-from lesion.core.stats.intervals import Bootstrap
-from lesion.core.tasks.registry import findings
+from lesion.core.stages.sentences import listed_in_words
+from lesion.core.tasks.registry import from_record
 
-#: The largest error of the reloaded logits, as a share of their standard deviation: with exact weights, and with
-#: weights that their type has rounded.
-_EXACT, _ROUNDED = 1e-3, 0.1
-_CHECKED_PROMPTS = 6
+Tell = Callable[[str], None]
 
 
 class SavedModel(NamedTuple):
     folder: Path
-    #: How far the reloaded logits are from those of the live change, as a share of their standard deviation.
+    #: How far its logits are from those of the change made by hooks, as a share of their standard deviation.
     error: float
     #: The sentences of its model card.
     report: str
+    #: Python that loads it with plain transformers, and gives the replies that Lesion gave.
+    code: str
 
 
-def _require_free(out: Path, info: ModelInfo) -> None:
+def require_free(out: Path, info: ModelInfo) -> None:
     if os.path.lexists(out) and (out.is_symlink() or not out.is_dir() or any(out.iterdir())):
         raise LesionError(f"{out} is in the way, and is not replaced. Choose a new folder, or an empty one.")
     if checkpoint.source_of(info).folder.resolve() in out.resolve().parents:
         raise LesionError(f"{out} lies within the original model's folder. Choose another place.")
 
 
-def _related(info: ModelInfo, related: str) -> dict[tuple[str, str], Query]:
-    texts, samples = related_prompts(info, info.tokens, related)
-    return {text: sample.inputs["prompt"] for text, sample in zip(texts, samples, strict=True)}
-
-
-def _side_effects(
-    model: Model, applied: prompting.Applied, prose: Sequence[Query], related: dict[tuple[str, str], Query]
-) -> list[str]:
-    def logprobs(queries: Sequence[Query]) -> np.ndarray:
-        parts = [
-            score_under(model, some, [INTACT, applied.change], applied.means) for some in chunks(queries, 24)
-        ]
-        return np.concatenate([part.logprob for part in parts], axis=1).astype(float)
-
-    before, after = logprobs(prose)
-    lengths = np.array([len(query.answer) for query in prose])
-    low, high = Bootstrap(len(prose), 0).ratio(after - before, lengths)
-    change = amount((after - before).sum() / lengths.sum(), float(low), float(high), "logprob")
-    said = [
-        f"On {counted(len(prose), 'line')} of text that should be spared, a token's log-probability is {change}, "
-        f"from a mean of −{-before.sum() / lengths.sum():.2f} in the original. Brackets are a 95% interval."
-    ]
-    for (prompt, answer), chances in zip(
-        related, np.exp(logprobs(list(related.values()))).T if related else (), strict=True
-    ):
+def _about_weights(edits: WeightEdits) -> list[str]:
+    said = []
+    if "tie_word_embeddings" in edits.settings:
+        said.append("The unembedding keeps its original values, so it is no longer tied to the embedding.")
+    if biases := [name for name, value in edits.settings.items() if value]:
         said.append(
-            f"After “{prompt}”, the probability of “{answer}” goes from {chances[0]:.2g} to {chances[1]:.2g}."
+            f"The change needs biases that the original lacks, so the configuration now turns on "
+            f"{listed_in_words(sorted(biases))}. A program that ignores those biases does not run this change."
         )
+    if edits.widened:
+        said.append("The edited weights are stored in float32, as the original's type would have rounded them.")
     return said
 
 
-def _error(ours: Tensor, theirs: Tensor) -> float:
-    return float((ours - theirs).square().mean().sqrt() / theirs.std(-1).mean())
-
-
-def _checked(saved: Tensor, live: dict[str, Tensor], rounded: torch.dtype | None) -> list[str]:
-    """Refuse a checkpoint that does not give the live change's logits. Return the sentences on how near it is."""
-    error, effect = _error(saved, live["changed"]), _error(live["intact"], live["changed"])
-    if not (error <= _EXACT or (rounded and error <= min(_ROUNDED, effect / 2))):
-        cause = f"Rounding to {rounded} hides the change: make it larger" if rounded else "Please report this"
-        raise LesionError(
-            f"The saved model's logits differed from the live change's by {error:.2g} of their spread, where the "
-            f"change itself moves them by {effect:.2g}. So nothing was saved. {cause}."
-        )
-    said = [
-        f"The saved model was loaded with plain transformers. On {counted(len(saved), 'prompt')}, its logits "
-        f"differ from those of the live change by {error:.1e} of their standard deviation. The change itself moves "
-        f"them by {effect:.1e}."
-    ]
-    if rounded:
-        said.append(f"That error includes rounding the new weights to {str(rounded).removeprefix('torch.')}.")
-    if spared := _error(live["changed"], live["as measured"]):
-        said.append(
-            "A bias adds a direction at the first position too, which Lesion's own measurements leave out. That moves "
-            f"the logits by {spared:.1e}."
-        )
-    return said
-
-
-def _findings(run: Run | None, change: Change, info: ModelInfo) -> list[str]:
-    """Return what stored runs found: the one that was given, and those of the change's directions."""
-    runs = [directions.run_of(Store(), direction.name, info.identity) for direction in change.directions]
+def _about_loading(info: ModelInfo) -> list[str]:
+    precision, size = info.identity.precision, f"{4 * info.identity.parameters / GB:.1f} GB"
+    rounding = "Loaded in 16 bits, which is transformers' default for most models, it rounds its arithmetic too"
+    if precision == "float32":
+        return [f"That code gives the replies that Lesion gave, and takes {size}. {rounding}, so a reply can differ."]
     return [
-        f"In the run {found.id}: {' '.join(sentence.splitlines())}"
-        for found in (*([] if run is None else [run]), *runs)
-        for stage, sentence in findings(found).items()
-        if stage in ("set", "knockout", "ablation", "steering")
+        f"That code gives the replies that Lesion gives in float32, and takes {size}. A reply can differ from the "
+        f"one that Lesion gave in {precision}. {rounding}. In less memory, give this folder to Lesion as a model, in "
+        f"{precision}."
     ]
 
 
 def save_change(
     out: Path,
-    model: Model | ModelInfo,
+    info: ModelInfo,
+    load: Callable[[], Model],
     change: Change,
+    store: Store,
+    *,
     run: Run | None = None,
+    framing: Mapping[str, Any] | None = None,
     side_text: str = "",
     related: str = "",
-    tell: Callable[[str], None] = lambda sentence: None,
+    tell: Tell = lambda sentence: None,
 ) -> SavedModel:
-    """Do the work of `save_model`. Everything that can be refused is refused before the weights are read."""
-    info = model.info if isinstance(model, Model) else model
-    if change.does_nothing:
-        raise LesionError(
-            "This changes nothing. Name units to zero (--zero), a direction to add (--add), or a saved set."
-        )
-    info.shape.require(change.units)
-    change.require_consistent()
-    _require_free(out, info)
-    source, change = info.sources[0], change.with_directions(partial(directions.find, Store(), info.identity))
-    edits, asked = WeightEdits(info, change), _related(info, related)
-    prose = [sample.inputs["prompt"] for sample in whole_lines(info, side_text)]
+    """Save a change that weights hold, whose directions have their vectors. A mean is one for all positions.
+
+    Everything that can be refused is refused before `load` is called. The model that it gives, in whatever precision,
+    is the only one that is ever in memory: the weights are edited and checked from the disk.
+    """
+    framing, layout = dict(framing or {}), Layout(info)
+    require_free(out, info)
+    holding.require_held(layout, change, one_mean=True)
+    source, edits, tokens = info.sources[0], WeightEdits(layout, change), info.tokens.framed(**framing)
+    prose, asked = whole_lines(info, side_text, framing.get("bos")), related_prompts(info, tokens, related)
     with writing(out), draft_in(out.absolute().parent) as draft:
-        if info.identity.precision != "float32":  # what was loaded may be quantised, or rounded
-            model = info = loading.describe(replace(info.spec, precision="auto"))
-        if not isinstance(model, Model):
-            tell(loading.announcement(info))
-            model = loading.load(info)
-        checkpoint.require_room(source, draft.parent)
-        tell("Measuring side effects")
-        means = unrelated_means(runner_for(model, Store()), None) if change.action == "mean" else {}
-        means = {kind: rows[:, [BETWEEN] * (LAST + 1)] for kind, rows in means.items()}
-        applied, prompts = (
-            prompting.Applied(change, means or None),
-            [query.ids for query in prose[:_CHECKED_PROMPTS]],
-        )
-        measured = _side_effects(model, applied, prose, asked) + _findings(run, change, info)
-        ways = {
-            "intact": prompting.Applied(),
-            "as measured": applied,
-            "changed": applied._replace(
-                change=change.steering(replace(one, at_first_token=one.is_added) for one in change.directions)
-            ),
-        }
-        live = {
-            name: torch.stack([prompting.next_logits(model, ids, way) for ids in prompts])
-            for name, way in ways.items()
-        }
-        del model
-        rounded = checkpoint.write(source, edits, means, draft, tell)
-        tell("Loading it again with plain transformers")
+        tell(change_sentence(change))
+        model = load()
+        checkpoint.require_room(info, edits.growth, draft.parent)
+        runner = card_findings.OneMeanRunner(model, store, tell)
+        measured = [card_findings.on_prose(runner, change, prose, own=bool(side_text))]
+        measured += card_findings.on_related(runner, change, asked, tokens, framing.get("system"))
+        unquoted = []
+        if run is not None and (why := card_findings.why_not_quoted(run, info, change, store)):
+            unquoted.append(f"The run {run.id} {why}, so the model card does not quote it.")
+        elif run is not None:
+            measured.append(card_findings.quoted(run))
+        means = runner.means_for(change)
+        studied = checking.as_studied(model, change, means)
+        del model, runner
         loading.release_memory()
-        saved = checkpoint.plain_logits(draft, prompts, info.identity.precision)
-        checks = _checked(
-            saved, live, rounded or (None if info.identity.precision == "float32" else torch.bfloat16)
-        )
-        (draft / "README.md").write_text(
-            model_card(info, change, edits.unties, checks, measured), encoding="utf-8"
-        )
+
+        tell("Writing the weights")
+        draft.mkdir()
+        left_out = companions.copy(source, draft)
+        checkpoint.configure(draft, edits.settings)
+        checkpoint.write(edits.tensors(checkpoint.Tensors(source), means), draft, tell)
+        tell("Loading it again with plain transformers")
+        error, checked = checking.check(draft, info, change, means, studied)
+        code = loading_code(info, tokens, framing.get("system"), draft)
+        changed = [change_sentence(change), *_about_weights(edits)]
+        sections = {"changed": changed, "loading": _about_loading(info), "measured": measured, "checked": checked}
+        card = model_card(info, change, companions.licence(source), for_folder(code, out.name), sections)
+        (draft / "README.md").write_text(card, encoding="utf-8", errors="backslashreplace")
         flush(draft)
-        _require_free(out, info)
+        require_free(out, info)
         if out.exists():
             out.rmdir()
         draft.rename(out)
-    return SavedModel(
-        out, _error(saved, live["changed"]), "\n".join([change_sentence(change), *measured, *checks])
-    )
+    report = "\n".join([*changed, *measured, *unquoted, *checked, *left_out])
+    return SavedModel(out, error, report, for_folder(code, str(out.absolute())))
 
 
+@with_arguments("side_text", "related", "system", "prefill", "thinking", "bos")
 def save_model(
     out: str | Path,
     model: Any = DEFAULT_MODEL,
@@ -210,31 +153,77 @@ def save_model(
     run: Run | str | Path | None = None,
     side_text: Any = "",
     related: Any = "",
-    tell: Callable[[str], None] = lambda sentence: None,
+    chat: bool | None = None,
+    system: str | None = None,
+    prefill: str | None = None,
+    thinking: bool | None = None,
+    bos: bool | None = None,
+    tell: Tell = lambda sentence: None,
 ) -> SavedModel:
     """Write the model into a new folder, with a change in its weights and a model card, and check it.
 
-    The change is given as for `generate`. With `ablation="mean"`, units take their mean over unrelated sentences.
-    Side effects are measured on `side_text` and `related`, as a study's are. `tell` is given each step.
+    Weights act at every position. A change that they cannot hold is refused, with the nearest one that they can.
+    The result has the `folder`, the `error` of its logits, the card's `report`, and the `code` that loads it.
+
+    Arguments:
+        out: A new or empty folder.
+        model: A hub id, a folder, or what `load_model` gave. Side effects are measured in its precision. The weights
+            that are saved are always the checkpoint's own.
+        zero: The heads, neurons and MLPs to zero, and the directions to remove, such as "24.2,n30.17,d:glad".
+        add: The directions to add, such as {"d:glad": 2}. A bias adds them at a text's first token too.
+        set: The name of a saved set, whose own change is saved.
+        scale: Multiply the units of `zero` by this, and not by 0.
+        ablation: With "mean", the units of `zero` take one mean, over unrelated sentences.
+        run: A run, its id or its run.zip. If nothing else names a change, the one that it tested is saved. The card
+            quotes it only if it tested this very change on this model.
+        chat: Whether the related prompts and the card's code use the chat template. By default they do as the run
+            did, and with no run they do not.
+        tell: A function that is given each step, as a sentence.
     """
     named = ModelSpec(str(model)) if isinstance(model, str | Path) else model
-    loaded = loading.describe(named) if isinstance(named, ModelSpec) else load_model(named)
-    info = loaded.info if isinstance(loaded, Model) else loaded
+    held = None if isinstance(named, ModelSpec) else load_model(named)
+    info, store = held.info if held else loading.describe(named), Store()
+    checkpoint.source_of(info)
     if ablation not in ("zero", "mean") or (ablation == "mean" and scale):
+        raise LesionError("Units in a saved model are zeroed, scaled or given their mean. Choose one of those.")
+    stored = run if isinstance(run, Run | None) else archive.opened(run, store)
+    spelt_out = bool(zero or add)
+    asked = asked_change(store, info, zero, add, set, None if spelt_out or set else stored, scale)
+    if (change := asked.change).does_nothing:
         raise LesionError(
-            "Units in a saved model are zeroed, scaled or given their mean. Choose one of those."
+            f"This changes nothing. Name units to zero ({keyword('zero')}), a direction to add ({keyword('add')}), "
+            f"or a saved set ({keyword('set')})."
         )
-    stored = run if isinstance(run, Run | None) else archive.opened(run)
-    own = None if zero or add or set else stored
-    change = asked_change(Store(), info, zero, add, set, own, scale).change
-    if change.units and change.action == "mean" and change.common_positions == "all":
-        raise LesionError(
-            "Weights cannot hold this change: that run gives each position a mean of its own. The nearest "
-            "that they can hold is to zero its units (--zero), or to give them one mean (--ablation mean)."
-        )
+    if spelt_out:
+        change = holding.at_first_token(replace(change, action="mean") if ablation == "mean" else change)
+    else:
+        holding.require_held(Layout(info), change)
+        if ablation == "mean":
+            raise LesionError(
+                f"A saved set or a run says how its units are changed. To give them a mean instead, name them with "
+                f"{keyword('zero')}."
+            )
+    if asked.note:
+        tell(asked.note)
+    given = {"chat": chat, "system": system, "prefill": prefill, "thinking": thinking, "bos": bos}
+    follows = stored is not None and made_with(stored.record, info.identity) and chat is not False
+    framing = from_record(stored.record).framing if stored is not None and follows else {}
     texts = {"side_text": side_text, "related": related}
     inputs.read_side_texts(texts)
-    change = replace(change, action="mean") if ablation == "mean" else change
+
+    def load() -> Model:
+        if held is None:
+            tell(loading.announcement(info))
+        return held or load_checked(info, store)
+
     return save_change(
-        Path(out).expanduser(), loaded, change, stored, texts["side_text"], texts["related"], tell
+        Path(out).expanduser(),
+        info,
+        load,
+        change,
+        store,
+        run=stored,
+        framing=framing | {name: value for name, value in given.items() if value is not None},
+        tell=tell,
+        **texts,
     )

@@ -2,9 +2,11 @@
 
 import errno
 import json
+import shutil
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -13,16 +15,16 @@ import tiny
 import torch
 from reference import Reference
 from steering import found, steered
+from transformers import AutoModelForImageTextToText
 
-from lesion.core import LesionError, load_model, run_pairs, save_model
-from lesion.core.cli.parser import main
+from lesion.core import LesionError, load_model, save_model
 from lesion.core.data.papers.arithmetic import unrelated_sentences
-from lesion.core.export import checkpoint, weights
+from lesion.core.export import checkpoint, companions, reloading, weights
 from lesion.core.loading import loading
-from lesion.core.model.changes import Change
+from lesion.core.model.spelling import parse_change
 from lesion.core.model.units import parse_units
 from lesion.core.runs import sets
-from lesion.core.runs.store import PACKAGE, Store
+from lesion.core.runs.store import Store
 
 IDS = (5, 300, 41, 77, 9, 640, 12)
 SHORT = {"side_text": "The sum of 3 and 4 is 7\nSnow is white"}
@@ -43,29 +45,56 @@ def test_scaled_units_and_a_removed_direction_equal_plain_hooks(folder_of, famil
     )
     _, layer, vectors = found(model)
     if family in NORM_AFTER:
-        with pytest.raises(LesionError, match=r"a norm follows .* control vector"):
+        with pytest.raises(LesionError, match="A norm follows"):
             save_model(tmp_path / "removed", model, zero="d:sums")
     else:
         save_model(tmp_path / "removed", model, zero="d:sums", **SHORT)
         assert_equal(tmp_path / "removed", steered(reference, IDS, layer, vectors[0], None))
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "gpt_neox", "phi"])
-def test_a_bias_holds_an_added_direction_and_a_mean(folder_of, family, tmp_path):
-    model, reference = load_model(folder_of(family)), Reference(folder_of(family))
-    _, layer, vectors = found(model)
-    assert "first position too" in save_model(tmp_path / "added", model, add={"d:sums": 2}, **SHORT).report
-    assert_equal(tmp_path / "added", steered(reference, IDS, layer, vectors[0], 2, first=0))
-    units = parse_units("0.1,m1" + ",n2.3" * (family != "llama"))
+def tensors_in(folder):
+    files = Path(folder).glob("*.safetensors")
+    return {key: tensor for path in files for key, tensor in safetensors.torch.load_file(path).items()}
+
+
+def at_one_mean(reference, model, units):
     seen = [reference.run(model.tokens.encode(text))[1] for text in unrelated_sentences()]
-    save_model(tmp_path / "mean", model, zero=map(str, units), ablation="mean", **SHORT)
     edit = reference.setting(
         units, lambda site, n, x: torch.cat([s[site, n][1:] for s in seen]).mean(0).expand_as(x)
     )
-    assert_equal(tmp_path / "mean", reference.run(IDS, edit)[0])
+    return reference.run(IDS, edit)[0]
 
 
-def test_a_tied_sharded_16_bit_checkpoint_keeps_its_type_and_says_what_rounding_adds(tmp_path):
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        *((family, {}) for family in ("gpt2", "llama", "gpt_neox", "phi", "granite")),
+        ("llama", {"attention_bias": False, "mlp_bias": False}),
+    ],
+)
+def test_a_bias_holds_an_added_direction_and_a_mean_and_is_added_where_it_can_be(family, settings, tmp_path):
+    source = tiny.save(tiny.random_net(family, **settings), tmp_path / "source")
+    model, reference = load_model(source), Reference(source)
+    _, layer, vectors = found(model)
+    told = []
+    saved = save_model(tmp_path / "added", model, add={"d:sums": 2}, tell=told.append, **SHORT)
+    assert "the first included" in told[0] and "the first included" in saved.report
+    assert ("turns on mlp_bias" in saved.report) == (family == "granite" or bool(settings))
+    assert_equal(tmp_path / "added", steered(reference, IDS, layer, vectors[0], 2, first=0))
+    units = parse_units("0.1,n0.7,m1,n1.2,n2.3")
+    save_model(tmp_path / "mean", model, zero=map(str, units), ablation="mean", **SHORT)
+    assert_equal(tmp_path / "mean", at_one_mean(reference, model, units))
+
+
+def test_a_multimodal_model_gains_a_bias_in_its_text_model_only(tmp_path):
+    source = tiny.save(tiny.multimodal_net("qwen3_vl"), tmp_path / "source")
+    saved = save_model(tmp_path / "out", source, zero="1.2", ablation="mean", **SHORT)
+    gained = tensors_in(saved.folder).keys() - tensors_in(source).keys()
+    assert len(gained) == 3 * 4 and all("language_model" in key for key in gained)
+    assert AutoModelForImageTextToText.from_pretrained(saved.folder).config.text_config.attention_bias
+
+
+def test_a_model_studied_in_4bit_is_saved_exactly_from_its_files_with_no_second_copy(tmp_path, monkeypatch):
     net = tiny.random_net("llama", tie_word_embeddings=True).bfloat16()
     source = Path(tiny.save(net, tmp_path / "source", chat=True))
     (source / "model.safetensors").unlink()
@@ -73,51 +102,88 @@ def test_a_tied_sharded_16_bit_checkpoint_keeps_its_type_and_says_what_rounding_
     before = {path.name: path.read_bytes() for path in source.iterdir()}
     model, reference = load_model(source, precision="4bit"), Reference(source)
     _, layer, vectors = found(model)
-    assert "rounding" not in save_model(tmp_path / "zero", model, zero="1.2", **SHORT).report
+    in_memory = []
+
+    def on_disk(*arguments, real=reloading._on_disk, **options):
+        with real(*arguments, **options) as loaded:
+            yield loaded
+            in_memory.append([name for name, p in loaded.named_parameters() if p.dim() > 1 and not p.is_meta])
+
+    monkeypatch.setattr(reloading, "_on_disk", contextmanager(on_disk))
+    monkeypatch.setattr(checkpoint, "_FILE_BYTES", 20_000)
+    monkeypatch.delattr(loading, "load_weights")
+    saved = save_model(tmp_path / "zero", model, zero="1.2", **SHORT)
+    assert in_memory == [[], []] and len(list(saved.folder.glob("*.safetensors"))) > 2
+    assert "studied and measured in 4bit" in saved.report and "stored in float32" not in saved.report
+    assert {tensor.dtype for tensor in tensors_in(saved.folder).values()} == {torch.bfloat16}
     zeroed = reference.setting(parse_units("1.2"), lambda site, layer, x: 0 * x)
-    assert_equal(tmp_path / "zero", reference.run(IDS, zeroed)[0])
-    saved = save_model(tmp_path / "out", model, zero="d:sums", **SHORT)
-    assert "rounding the new weights to bfloat16" in saved.report and 1e-4 < saved.error < 0.03
-    assert_equal(saved.folder, steered(reference, IDS, layer, vectors[0], None), atol=0.1)
-    tensors = [
-        t for path in saved.folder.glob("*.safetensors") for t in safetensors.torch.load_file(path).values()
-    ]
-    assert {tensor.dtype for tensor in tensors} == {torch.bfloat16} and load_model(
-        saved.folder
-    ).tokens.has_template
+    assert_equal(saved.folder, reference.run(IDS, zeroed)[0])
+
+    saved = save_model(tmp_path / "removed", model, zero="d:sums", **SHORT)
+    assert_equal(saved.folder, steered(reference, IDS, layer, vectors[0], None))
+    wide = {key.split(".")[-2] for key, t in tensors_in(saved.folder).items() if t.dtype == torch.float32}
+    assert wide == {"embed_tokens", "o_proj", "down_proj"} and "stored in float32" in saved.report
     assert not json.loads((saved.folder / "config.json").read_text())["tie_word_embeddings"]
     assert before == {path.name: path.read_bytes() for path in source.iterdir()}
 
 
-def test_the_command_writes_a_model_card_with_the_change_and_what_was_measured(trained, tmp_path, capsys):
-    run = run_pairs(PACKAGE / "core/data/examples/pairs.csv", trained, units="1.2,m0", ablation="zero")
-    related = "The sum of 1 and 2 is => 3"
-    assert main(["save-model", str(tmp_path / "out"), "--run", run.id, "--related", related]) == 0
-    card = (tmp_path / "out/README.md").read_text()
-    for text in (
-        "zeroing head 1.2 and MLP m0",
-        run.record["model"]["revision"],
-        run.id,
-        "“3” goes from",
-        "be spared",
-    ):
-        assert text in card
-    assert str(Path(trained).parent) not in card and "Saved to" in capsys.readouterr().out
+@pytest.mark.parametrize("has", ["a head of its own", "only the head", "a pickle of one table under two names"])
+def test_a_direction_is_removed_however_a_tied_checkpoint_keeps_its_two_tables(tmp_path, has):
+    net = tiny.random_net("llama", tie_word_embeddings=True)
+    source = Path(tiny.save(net, tmp_path / "source"))
+    tensors = {key: tensor.clone() for key, tensor in tensors_in(source).items()}
+    (source / "model.safetensors").unlink()
+    if "pickle" in has:
+        torch.save(net.state_dict(), source / "pytorch_model.bin")
+    else:
+        table = "model.embed_tokens.weight"
+        tensors["lm_head.weight"] = tensors.pop(table) if "only" in has else tensors[table].flip(0)
+        safetensors.torch.save_file(tensors, source / "model.safetensors", {"format": "pt"})
+    model = load_model(source)
+    _, layer, vectors = found(model)
+    saved = save_model(tmp_path / "out", model, zero="d:sums", **SHORT)
+    assert_equal(saved.folder, steered(Reference(source), IDS, layer, vectors[0], None))
+
+
+def test_a_set_is_saved_as_its_own_change(llama, folder_of, tmp_path):
+    _, layer, vectors = found(llama)
+    change = parse_change("--units d:sums@every-token --add d:sums=-1 --ablation zero --where all")
+    sets.save(Store(), "mine", folder_of("llama"), change)
+    saved = save_model(tmp_path / "out", llama, set="mine", **SHORT)
+    assert_equal(saved.folder, steered(Reference(folder_of("llama")), IDS, layer, vectors[0], -1, first=0))
 
 
 def test_what_weights_cannot_hold_is_refused_before_any_are_read(folder_of, tmp_path, monkeypatch):
-    folder = folder_of("mistral")
-    found(load_model(folder))
-    for name, how in {"last": {"positions": "last"}, "resampled": {"action": "resample"}}.items():
-        sets.save(Store(), name, folder, Change(parse_units("1.2"), **how))
+    folder, llama = folder_of("mistral"), folder_of("llama")
+    found(load_model(folder)), found(load_model(llama))
+    for name, (model, flags) in {
+        "last": (folder, "--units 1.2 --scale-by 0.5 --where last"),
+        "one elsewhere": (folder, "--units 1.2,m0@last --ablation zero --where all"),
+        "resampled": (folder, "--units 1.2 --ablation resample --where all"),
+        "mean": (llama, "--units 1.2 --ablation mean --where all"),
+        "zero": (llama, "--units 1.2 --ablation zero --where all"),
+        "added": (llama, "--units d:sums --add d:sums=2 --ablation zero --where all"),
+    }.items():
+        sets.save(Store(), name, model, parse_change(flags))
+    quantised = Path(shutil.copytree(folder, tmp_path / "mine/quantised"))
+    config = json.loads((quantised / "config.json").read_text())
+    config["_name_or_path"] = "lab/original"
+    config["quantization_config"] = {"quant_method": "bitsandbytes", "load_in_8bit": True}
+    (quantised / "config.json").write_text(json.dumps(config))
     monkeypatch.delattr(loading, "load_weights")
-    (tmp_path / "mine").mkdir()
     (tmp_path / "mine/notes.txt").write_text("mine")
     for out, given, message in (
-        ("out", {"set": "last"}, r"only at the last position.* nearest .*--zero 1.2"),
-        ("out", {"set": "resampled"}, "from other prompts"),
-        ("out", {"zero": "1.2", "ablation": "mean"}, "needs a bias"),
-        ("out", {"add": {"d:sums": 1}}, r"needs a bias.*--zero d:sums"),
+        ("out", {"set": "last"}, r"only at some positions.* give only ‹zero='1.2'› ‹scale=0.5›\.$"),
+        ("out", {"set": "one elsewhere"}, r"only at some positions.*‹zero='m0,1.2'›"),
+        ("out", {"set": "resampled"}, "from other prompts.* nearest .* is zeroing head 1.2 at every position"),
+        ("out", {"set": "mean", "model": llama}, "each position a mean of its own.* nearest .* is zeroing"),
+        ("out", {"set": "mean", "model": llama, "ablation": "mean"}, "each position a mean of its own"),
+        ("out", {"set": "zero", "model": llama, "ablation": "mean"}, "says how its units are changed"),
+        ("out", {"set": "added", "model": llama}, "first token.* the first included.*‹add={'d:sums': 2.0}›"),
+        ("out", {"zero": "1.2", "ablation": "mean"}, "needs a bias.*‹zero='1.2'›"),
+        ("out", {"add": {"d:sums": 1}}, r"needs a bias(?!.*nearest).*direction\.gguf"),
+        ("out", {"zero": "1.2", "model": quantised}, "quantised.* lab/original"),
+        ("out", {"zero": "1.2", "chat": True}, "no chat template"),
         ("out", {}, "changes nothing"),
         ("out", {"zero": "9.9"}, "has no 9.9"),
         ("mine", {"zero": "1.2"}, "in the way"),
@@ -126,20 +192,22 @@ def test_what_weights_cannot_hold_is_refused_before_any_are_read(folder_of, tmp_
         (f"{folder}/inside", {"zero": "1.2"}, "within the original"),
     ):
         with pytest.raises(LesionError, match=message):
-            save_model(tmp_path / out, folder, **given)
+            save_model(tmp_path / out, **{"model": folder} | given)
     assert {path.name for path in tmp_path.iterdir()} == {"store", "mine"}
 
 
-@pytest.mark.parametrize("fault", ["a wrong edit", "a full disk"])
+@pytest.mark.parametrize("fault", ["a wrong edit", "a full disk", "other weights in memory"])
 def test_a_save_that_fails_leaves_nothing(llama, tmp_path, monkeypatch, fault):
     def full(*arguments):
         raise OSError(errno.ENOSPC, "full")
 
     if fault == "a wrong edit":
-        monkeypatch.setattr(weights.WeightEdits, "touches", lambda self, key: False)
+        monkeypatch.setattr(weights.WeightEdits, "_edited", lambda *arguments: None)
+    elif fault == "a full disk":
+        monkeypatch.setattr(companions.shutil, "copyfile", full)
     else:
-        monkeypatch.setattr(checkpoint.shutil, "copyfile", full)
-    with pytest.raises(LesionError, match="nothing was saved" if fault == "a wrong edit" else "disk is full"):
+        llama.net.lm_head.weight.data = -llama.net.lm_head.weight.data
+    with pytest.raises(LesionError, match="disk is full" if fault == "a full disk" else "nothing was saved"):
         save_model(tmp_path / "models/out", llama, zero="1.2", **SHORT)
     assert not list((tmp_path / "models").iterdir())
 
