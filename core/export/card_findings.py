@@ -5,22 +5,22 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from lesion.core.engine.model import Model
+from lesion.core.errors import LesionError
 from lesion.core.experiments.conditions import Condition
 from lesion.core.experiments.experiment import Experiment, measure
 from lesion.core.experiments.measurements import Measurements
 from lesion.core.experiments.runner import ExperimentRunner
+from lesion.core.experiments.samples import Sample
+from lesion.core.experiments.spared_text import lengths_of, per_token
 from lesion.core.experiments.unrelated import unrelated_plan
+from lesion.core.export.local_paths import text_without_paths
 from lesion.core.methods import ablation
 from lesion.core.methods.means import MeanPlan
 from lesion.core.model.answers import BETWEEN, Query
-from lesion.core.model.positions import Where
-from lesion.core.errors import LesionError
-from lesion.core.experiments.samples import Sample
-from lesion.core.experiments.spared_text import lengths_of, per_token
-from lesion.core.export.local_paths import text_without_paths
 from lesion.core.model.changes import Change
 from lesion.core.model.info import ModelInfo
 from lesion.core.model.names import made_with
+from lesion.core.model.positions import Where
 from lesion.core.model.tokens import Tokens
 from lesion.core.runs import directions
 from lesion.core.runs.run import Run

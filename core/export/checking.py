@@ -49,7 +49,9 @@ def _distance(ours: Tensor, theirs: Tensor) -> float:
     return float((ours - theirs).square().mean().sqrt() / theirs.std(-1).mean())
 
 
-def check(folder: Path, info: ModelInfo, change: Change, means: Means, studied: Studied) -> tuple[float, list[str]]:
+def check(
+    folder: Path, info: ModelInfo, change: Change, means: Means, studied: Studied
+) -> tuple[float, list[str]]:
     """Refuse a checkpoint that does not hold the change. Return its error, and the sentences on how near it is."""
     with reloading.original(info, folder) as original:
         wanted = _logits(original, studied.ids, change, means)

@@ -112,7 +112,7 @@ def write(tensors: Iterable[tuple[str, Tensor]], folder: Path, tell: Callable[[s
         _save(waiting, folder / f"{count}.part")
         parts.update(dict.fromkeys(waiting, count))
         waiting.clear()
-        tell(f"Writing the weights: {size / GB:.1f} GB so far")
+        tell(f"Wrote {size / GB:.2g} GB of weights")
 
     for key, tensor in tensors:
         waiting[key] = tensor.contiguous()

@@ -35,7 +35,8 @@ def _wanted(sizes: dict[str, int]) -> list[str]:
     return [
         name
         for name in sorted(sizes)
-        if name.partition("/")[0] not in tops and not any(p.startswith(".") for p in PurePosixPath(name).parts)
+        if name.partition("/")[0] not in tops
+        and not any(p.startswith(".") for p in PurePosixPath(name).parts)
     ]
 
 

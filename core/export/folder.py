@@ -40,7 +40,7 @@ def prepare(folder: Path) -> None:
 
 
 def _pictures(run: Run, missing: dict[str, str]) -> Iterator[tuple[str, bytes]]:
-    """Yield the figures and the report. A figure or a format that cannot be drawn goes into `missing`, with the reason."""
+    """Yield the figures and the report. A figure or a format that fails goes into `missing`, with the reason."""
     drawn: dict[str, dict[str, bytes]] = {}
     for name, chart in figures(run).items():
         try:

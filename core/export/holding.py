@@ -39,7 +39,9 @@ def _against_direction(layout: Layout, steering: Steering) -> str:
         return f"A norm follows each sublayer of this model, and would distort any edit for {steering}."
     if not steering.is_added:
         images = "vision_config" in info.sources[-1].config
-        return f"Images write to this model's residual stream too, so {steering} would remain." if images else ""
+        return (
+            f"Images write to this model's residual stream too, so {steering} would remain." if images else ""
+        )
     layer = steering.direction.layer
     if layer and layout.can_have_bias(layer - 1, layout.paths["mlp"]):
         return ""
@@ -104,7 +106,9 @@ def require_held(layout: Layout, change: Change, one_mean: bool = False) -> None
     if not held.nearest.does_nothing:
         said.append(f"The nearest that they can hold is {change_in_words(held.nearest)}.")
         words = _keywords(held.nearest)
-        said.append(f"To save that, give only {words}." if words else "Test that change, and save it as a set.")
+        said.append(
+            f"To save that, give only {words}." if words else "Test that change, and save it as a set."
+        )
     if held.as_vectors:
         said.append(
             f"llama.cpp can add {listed_in_words(list(map(str, held.as_vectors)))} to the unchanged model: use "

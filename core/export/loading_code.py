@@ -37,7 +37,9 @@ def _encoding(tokenizer: Any, tokens: Tokens, system: str | None) -> list[str]:
                 "ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)",
             ]
     before, _, after = tokens.prompt(prompt).rpartition(prompt)
-    text = " + ".join([*map(_literal, filter(None, [before])), "prompt", *map(_literal, filter(None, [after]))])
+    text = " + ".join(
+        [*map(_literal, filter(None, [before])), "prompt", *map(_literal, filter(None, [after]))]
+    )
     extra = len(wanted) - len(tokenizer.encode(tokens.prompt(prompt), add_special_tokens=False))
     opening, cut = f"{wanted[:extra]} + " if extra > 0 else "", f"[{-extra}:]" if extra < 0 else ""
     return [f"text = {text}", f"ids = {opening}tokenizer.encode(text, add_special_tokens=False){cut}"]
@@ -49,10 +51,9 @@ def loading_code(info: ModelInfo, tokens: Tokens, system: str | None, folder: Pa
     Left to its defaults, transformers computes in the checkpoint's 16 bits, and may sample or penalise repetition.
     """
     loader = loader_of(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)).__name__
-    # A template that transformers does not find by itself is spelt out instead.
-    options = {k: v for k, v in tokenizers.options_for(info.sources[0]).items() if k != "chat_template"}
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options | {"trust_remote_code": False})
-    given = "".join(f", {k}={_literal(v)}" for k, v in options.items() if k != "trust_remote_code")
+    options = tokenizers.options_for(info.sources[0])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
+    given = "".join(f", {name}={_literal(value)}" for name, value in options.items())
     endings = sorted(tokens.endings)
     stops = f"eos_token_id={endings}, pad_token_id={endings[0]}" if endings else ""
     lines = [

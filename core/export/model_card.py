@@ -13,7 +13,7 @@ from lesion.core.model.info import ModelInfo
 from lesion.core.model.spelling import format_members
 from lesion.core.stages.sentences import change_in_words
 
-#: What Markdown or the hub would take for formatting, a link, a formula or an emoji. Brackets are harmless by themselves.
+#: What Markdown or the hub would take for formatting, a link, a formula or an emoji. Brackets alone are harmless.
 _ACTIVE = re.compile(r"[\\`*_<>#|&!~$@]|\](?=[(\[:])|\[(?=\^)|:(?=\S)|(?<=www)\.", re.IGNORECASE)
 _LINE_BREAK = re.compile(r"\r\n|[\n\r\x0b\x0c\x85\u2028\u2029]")
 
@@ -29,14 +29,20 @@ def change_sentence(change: Change) -> str:
 
 
 def model_card(
-    info: ModelInfo, change: Change, licence: Mapping[str, Any], code: str, sections: Mapping[str, Sequence[str]]
+    info: ModelInfo,
+    change: Change,
+    licence: Mapping[str, Any],
+    code: str,
+    sections: Mapping[str, Sequence[str]],
 ) -> str:
     """Return the card. `sections` has the paragraphs that are `changed`, `loading`, `measured` and `checked`."""
     name = info.identity.name
     header = {**({} if is_path(name) else {"base_model": name}), "library_name": "transformers", **licence}
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", code)))
     paragraphs = [
-        "\n".join(["---", *(f"{key}: {json.dumps(value, default=str)}" for key, value in header.items()), "---"]),
+        "\n".join(
+            ["---", *(f"{key}: {json.dumps(value, default=str)}" for key, value in header.items()), "---"]
+        ),
         f"# {_plain(Path(name).name)}, changed",
         _plain(
             f"This is {short_name(name)}, at revision {info.identity.revision}, with a change in its weights that "

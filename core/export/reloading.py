@@ -18,7 +18,9 @@ from torch import Tensor, nn
 
 from lesion.core.engine.model import Model
 from lesion.core.errors import LesionError
+from lesion.core.export.checkpoint import Tensors
 from lesion.core.loading import loading
+from lesion.core.model.hub import Source
 from lesion.core.model.info import ModelInfo
 from lesion.core.model.tokens import Ids
 
@@ -42,13 +44,19 @@ def _device_map(module: nn.Module, name: str = "") -> dict[str, str]:
 
 
 @contextmanager
-def _on_disk(loader: Any, skeleton: nn.Module, folder: Path, scratch: Path, **options: Any) -> Iterator[Any]:
+def _on_disk(loader: Any, skeleton: Any, folder: Path, scratch: Path, **options: Any) -> Iterator[Any]:
     """Yield the net. Weights that transformers rearranges as it loads them, such as experts, go into `scratch`."""
+    devices, names = _device_map(skeleton), {module: name for name, module in skeleton.named_modules()}
+    embedding, unembedding = names[skeleton.get_input_embeddings()], names[skeleton.get_output_embeddings()]
+    own = f".{embedding.rpartition('.')[2]}.weight"
+    if not any(f".{key}".endswith(own) for key in Tensors(Source(str(folder), folder))):
+        # transformers cannot tie an embedding to an unembedding that is on the disk.
+        devices |= {embedding: "cpu", unembedding: "cpu"}
     with TemporaryDirectory(dir=scratch) as rearranged, loading.no_progress_bars():
         net, report = loader.from_pretrained(
             folder,
             dtype=torch.float32,
-            device_map=_device_map(skeleton),
+            device_map=devices,
             offload_folder=rearranged,
             attn_implementation="eager",
             output_loading_info=True,

@@ -1,8 +1,8 @@
 """One HTML page with a run's findings, figures and methods. It has no script and needs no network."""
 
 import base64
-from collections.abc import Callable
 import html
+from collections.abc import Callable
 
 from lesion.core.charts.catalogue import captions, catalogue, figures
 from lesion.core.data.reading.cells import visible

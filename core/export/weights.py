@@ -60,7 +60,9 @@ class Layout:
 
     def is_gated(self, layer: int) -> bool:
         """Return whether the layer's neurons multiply other values, and are not themselves its MLP's last input."""
-        return any(self.module(layer, path) for path in ("mlp.up_proj", "mlp.gate_up_proj"))
+        return any(
+            self.module(layer, path) for path in ("mlp.up_proj", "mlp.gate_up_proj", "feed_forward.w3")
+        )
 
     def biased_path(self, unit: Unit) -> str:
         """Return the module whose bias holds a unit's mean."""
@@ -96,7 +98,9 @@ class Layout:
         tables = [self.net.get_input_embeddings()]
         if not tokens_only:
             tables += [module for module in self.net.modules() if isinstance(module, nn.Embedding)]
-        return any(f".{key}".endswith(f".{self.name_of(table).rpartition('.')[2]}.weight") for table in tables)
+        return any(
+            f".{key}".endswith(f".{self.name_of(table).rpartition('.')[2]}.weight") for table in tables
+        )
 
 
 class WeightEdits:
@@ -117,7 +121,9 @@ class WeightEdits:
         if change.action == "mean":
             biased |= {(unit.layer, _part_of(unit), layout.biased_path(unit)) for unit in units}
         #: The settings of the configuration that the edited weights need.
-        self.settings = {_BIAS_SETTINGS[part]: True for n, part, path in biased if not layout.has_bias(n, path)}
+        self.settings = {
+            _BIAS_SETTINGS[part]: True for n, part, path in biased if not layout.has_bias(n, path)
+        }
         if self._basis is not None and getattr(layout.info.config, "tie_word_embeddings", False):
             self.settings["tie_word_embeddings"] = False
         self._new_net = _skeleton(layout.info, self.settings)
@@ -145,6 +151,13 @@ class WeightEdits:
     def _mean(self, unit: Unit, means: Means) -> Tensor:
         return torch.tensor(means[unit.kind][unit.layer][BETWEEN, self._shape.columns(unit)])
 
+    def _inputs(self, unit: Unit, rows: Tensor) -> slice:
+        """Return which of a weight's rows a unit feeds. In some families a head's width differs by layer."""
+        if unit.kind == "mlp":
+            return slice(None)
+        width = rows.shape[-2] // self._shape.heads if unit.kind == "head" else 1
+        return slice(unit.number * width, (unit.number + 1) * width)
+
     def _project(self, rows: Tensor) -> None:
         """Scale the removed directions in these vectors of the residual stream, which lie along the last axis."""
         if self._basis is not None:
@@ -158,7 +171,7 @@ class WeightEdits:
             if unit in gated:  # its gate becomes 1
                 activation = self._layout.module(layer, self._layout.info.family.activation)
                 keep = self._mean(unit, means) / activation(torch.ones(1))
-            rows[..., slice(None) if unit.kind == "mlp" else self._shape.columns(unit), :] *= keep
+            rows[..., self._inputs(unit, rows), :] *= keep
         self._project(rows)
 
     def _edit_bias(self, key: str, bias: Tensor, layer: int, part: str, source: Any, means: Means) -> None:
@@ -171,7 +184,8 @@ class WeightEdits:
             elif unit.kind == "mlp":
                 bias.copy_(self._mean(unit, means))
             elif unit not in gated:
-                bias += self._mean(unit, means) @ rows[self._shape.columns(unit)].float()
+                own = rows[self._inputs(unit, rows)].float()
+                bias += self._mean(unit, means)[: len(own)] @ own
         self._project(bias)
         multiplier = getattr(self._layout.info.config, "residual_multiplier", None) or 1
         for one in self._change.added:
@@ -224,7 +238,7 @@ class WeightEdits:
         """Yield every tensor of the changed checkpoint, with its name."""
         layout = self._layout
         if "tie_word_embeddings" in self.settings:
-            # A checkpoint with tied tables may have either one, or both. If both differ, transformers does not tie them.
+            # A checkpoint with tied tables may have either one, or both. If they differ, each is used as it is.
             head = f"{layout.name_of(layout.net.get_output_embeddings())}.weight"
             embedding = next((key for key in source if layout.is_embedding(key, tokens_only=True)), None)
             if embedding is None:

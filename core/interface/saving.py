@@ -6,11 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lesion.core.engine.edits import Means
 from lesion.core.engine.model import Model
 from lesion.core.errors import LesionError, keyword
 from lesion.core.experiments.spared_text import related_prompts, whole_lines
-from lesion.core.experiments.unrelated import unrelated_means
 from lesion.core.export import archive, card_findings, checking, checkpoint, companions, holding
 from lesion.core.export.loading_code import for_folder, loading_code
 from lesion.core.export.model_card import change_sentence, model_card
@@ -18,14 +16,12 @@ from lesion.core.export.weights import Layout, WeightEdits
 from lesion.core.interface.documenting import with_arguments
 from lesion.core.interface.prompts import load_model
 from lesion.core.loading import loading
-from lesion.core.model.answers import BETWEEN, LAST
 from lesion.core.model.changes import Change
 from lesion.core.model.info import ModelInfo
 from lesion.core.model.names import made_with
 from lesion.core.model.spec import DEFAULT_MODEL, GB, ModelSpec
 from lesion.core.requests import inputs
 from lesion.core.requests.asked_change import Added, Units, asked_change
-from lesion.core.requests.execute import runner_for
 from lesion.core.runs.checks import load_checked
 from lesion.core.runs.files import draft_in, flush, writing
 from lesion.core.runs.run import Run
@@ -63,15 +59,21 @@ def _about_weights(edits: WeightEdits) -> list[str]:
             f"{listed_in_words(sorted(biases))}. A program that ignores those biases does not run this change."
         )
     if edits.widened:
-        said.append("The edited weights are stored in float32, as the original's type would have rounded them.")
+        said.append(
+            "The edited weights are stored in float32, as the original's type would have rounded them."
+        )
     return said
 
 
 def _about_loading(info: ModelInfo) -> list[str]:
     precision, size = info.identity.precision, f"{4 * info.identity.parameters / GB:.1f} GB"
-    rounding = "Loaded in 16 bits, which is transformers' default for most models, it rounds its arithmetic too"
+    rounding = (
+        "Loaded in 16 bits, which is transformers' default for most models, it rounds its arithmetic too"
+    )
     if precision == "float32":
-        return [f"That code gives the replies that Lesion gave, and takes {size}. {rounding}, so a reply can differ."]
+        return [
+            f"That code gives the replies that Lesion gave, and takes {size}. {rounding}, so a reply can differ."
+        ]
     return [
         f"That code gives the replies that Lesion gives in float32, and takes {size}. A reply can differ from the "
         f"one that Lesion gave in {precision}. {rounding}. In less memory, give this folder to Lesion as a model, in "
@@ -128,7 +130,12 @@ def save_change(
         error, checked = checking.check(draft, info, change, means, studied)
         code = loading_code(info, tokens, framing.get("system"), draft)
         changed = [change_sentence(change), *_about_weights(edits)]
-        sections = {"changed": changed, "loading": _about_loading(info), "measured": measured, "checked": checked}
+        sections = {
+            "changed": changed,
+            "loading": _about_loading(info),
+            "measured": measured,
+            "checked": checked,
+        }
         card = model_card(info, change, companions.licence(source), for_folder(code, out.name), sections)
         (draft / "README.md").write_text(card, encoding="utf-8", errors="backslashreplace")
         flush(draft)
@@ -185,7 +192,9 @@ def save_model(
     info, store = held.info if held else loading.describe(named), Store()
     checkpoint.source_of(info)
     if ablation not in ("zero", "mean") or (ablation == "mean" and scale):
-        raise LesionError("Units in a saved model are zeroed, scaled or given their mean. Choose one of those.")
+        raise LesionError(
+            "Units in a saved model are zeroed, scaled or given their mean. Choose one of those."
+        )
     stored = run if isinstance(run, Run | None) else archive.opened(run, store)
     spelt_out = bool(zero or add)
     asked = asked_change(store, info, zero, add, set, None if spelt_out or set else stored, scale)

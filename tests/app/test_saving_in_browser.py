@@ -11,7 +11,9 @@ pytestmark = pytest.mark.slow
 BODY, FOLDER = '[data-testid="stPopoverBody"]', "A new folder, on the machine that runs Lesion"
 
 
-def test_the_nearest_change_is_offered_at_once_and_an_outcome_stays_with_its_change(app, stocked, trained, tmp_path):
+def test_the_nearest_change_is_offered_at_once_and_an_outcome_stays_with_its_change(
+    app, stocked, trained, tmp_path
+):
     found(model := load_model(trained))
     run = stocked["arithmetic"].id
     tab = app().open("Test", run=run, off="1.2", added="d:sums=2", action="mean", at="last")

@@ -160,7 +160,9 @@ def test_an_archive_opens_in_a_store_that_lacks_the_model(finished, tmp_path, mo
     (tmp_path / "run.zip").write_bytes(archive.pack(run))
     for _ in range(2):
         opened = open_run(tmp_path / "run.zip")
-    sent = run.record | {"model": run.record["model"] | {"name": f"./{Path(run.record['model']['name']).name}"}}
+    sent = run.record | {
+        "model": run.record["model"] | {"name": f"./{Path(run.record['model']['name']).name}"}
+    }
     assert opened.record == open_run(run.id).record == sent
     pd.testing.assert_frame_equal(opened["ablation"], run["ablation"])
     Store().delete(run.id)

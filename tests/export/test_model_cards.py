@@ -56,7 +56,9 @@ def test_the_cards_code_gives_lesions_reply(tmp_path, monkeypatch, template, fra
     exec(code, ran := {})
     reply = generate(ran["prompt"], model, **change, **framing)["text"].iloc[1]
     assert tuple(ran["ids"]) == model.tokens.framed(**framing).encode_prompt(ran["prompt"])
-    written = [token for token in ran["output"][0, len(ran["ids"]) :].tolist() if token not in model.tokens.endings]
+    written = [
+        token for token in ran["output"][0, len(ran["ids"]) :].tolist() if token not in model.tokens.endings
+    ]
     assert model.tokens.decode(tuple(written)) == reply and len(written) > 8
 
 
@@ -90,7 +92,9 @@ def test_a_card_quotes_only_a_test_of_its_own_change_on_its_own_model(trained, l
 def test_related_prompts_are_asked_as_the_run_asked_them_and_the_card_says_how(tmp_path, capsys):
     source = tiny.save(tiny.random_net("llama"), tmp_path / "source", chat=True)
     model, prompt = load_model(source), "The sum of 1 and 2 is"
-    pairs = pd.DataFrame({"prompt": ["1 plus 2", "2 plus 2"], "counterfactual": "5 plus 1", "answer": ["3", "4"]})
+    pairs = pd.DataFrame(
+        {"prompt": ["1 plus 2", "2 plus 2"], "counterfactual": "5 plus 1", "answer": ["3", "4"]}
+    )
     run = run_pairs(pairs, model, units="m0", ablation="zero", chat=True, system="Add.", **QUICK)
 
     def chances(answer, **framing):
@@ -99,9 +103,13 @@ def test_related_prompts_are_asked_as_the_run_asked_them_and_the_card_says_how(t
 
     texts = {"related": [(prompt, "3")], **SHORT}
     followed = save_model(tmp_path / "a", model, run=run, **texts).report
-    assert chances("3", chat=True, system="Add.") in followed and "after the system message “Add.”" in followed
+    assert (
+        chances("3", chat=True, system="Add.") in followed and "after the system message “Add.”" in followed
+    )
     plain = save_model(tmp_path / "b", model, run=run, chat=False, **texts).report
-    assert "outside the model's chat template" in plain and chances("3", chat=True, system="Add.") not in plain
+    assert (
+        "outside the model's chat template" in plain and chances("3", chat=True, system="Add.") not in plain
+    )
     flags = ["--model", source, "--zero", "m0", "--chat", "--related", f"{prompt} => 3"]
     assert main(["save-model", str(tmp_path / "c"), *flags]) == 0
     assert chances("3", chat=True) in capsys.readouterr().out
@@ -115,7 +123,9 @@ def test_markdown_in_a_prompt_or_a_name_stays_text(folder_of, tmp_path):
         r"C:\new\_ | a | b |",
     ]
     source = shutil.copytree(folder_of("llama"), tmp_path / "~~my~~ [model](x) #1")
-    saved = save_model(tmp_path / "```", source, zero="1.2", related=[(text, "*7*") for text in prompts], **SHORT)
+    saved = save_model(
+        tmp_path / "```", source, zero="1.2", related=[(text, "*7*") for text in prompts], **SHORT
+    )
     body = card_of(saved.folder).split("---\n", 2)[2]
     tokens = MarkdownIt().enable(["strikethrough", "table"]).parse(body)
     assert {token.tag for token in tokens} == {"h1", "h2", "p", "code", ""}
@@ -129,6 +139,7 @@ def test_markdown_in_a_prompt_or_a_name_stays_text(folder_of, tmp_path):
 
 OTHER_FILES = {
     "additional_chat_templates/tools.jinja": "{{ messages }}",
+    "chat_template.jinja": tiny.CHAT,
     "chat_template.json": json.dumps({"chat_template": tiny.CHAT}),
     "preprocessor_config.json": "{}",
     "LICENSE.md": "Use it well.",
@@ -141,7 +152,9 @@ NOT_COPIED = ["flax_model.msgpack", "onnx/model.onnx", "onnx/config.json", ".git
 @pytest.fixture
 def published(folder_of, tmp_path):
     source = Path(shutil.copytree(folder_of("llama"), tmp_path / "source"))
-    card = "---\nlicense: other\nlicense_name: own\nlicense_link: LICENSE.md\ntags: [best]\n---\nThe best model."
+    card = (
+        "---\nlicense: other\nlicense_name: own\nlicense_link: LICENSE.md\ntags: [best]\n---\nThe best model."
+    )
     for name, content in (OTHER_FILES | dict.fromkeys(NOT_COPIED, "{}") | {"README.md": card}).items():
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text(content)
@@ -153,7 +166,9 @@ def test_every_other_file_and_the_licence_go_along_and_no_code_of_its_own_is_nam
         "config.json": {"AutoConfig": "modeling_own.Own", "AutoModelForCausalLM": "modeling_own.Own"},
         "tokenizer_config.json": {"AutoTokenizer": ["modeling_own.Own", "modeling_own.Own"]},
     }.items():
-        (published / name).write_text(json.dumps(json.loads((published / name).read_text()) | {"auto_map": code}))
+        (published / name).write_text(
+            json.dumps(json.loads((published / name).read_text()) | {"auto_map": code})
+        )
     saved = save_model(tmp_path / "out", published, zero="1.2", **SHORT)
     assert {name: (saved.folder / name).read_text() for name in OTHER_FILES} == OTHER_FILES
     assert not [name for name in NOT_COPIED if (saved.folder / name).exists()]

@@ -127,7 +127,9 @@ def test_a_model_studied_in_4bit_is_saved_exactly_from_its_files_with_no_second_
     assert before == {path.name: path.read_bytes() for path in source.iterdir()}
 
 
-@pytest.mark.parametrize("has", ["a head of its own", "only the head", "a pickle of one table under two names"])
+@pytest.mark.parametrize(
+    "has", ["a head of its own", "only the head", "a pickle of one table under two names"]
+)
 def test_a_direction_is_removed_however_a_tied_checkpoint_keeps_its_two_tables(tmp_path, has):
     net = tiny.random_net("llama", tie_word_embeddings=True)
     source = Path(tiny.save(net, tmp_path / "source"))
@@ -174,8 +176,12 @@ def test_what_weights_cannot_hold_is_refused_before_any_are_read(folder_of, tmp_
     (tmp_path / "mine/notes.txt").write_text("mine")
     for out, given, message in (
         ("out", {"set": "last"}, r"only at some positions.* give only ‹zero='1.2'› ‹scale=0.5›\.$"),
-        ("out", {"set": "one elsewhere"}, r"only at some positions.*‹zero='m0,1.2'›"),
-        ("out", {"set": "resampled"}, "from other prompts.* nearest .* is zeroing head 1.2 at every position"),
+        ("out", {"set": "one elsewhere"}, r"only at some positions.*‹zero='1.2,m0'›"),
+        (
+            "out",
+            {"set": "resampled"},
+            "from other prompts.* nearest .* is zeroing head 1.2 at every position",
+        ),
         ("out", {"set": "mean", "model": llama}, "each position a mean of its own.* nearest .* is zeroing"),
         ("out", {"set": "mean", "model": llama, "ablation": "mean"}, "each position a mean of its own"),
         ("out", {"set": "zero", "model": llama, "ablation": "mean"}, "says how its units are changed"),

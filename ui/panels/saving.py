@@ -106,7 +106,9 @@ def _control_vector(plan: _Plan, steering: Steering) -> None:
         )
     )
     label, key = f"Download {_VECTOR}", f"vector-{steering.name}"
-    st.download_button(label, partial(make, run), _VECTOR, key=key, on_click="ignore", icon=":material/download:")
+    st.download_button(
+        label, partial(make, run), _VECTOR, key=key, on_click="ignore", icon=":material/download:"
+    )
 
 
 def _offer_nearest(held: "Holding") -> None:
@@ -123,7 +125,9 @@ def _offer_nearest(held: "Holding") -> None:
 
 def _free_folder(name: str) -> str:
     first = Path.home() / f"{Path(name).name}-changed"
-    return str(next(path for path in chain([first], (Path(f"{first}-{n}") for n in count(2))) if not path.exists()))
+    return str(
+        next(path for path in chain([first], (Path(f"{first}-{n}") for n in count(2))) if not path.exists())
+    )
 
 
 def _offer_writing(plan: _Plan, key: object, job: SavingJob | None) -> None:
@@ -172,7 +176,11 @@ def button(change: Change) -> None:
         return
     with popover, st.container(width=420):
         planning = work.run_in_background(
-            "holding", spec, change, partial(_plan, resources.models(), resources.store(), spec, change), patience=0.5
+            "holding",
+            spec,
+            change,
+            partial(_plan, resources.models(), resources.store(), spec, change),
+            patience=0.5,
         )
         job = last if last and last.key == (spec, change) else None
         if last and last.active and not job:
