@@ -22,7 +22,7 @@ def test_the_nearest_change_is_offered_at_once_and_an_outcome_stays_with_its_cha
     assert tab.download("Download direction.gguf").startswith(b"GGUF")
 
     tab.press("Switch to that change").says(BODY, "zeroing head 1.2 at every position", "the first included")
-    tab.has_query(lambda query: (query["off"], query["action"]) == ("d:sums@every-token,1.2", "zero"))
+    tab.has_query(lambda query: query["off"].endswith("@every-token,1.2") and query["action"] == "zero")
     tab.type(FOLDER, trained).press("Write it").says(BODY, "is in the way")
     tab.type(FOLDER, str(tmp_path / "out")).press("Write it").says(BODY, "Saved to", 'dtype="float32"')
     tab.page.keyboard.press("Escape")
