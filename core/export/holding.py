@@ -6,7 +6,7 @@ from typing import NamedTuple
 from lesion.core.errors import LesionError, keyword
 from lesion.core.export.weights import Layout
 from lesion.core.model.changes import Change
-from lesion.core.model.directions import Steering
+from lesion.core.model.directions import Steering, zero_in_words
 from lesion.core.model.units import format_units
 from lesion.core.stages.sentences import change_in_words, listed_in_words
 
@@ -19,7 +19,7 @@ class Holding(NamedTuple):
     nearest: Change
     #: A sentence for each way in which the two differ.
     obstacles: list[str]
-    #: The added directions that these weights cannot hold, and a control vector can.
+    #: The added directions that these weights cannot hold, and their run's control vector can.
     as_vectors: list[Steering]
 
     @property
@@ -29,7 +29,10 @@ class Holding(NamedTuple):
 
 def at_first_token(change: Change) -> Change:
     """Return the change with its directions added at a text's first token too, as a bias adds them."""
-    return change.steering(replace(one, at_first_token=one.is_added) for one in change.directions)
+    return change.steering(
+        replace(one, at_first_token=True) if one.is_added and not one.reaches_first_token else one
+        for one in change.directions
+    )
 
 
 def _against_direction(layout: Layout, steering: Steering) -> str:
@@ -42,8 +45,7 @@ def _against_direction(layout: Layout, steering: Steering) -> str:
         return (
             f"Images write to this model's residual stream too, so {steering} would remain." if images else ""
         )
-    layer = steering.direction.layer
-    if layer and layout.can_have_bias(layer - 1, layout.paths["mlp"]):
+    if all(layer and layout.can_have_bias(layer - 1, layout.paths["mlp"]) for layer in steering.shifts):
         return ""
     return f"Adding {steering} needs a bias after an MLP, and this architecture can have none."
 
@@ -64,13 +66,19 @@ def holding(layout: Layout, change: Change, one_mean: bool = False) -> Holding:
     for steering in change.directions:
         if why := _against_direction(layout, steering):
             obstacles.append(why)
-            as_vectors += [steering] if steering.is_added else []
+            as_vectors += [steering] if steering.is_added and not steering.direction.imported else []
+        elif steering.to_mean:
+            obstacles.append(
+                f"It sets {steering} to its second set's mean at one layer, and weights can only set it to zero, at "
+                f"every layer. Zero lies {zero_in_words(steering.second_mean)}."
+            )
+            kept.append(steering.doing(None))
         else:
             kept.append(steering)
     change = change.steering(kept)
     if any(part.positions != "all" for part in change.parts):
         obstacles.append("It acts only at some positions, and weights act at every position.")
-    if any(not steering.at_first_token for steering in change.added):
+    if any(not steering.reaches_first_token for steering in change.added):
         obstacles.append("It adds nothing at a text's first token, and a bias in the weights adds there too.")
     if change.takes_values:
         why = "It takes its values from other prompts."

@@ -117,7 +117,7 @@ class WeightEdits:
         self._units: dict[tuple[int, str], list[Unit]] = defaultdict(list)
         for unit in units:
             self._units[unit.layer, _part_of(unit)].append(unit)
-        biased = {(one.direction.layer - 1, "mlp", layout.paths["mlp"]) for one in change.added}
+        biased = {(layer - 1, "mlp", layout.paths["mlp"]) for one in change.added for layer in one.shifts}
         if change.action == "mean":
             biased |= {(unit.layer, _part_of(unit), layout.biased_path(unit)) for unit in units}
         #: The settings of the configuration that the edited weights need.
@@ -188,9 +188,9 @@ class WeightEdits:
                 bias += self._mean(unit, means)[: len(own)] @ own
         self._project(bias)
         multiplier = getattr(self._layout.info.config, "residual_multiplier", None) or 1
-        for one in self._change.added:
-            if (layer + 1, part) == (one.direction.layer, "mlp"):
-                bias += (one.strength or 0.0) * torch.tensor(one.vector) / multiplier
+        for one in self._change.added if part == "mlp" else ():
+            if (shift := one.shifts.get(layer + 1)) is not None:
+                bias += torch.tensor(shift) / multiplier
 
     def _edited(self, key: str, tensor: Tensor, source: Mapping[str, Tensor], means: Means) -> Tensor | None:
         """Return a tensor's new value in float32, or `None` if the change leaves it alone."""

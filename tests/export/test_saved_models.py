@@ -9,6 +9,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import gguf
 import pytest
 import safetensors.torch
 import tiny
@@ -145,6 +146,26 @@ def test_a_direction_is_removed_however_a_tied_checkpoint_keeps_its_two_tables(t
     _, layer, vectors = found(model)
     saved = save_model(tmp_path / "out", model, zero="d:sums", **SHORT)
     assert_equal(saved.folder, steered(Reference(source), IDS, layer, vectors[0], None))
+
+
+def test_a_control_vector_from_a_file_is_added_after_each_of_its_layers(folder_of, tmp_path):
+    vectors = {layer: torch.randn(32, generator=torch.Generator().manual_seed(layer)) for layer in (1, 2)}
+    writer = gguf.GGUFWriter(path := tmp_path / "theirs.gguf", "controlvector")
+    for layer, vector in vectors.items():
+        writer.add_tensor(f"direction.{layer}", vector.numpy())
+    (
+        writer.write_header_to_file(),
+        writer.write_kv_data_to_file(),
+        writer.write_tensors_to_file(),
+        writer.close(),
+    )
+    saved = save_model(tmp_path / "out", folder_of("gpt2"), add={str(path): 0.5}, **SHORT)
+
+    def added(site, layer, x):
+        if site == "mlp" and layer in vectors:
+            x += 0.5 * vectors[layer]
+
+    assert_equal(saved.folder, Reference(folder_of("gpt2")).run(IDS, added)[0])
 
 
 def test_a_set_is_saved_as_its_own_change(llama, folder_of, tmp_path):

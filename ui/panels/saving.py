@@ -34,6 +34,8 @@ _VECTOR = "direction.gguf"
 
 class _Plan(NamedTuple):
     info: "ModelInfo"
+    #: The change that is on screen, with the vectors of its directions.
+    change: Change
     held: "Holding"
 
 
@@ -45,10 +47,10 @@ def _plan(models: Models, store: Store, spec: ModelSpec, change: Change) -> _Pla
 
     info = model.info if (model := models.held(spec)) else loading.describe(spec)
     checkpoint.source_of(info)
-    info.shape.require(change.units)
-    change.require_consistent()
     found = change.with_directions(partial(directions.find, store, info.identity))
-    return _Plan(info, holding.holding(weights.Layout(info), found))
+    found.require_in(info.shape)
+    found.require_consistent()
+    return _Plan(info, found, holding.holding(weights.Layout(info), found))
 
 
 class SavingJob(Job):
@@ -75,7 +77,7 @@ class SavingJob(Job):
             self.folder,
             self._plan.info,
             self._load,
-            self._plan.held.nearest,
+            self._plan.change,
             self._store,
             framing={name: value for name, value in self._settings.items() if name in FRAMING},
             side_text=self._settings.get("side_text", ""),
@@ -97,7 +99,7 @@ def _outcome(job: SavingJob) -> None:
 
 
 def _control_vector(plan: _Plan, steering: Steering) -> None:
-    run = directions.run_of(resources.store(), steering.name, plan.info.identity)
+    run = directions.run_of(resources.store(), steering.name, plan.info.identity, steering.digest)
     make = next(stage.files[_VECTOR] for stage in TASKS[run.study].steps if _VECTOR in stage.files)
     st.caption(
         text.plain(
@@ -134,7 +136,7 @@ def _offer_writing(plan: _Plan, key: object, job: SavingJob | None) -> None:
     tab, identity = session.session(), plan.info.identity
     said = (
         f"This writes {Path(identity.name).name} as a transformers checkpoint. The change is "
-        f"{change_in_words(plan.held.nearest)}."
+        f"{change_in_words(plan.change)}."
     )
     if identity.precision != "float32":
         said += (
@@ -196,6 +198,7 @@ def button(change: Change) -> None:
                 _offer_nearest(plan.held)
             else:
                 _offer_writing(plan, (spec, change), job)
-            for steering in change.added:
-                with text.explained():
-                    _control_vector(plan, steering)
+            for steering in plan.change.added:
+                if not steering.direction.imported:
+                    with text.explained():
+                        _control_vector(plan, steering)
