@@ -16,10 +16,26 @@ _NAMES = {
     "gptj": ("h", "attn.out_proj", "mlp.act"),
     "gpt_neo": ("h", "attn.attention.out_proj", "mlp.act"),
     "opt": ("decoder.layers", "self_attn.out_proj", "activation_fn"),
+    **dict.fromkeys(("lfm2", "lfm2_moe"), ("layers", "self_attn.out_proj", "feed_forward.gate_activation")),
     "gpt_neox": ("layers", "attention.dense", "mlp.act"),
     "phi": ("layers", "self_attn.dense", "mlp.activation_fn"),
     **dict.fromkeys(("glm", "glm4", "phi3"), ("layers", "self_attn.o_proj", "mlp.activation_fn")),
 }
+
+
+class _Gated(torch.nn.Module):
+    """LFM2's MLP, with a module for its activation."""
+
+    def __init__(self, mlp):
+        super().__init__()
+        self.gate, self.up, self.down, self.gate_activation = mlp.w1, mlp.w3, mlp.w2, torch.nn.SiLU()
+
+    def forward(self, x):
+        return self.down(self.gate_activation(self.gate(x)) * self.up(x))
+
+
+def _mixer(layer):
+    return getattr(layer, "linear_attn", None) or getattr(layer, "conv", None)
 
 
 class Reference:
@@ -31,7 +47,15 @@ class Reference:
             self.net.config.model_type, ("layers", "self_attn.o_proj", "mlp.act_fn")
         )
         self.layers = self.net.base_model.get_submodule(layers)
-        self.mlp = "fc2" if self.net.config.model_type == "opt" else "mlp"
+        kind = self.net.config.model_type
+        self.mlp = {"opt": "fc2", "lfm2": "feed_forward", "lfm2_moe": "feed_forward"}.get(kind, "mlp")
+        if getattr(
+            self.net.config, "enable_moe_block", False
+        ):  # Gemma 4's norm of its MLP's and experts' sum
+            self.mlp = "post_feedforward_layernorm"
+        if kind == "lfm2":
+            for layer in self.layers:
+                layer.feed_forward = _Gated(layer.feed_forward)
         self.heads = self.net.config.num_attention_heads
         self.dense = not any(hasattr(layer.get_submodule(self.mlp), "experts") for layer in self.layers)
 
@@ -66,7 +90,7 @@ class Reference:
         with ExitStack() as stack, torch.set_grad_enabled(inputs is not None):
             stack.enter_context(patch.object(holder, name, attention))
             for n, layer in enumerate(self.layers):
-                recurrent = hasattr(layer, "linear_attn")
+                recurrent = _mixer(layer)
                 for site, owner in (
                     {"resid": layer} | ({} if recurrent else {"head": layer.get_submodule(self.z)})
                 ).items():
@@ -74,7 +98,7 @@ class Reference:
                         owner.register_forward_pre_hook(lambda _, a, s=site, n=n: (visit(s, n, a[0]), *a[1:]))
                     )
                 outputs = {"mlp": layer.get_submodule(self.mlp)} | (
-                    {"recurrent": layer.linear_attn} if recurrent else {}
+                    {"recurrent": recurrent} if recurrent else {}
                 )
                 if self.dense:
                     outputs["neuron"] = layer.get_submodule(self.act)
@@ -93,9 +117,7 @@ class Reference:
             return layer.post_attention_layernorm, layer.post_feedforward_layernorm
         if hasattr(layer, "post_mlp_layernorm"):
             return layer.post_self_attn_layernorm, layer.post_mlp_layernorm
-        return getattr(layer, "linear_attn", None) or layer.get_submodule(self.z), layer.get_submodule(
-            self.mlp
-        )
+        return _mixer(layer) or layer.get_submodule(self.z), layer.get_submodule(self.mlp)
 
     def columns(self, unit, x):
         width = {"head": x.shape[-1] // self.heads, "neuron": 1, "mlp": x.shape[-1]}[unit.kind]

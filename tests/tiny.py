@@ -192,11 +192,33 @@ _SPARSE = {
     "moe_intermediate_size": 16,
     "shared_expert_intermediate_size": 16,
 }
+_CONVOLVING = _GROUPED | {
+    "num_hidden_layers": 5,
+    "layer_types": ["conv", "full_attention"] * 2 + ["conv"],
+    "conv_bias": True,
+}
 #: Families in which only some layers have heads.
 HYBRIDS = {
     "qwen3_5_text": _RECURRENT,
     "qwen3_5_moe_text": _RECURRENT | _SPARSE,
     "qwen3_next": _RECURRENT | _SPARSE,
+    "lfm2": _CONVOLVING | {"block_auto_adjust_ff_dim": False},
+    "lfm2_moe": _CONVOLVING
+    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "num_dense_layers": 1},
+}
+_TWO_WIDTHS = _GROUPED | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 4,
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "final_logit_softcapping": 5.0,
+}
+#: Families whose heads are wider in some layers than in others.
+UNEVEN = {
+    "gemma4_text": _TWO_WIDTHS
+    | {"hidden_size_per_layer_input": 6, "vocab_size_per_layer_input": 810, "num_kv_shared_layers": 2},
+    "gemma4_unified_text": _TWO_WIDTHS | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
 }
 
 
@@ -216,11 +238,14 @@ def random_net(family, **changes):
     }
     torch.manual_seed(0)
     net = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(family, **sizes | (FAMILIES | HYBRIDS).get(family, {}) | changes)
+        AutoConfig.for_model(family, **sizes | (FAMILIES | HYBRIDS | UNEVEN).get(family, {}) | changes)
     )
     with torch.no_grad():  # large enough that every head, norm and bias matters
         for parameter in net.parameters():
             parameter.add_(0.15 * torch.randn_like(parameter))
+        for name, buffer in net.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.5)
     return net.eval()
 
 
@@ -265,6 +290,16 @@ MULTIMODAL = {
     "qwen3_vl": ("qwen3", _SECTIONS, {"vision_config": _QWEN_VISION}),
     "qwen3_5": ("qwen3_5_text", {}, {"vision_config": _QWEN_VISION}),
     "qwen3_5_moe": ("qwen3_5_moe_text", {}, {"vision_config": _QWEN_VISION}),
+    "gemma4": (
+        "gemma4_text",
+        {"pad_token_id": 1},
+        {"vision_config": _VISION | {"num_key_value_heads": 1, "head_dim": 8}},
+    ),
+    "gemma4_unified": (
+        "gemma4_unified_text",
+        {"use_bidirectional_attention": "vision", "pad_token_id": 1},
+        {},
+    ),
 }
 
 

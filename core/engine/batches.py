@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from lesion.core.engine import hardware
+from lesion.core.engine import hardware, uneven
 from lesion.core.engine.attention import Place
 from lesion.core.engine.model import Model, remember
 from lesion.core.engine.packing import Row, pack
@@ -85,7 +85,12 @@ def tree_costs(rows: Sequence[Ids], past: int = 0) -> list[float]:
 
 
 def everywhere(model: Model, *sites: str) -> list[Place]:
-    """Return these sites at every layer that has them."""
+    """Return these sites at every layer that has them.
+
+    "recurrent" stands for all that a replay holds still besides the heads, so it brings any layer's own input too.
+    """
+    if "recurrent" in sites and uneven.has_own_inputs(model.info):
+        sites = (*sites, uneven.OWN_INPUT)
     own = {"recurrent": model.shape.recurrent} | dict.fromkeys(
         ("head", "q", "attention"), model.shape.layers_of("head")
     )

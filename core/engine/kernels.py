@@ -120,7 +120,7 @@ def matrix(module: Any) -> Tensor:
     if hasattr(module, "base_layer"):  # an adapter's layer, of which `weight` is only a part
         with torch.no_grad():
             basis = torch.eye(module.in_features + 1, module.in_features, device=module.weight.device)
-            images = module(basis)
+            images = module.forward(basis)  # past any tap on the module, which may be what is asking
         return (images[:-1] - images[-1]).T  # the last row is of zeros, and gives the bias
     weight = module.weight.T if hasattr(module, "nx") else module.weight  # GPT-2's Conv1D is transposed
     return weight.float()

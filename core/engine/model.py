@@ -11,8 +11,13 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+<<<<<<< HEAD
 from lesion.core.engine import adapters, attention, hardware, kernels
 from lesion.core.engine.attention import Mixing, Place, Tap
+=======
+from lesion.core.engine import adapters, attention, hardware, kernels, uneven
+from lesion.core.engine.attention import Place, Tap
+>>>>>>> 788c513 (Run Gemma 4 and LFM2)
 from lesion.core.engine.lock import TurnLock
 from lesion.core.engine.packing import Pack
 from lesion.core.engine.upcast import Widened
@@ -135,7 +140,8 @@ class Model:
 
     def projection(self, layer: int) -> nn.Module:
         """Return the layer's output projection, whose input is the heads' `z`."""
-        return self.layers[layer].get_submodule(UNIT_KINDS["head"].module(self.info.family))
+        own = self.layers[layer].get_submodule(UNIT_KINDS["head"].module(self.info.family))
+        return uneven.padded_projection(self.info, own)
 
     def _hook(self, place: Place, tap: Tap, first: bool = False) -> Any:
         """Attach a tap to a layer's input or to a kind of unit, and return the handle that removes it.
@@ -201,10 +207,10 @@ class Model:
                 stack.enter_context(swapped(self.net.config, "_experts_implementation", "eager"))
             for mixer in self._mixers.values() if self.info.identity.precision != "float32" else ():
                 # Its convolution would round the activations to its weight's type.
-                stack.enter_context(
-                    swapped(mixer.conv1d, "weight", nn.Parameter(mixer.conv1d.weight.float(), False))
-                )
-            for place, tap in taps.items():
+                convolution = next(own for own in mixer.children() if isinstance(own, nn.Conv1d))
+                for name, weight in list(convolution.named_parameters()):
+                    stack.enter_context(swapped(convolution, name, nn.Parameter(weight.float(), False)))
+            for place, tap in uneven.prepared(self.info, self.layers, taps, stack).items():
                 if place[0] not in attention.SITES:  # `attention.attend` calls those
                     stack.enter_context(self._hook(place, tap))
             yield stack
@@ -240,7 +246,7 @@ class Model:
                     lambda: (state[None], None) if self.info.family.returns_tuple else state[None]
                 )
                 stack.enter_context(self._hook(("resid", first), lambda _: state, first=True))
-                for layer in range(first):
+                for layer in range(0 if uneven.shares_keys(self.info) else first):
                     stack.enter_context(swapped(self.layers, str(layer), skip))
             if through is not None:
                 stack.enter_context(
@@ -251,7 +257,16 @@ class Model:
             if embeddings is None:
                 embeddings = self.embed(pack)
             try:
+<<<<<<< HEAD
                 final = self._forward(stack, tree, embeddings, pack.positions)
+=======
+                output = self.net.base_model(
+                    inputs_embeds=embeddings[None],
+                    position_ids=pack.positions[None].to(self.device),
+                    use_cache=False,
+                    **uneven.own_inputs(self.info, self.net.base_model, pack.tokens.to(self.device)),
+                )
+>>>>>>> 788c513 (Run Gemma 4 and LFM2)
             except _Finished:
                 return torch.empty(0)
             return self.finite(final if read is None else final[read.to(final.device)])

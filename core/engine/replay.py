@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from lesion.core.engine import uneven
 from lesion.core.engine.attention import Place
 from lesion.core.engine.differences import Differences
 from lesion.core.engine.edits import Edit, edited, taps
@@ -27,7 +28,7 @@ def mixer_output(model: Model, layer: int, values: Values) -> Tensor:
     return model.projection(layer)(values["head", layer][None])[0]
 
 
-def frozen_layer(model: Model, layer: int, resid: Tensor, mixed: Tensor) -> Tensor:
+def frozen_layer(model: Model, layer: int, resid: Tensor, mixed: Tensor, values: Values) -> Tensor:
     """The layer's own forward, so that each family keeps its norms and its order of additions."""
     family, block, recurrent = model.info.family, model.layers[layer], layer in model.shape.recurrent
     owner, _, name = (family.recurrent if recurrent else family.attention).rpartition(".")
@@ -36,7 +37,9 @@ def frozen_layer(model: Model, layer: int, resid: Tensor, mixed: Tensor) -> Tens
         name,
         StubModule(lambda: mixed[None] if recurrent else (mixed[None], None)),
     ):
-        output = block(resid[None], **model.layer_arguments)
+        output = block(
+            resid[None], **model.layer_arguments, **uneven.replayed_input(values, layer, len(resid))
+        )
     return (output[0] if family.returns_tuple else output)[0]
 
 
@@ -57,7 +60,7 @@ class Replay:
         with self.model.hooked({}), Differences(rounding) as differences:
             for layer, output in enumerate(self._outputs):
                 mixer_output(self.model, layer, self.reference)
-                frozen_layer(self.model, layer, self.reference["resid", layer], output)
+                frozen_layer(self.model, layer, self.reference["resid", layer], output, self.reference)
         return differences
 
     def patched(self, senders: Sequence[Unit | None], donor: Values) -> Float[Tensor, "senders n hidden"]:
@@ -92,7 +95,9 @@ class Replay:
                 if in_z:
                     z = edited(in_z, self.reference["head", layer].repeat(len(joining), 1))
                     outputs[earlier * len(resid) :] = model.projection(layer)(z)
-                state = frozen_layer(model, layer, state.flatten(0, 1), outputs).view_as(state)
+                state = frozen_layer(model, layer, state.flatten(0, 1), outputs, self.reference).view_as(
+                    state
+                )
         return state
 
     def watched(self, tape: Tape, kind: Kind) -> Float[Tensor, "n hidden"]:
@@ -104,5 +109,5 @@ class Replay:
                 output = self._outputs[layer]
                 if kind == "head" and layer not in model.shape.recurrent:
                     output = model.projection(layer)(tape.watch((kind, layer), self.reference[kind, layer]))
-                state = frozen_layer(model, layer, state, output)
+                state = frozen_layer(model, layer, state, output, self.reference)
         return state

@@ -12,7 +12,7 @@ from transformers import AutoConfig
 from lesion.core.errors import LesionError, first_line
 from lesion.core.loading import qwen_chatglm
 from lesion.core.model import nearest
-from lesion.core.model.families import FAMILIES, MULTIMODAL, Family, find_family
+from lesion.core.model.families import FAMILIES, MULTIMODAL, Family, find_family, listed_rows
 from lesion.core.model.hub import Source
 from lesion.core.model.units import UNIT_KINDS, Shape
 
@@ -67,7 +67,15 @@ def _text_only(base: Any) -> Any:
     mapping: list[Any] = [WeightRenaming(old, new) for old, new in _TEXT_NAMES.items()]
     mapping += get_checkpoint_conversion_mapping(base.config_class.model_type) or []
     register_checkpoint_conversion_mapping(name, mapping, overwrite=True)
-    ignored = ["vision_tower", "visual", "multi_modal_projector", "^mtp"]
+    ignored = [
+        "vision_tower",
+        "visual",
+        "audio_tower",
+        "embed_vision",
+        "embed_audio",
+        "multi_modal_projector",
+        "^mtp",
+    ]
     return type(name, (base,), {"_keys_to_ignore_on_load_unexpected": ignored, "__module__": base.__module__})
 
 
@@ -118,12 +126,13 @@ def architecture_of(name: str, config: Any) -> Any:
     encoder = (
         config.is_encoder_decoder
         or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-        or getattr(config, "use_bidirectional_attention", False)
+        or getattr(config, "use_bidirectional_attention", False) in (True, "all")
     )
-    if getattr(text, "hidden_size_per_layer_input", 0) or getattr(text, "num_kv_shared_layers", 0):
+    uneven = getattr(text, "hidden_size_per_layer_input", 0) or getattr(text, "num_kv_shared_layers", 0)
+    if uneven and kind not in FAMILIES:
         why = (
-            "gives each layer an input of its own, or shares keys and values between layers. So no layer can be "
-            "replayed"
+            "gives each layer an input of its own, or shares keys and values between layers, and of such models "
+            "Lesion runs only Gemma 4"
         )
     elif text is not config and not encoder:
         why = f"has its language model ({text.model_type}) among other parts, and Lesion cannot take that one out"
@@ -152,13 +161,13 @@ def _obstacle(net: Any, family: Family | None) -> str | None:
         family is None or net.config.word_embed_proj_dim != net.config.hidden_size
     ):
         return "normalises or projects its residual stream itself, as OPT-350M does, so no unit simply adds to it"
-    if family and FAMILIES.get(net.config.model_type) == family:
+    if family in listed_rows(net.config.model_type):
         return None
     classes = " ".join({type(module).__name__ for module in net.modules()})
     if found := re.search(
         r"\w*(Mamba|Rwkv|LSTM|Recurrent|ShortConv|Delta|LinearAtt|LightningAtt)\w*", classes
     ):
-        return f"has recurrent layers ({found[0]}), and of those Lesion runs only Qwen 3.5's and Qwen3-Next's"
+        return f"has recurrent layers ({found[0]}), and of those Lesion runs only Qwen 3.5's, Qwen3-Next's and LFM2's"
     if "ALL_ATTENTION_FUNCTIONS" not in vars(sys.modules[type(net).__module__]):
         return "computes attention in its own code, and not through the interface by which Lesion reads and packs it"
     if (
@@ -183,9 +192,13 @@ def family_of(net: Any) -> Family:
 
 
 def shape_of(net: Any, family: Family) -> Shape:
-    def width(path: str) -> int:
-        module = next(layer for layer in layers if not family.is_recurrent(layer)).get_submodule(path)
-        return int(getattr(module, "in_features", None) or module.nx)  # GPT-2's Conv1D calls it nx
+    """Return a model's sizes. If its MLPs differ in width it has no neurons, as a map needs the same in each layer."""
+
+    def widths(path: str) -> set[int]:
+        modules = [layer.get_submodule(path) for layer in layers if not family.is_recurrent(layer)]
+        return {
+            int(getattr(own, "in_features", None) or own.nx) for own in modules
+        }  # GPT-2's Conv1D calls it nx
 
     config, layers = net.config, net.base_model.get_submodule(family.layers)
     limits = [getattr(config, "max_position_embeddings", None) or 2048]
@@ -200,8 +213,8 @@ def shape_of(net: Any, family: Family) -> Shape:
     return Shape(
         layers=len(layers),
         heads=config.num_attention_heads,
-        head_width=width(UNIT_KINDS["head"].module(family)) // config.num_attention_heads,
-        neurons=0 if family.experts else width(family.down),
+        head_width=max(widths(UNIT_KINDS["head"].module(family))) // config.num_attention_heads,
+        neurons=0 if family.experts or len(widths(family.down)) > 1 else max(widths(family.down)),
         hidden=config.hidden_size,
         context=min(limit for limit in limits if limit),
         recurrent=tuple(number for number, layer in enumerate(layers) if family.is_recurrent(layer)),

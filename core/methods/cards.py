@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lesion.core.engine.attention import Place
-from lesion.core.engine.batches import in_batches, tree_costs
+from lesion.core.engine.batches import everywhere, in_batches, tree_costs
 from lesion.core.engine.edits import Edit, taps
 from lesion.core.engine.model import Model, remember
 from lesion.core.engine.packing import Row, pack
@@ -43,7 +43,9 @@ def _written(model: Model, unit: Unit, seen: dict[Place, Tensor], without: Tenso
         [*frozen, Edit((unit.kind, layer), columns=model.shape.columns(unit), new=without)],
     ):
         with model.hooked(taps(edits)):
-            outputs.append(frozen_layer(model, layer, seen["resid", layer], mixer_output(model, layer, seen)))
+            outputs.append(
+                frozen_layer(model, layer, seen["resid", layer], mixer_output(model, layer, seen), seen)
+            )
     return (outputs[0] - outputs[1]).cpu()
 
 
@@ -52,7 +54,7 @@ def readings(model: Model, unit: Unit, rows: Sequence[Ids], mean: np.ndarray) ->
     activations, layer, is_head = Activations(model), unit.layer, unit.kind == "head"
     sites = {
         "resid",
-        "recurrent" if layer in model.shape.recurrent else "head",
+        *(site for site, own in everywhere(model, "head", "recurrent") if own == layer),
         "mlp",
         unit.kind,
         *["attention"] * is_head,
@@ -79,11 +81,13 @@ def readings(model: Model, unit: Unit, rows: Sequence[Ids], mean: np.ndarray) ->
     return [reading for part in in_batches(model, rows, tree_costs(rows), work) for reading in part]
 
 
-def token_scores(model: Model, written: Float[Tensor, " hidden"]) -> Float[Tensor, " vocabulary"]:
-    """Return the centred logits of a residual stream that holds only this vector, without any bias."""
+def token_scores(
+    model: Model, written: Float[Tensor, "*vectors hidden"]
+) -> Float[Tensor, "*vectors vocabulary"]:
+    """Return the centred logits of a residual stream that holds only one of these vectors, without any bias."""
     head = model.net.get_output_embeddings()
     with model.locked():
         states = model.normalise(torch.stack([written, 0 * written]).to(head.weight.device))
         with_it, without = head(states).float().cpu()
     scores = with_it - without
-    return (scores - scores.mean())[: model.tokens.size]
+    return (scores - scores.mean(-1, keepdim=True))[..., : model.tokens.size]

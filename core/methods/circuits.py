@@ -17,6 +17,7 @@ from lesion.core.engine.hardware import gradient_cost
 from lesion.core.engine.model import Model
 from lesion.core.engine.packing import Row, pack
 from lesion.core.errors import LesionError
+from lesion.core.loading.self_check import tolerance_for
 from lesion.core.methods.metrics import METRICS, Metric
 from lesion.core.methods.pair_metric import PairMetric, Readout
 from lesion.core.model.answers import Pair, shared_length
@@ -223,7 +224,9 @@ def check_edges(model: Model, pairs: Sequence[Pair]) -> Arrays:
         raise LesionError(
             f"The edge pass cannot take {name}'s layers apart ({error}). Choose a model of a listed family."
         ) from error
-    if found.max() > (tolerance := _TOLERANCE.get(precision, _ROUGH)):
+    if found.max() > (
+        tolerance := tolerance_for(model, float(found.max()), _TOLERANCE.get(precision, _ROUGH))
+    ):
         raise LesionError(
             f"{name} failed the edge pass's self-check in {precision}, so its circuits could not be trusted: with "
             f"every edge in, the logits are off the prompt's by {found[0]:.2g}, and with none off the "

@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from lesion.core.engine import uneven
 from lesion.core.engine.attention import Place, Tap
 from lesion.core.engine.batches import everywhere, gradient_costs, record
 from lesion.core.engine.edits import Means, cut_value
@@ -77,6 +78,8 @@ def _backward(
     """
     layers, tree = model.shape.layers, pack([Row(ids)])
     step = max(1, int(layers * min(model.budget, model.gradient_budget) / gradient_costs(model, [ids])[0]))
+    if uneven.shares_keys(model.info):  # a gradient then also goes back by another way than the stream
+        step = layers
     inputs = record(model, [ids], [0], everywhere(model, "resid")[::step]) if step < layers else None
     above = torch.empty(0)  # the gradient at the output of the layers in hand
     for first in reversed(range(0, layers, step)):

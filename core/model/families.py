@@ -33,6 +33,8 @@ class Family:
     after_attention: str | None = None  # a norm of the output, before it joins the residual stream
     after_mlp: str | None = None
     experts: bool = False  # whether MLPs are mixtures of experts, which have no `activation` and no `down`
+    uneven_heads: bool = False  # whether heads are wider in some layers than in others
+    bare_activation: bool = False  # whether `activation` is only a function, until a pass makes it a module
     wiring: Wiring | None = Wiring()
     #: If it has no `wiring`, why that is.
     no_edges: str = (
@@ -56,14 +58,17 @@ class Family:
             for layer in layers:
                 recurrent = self.is_recurrent(layer)
                 heads = [] if recurrent else [f"{self.attention}.{self.projection}"]
-                neurons = [] if self.experts else [self.activation, self.down]
+                neurons = [self.down] if self.bare_activation else [self.activation, self.down]
+                neurons = [] if self.experts else neurons
                 for path in (*heads, self.mlp, *neurons, *self.writers(recurrent).values()):
                     layer.get_submodule(path)
         except (AttributeError, TypeError):
             return path
         if not self.after_mlp and any(hasattr(layer, norm) for layer in layers for norm in _NORMS_AFTER_MLP):
             return "an MLP that writes straight to the stream"
-        mixture = any(hasattr(layer.get_submodule(self.mlp), "experts") for layer in layers)
+        mixture = any(
+            hasattr(own, "experts") for layer in layers for own in (layer, layer.get_submodule(self.mlp))
+        )
         return None if layers and mixture == self.experts else f"{self.mlp}.experts"
 
 
@@ -88,6 +93,17 @@ _HYBRID = Family(
     recurrent="linear_attn",
     wiring=None,
     no_edges="its recurrent layers are neither heads nor MLPs, so they are no nodes",
+)
+_GEMMA4 = replace(_OLMO, uneven_heads=True, no_edges=_UNWIRED)
+_LFM2 = replace(
+    _HYBRID,
+    final_norm="embedding_norm",
+    projection="out_proj",
+    mlp="feed_forward",
+    activation="feed_forward.act_fn",
+    down="feed_forward.w2",
+    recurrent="conv",
+    bare_activation=True,
 )
 
 #: By the `model_type` of a configuration.
@@ -144,7 +160,14 @@ FAMILIES = {
     "qwen3_5_text": _HYBRID,
     "qwen3_5_moe_text": replace(_HYBRID, experts=True),
     "qwen3_next": replace(_HYBRID, experts=True),
+    "lfm2": _LFM2,
+    "lfm2_moe": replace(_LFM2, experts=True),
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified_text": _GEMMA4,
 }
+#: For a type that is dense or a mixture, the mixture. Gemma 4's has a dense MLP beside the experts, and a norm of
+#: their sum, whose output is therefore the whole MLP's.
+_MIXTURES = {"gemma4_text": replace(_GEMMA4, mlp="post_feedforward_layernorm", experts=True)}
 #: The multimodal types whose text model is studied alone, each with that model's type if it is not its own.
 #: On text, Qwen-VL's rotary embedding over three axes is the ordinary one.
 MULTIMODAL = {
@@ -154,7 +177,13 @@ MULTIMODAL = {
     "qwen3_vl": "qwen3",
     "qwen3_5": "",
     "qwen3_5_moe": "",
+    "gemma4": "",
+    "gemma4_unified": "",
 }
+
+
+def listed_rows(model_type: str) -> list[Family]:
+    return [rows[model_type] for rows in (FAMILIES, _MIXTURES) if model_type in rows]
 
 
 def find_family(base: Any) -> Family | None:
@@ -162,6 +191,5 @@ def find_family(base: Any) -> Family | None:
 
     The self-check then tests it.
     """
-    own = FAMILIES.get(base.config.model_type)
-    rows = [*filter(None, [own]), *FAMILIES.values(), replace(_OLMO, experts=True)]
+    rows = [*listed_rows(base.config.model_type), *FAMILIES.values(), replace(_OLMO, experts=True)]
     return next((family for family in rows if not family.lacking(base)), None)

@@ -8,6 +8,7 @@ from lesion.core.model.spec import DEFAULT_MODEL, GB
 
 #: For a pattern of refused model types: a model that Lesion can use, and what the two have in common.
 _NEAREST = {
+    "gemma3n|gemma4": ("google/gemma-4-E4B-it", "of the same line"),
     "gemma|paligemma|recurrent_gemma": ("google/gemma-3-4b-it", "of the same line"),
     "llama4|mllama|llava": ("meta-llama/Llama-3.1-8B-Instruct", "of the same line"),
     "opt$": ("facebook/opt-125m", "of the same line, as are the larger ones"),

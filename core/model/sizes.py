@@ -64,7 +64,7 @@ def on_disk(name: str, revision: str | None = None) -> Path | None:
 
 def _parameters(key: str, dtype: str, values: int) -> int:
     """Return how many parameters a tensor holds: two in each byte of a 4-bit weight, and none in its scales."""
-    if re.search(r"\.weight\.|\.SCB$|_format$|_scales?(_inv)?$", key):
+    if re.search(r"\.weight\.|\.SCB$|_format$|layer_scalar$|_scales?(_inv)?$", key):
         return 0
     return 2 * values if dtype == "U8" else values
 
@@ -93,6 +93,10 @@ def _tensors(source: hub.Source) -> dict[str, tuple[int, int]]:
 def _shape(config: Mapping[str, Any]) -> Shape | None:
     """Return enough of a shape to tell which units a model has, without importing transformers."""
     config = config.get("text_config", config)
+    if str(config.get("model_type")).startswith(
+        ("lfm2", "gemma4")
+    ):  # only transformers knows their MLPs' widths
+        return None
     layers, heads, hidden = (
         config.get(name) or config.get(gpt2)
         for name, gpt2 in (

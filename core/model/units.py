@@ -10,7 +10,8 @@ from lesion.core.model.families import Family
 
 Kind = Literal["head", "neuron", "mlp"]
 NEEDS_DENSE = (
-    "Methods on neurons need a dense MLP, and this model is a mixture of experts. Use heads or whole MLPs."
+    "Methods on neurons need a dense MLP of the same width in every layer, and this model is a mixture of experts or "
+    "has MLPs of several widths. Use heads or whole MLPs."
 )
 
 

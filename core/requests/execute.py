@@ -27,7 +27,7 @@ from lesion.core.runs.checks import load_checked
 from lesion.core.runs.run import Run
 from lesion.core.runs.runner import GPU_SHARDS, LocalPool, Pool, Runner
 from lesion.core.runs.store import Store
-from lesion.core.runs.upgrade import RULES
+from lesion.core.runs.upgrade import CHAT_RULES, RULES
 from lesion.core.runs.writer import RunWriter
 from lesion.core.seeds import digest
 from lesion.core.stages.progress import Progress
@@ -186,7 +186,8 @@ def run_study(
 def _record(settings: Settings, spec: ModelSpec, info: ModelInfo, data: str) -> dict[str, Any]:
     raised = {name: stage.version for name, stage in TASKS[settings.study].stages.items() if stage.changes}
     routines = versions.of_precision(info.identity.precision)
-    key = digest(routines, RULES, info.identity, settings.key(), data)
+    chat = {"chat": CHAT_RULES} if settings.chat else {}
+    key = digest(routines, RULES, info.identity, settings.key(), data, *chat.values())
     return {
         "id": f"{settings.study}-{key[:12]}",
         "study": settings.study,
@@ -199,6 +200,6 @@ def _record(settings: Settings, spec: ModelSpec, info: ModelInfo, data: str) -> 
         "parts": list(TASKS[settings.study].parts(settings)),
         "began_with_bos": info.tokens.framed(**settings.framing).has_bos,
         "data_hash": data,
-        "methods": {"tasks": routines, "tables": raised or 1, "rules": RULES},
+        "methods": {"tasks": routines, "tables": raised or 1, "rules": RULES} | chat,
         "versions": _VERSIONS,
     }

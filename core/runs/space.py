@@ -58,7 +58,7 @@ def _shards(store: Store) -> list[Path]:
 
 def _folders(store: Store) -> list[Path]:
     """Return the folders in which Lesion writes."""
-    places = ("shards/??/", "runs/", "runs/[!.]*/", "sets/", "graphs/")
+    places = ("shards/??/", "runs/", "runs/[!.]*/", "sets/", "graphs/", "uploads/")
     return [store.root, *(folder for place in places for folder in store.root.glob(place))]
 
 
@@ -67,7 +67,11 @@ def _leftovers(store: Store) -> list[Path]:
 
 
 def usage(store: Store) -> Usage:
-    kept = [*store.root.glob("runs/[!.]*/[!.]*"), *store.root.glob("sets/*.json")]
+    kept = [
+        path
+        for place in ("runs/[!.]*/[!.]*", "sets/*.json", "uploads/[!.]*")
+        for path in store.root.glob(place)
+    ]
     return Usage(bytes_in(kept), bytes_in(_shards(store)), bytes_in(_leftovers(store)))
 
 

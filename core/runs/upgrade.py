@@ -18,6 +18,12 @@ _Tables = Mapping[str, pd.DataFrame]
 
 #: The version of the rules that all stages share, such as what a mean is. It enters a run's id and its record.
 RULES = 2
+#: The same for the rule that says which tokens of a chat are scored. Only a run in a chat has it.
+CHAT_RULES = 2
+#: The models whose replies begin with a space or a thought, which runs before that rule could miss.
+_SPACE_OR_THOUGHT = re.compile(
+    r"i[sx]tral|llama-2|vicuna|\br1\b|think|reason|qwq|glm-4|granite", re.IGNORECASE
+)
 _FLAG = re.compile(
     r"(?<![\w-])--(receiver-samples|total-samples|edge-samples|drop-unequal|chat|bos|thinking|prefill|toward|no-space)\b"
 )
@@ -146,8 +152,14 @@ def pooled_means(record: Mapping[str, Any]) -> bool:
 def faults_of(record: Mapping[str, Any]) -> list[str]:
     """What is wrong with a run's numbers because of an earlier rule, a sentence each."""
     settings, said = record["settings"], []
+    earlier_chat = settings.get("chat") and "chat" not in record.get("methods", {})
+    if earlier_chat and _SPACE_OR_THOUGHT.search(record["model"]["name"]):
+        said.append(
+            "This run may have scored its answers without the space or the empty thought with which this model's "
+            "replies begin. Run it again."
+        )
     if not _is_earlier(record):
-        return []
+        return said
     ablation = settings.get("ablation") or ("zero" if record["study"] == "typos" else "mean")
     if ablation == "mean" and pooled_means(record):
         said.append(

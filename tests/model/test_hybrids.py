@@ -46,8 +46,9 @@ def test_shared_prefixes_changes_and_replies_equal_plain_hooks(hybrid, room, mon
         ids += (token,)
 
 
-def test_every_stage_has_only_the_heads_that_exist(folder_of):
-    model, reference = load_model(folder_of("qwen3_5_text")), Reference(folder_of("qwen3_5_text"))
+@pytest.mark.parametrize("family", ["qwen3_5_text", pytest.param("lfm2", marks=pytest.mark.thorough)])
+def test_every_stage_has_only_the_heads_that_exist(folder_of, family):
+    model, reference = load_model(folder_of(family)), Reference(folder_of(family))
     stages = ["patch", "knockout", "receivers", "neurons", "circuit", "positions", "total", "dose"]
     pairs = PACKAGE / "core/data/examples/pairs.csv"
     run = run_pairs(pairs, model, stages=stages, top=6, draws=1, receiver_samples=1, metric="logit")
@@ -86,8 +87,9 @@ def test_scores_of_heads_and_cards_skip_the_recurrent_layers(hybrid):
         assert describe_unit(unit, model, text=["The sum of 3 and 4", "Snow is white"])["promotes"]
 
 
-def test_narrow_weights_do_not_round_a_recurrent_layers_activations(tmp_path):
-    folder = tiny.save(tiny.random_net("qwen3_5_text").bfloat16(), tmp_path)
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2"])
+def test_narrow_weights_do_not_round_a_recurrent_layers_activations(tmp_path, family):
+    folder = tiny.save(tiny.random_net(family).bfloat16(), tmp_path)
     model, ids = load_model(folder, precision="bfloat16"), tuple(range(3, 15))
     logits = model.logits(record(model, [ids], [0], [])[FINAL])
     torch.testing.assert_close(logits, Reference(folder).run(ids)[0], atol=1e-4, rtol=0)

@@ -27,7 +27,7 @@ from lesion.core.seeds import digest
 
 
 def test_every_listed_family_is_tested():
-    assert set(tiny.FAMILIES | tiny.HYBRIDS) == set(FAMILIES) - tiny.TOO_NEW
+    assert set(tiny.FAMILIES | tiny.HYBRIDS | tiny.UNEVEN) == set(FAMILIES) - tiny.TOO_NEW
 
 
 def test_auto_is_float32_and_never_the_checkpoints_own(tmp_path):
@@ -177,9 +177,8 @@ def test_the_chatglm2_tokenizer_equals_sentencepiece_after_its_opening(tmp_path)
         ({"model_type": "opt", "do_layer_norm_before": False}, "as OPT-350M does"),
         ({"model_type": "starcoder2"}, "cannot find the heads"),
         ({"model_type": "bloom"}, "attention in its own code"),
-        ({"model_type": "lfm2", "layer_types": ["conv"] * 32}, "recurrent layers"),
+        ({"model_type": "mamba"}, "recurrent layers"),
         ({"model_type": "gemma3n"}, "an input of its own"),
-        ({"model_type": "gemma4_text"}, "an input of its own"),
         ({"model_type": "llama4"}, "among other parts"),
         ({"model_type": "llama", "quantization_config": {"bits": 4}}, "cannot turn back into plain weights"),
         ({"model_type": "chatglm", "rope_ratio": 16}, "rope_ratio"),
@@ -193,7 +192,7 @@ def test_a_model_of_the_wrong_sort_is_refused_before_its_weights(tmp_path, confi
 
 @pytest.mark.parametrize(
     ("kind", "name"),
-    [("gemma3n", "google/gemma-3"), ("mamba", "LiquidAI/LFM2"), ("bert", "openai-community/gpt2")],
+    [("gemma3n", "google/gemma-4"), ("mamba", "LiquidAI/LFM2"), ("bert", "openai-community/gpt2")],
 )
 def test_a_refusal_names_the_nearest_model(tmp_path, kind, name):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
