@@ -11,13 +11,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-<<<<<<< HEAD
-from lesion.core.engine import adapters, attention, hardware, kernels
-from lesion.core.engine.attention import Mixing, Place, Tap
-=======
 from lesion.core.engine import adapters, attention, hardware, kernels, uneven
-from lesion.core.engine.attention import Place, Tap
->>>>>>> 788c513 (Run Gemma 4 and LFM2)
+from lesion.core.engine.attention import Mixing, Place, Tap
 from lesion.core.engine.lock import TurnLock
 from lesion.core.engine.packing import Pack
 from lesion.core.engine.upcast import Widened
@@ -257,16 +252,7 @@ class Model:
             if embeddings is None:
                 embeddings = self.embed(pack)
             try:
-<<<<<<< HEAD
-                final = self._forward(stack, tree, embeddings, pack.positions)
-=======
-                output = self.net.base_model(
-                    inputs_embeds=embeddings[None],
-                    position_ids=pack.positions[None].to(self.device),
-                    use_cache=False,
-                    **uneven.own_inputs(self.info, self.net.base_model, pack.tokens.to(self.device)),
-                )
->>>>>>> 788c513 (Run Gemma 4 and LFM2)
+                final = self._forward(stack, tree, pack.tokens, embeddings, pack.positions)
             except _Finished:
                 return torch.empty(0)
             return self.finite(final if read is None else final[read.to(final.device)])
@@ -275,9 +261,11 @@ class Model:
         """Run one more token of each reply, and return their normalised final states."""
         with self.hooked(taps) as stack:
             embeddings = self.net.get_input_embeddings()(tokens.to(self.device))
-            return self.finite(self._forward(stack, earlier, embeddings, positions))
+            return self.finite(self._forward(stack, earlier, tokens, embeddings, positions))
 
-    def _forward(self, stack: ExitStack, mixing: Mixing, embeddings: Tensor, positions: Tensor) -> Tensor:
+    def _forward(
+        self, stack: ExitStack, mixing: Mixing, tokens: Tensor, embeddings: Tensor, positions: Tensor
+    ) -> Tensor:
         """Run the model's own layers on N tokens, with `mixing` in the place of their attention."""
         stack.enter_context(swapped(self.net.config, "_attn_implementation", attention.NAME))
         stack.callback(attention.CURRENT.reset, attention.CURRENT.set(mixing))
@@ -286,7 +274,10 @@ class Model:
         for own in self._own_attention:
             stack.enter_context(swapped(own.attention, "_attn", partial(attention.attend_in_gpt_neo, own)))
         output = self.net.base_model(
-            inputs_embeds=embeddings[None], position_ids=positions[None].to(self.device), use_cache=False
+            inputs_embeds=embeddings[None],
+            position_ids=positions[None].to(self.device),
+            use_cache=False,
+            **uneven.own_inputs(self.info, self.net.base_model, tokens.to(self.device)),
         )
         return output.last_hidden_state[0]
 
