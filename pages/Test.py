@@ -1,7 +1,7 @@
 """Whether the units that were found matter more than others."""
 
 from lesion.ui import frame
-from lesion.ui.panels import live, sections
+from lesion.ui.panels import live, sections, set_test
 
-with frame.study("Test") as results:
+with frame.study("Test", last=set_test.of_view) as results:
     sections.draw(results, after={"roles": live.role_buttons, "circuit": live.smallest_set_button})

@@ -12,6 +12,7 @@ import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 from streamlit.runtime.scriptrunner import get_script_run_ctx
 
+from lesion.core.errors import LesionError
 from lesion.core.requests.request import Request
 from lesion.ui import dock, navigation, sidebar
 from lesion.ui.panels import ablations, details, live, steering
@@ -28,13 +29,14 @@ _STYLE = Path(__file__).with_name("style.css").read_text(encoding="utf-8")
 
 @dataclass
 class Frame:
-    """A page may set `panel` and `details`, which are drawn after it and again on each click."""
+    """A page may set `panel`, `details` and `last`, which are drawn after it and again on each click."""
 
     page: navigation.Page
     #: Whether the page itself shows the ablations, so that a click redraws all of it.
     whole: bool
     panel: Callable[[], None] | None = None
     details: Callable[[], None] | None = None
+    last: Callable[[], object] | None = None
     _places: dict[str, DeltaGenerator] = field(default_factory=dict)
     _drawn: View | None = None  # the view that the whole page showed, once it has been drawn
     _probes: list[session.Probe] = field(default_factory=list)
@@ -52,6 +54,10 @@ class Frame:
         elif tab.redraw or tab.go_to or self._basis(tab.view) != self._drawn or _stale(self._probes):
             st.rerun()
         tab.probes = list(self._probes)
+        try:
+            url.keep(tab.view)
+        except LesionError as error:
+            tab.message = "error", f"A reload would lose your file or your long text. {error}"
         if st.query_params.to_dict() != (query := url.write(tab.view)):
             st.query_params.from_dict(query)
         if "panel" in self._places:
@@ -59,6 +65,10 @@ class Frame:
                 (self.panel or ablations.panel)()
         if self.details:
             self.details()
+        if self.last:
+            with self._places["last"], explained():
+                st.empty()  # a fragment may only fill a container that it has always written to
+                self.last()
         with self._places["links"]:
             navigation.links()
             if "panel" not in self._places:
@@ -76,23 +86,18 @@ def _stale(probes: list[session.Probe]) -> bool:
     return any(probe.stale for probe in probes)
 
 
-def _read_url(tab: session.Session) -> list[str]:
-    """The URL is read when the tab opens, and after Back or Forward. Returns sentences on what was ignored."""
-    context = get_script_run_ctx()
-    if tab.opened and not (context and context.is_history_navigation):
-        return []
-    view, ignored = url.read(st.query_params.to_dict())
-    tab.view, tab.opened = view.with_session_of(tab.view), True
-    return [f"The link's {', '.join(ignored[:12])} could not be used, and was ignored."] if ignored else []
-
-
-def _settle(tab: session.Session, page: navigation.Page) -> None:
-    """Make the view one that this page and this store can show."""
-    said = _read_url(tab)
-    choices.follow_started(tab)
+def _settle(tab: session.Session) -> None:
+    """Make the view one that this store can show. The URL is read when the tab opens, and after Back or Forward."""
+    context, said = get_script_run_ctx(), list[str]()
+    if tab.settled is None or (context and context.is_history_navigation):
+        view, said = url.read(st.query_params.to_dict())
+        tab.view, tab.message = view.replace(ray=tab.view.ray), None
+    else:
+        tab.view = choices.following(tab.settled, tab.view)
     for mend in (choices.mended, changing.mended):
         tab.view, lacking = mend(tab.view)
         said += lacking
+    tab.settled = tab.view
     if said:
         tab.message = "warning", " ".join(said)
 
@@ -103,8 +108,11 @@ def _begin(page: navigation.Page) -> None:
     tab = session.session()
     if tab.go_to:
         going, tab.go_to = navigation.PAGES[tab.go_to], None
+        tab.page = going.name
         if going != page:
             st.switch_page(going.path, query_params=url.write(tab.view))
+    elif tab.page != page.name:  # a link was followed, and the last message was about another page
+        tab.page, tab.message = page.name, None
     tab.redraw, tab.probes, tab.after_click, tab.glossed = False, [], {}, set()
     tab.pages, tab.one_prompt = tab.pages + 1, page.one_prompt
     usable = False
@@ -112,7 +120,7 @@ def _begin(page: navigation.Page) -> None:
         usable = bool(resources.store())
     if not usable:
         st.stop()
-    _settle(tab, page)
+    _settle(tab)
     dock.watch_jobs()
 
 
@@ -162,10 +170,12 @@ def study(
     panel: Callable[[Results], None] | None = None,
     whole: bool = False,
     request: Callable[[Request], Request] = lambda request: request,
+    last: Callable[[Request], object] | None = None,
 ) -> Iterator[Results]:
     """A page of a run's results, beside the live panel or `panel`.
 
     The page needs the stages `also`, besides those of its sections. `request` can add to what the view asks for.
+    `last` draws a last section, which follows the change.
     """
     with page(name, True, whole) as frame:
         if (asked := choices.request_of(view := session.view())) is not None:
@@ -177,6 +187,9 @@ def study(
             frame.details = lambda: details.panel(results)
             results.heading()
             yield results
+            if last:
+                frame._keep("last", st.container(key="last"))
+                frame.last = lambda: last(changed)
             return
         st.info("This page shows a run on your own data, and none is open.")
         navigation.link(navigation.PAGES["Own_data"], "Bring them on **Own data**", ":material/upload:")

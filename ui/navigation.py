@@ -62,7 +62,7 @@ _FIND = (
         "deltas",
         "The model reads each text three ways: clean, with a typo, and split into as many tokens with no typo. Δ is "
         "how much a unit responds to the typo itself.",
-        ("heads", "strongest_neurons", "strongest_heads", "neuron_layers"),
+        ("strongest_neurons", "neuron_layers", "heads", "strongest_heads"),
         (
             ("The typo neurons in early, middle and late layers", "neuron_bands"),
             ("Δ of every neuron", "delta_distribution"),

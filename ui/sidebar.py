@@ -90,7 +90,7 @@ def _task(view: View) -> None:
             view = view.replace(settings={}, size="quick")
         if sources := app_task(task).sources:
             tab.go_to = "Own_data"
-            view = view.replace(source=view.source if view.source in sources else sources[0])
+            view = choices.on_own_data(view.replace(source=view.source if view.source in sources else sources[0]))
         elif (request := choices.request_of(view)) and not resources.examples(request):
             view = _on_model_of_example(view, request)
         return view
@@ -210,7 +210,7 @@ def settings(form_of: Callable[[View], Form]) -> None:
         for name in (name for name in _COMMON if name in form.options):
             setting(form, name)
         if _fold("more", "More settings"):
-            for name in (name for name in form.options if name not in (*_COMMON, "samples_of")):
+            for name in (name for name in form.options if name not in _COMMON):
                 setting(form, name)
             _machine(view)
         controls.button("Back to the defaults", _reset, disabled=not changed)

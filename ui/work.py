@@ -2,12 +2,15 @@
 
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import streamlit as st
 
+from lesion.core.model.names import was_replaced
 from lesion.core.model.sizes import on_disk
-from lesion.core.model.spec import GB, ModelSpec
+from lesion.core.model.spec import GB, Identity, ModelSpec
+from lesion.core.runs.run import Run
 from lesion.ui.jobs.job import Job
 from lesion.ui.state import resources, session
 from lesion.ui.state.view import View
@@ -23,6 +26,7 @@ class Work(Job):
         self.key, self._function, self._after, self._pace = key, function, after, pace
         self.value: Any = None
         self.version = 0  # rises when a value is worth drawing
+        self.identity: Identity | None = None  # of the weights that it is computed with, once they are loaded
 
     def work(self) -> None:
         while self._after and not self._after.finished.wait(0.02):
@@ -51,11 +55,13 @@ def run_in_background(
     """
     tab, models = session.session(), resources.models()
     job: Work | None = tab.work.get(purpose)
-    if job is None or job.key != (spec, key):
+    if job is None or job.key != (spec, key) or (job.identity and was_replaced(job.identity)):
         drop(purpose)
         job = tab.work[purpose] = Work((spec, key), function, tab.work.get(after), pace)
         job.start()
         job.finished.wait(patience if models.held(spec) else 0)
+    if job.identity is None and (held := models.held(spec)):
+        job.identity = held.info.identity
     if job.active:
         tab.watch_job(job, lambda: (job.version, models.held(spec) is None))
     return job
@@ -71,7 +77,26 @@ def doing(spec: ModelSpec, otherwise: str) -> str:
     """Return what unfinished work is waiting for: the download, the loading, or else its own computing."""
     if resources.models().held(spec):
         return f"{otherwise}…"
-    return "Downloading the model…" if download(spec.name) else "Loading the model…"
+    return "Downloading the model…" if download(spec.name, spec.revision) else "Loading the model…"
+
+
+def model_words(spec: ModelSpec) -> str:
+    """Return the model that is measured, with the precision that it was loaded in."""
+    precision = _precision(spec)
+    return Path(spec.name).name + ("" if precision == "auto" else f" in {precision}")
+
+
+def _precision(spec: ModelSpec) -> str:
+    held = resources.models().held(spec)
+    return held.info.identity.precision if held else spec.precision
+
+
+def beside(run: Run, spec: ModelSpec) -> str:
+    """Return a sentence for what is computed in another precision than the run beside it, and else nothing."""
+    made = run.record["model"]["precision"]
+    if _precision(spec) in (made, "auto"):
+        return ""
+    return f"This is computed in {_precision(spec)}, as the sidebar says. The stored results on this page are in {made}."
 
 
 def result(purpose: str, spec: ModelSpec, key: object, function: Callable[[Any], Any]) -> Any:
@@ -92,17 +117,17 @@ def failed(job: Work, *purposes: str) -> None:
     controls.button("Try again", session.doing(lambda: drop(*purposes)), key=f"again-{purposes[0]}")
 
 
-def download(name: str) -> str:
+def download(name: str, revision: str | None = None) -> str:
     """What must be downloaded first, such as "0.7 GB"; empty if nothing."""
     size = resources.size(name)
-    if isinstance(size, str) or on_disk(name):
+    if isinstance(size, str) or on_disk(name, revision):
         return ""
     return f"{size.download / GB:.1f} GB" if size else "the model"
 
 
-def loading_cost(name: str) -> str:
+def loading_cost(name: str, revision: str | None = None) -> str:
     """Return the words that a button which loads this model has in brackets."""
-    return f"downloads {size}" if (size := download(name)) else "no download"
+    return f"downloads {size}" if (size := download(name, revision)) else "no download"
 
 
 def agreeing(name: str) -> session.Event:
@@ -126,7 +151,7 @@ def allowed(spec: ModelSpec) -> bool:
     if isinstance(resources.size(spec.name), str):
         return False
     held = resources.models().held(spec) is not None
-    return held or spec.name in tab.agreed or (tab.acted and not download(spec.name))
+    return held or spec.name in tab.agreed or (tab.acted and not download(spec.name, spec.revision))
 
 
 def may_load(spec: ModelSpec, label: str = "Load the model", key: str = "load") -> bool:
@@ -136,5 +161,5 @@ def may_load(spec: ModelSpec, label: str = "Load the model", key: str = "load") 
     if isinstance(problem := resources.size(spec.name), str):
         st.error(said(problem))
     else:
-        controls.button(f"{label} ({loading_cost(spec.name)})", agreeing(spec.name), type="primary", key=key)
+        controls.button(f"{label} ({loading_cost(spec.name, spec.revision)})", agreeing(spec.name), type="primary", key=key)
     return False

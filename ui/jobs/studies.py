@@ -36,9 +36,10 @@ class StudyJob(Job):
         self.tables: dict[str, pd.DataFrame] = {}  # of the stage in progress, over its samples so far
         self.version = 0  # rises whenever there is something new to draw
         self._next_partial = 0.0
+        self.saw: set[str] = set()  # the ids of the runs that the store had when it ended
 
     def stage(self, name: str, number: int, total: int) -> None:
-        self.step, self._next_partial = f"Stage {number + 1} of {total}, {name}", 0.0
+        self.step, self._next_partial = f"Step {number + 1} of {total}", 0.0
         if name not in ("patch", "deltas"):  # for those, the first look stays until there is better
             self.tables = {}
         self.version += 1
@@ -83,3 +84,4 @@ class StudyJob(Job):
         finally:
             self.tables = {}
             self._one_at_a_time.release()
+            self.saw = {run.id for run in self._store.runs()}

@@ -49,8 +49,7 @@ def header(status: str) -> None:
     view = session.view()
     with st.container(horizontal=True, vertical_alignment="center", wrap=False):
         st.html(f'<p class="headline">{escape(headline(view.change or INTACT))}</p>')
-        idle = view.change is None and not view.settings.get("units")
-        controls.button("Clear", View.cleared, type="tertiary", disabled=idle, key="clear")
+        controls.button("Clear", View.cleared, type="tertiary", disabled=view.change is None, key="clear")
     if status:
         st.html(f'<p class="status" title="{escape(status)}">{escape(status)}</p>')
 
@@ -86,14 +85,6 @@ def top_slider(run: Run, kind: Kind) -> None:
     )
 
 
-def _typed(view: View, text: str) -> View:
-    tab = session.session()
-    tab.typed = text  # if it is refused, the box keeps it
-    view = changing.named(view, text)
-    tab.typed = ""
-    return view
-
-
 def by_name_and_scale() -> None:
     change = changing.current(session.view())
     left, right = st.columns([5, 4], gap="xsmall")
@@ -105,8 +96,8 @@ def by_name_and_scale() -> None:
         controls.text(
             "Toggle by name",
             "typed-units",
-            session.session().typed,
-            _typed,
+            "",
+            changing.named,
             placeholder="24.2, n30.17",
             help=help,
         )
@@ -157,7 +148,9 @@ def how_and_where(positions: Collection[str]) -> None:
 
 def _save(model: str, source: sets.Source | None, view: View, name: str) -> View:
     sets.save(resources.store(), name, model, view.change or INTACT, source)
-    session.session().tell(f"Saved the set “{name.strip()}”. The Transfer page can test it on other samples.")
+    tab = session.session()
+    place = "At the foot of this page" if tab.page == "Transfer" else "On Transfer,"
+    tab.tell(f"Saved the set “{name.strip()}”. {place} you can test it on other samples.")
     return view
 
 

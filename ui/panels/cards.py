@@ -49,11 +49,11 @@ def _chosen_texts(view: View) -> _Texts | None:
         return _Texts(view.texts)
 
     def keep(view: View, file: Any) -> View:
-        return view.replace(uploads=view.uploads | {"texts": Upload(file.name, file.getvalue())})
+        return view.with_upload("card", Upload(file.name, file.getvalue()))
 
     label = "One text on each line, or a table with a column text"
     controls.upload(label, "texts-file", keep, max_upload_size=MAX_BYTES // 10**6)
-    return _Texts("own", view.uploads["texts"]) if "texts" in view.uploads else None
+    return _Texts("own", view.uploads["card"]) if "card" in view.uploads else None
 
 
 def _steps(model: Any, unit: Unit, corpus: Corpus, asked: bool) -> Iterator[Card | float | None]:
@@ -73,7 +73,7 @@ def _offer(spec: ModelSpec, corpus: Corpus, key: object) -> None:
     if isinstance(size := resources.size(spec.name), Size):
         operations = 2 * size.parameters * sum(map(len, corpus.texts)) / 4
         price.append(f"about {cost.duration(operations / cost.machine_rate(spec.device))}")
-    price += [f"downloads {download}"] if (download := work.download(spec.name)) else []
+    price += [f"downloads {download}"] if (download := work.download(spec.name, spec.revision)) else []
     label = f"Read {len(corpus.texts):,} texts for its card" + (f" ({', '.join(price)})" if price else "")
     event = session.doing(lambda: tab.surveyed.add(key), work.agreeing(spec.name))
     controls.button(
@@ -143,6 +143,7 @@ def draw(spec: ModelSpec, unit: Unit) -> None:
             work.failed(job, "card")
         elif isinstance(found, dict):
             _show(found)
+            st.caption(text.plain(f"This card is of {work.model_words(spec)}."))
         elif not active:
             _offer(spec, _corpus(texts), key)
         else:

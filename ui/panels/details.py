@@ -100,6 +100,7 @@ def _figure(
     name: str, build: Callable[[], list[Chart]], help: str, tables: figures.Sources, *key: object
 ) -> None:
     """Draw a unit's figure. The details are drawn again with each new number of the panel, so it is built once."""
+    key = *key, choices.live_spec(session.view())
     figures.show(name, figures.built_once(build, name, key), help, tables, key)
 
 
@@ -243,6 +244,8 @@ def panel(results: Results) -> None:
             text.finding(sentence)
         look, spec = _closer_look(results, unit), results.request.spec
         if look and work.allowed(spec):
+            if sentence := work.beside(run, spec):
+                st.caption(sentence)
             look(results, run, unit)
         elif look:
             work.may_load(spec, "See what it does on these samples", "load-details")

@@ -12,6 +12,7 @@ from lesion.core.charts.edge_graph import MOST_DRAWN, edge_graph
 from lesion.core.data.reading import graphs
 from lesion.core.requests.request import Request
 from lesion.core.runs.run import Run
+from lesion.core.stages.edges import words
 from lesion.core.stages.edges.stored import CONDITIONS, Stored, is_cut, stored_in
 from lesion.core.stages.sentences import counted
 from lesion.core.tasks.registry import TASKS
@@ -46,6 +47,20 @@ def _size(circuit: Stored) -> int | None:
     """How many edges the user asked for, of those that are stored; `None` for the run's own circuit."""
     asked = session.view().edges
     return None if asked is None else max(1, min(asked, len(circuit.edges)))
+
+
+def finding(results: Results, stored: str) -> str:
+    """Return a circuit's finding, which opens with the size that is drawn."""
+    if (circuit := stored_in(results.tables)) is None or (size := _size(circuit)) in (None, circuit.setup["circuit"]):
+        return stored
+    row, best = circuit.measured(size), f"the best {words.size(circuit, size)}"
+    if row is None:
+        answer = f"These are {best}. The run did not measure this size, so the panel does."
+    elif pd.isna(row["faithfulness"]):
+        answer = f"These are {best}. {words.kl(circuit, row)}"
+    else:
+        answer = f"Alone, {best} {words.recovered(row)} on {counted(row['n'], 'pair')}."
+    return f"{answer}\nThe rest is about the run's own circuit, of {counted(circuit.setup['circuit'], 'edge')}. {stored}"
 
 
 def graph(results: Results) -> None:
@@ -132,15 +147,18 @@ def panel(results: Results) -> None:
     _slider(circuit, len(shown))
 
     stored = circuit.measured(size)
-    rows, status, done = {"circuit": stored}, "From the stored run." if stored is not None else "", False
+    rows, status, done, note = {"circuit": stored}, "", False, ""
+    if stored is not None:
+        status = f"From the stored run, in {run.record['model']['precision']}."
     if (view.cut or stored is None) and work.may_load(spec, "Measure it"):
         bench = partial(resources.models().circuit_runner, run, circuit, spec)
         job = work.run_in_background(
-            "accuracy", spec, (run.id, size, view.cut), lambda: bench().measured(size, view.cut)
+            "accuracy", spec, (run.id, circuit.names, size, view.cut), lambda: bench().measured(size, view.cut)
         )
         if job.error:
             work.failed(job, "accuracy")
-        status, done = work.doing(spec, "Measuring") if job.active else "", not job.active
+        done, note = not job.active, work.beside(run, spec)
+        status = f"Measured on {work.model_words(spec)}." if done else work.doing(spec, "Measuring")
         if (table := job.value) is not None:
             rows = {row["condition"]: row for _, row in table.iterrows()}
     elif not view.cut:
@@ -156,6 +174,8 @@ def panel(results: Results) -> None:
     st.html(_numbers(rows, done))
     pairs = "" if rows["circuit"] is None else f"{counted(rows['circuit']['n'], 'pair')}; 95% intervals. "
     st.html(f'<p class="status">{escape(pairs + status)}</p>')
+    if note:
+        st.caption(note)
     st.caption(
         "A cut edge carries its value from the counterfactual. A cut node loses all its edges, drawn or not. "
         "The random edges are one set, as many as the circuit lost. Accuracy is that of the first token."

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from html import escape
 from pathlib import Path
+from typing import Any
 
 import streamlit as st
 
@@ -17,45 +18,48 @@ from lesion.core.requests.request import Request, task_title
 from lesion.core.runs import sets
 from lesion.core.runs.run import Run, model_of
 from lesion.core.runs.store import is_example
-from lesion.core.stages.sentences import counted
+from lesion.core.stages.sentences import change_in_words, counted
 from lesion.core.stages.settings import Settings
 from lesion.core.tasks.registry import TASKS
 from lesion.ui.panels.shown import ShownResults
 from lesion.ui.state import choices, fields, resources, session
 from lesion.ui.state.view import View
 from lesion.ui.widgets import controls
-from lesion.ui.widgets.text import members_named, said
+from lesion.ui.widgets.text import said
 
 
 def set_name(settings: Settings, model: str) -> str:
-    """The set that a run tests: its units, and its name if this very change was saved."""
+    """Return the change that a run tests in words, with its name if this very change was saved."""
     change = settings.set_change
     names = [
         named.name
         for named in sets.saved(resources.store())
         if same_model(named.model, model) and named.change.parts == change.parts
     ]
-    members = members_named(change)
-    return f"the set “{names[0]}” ({members})" if names else f"the set {members}"
+    done = change_in_words(change)
+    return f"the set “{names[0]}” ({done})" if names else done
+
+
+def _in_words(settings: Settings, chosen: dict[str, Any], model: str) -> list[str]:
+    tested = [f"a test of {set_name(settings, model)}"] if settings.units else []
+    return [*fields.described(fields.without_set(settings, chosen)), *tested]
 
 
 def settings_words(settings: Settings, model: str) -> str:
     """The preset, and each setting that differs from it."""
     size, changed = settings.differences()
-    tested = [f"testing {set_name(settings, model)}"] if changed.pop("units", "") else []
-    return ", ".join([f"{size} preset", *fields.described(changed), *tested])
+    return ", ".join([f"{size} preset", *_in_words(settings, changed, model)])
 
 
 def _chosen_words(settings: Settings, spec: ModelSpec) -> list[str]:
     """Only what the user chose: what differs from the app's own defaults for these rows."""
     size = settings.differences()[0]
-    usual = choices.form_for(settings.study, size, fields.data_of(settings)).usual
-    chosen = {name: value for name, value in settings if name in settings.options() and value != usual(name)}
-    tested = [f"testing {set_name(settings, spec.name)}"] if chosen.pop("units", "") else []
+    form = choices.form_for(settings.study, size, fields.data_of(settings))
+    chosen = {name: value for name, value in settings if name in form.options and value != form.usual(name)}
     others = [] if size == "quick" else [f"{size} size"]
     if spec.precision not in ("auto", "float32"):
         others.append(spec.precision)
-    return [*others, *fields.described(chosen), *tested]
+    return [*others, *_in_words(settings, chosen, spec.name)]
 
 
 def run_name(run: Run) -> str:
@@ -73,7 +77,7 @@ def _badge(results: ShownResults) -> tuple[str, str]:
         return "Not run yet", "none"
     if is_example(results.run):
         return "Stored example", "example"
-    return ("Your run" if all(map(results.has, results.stages)) else "Your run, partial"), "own"
+    return ("Your run, unfinished" if results.unfinished else "Your run"), "own"
 
 
 def _asked_revision(results: ShownResults) -> str | None:

@@ -17,9 +17,9 @@ from lesion.core.runs.run import MEND, Run, model_of
 from lesion.core.runs.store import is_example
 from lesion.core.stages.sentences import change_in_words
 from lesion.core.tasks.registry import TASKS
-from lesion.ui.panels import labels
+from lesion.ui.panels import labels, set_test
 from lesion.ui.panels.results import Results
-from lesion.ui.state import choices, resources, session
+from lesion.ui.state import choices, kept, resources, session
 from lesion.ui.state.view import View
 from lesion.ui.widgets import controls
 from lesion.ui.widgets.text import explained, plain
@@ -64,6 +64,9 @@ def _downloads(run: Run) -> None:
         ),
     ):
         st.download_button(label, make, file, help=help, on_click="ignore", icon=":material/download:")
+    for stage in TASKS[run.study].steps:
+        for file, write in stage.files.items() if stage.made(run) else ():
+            st.download_button(file, partial(write, run), file, on_click="ignore", icon=":material/download:")
 
 
 def _actions(run: Run) -> None:
@@ -128,6 +131,12 @@ def _free(view: View) -> View:
     return view
 
 
+def _forget(view: View) -> View:
+    kept.forget(resources.store())
+    session.session().tell("Deleted the uploads. Every run keeps its own rows.")
+    return view.replace(uploads={})
+
+
 def _delete_damaged(run_id: str, view: View) -> View:
     resources.store().delete(run_id)
     session.session().tell(f"Deleted the damaged run {run_id}.")
@@ -144,6 +153,12 @@ def storage() -> None:
                 "them loses no run."
             )
             controls.button("Delete the shards", _free, key="free")
+            if uploads := kept.files(resources.store()):
+                st.markdown(
+                    f"It also keeps {space.readable(space.bytes_in(uploads))} of files, templates and long texts that "
+                    "you gave it, so that a reload or a link brings them back."
+                )
+                controls.button("Delete the uploads", _forget, key="forget")
     for run_id, files in resources.store().damaged().items():
         with st.container(horizontal=True, vertical_alignment="center"):
             st.warning(plain(f"The run {run_id} has damaged files: {', '.join(files[:4])}. {MEND}"))
@@ -185,7 +200,5 @@ def saved_sets() -> None:
     with explained():
         stored = resources.settings_of(run)
         settings = stored.changed(**named.settings_among(stored.options()))
-        results = Results(Request(settings, model_of(run, view.device)), ["set"], examples=False)
-        results.heading("Test the set")
-        if results.answer("set"):
-            results.figure("named_set")
+        request = Request(settings, model_of(run, view.device))
+        set_test.draw(Results(request, ["set"], examples=False), "Test the set")

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import streamlit as st
 
@@ -61,13 +60,6 @@ def request_of(results: ShownResults, run: Run, view: View) -> Request:
     # In another precision other samples would pass the screening, so the request names the run that has these.
     lent = settings.changed(samples_of=run.id) if settings.units else settings
     return Request(lent, replace(asked.spec, device="auto"), ("set",))
-
-
-def model_words(spec: ModelSpec) -> str:
-    """Return the model that is measured, with the precision that it was loaded in."""
-    held = resources.models().held(spec)
-    precision = held.info.identity.precision if held else spec.precision
-    return Path(spec.name).name + ("" if precision == "auto" else f" in {precision}")
 
 
 def _sample(results: Results, samples: Sequence[Sample], change: Change) -> tuple[int, str]:
@@ -227,7 +219,7 @@ def panel(results: Results) -> None:
     seconds = _seconds(run, spec, settings, samples, full=True)
     tried = _full_test(run, spec, settings, seconds, ready, measured) or tried
     columns = ("intact", "kept" if change.keep_only else ablations.verb(change), "other sets")
-    numbers.html(live_tables.numbers(model_words(spec), columns, settings, shown, preview, tried, doing))
+    numbers.html(live_tables.numbers(work.model_words(spec), columns, settings, shown, preview, tried, doing))
     with st.container(horizontal=True, gap="xsmall"):
         ablations.more(sets.Source(run.id, dict(settings).get("mean_over")), sliders=True)
         if not change.is_empty:

@@ -48,7 +48,7 @@ def price(request: Request, stages: Sequence[str], done: Sequence[str] = ()) -> 
         todo = [stage for stage in chosen_stages(request.settings, stages) if stage not in done]
         operations = cost.operations(request.settings, todo, size.parameters)
         parts.append(f"about {cost.duration(_LOADING + operations / cost.machine_rate(spec.device))}")
-    if download := work.download(spec.name):
+    if download := work.download(spec.name, spec.revision):
         parts.append(f"downloads {download}")
     return ", ".join(parts)
 
@@ -85,23 +85,32 @@ def _wanted(results: ShownResults, stage: str) -> list[str]:
     )
 
 
+def _going_on(results: ShownResults) -> bool:
+    """Draw the button that finishes a cancelled job, if there is one, and return whether there is."""
+    if cancelled := bool(results.job and results.job.cancelled.is_set() and results.unfinished):
+        _button(results, "Go on with the run", results.unfinished, "primary", "go-on")
+    return cancelled
+
+
 def offer(results: ShownResults, label: str) -> None:
     """A button for the stage that opens this page, if the user's own run lacks it, and one for the whole study."""
     settings, wanted, done = results.request.settings, _wanted(results, results.main), _done(results)
-    if results.running or not results.stages or not set(wanted) - set(done):
+    if _going_on(results) or results.running or not results.stages or not wanted:
         return
-    if all(map(results.has, wanted)):
+    lacking = set(wanted) - set(done)
+    if lacking and all(map(results.has, wanted)):
         _button(results, "Run it yourself", wanted, "secondary")
         return
-    _button(results, label, wanted, "primary")
+    if lacking:
+        _button(results, label, wanted, "primary")
     everything = list(dict.fromkeys([*default_stages(settings), *wanted]))
-    if not settings.units and set(everything) - {*wanted, *done}:
-        _button(results, "Run the whole study", everything, "tertiary")
+    if not settings.units and wanted != ["graph"] and set(everything) - {*wanted, *done}:
+        _button(results, "Run the rest of the study" if done else "Run the whole study", everything, "tertiary")
 
 
 def whole(results: ShownResults, label: str) -> None:
     """Draw a button for all of the results' stages, if the user's own run lacks any."""
-    if not results.running and set(results.stages) - set(_done(results)):
+    if not _going_on(results) and not results.running and set(results.stages) - set(_done(results)):
         _button(results, label, results.stages, "primary")
     trouble(results)
 
@@ -116,11 +125,10 @@ def section(results: ShownResults, stage: str) -> None:
 
 def trouble(results: ShownResults) -> None:
     """Why the last job did not finish, or why none can start."""
-    job, done = results.job, _done(results)
-    if job and not job.active and set(job.stages) - set(done):
-        if job.error:
-            st.error(said(job.error))
-        elif job.cancelled.is_set():
-            st.caption("The run was cancelled. Finished work is kept, so running again goes on from there.")
+    if results.job and results.unfinished:
+        if results.job.error:
+            st.error(said(results.job.error))
+        else:
+            st.caption("The run was cancelled. Its finished work is kept.")
     if not _wanted(results, results.main):
         st.info("A run whose paths end at receivers has no effects on the answer for this page to build on.")

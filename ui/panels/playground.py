@@ -18,12 +18,12 @@ from lesion.core.requests.asked_change import Asked, with_source
 from lesion.core.runs import directions, sets
 from lesion.core.runs.run import Run
 from lesion.core.stages.sentences import SUGGEST_CHAT, unit_names
-from lesion.core.stages.settings import FRAMING
 from lesion.core.tasks.registry import TASKS
 from lesion.ui import sidebar, work
-from lesion.ui.panels import ablations, explanation, live
+from lesion.ui.panels import ablations, explanation
 from lesion.ui.panels.shown import ShownResults
 from lesion.ui.state import choices, resources, session
+from lesion.ui.state.fields import Form
 from lesion.ui.state.view import View
 from lesion.ui.widgets import controls, figures, text
 
@@ -64,8 +64,8 @@ def _asked(view: View) -> Asked:
 
 def _computed(ask: Callable[["Playground"], Any], *key: object, ablated: bool = False) -> Any:
     """What `ask` gets of the playground; `None` until it has something to show. `key` is all that it depends on."""
-    view, form = session.view(), choices.form_of(session.view())
-    framing = {name: form.value(choices.shown().settings, name) for name in FRAMING if name in form.options}
+    view = session.view()
+    framing = choices.framing_of(view)
     asked, spec, store = _asked(view) if ablated else Asked(INTACT), choices.spec_of(view), resources.store()
     models = resources.models()
 
@@ -234,10 +234,11 @@ _VIEWS = {
 
 
 def _with_prompt(view: View, text: str) -> View:
-    """The opening example's answer and second prompt do not belong to a new prompt."""
+    """The answers and the reply's start go with their prompt. What was typed beside the opening example stays."""
     usual = View()
-    stale = {name: "" for name in ("answer", "other") if dict(view)[name] == dict(usual)[name]}
-    return view.asking(text=text, **(stale if view.text == usual.text else {}))
+    if view.text != usual.text:
+        return view.asking(text=text, answer="", versus="", prefill="")
+    return view.asking(text=text, **{name: "" for name in ("answer", "other") if dict(view)[name] == dict(usual)[name]})
 
 
 def _asking(field: str) -> controls.Then:
@@ -245,7 +246,7 @@ def _asking(field: str) -> controls.Then:
 
 
 def prompts() -> None:
-    view, form = session.view(), choices.form_of(session.view())
+    view, form = session.view(), Form("explain")
     why = _shown(view) == "why"
     places = st.columns(1 if why else 2)
     with places[0]:
@@ -269,7 +270,7 @@ def prompts() -> None:
             controls.text("Rather than", "versus", view.versus, _asking("versus"), width=130, help=help)
         sidebar.setting(form, "bos", "playground", width=150)
         sidebar.setting(form, "chat", "playground")
-        if why and form.value(choices.shown().settings, "chat"):
+        if choices.framing_of(view)["chat"]:
             controls.text("The reply begins", "prefill", view.prefill, _asking("prefill"), width=300)
 
 
@@ -311,7 +312,7 @@ def panel() -> None:
     view = session.view()
     source = _source(view)
     ablations.header(_status(view, source and source[0]))
-    st.html(f'<p class="model" id="live-model">On {escape(live.model_words(choices.spec_of(view)))}</p>')
+    st.html(f'<p class="model" id="live-model">On {escape(work.model_words(choices.spec_of(view)))}</p>')
     ablations.by_name_and_scale()
     if view.active:
         ablations.how_and_where(())

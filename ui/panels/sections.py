@@ -6,7 +6,7 @@ import streamlit as st
 
 from lesion.core.tasks.registry import TASKS
 from lesion.ui.navigation import Section
-from lesion.ui.panels import examples, labels, offers
+from lesion.ui.panels import edges, examples, labels, offers
 from lesion.ui.panels.results import Results
 from lesion.ui.widgets import text
 
@@ -23,6 +23,8 @@ _NOTHING = {
 
 def _section(results: Results, section: Section, first: bool, before: Extras, after: Extras) -> None:
     stage, said = section.stage, results.finding(section.stage)
+    if said and stage in ("edges", "graph"):
+        said = edges.finding(results, said)
     if said and results.repeats(said):  # why nothing was found is said once
         return
     if not first:

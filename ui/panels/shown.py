@@ -34,7 +34,7 @@ class ShownResults:
             self.stages = ["graph"]
         #: The stage whose answer opens the page. A page of which the task has no stage shows its samples.
         self.main = next(iter(self.stages), "samples")
-        self.job = resources.jobs().get(request)
+        self.job = resources.job_of(request)
         self.running = self.job is not None and self.job.active
         version, partial_tables = (self.job.version, self.job.tables) if self.job else (0, {})
 
@@ -76,3 +76,10 @@ class ShownResults:
 
     def has(self, stage: str) -> bool:
         return stage in self.record["stages"]
+
+    @property
+    def unfinished(self) -> list[str]:
+        """The stages that were asked for, and that a cancelled or failed job left undone."""
+        done = [] if self.own is None else self.own.record["stages"]
+        stopped = self.job and not self.running and (self.job.error or self.job.cancelled.is_set())
+        return [stage for stage in self.job.stages if stage not in done] if self.job and stopped else []

@@ -46,11 +46,12 @@ def card(task: str, question: str, stage: str, kind: Kind) -> None:
         label = f"Switch off the top {counted(count, kind)} ({work.loading_cost(model)})"
         controls.button(label, session.going(page, ablate), key=f"ablate-{task}", type="primary")
         controls.button("Only read", session.going(page, on_task), key=f"open-{task}", type="tertiary")
+    figure = "heads" if kind == "head" else "strongest_neurons"
     with text.explained():
-        for number, chart in enumerate(results.panels("heads")):
+        for number, chart in enumerate(results.panels(figure)):
             figures.panel(f"{task}-{number}", chart, results.key)
     session.session().after_click[task] = session.going(
-        page, lambda view: on_task(view).replace(chart="heads-0")
+        page, lambda view: on_task(view).replace(chart=f"{figure}-0")
     )
     text.finding((results.finding(stage) or "").partition("\n")[0])
 

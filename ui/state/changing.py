@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import AliasChoices, BaseModel, Field
 
 from lesion.core.errors import LesionError
 from lesion.core.model.changes import INTACT, Ablation, Change
@@ -140,15 +140,23 @@ def after_setting(view: View, name: str) -> View:
 
 
 class Keys(BaseModel):
-    """The change in a URL: the top units of the view's `ranking`, with `off` added and `on` taken away."""
+    """The change in a URL: the top units of the view's `ranking`, with `off` added and `on` taken away.
 
-    off: str = ""
+    A link may also spell it as the command line does.
+    """
+
+    off: str = Field(default="", validation_alias=AliasChoices("off", "units"))
     on: str = ""
-    added: str = ""
+    added: str = Field(default="", validation_alias=AliasChoices("added", "add"))
     action: Ablation | None = None
-    scale: float | None = Field(default=None, ge=0, le=MAX_SCALE)
+    scale: float | None = Field(
+        default=None, ge=0, le=MAX_SCALE, validation_alias=AliasChoices("scale", "scale_by")
+    )
     at: str = Field(default="", max_length=1000)
-    only: bool = False
+    only: bool = Field(default=False, validation_alias=AliasChoices("only", "keep_only"))
+
+
+URL_KEYS = {*Keys.model_fields, "units", "add", "scale_by", "keep_only"}
 
 
 def check_key(key: str, text: str) -> None:

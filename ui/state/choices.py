@@ -11,16 +11,16 @@ from lesion.core.data.templates import builtin
 from lesion.core.errors import LesionError
 from lesion.core.model.names import same_model
 from lesion.core.model.spec import ModelSpec
-from lesion.core.requests.matching import matches
 from lesion.core.requests.request import Request
 from lesion.core.runs.run import Run, model_of
+from lesion.core.stages.settings import FRAMING
 from lesion.core.tasks.explain.settings import ExplainSettings
 from lesion.core.tasks.pairs.reading import pair_data
 from lesion.core.tasks.registry import TASKS
-from lesion.ui.state import fields, resources, session
+from lesion.ui.state import fields, own_rows, resources, session
 from lesion.ui.state.fields import Form
 from lesion.ui.state.tasks import app_task, holds_out
-from lesion.ui.state.view import View
+from lesion.ui.state.view import OWN, View
 
 
 def form_for(study: str, size: str, data: Mapping[str, Any]) -> Form:
@@ -43,7 +43,7 @@ def adopting(view: View, run: Run) -> View:
     else:
         view = view.replace(task=run.study, data=run.id if data else "")
     usual = form_for(run.study, size, data).usual
-    chosen = {name: getattr(settings, name) for name in settings.options()}
+    chosen = fields.without_set(settings, {name: getattr(settings, name) for name in settings.options()})
     return view.replace(settings={name: value for name, value in chosen.items() if value != usual(name)})
 
 
@@ -74,13 +74,15 @@ def live_spec(view: View) -> ModelSpec:
 
 
 def form_of(view: View) -> Form:
-    """The view's study, on a built-in task's rows, a stored run's, or its own."""
+    """The view's study, on a built-in task's rows, the user's, a stored run's, or its own."""
     view = spelt_out(view)
     source, data = resources.run_by_id(view.data), {}
     if view.task in builtin.TEMPLATES:
         data = _task_data(
             view.task, view.count, view.settings.get("seed", 0), holds_out(view.count, view.settings)
         )
+    elif view.data == OWN and own_rows.SOURCES[view.source].study == view.study:
+        data = own_rows.read(view).data
     elif source is not None and source.study == view.study:
         data = fields.data_of(resources.settings_of(source))
     return form_for(view.study, view.size, data)
@@ -91,7 +93,7 @@ def request_of(view: View) -> Request | None:
     if (run := resources.run_by_id(view.run)) is not None:
         return Request(resources.settings_of(run), model_of(run, view.device))
     form = form_of(view)
-    if app_task(form.study).sources and not form.data:
+    if (app_task(form.study).sources or view.data == OWN) and not form.data:
         return None
     return Request(form.settings(view.settings), spec_of(view))
 
@@ -129,41 +131,66 @@ def _open_explanation(run: Run, view: View) -> View:
     return view.asking(text=dict(settings)["prompt"], **asked, show="why", explained=run.id)
 
 
+def framing_of(view: View) -> dict[str, Any]:
+    """Return how the Playground makes a prompt of a text, as the arguments of `Tokens.framed`."""
+    form, chosen = Form("explain"), spelt_out(view).settings
+    framing = {name: form.value(chosen, name) for name in FRAMING}
+    return framing | {"prefill": view.prefill if framing["chat"] else ""}
+
+
+def following(before: View, view: View) -> View:
+    """Return the view without the token and the cuts of the view `before`, if the model now reads other tokens."""
+
+    def reading(view: View) -> object:
+        spec = spec_of(view)  # a later token is one of the reply, which the precision can change
+        return spec.name, spec.revision, framing_of(view), view.token and spec.precision
+
+    left = (view.token or view.cuts) and (view.token, view.cuts) == (before.token, before.cuts)
+    return view.asking() if left and view.explained == before.explained and reading(view) != reading(before) else view
+
+
 def page_of(run: Run) -> str:
-    return "Playground" if TASKS[run.study].of_one_prompt else "Find"
+    """Return the page that shows what a run was made for."""
+    if TASKS[run.study].of_one_prompt:
+        return "Playground"
+    stages = set(run.record["stages"]) - {"samples"}
+    if "graph" in stages or stages == {"edges"}:
+        return "Circuit"
+    return "Test" if "set" in stages else "Find"
 
 
 def open_run(run: Run, view: View) -> View:
-    """Show a stored run. Ablations stay if it is of the same model."""
+    """Show a stored run. Its set becomes the change. If it has none, the change stays on the same model."""
     if TASKS[run.study].of_one_prompt:
         return _open_explanation(run, view)
     name = run.record["model"]["name"]
     if not same_model(spec_of(view).name, name):
         view = view.without_units()
-    return view.without_named_positions().replace(
-        run=run.id, sample=0, example=0, word=0, graph="", cut=frozenset()
-    )
+    view = view.with_task(view.task).replace(run=run.id, data=view.data)
+    tested = resources.settings_of(run).set_change
+    return view if tested.is_empty else view.with_change(tested)
 
 
 def mended(view: View) -> tuple[View, list[str]]:
     """The view without what this store or its model lacks, and a sentence on each thing left out."""
     said = []
-    for key in ("run", "data", "ranking", "explained"):
-        if (run_id := getattr(view, key)) and not _usable(run_id):
-            said.append(f"This store has no run {run_id[:60]} that can be read, so {key}= was ignored.")
-            view = view.replace(**{key: ""})
+    named = {key: getattr(view, key) for key in ("run", "data", "ranking", "explained")}
+    for run_id in dict.fromkeys(named.values()):
+        if run_id not in ("", OWN) and not _usable(run_id):
+            said.append(f"This store has no run {run_id[:60]} that can be read, so the page does without it.")
+            view = view.replace(**{key: "" for key, name in named.items() if name == run_id})
     if (run := resources.run_by_id(view.run)) is not None and TASKS[run.study].of_one_prompt:
         view = _open_explanation(run, view.replace(run="")).replace(cuts=view.cuts, unit=view.unit)
     try:
         if view.graph:
             resources.store().graph(view.graph)
     except LesionError:
-        said.append("This store does not have the link's imported circuit, so graph= was ignored.")
+        said.append("This store does not have the link's imported circuit. Import its file again.")
         view = view.replace(graph="", cut=frozenset(), edges=None)
     if not view.ranking and (view.heads or view.neurons):
         view = view.replace(heads=0, neurons=0)
         said.append(
-            "heads= and neurons= were ignored: they count the strongest units of the run in ranking=."
+            "The link asks for the top units of a run that is not here, so those are left on."
         )
     if shape := resources.shape(spec_of(view)):
         opened = {key: unit for key in ("unit", "head", "neuron") if (unit := getattr(view, key))}
@@ -183,17 +210,18 @@ def _usable(run_id: str) -> bool:
         return False
 
 
-def on_rows_of(run: Run, view: View) -> View:
-    """The run's rows become the view's data, so that a changed setting asks for a new run on them."""
-    return spelt_out(view).with_task(run.study).replace(data=run.id)
+def on_own_data(view: View) -> View:
+    """Put every page on the file that Own data shows. If it shows none, no page goes on with an earlier one."""
+    view = spelt_out(view)
+    if own_rows.upload_of(view):
+        return view.with_task(own_rows.SOURCES[view.source].study).replace(data=OWN)
+    return view.with_task(view.task) if view.data == OWN else view
 
 
-def follow_started(tab: session.Session) -> None:
-    """Put the view on the rows of the run that this tab started, as soon as the store has it."""
-    request, view = tab.started, tab.view
-    if request is None or view.run or view.data or view.task != request.settings.study:
-        tab.started = None
-    elif same := [
-        run for run in resources.runs() if matches(run, request.settings, request.spec, resources.store())
-    ]:
-        tab.view, tab.started = on_rows_of(same[0], view), None
+def other_rows(view: View) -> Run | None:
+    """Return the stored run whose rows the pages show, if those are the user's and are not the file on Own data."""
+    if (run := resources.run_by_id(view.run or view.data)) is None:
+        return None
+    settings, own = resources.settings_of(run), own_rows.read(spelt_out(view)).data
+    same = own and fields.data_of(settings).items() >= own.items()
+    return run if settings.holds_data and not settings.template and not same else None

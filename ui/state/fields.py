@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from lesion.core.errors import LesionError, reworded
+from lesion.core.model.positions import at_words
 from lesion.core.stages.options import Option
 from lesion.core.stages.settings import Settings
 from lesion.core.tasks import registry
@@ -15,6 +17,8 @@ from lesion.ui.state.tasks import app_task
 _STUDIES = [name for name, task in TASKS.items() if task.tests_sets]
 #: Each setting of any study, by name.
 OPTIONS = {name: option for study in _STUDIES for name, option in TASKS[study].settings.options().items()}
+#: The settings that name a set to test. The app has the view's one change in their place.
+SET_SETTINGS = ("units", "add", "keep_only", "scale_by", "samples_of")
 #: The labels of the controls that messages name, and that are not settings of a task.
 _LABELS = {
     "model": "Model",
@@ -31,6 +35,7 @@ _LABELS = {
     "set": "Set to test",
     "toward": "Point towards",
     "zero": "Toggle by name",
+    "prefill": "The reply begins",
 }
 
 
@@ -43,9 +48,10 @@ class Form:
     data: Mapping[str, Any] = field(default_factory=dict)
     suited: Mapping[str, Any] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def options(self) -> Mapping[str, Option]:
-        return TASKS[self.study].settings.options()
+        options = TASKS[self.study].settings.options()
+        return {name: option for name, option in options.items() if name not in SET_SETTINGS}
 
     def usual(self, name: str) -> Any:
         preset = TASKS[self.study].settings.presets.get(self.size, {})
@@ -82,6 +88,12 @@ def usable(size: str, chosen: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for study in _STUDIES for name, value in Form(study, size).accepted(chosen).items()}
 
 
+def without_set(settings: Settings, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """Return some of a run's settings, less those that spell the change that it tests."""
+    spelling = (*SET_SETTINGS, "ablation", "where") if settings.units else SET_SETTINGS
+    return {name: value for name, value in chosen.items() if name not in spelling}
+
+
 def data_of(settings: Settings) -> dict[str, Any]:
     """Return the fields that hold the user's data, or nothing for a task that makes its own samples."""
     if not settings.holds_data and not settings.as_json().get("graph"):
@@ -94,6 +106,8 @@ def described(chosen: Mapping[str, Any]) -> list[str]:
 
     def words(option: Option, value: Any) -> str:
         label = option.label[0].lower() + option.label[1:]
+        if option.name == "where" and value:
+            return f"units changed {at_words(value)}"
         if option.kind is bool:
             return label if value else f"{label} off"
         text = "automatic" if value is None else option.text(value)
@@ -101,7 +115,7 @@ def described(chosen: Mapping[str, Any]) -> list[str]:
         typed = option.kind is str and not option.choices and value is not None
         return f"{label} “{text}”" if typed else f"{label} {text}"
 
-    return [words(OPTIONS[name], value) for name, value in chosen.items()]
+    return [words(registry.OPTIONS[name], value) for name, value in chosen.items()]
 
 
 def _label(name: str, value: Any) -> str:

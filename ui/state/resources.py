@@ -43,6 +43,12 @@ def jobs() -> dict[Request, StudyJob]:
     return {}
 
 
+def job_of(request: Request) -> StudyJob | None:
+    """Return the latest job for a request. How one ended no longer holds once a run that it saw has been deleted."""
+    job = jobs().get(request)
+    return job if job and (job.active or job.saw <= {run.id for run in runs()}) else None
+
+
 def _stamps(folder: Path, pattern: str) -> tuple[tuple[str, int], ...]:
     """Changes whenever one of these files does."""
     stamps = []

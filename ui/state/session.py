@@ -9,7 +9,6 @@ import streamlit as st
 
 from lesion.core.errors import LesionError
 from lesion.core.model.units import Unit
-from lesion.core.requests.request import Request
 from lesion.ui.jobs.job import Job
 from lesion.ui.state.view import View
 
@@ -34,7 +33,8 @@ class Session:
 
     view: View = field(default_factory=View)
     token: str = field(default_factory=lambda: secrets.token_hex(4))
-    opened: bool = False  # whether the URL has been read
+    settled: View | None = None  # the view that the whole page showed last
+    page: str = ""  # the one that was drawn last
     message: tuple[Tone, str] | None = None  # of the last event
     one_prompt: bool = False  # as the page that is open says
     go_to: str | None = None  # a page
@@ -42,7 +42,6 @@ class Session:
     probes: list[Probe] = field(default_factory=list)  # of the unfinished work that is on the screen
     acted: bool = False  # whether the user has ablated something here, as against opening a link
     agreed: set[str] = field(default_factory=set)  # the models that a button was pressed for
-    started: Request | None = None  # a run of the user's own rows, to be opened once the store has it
     tested: object = None  # the request whose full test was asked for
     clicks: int = 0  # the number of the last click on a chart that was handled
     answered: int = 0  # the number of the browser's last request
@@ -54,7 +53,7 @@ class Session:
     typing_model: bool = False  # whether the sidebar offers a box for any model's name
     unfolded: set[str] = field(default_factory=set)  # the parts of the sidebar that are open
     folder: str = ""  # where the user wants a changed model saved
-    typed: str = ""  # names of units that were refused, kept so that they can be corrected
+    refused: tuple[str, Any] | None = None  # the widget and the text that the message is about
     generations: dict[str, int] = field(default_factory=dict)  # by widget
     sent: dict[str, tuple[str, Any]] = field(
         default_factory=dict
@@ -64,7 +63,7 @@ class Session:
 
     def send(self, event: Event) -> None:
         """Apply an event to the view. If it fails, its message is shown and the view stays as it was."""
-        before, self.message = self.view, None
+        before, self.message, self.refused = self.view, None, None
         try:
             self.view = event(before)
         except LesionError as error:

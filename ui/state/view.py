@@ -1,7 +1,7 @@
 """All that the user chose, as one immutable value, and the events that give the next one.
 
-Each field is a key of the URL, except those marked `exclude`. The change and the settings have keys of their own, and
-the others last as long as the session.
+Each field is a key of the URL, except those marked `exclude`. The change, the settings and the uploads have keys of
+their own, and the Ray address lasts as long as the session.
 """
 
 from collections.abc import Collection
@@ -41,8 +41,12 @@ _Unit = Annotated[Unit | None, PlainValidator(lambda text: Unit.parse(text) if t
 _Names = BeforeValidator(lambda text: [name for name in text.split(",") if name])
 _Count = Annotated[int, Field(ge=0, le=10**7)]
 _Word = Annotated[str, Field(pattern=r"\S", max_length=1000)]
-#: The settings that name a set to test.
-_SET_SETTINGS = ("units", "add", "keep_only", "scale_by", "samples_of")
+#: The value of `data` that stands for the file or the template on Own data.
+OWN = "own"
+#: The settings that name a model's units, or another model with its tokenizer.
+_OF_A_MODEL = ("receiver", "importance_from", "samples_from")
+#: The settings that can name a position of a task's samples.
+_POSITIONS = ("where", "neurons_at")
 
 
 class Upload(NamedTuple):
@@ -74,7 +78,7 @@ class View(BaseModel):
         default={}, exclude=True
     )  # what differs from the preset; each has its own key
     count: Annotated[int, Field(ge=1, le=MAX_ROWS)] = slots.DEFAULT_COUNT  # of pairs drawn from a template
-    data: str = ""  # a stored run whose own rows are used
+    data: str = ""  # `OWN`, or a stored run whose own rows are used
     run: str = ""  # a stored run to show, in the place of all the above
 
     # What is done to the model. `ui/state/changing.py` alters it, and gives it its keys in the URL.
@@ -119,9 +123,8 @@ class View(BaseModel):
     source: Literal["pairs", "template", "words", "texts"] = "pairs"
     name: Annotated[str, Field(max_length=60)] = ""  # of the direction to find
     toward: str = ""  # the class to which it points
-    file: Annotated[str, Field(max_length=200)] = ""  # the last upload's name, to say that a reload lost it
-    template: str | None = Field(default=None, exclude=True)
-    uploads: dict[str, Upload] = Field(default={}, exclude=True)  # by source
+    reply_start: str = ""  # what the replies begin with, in a chat
+    uploads: dict[str, Upload] = Field(default={}, exclude=True)  # by what each is for
 
     # Runs.
     selected: str = ""
@@ -155,9 +158,9 @@ class View(BaseModel):
         """Make this very change, in the place of any other."""
         return self.replace(change=change, ranking="", heads=0, neurons=0)
 
-    def with_session_of(self, other: "View") -> Self:
-        """This view, with what no URL holds taken from another."""
-        return self.replace(ray=other.ray, template=other.template, uploads=other.uploads)
+    def with_upload(self, slot: str, upload: Upload | None) -> Self:
+        others = {name: kept for name, kept in self.uploads.items() if name != slot}
+        return self.replace(uploads=others if upload is None else others | {slot: upload})
 
     def replace(self, **fields: Any) -> Self:
         """Return this view with some fields changed, and nothing else."""
@@ -168,6 +171,9 @@ class View(BaseModel):
         others = {key: given for key, given in self.settings.items() if key != name}
         return self.replace(settings=others if value == usual else others | {name: value})
 
+    def without_settings(self, names: Collection[str]) -> Self:
+        return self.replace(settings={name: value for name, value in self.settings.items() if name not in names})
+
     def with_model(self, name: str) -> Self:
         """Choose a model. The units are cleared, since one model's mean nothing in another."""
         if name == self.model:
@@ -175,7 +181,8 @@ class View(BaseModel):
         return self.without_units().replace(model=name, revision="")
 
     def without_units(self) -> Self:
-        return self.cleared().replace(head=None, neuron=None, graph="", cut=frozenset(), cuts=frozenset())
+        view = self.cleared().without_settings(_OF_A_MODEL).asking()
+        return view.replace(head=None, neuron=None, graph="", cut=frozenset(), edges=None)
 
     def with_task(self, task: str) -> Self:
         return self.without_named_positions().replace(
@@ -192,19 +199,19 @@ class View(BaseModel):
         )
 
     def cleared(self) -> Self:
-        """Switch everything back on. A set that the settings name goes too."""
-        settings = {name: value for name, value in self.settings.items() if name not in _SET_SETTINGS}
-        return self.with_change(None).replace(settings=settings, unit=None, chart="")
+        """Switch everything back on."""
+        return self.with_change(None).replace(unit=None, chart="")
 
     def without_named_positions(self) -> Self:
         """Other samples name other positions. What acts at a name is put back, and the rest of the change stays."""
+        view = self.without_settings([name for name in _POSITIONS if sample_names(self.settings.get(name) or "all")])
         if (change := self.change) is None or not (change.named_positions or sample_names(change.positions)):
-            return self
+            return view
         placed = {unit: at for unit, at in change.placed.items() if not sample_names(at)}
         change = change.steering(one for one in change.directions if not sample_names(one.positions))
         change = replace(change, positions="all") if sample_names(change.positions) else change
         change = change.placing(placed)
-        return self.with_change(None if change.is_empty else change)
+        return view.with_change(None if change.is_empty else change)
 
     def with_node_toggled(self, node: Node, chart: str) -> Self:
         return self.replace(cuts=self.cuts ^ {node}, unit=node.unit, chart=chart)

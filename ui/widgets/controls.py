@@ -43,6 +43,7 @@ def _bound(field: str, value: Any, then: Then | None) -> dict[str, Any]:
         if current == key and new != known:
             tab.sent[field] = key, new
             tab.send(lambda view: then(view, new) if then else view.replace(**{field: new}))
+            tab.refused = (field, new) if tab.message and tab.message[0] == "error" else None
 
     return {"key": key, "on_change": reading(key, send)}
 
@@ -92,7 +93,7 @@ def several(
     return shown
 
 
-def segments(label: str, field: str, options: Mapping[str, str], value: str) -> str:
+def segments(label: str, field: str, options: Mapping[str, str], value: str, then: Then | None = None) -> str:
     shown = value if value in options else next(iter(options))
     st.segmented_control(
         label,
@@ -101,7 +102,7 @@ def segments(label: str, field: str, options: Mapping[str, str], value: str) -> 
         required=True,
         format_func=options.__getitem__,
         label_visibility="collapsed",
-        **_bound(field, shown, None),
+        **_bound(field, shown, then),
     )
     return shown
 
@@ -126,11 +127,19 @@ def check(label: str, field: str, value: bool, then: Then | None = None, **style
     st.checkbox(label, value, **_bound(field, value, then), **style)
 
 
+def _typed(field: str, value: str) -> str:
+    """Return what a box shows. A text that was refused stays beside its message, so that it can be corrected."""
+    tab = session.session()
+    return str(tab.refused[1]) if tab.message and tab.refused and tab.refused[0] == field else value
+
+
 def text(label: str, field: str, value: str, then: Then | None = None, **style: Any) -> None:
+    value = _typed(field, value)
     st.text_input(label, value, **_bound(field, value, then), **style)
 
 
 def area(label: str, field: str, value: str, then: Then | None = None, **style: Any) -> None:
+    value = _typed(field, value)
     st.text_area(label, value, **_bound(field, value, then), **style)
 
 

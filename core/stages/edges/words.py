@@ -18,9 +18,9 @@ def number(value: float, form: str = ".2f") -> str:
     return f"{value:z{form}}".replace("-", "−")
 
 
-def size(circuit: Stored) -> str:
+def size(circuit: Stored, count: int | None = None) -> str:
     """Return a circuit's size in words, such as "64 of the 32,491 edges (0.2%)"."""
-    count, total = circuit.setup["circuit"], circuit.setup["edges"]
+    count, total = count or circuit.setup["circuit"], circuit.setup["edges"]
     return f"{count:,} of the {total:,} edges ({100 * count / total:.2g}%)"
 
 
