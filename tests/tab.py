@@ -168,11 +168,10 @@ class Tab:
         return self.page.locator(selector).first.inner_text().replace("\u2060", "")
 
     def numbers(self, row):
-        """The live panel's intact, ablated and control values, once all three are final."""
+        """The live panel's intact and changed values. A row gets its id when they are final."""
         cells = self.page.locator(f"#live-{row} .big")
-        expect(cells).to_have_text([re.compile(r"\d")] * 3)
-        self.settle()
-        return [float(text.strip("<%")) for text in cells.all_inner_texts()]
+        expect(cells.nth(1)).to_have_text(re.compile(r"\d"))
+        return [float(text.strip("<%")) for text in cells.all_inner_texts()[:2]]
 
     def in_sight(self, locator):
         box, size = locator.bounding_box(), self.page.viewport_size

@@ -90,7 +90,9 @@ def _task(view: View) -> None:
             view = view.replace(settings={}, size="quick")
         if sources := app_task(task).sources:
             tab.go_to = "Own_data"
-            view = choices.on_own_data(view.replace(source=view.source if view.source in sources else sources[0]))
+            view = choices.on_own_data(
+                view.replace(source=view.source if view.source in sources else sources[0])
+            )
         elif (request := choices.request_of(view)) and not resources.examples(request):
             view = _on_model_of_example(view, request)
         return view

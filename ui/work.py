@@ -96,17 +96,18 @@ def beside(run: Run, spec: ModelSpec) -> str:
     made = run.record["model"]["precision"]
     if _precision(spec) in (made, "auto"):
         return ""
-    return f"This is computed in {_precision(spec)}, as the sidebar says. The stored results on this page are in {made}."
+    return f"This is computed in {_precision(spec)}, as the sidebar says. The stored results are in {made}."
 
 
 def result(purpose: str, spec: ModelSpec, key: object, function: Callable[[Any], Any]) -> Any:
     """`function` of the model, or `None` and a line that says why not yet."""
     models = resources.models()
     job = run_in_background(purpose, spec, key, lambda: function(models.get(spec)), "accuracy", 0.1)
+    active = job.active
     if job.error:
         failed(job, purpose)
         return None
-    if (value := job.value) is None:
+    if (value := job.value) is None and active:
         st.caption(doing(spec, "Computing"))
     return value
 
@@ -161,5 +162,10 @@ def may_load(spec: ModelSpec, label: str = "Load the model", key: str = "load") 
     if isinstance(problem := resources.size(spec.name), str):
         st.error(said(problem))
     else:
-        controls.button(f"{label} ({loading_cost(spec.name, spec.revision)})", agreeing(spec.name), type="primary", key=key)
+        controls.button(
+            f"{label} ({loading_cost(spec.name, spec.revision)})",
+            agreeing(spec.name),
+            type="primary",
+            key=key,
+        )
     return False

@@ -4,6 +4,8 @@ from contextlib import ExitStack
 
 import pytest
 import streamlit as st
+import tiny
+import transformers
 from tab import PATIENCE, Tab, served
 
 
@@ -28,6 +30,27 @@ def browser(lacking):
 def stocked(finished, store):
     shutil.copytree(finished["root"] / "runs", store / "runs")
     return finished
+
+
+@pytest.fixture
+def as_examples(stocked, store, tmp_path, monkeypatch):
+    """The finished runs take the place of the stored examples, which are shown whatever the settings."""
+    shutil.move(store / "runs", tmp_path / "examples")
+    for module in ("lesion.core.runs.store", "lesion.ui.state.resources"):
+        monkeypatch.setattr(f"{module}.EXAMPLES", tmp_path / "examples")
+    return stocked
+
+
+@pytest.fixture(scope="session")
+def chatty(trained, made_once):
+    """Another model than `trained`: it has a chat template, and other weights."""
+
+    def fill(folder):
+        net = transformers.AutoModelForCausalLM.from_pretrained(trained)
+        net.model.layers[1].mlp.down_proj.weight.data *= 0.9
+        tiny.save(net, folder, chat=True)
+
+    return str(made_once("chatty", fill))
 
 
 @pytest.fixture(scope="session")

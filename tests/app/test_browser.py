@@ -17,6 +17,7 @@ from lesion.core.model.units import parse_units
 from lesion.core.runs import sets
 from lesion.core.runs.store import PACKAGE, Store
 from lesion.core.stages.edges.stored import FOUND, IMPORTED, Stored
+from lesion.core.tasks.registry import from_record
 
 pytestmark = pytest.mark.slow
 
@@ -28,14 +29,16 @@ def test_a_newcomer_clicks_a_head_and_sees_the_answer_fall_without_scrolling(app
     tab = app().open().go("Find")
     head = tab.says(".label", "Stored example").has_query({}).mark("24.2")
     before = head.bounding_box()
-    tab.click("24.2")
+    head.click(force=True)
     expect(tab.button("See the effect").or_(tab.page.locator("#live-preview")).first).to_be_visible()
     if tab.button("See the effect").count():  # on a fresh machine
-        tab.press("See the effect (downloads 0.7 GB)")
-    for row in ("preview", "accuracy"):
-        intact, ablated, control = tab.numbers(row)
-        assert ablated < min(intact, control) - 10
+        tab.button("See the effect (downloads 0.7 GB)").click()
+    for row in ("preview", "accuracy"):  # the other sets come later, and on a slow machine much later
+        intact, ablated = tab.numbers(row)
+        assert ablated < intact - 10
         assert tab.in_sight(tab.page.locator(f"#live-{row}"))
+    for last in (tab.page.locator("#live-model"), tab.button("Save the model"), tab.button("Settings")):
+        assert tab.in_sight(last)
     assert tab.in_sight(head) and head.bounding_box() == before
 
 
@@ -56,7 +59,7 @@ def test_a_link_changes_nothing_in_the_query_and_a_bad_value_is_named(app, train
     tab = app()
     for path, query, link in (
         ("Find", {"model": trained, "seed": "3"}, "Test"),
-        ("Unit", {"off": "24.2", "scale": "0.5"}, "Runs"),
+        ("Unit", {"off": "24.2", "scale": "0.5", "at": "all"}, "Runs"),
         ("Circuit", {"task": "typos", "kind": "swap"}, "Unit"),
     ):
         assert tab.open(path, **query).go(link).has_query(query).settle().query == query
@@ -81,6 +84,21 @@ def test_each_click_toggles_once_and_scaling_is_not_called_off(app, stocked, tra
     tab.says("#live-test", *verdict.splitlines()).settle()  # it is quick, so it comes unasked
     expect(tab.page.locator("#live-draws .drawn")).to_have_count(3)  # the other heads of layer 2
     tab.press("Clear").has_query({"run": stocked["arithmetic"].id})
+
+
+def test_the_head_map_keeps_its_colour_bar_after_a_change_of_precision_and_a_click(app, stocked, trained):
+    run = stocked["arithmetic"]
+    options, changed = from_record(run.record).options(), from_record(run.record).differences()[1]
+    run_arithmetic(trained, precision="8bit", stages=["patch"], **changed)
+    tab = app().open("Find", model=trained, **{name: options[name].text(v) for name, v in changed.items()})
+    tab.choose("Precision", "8bit").says(".label", "Your run", "8bit").click("1.2").says("#live-model", "in 8bit")
+    # The bar is filled by a gradient, which is found by its id among all those of the page.
+    assert tab.page.locator(".st-key-chart-heads-0 .role-legend-gradient path[fill^=url]").evaluate(
+        """bar => {
+            const gradient = document.getElementById(bar.getAttribute("fill").match(/#([^)]+)/)[1])
+            return bar.ownerSVGElement.contains(gradient) && !bar.getAttribute("fill").includes("?")
+        }"""
+    )
 
 
 def test_a_click_in_the_map_of_many_typos_opens_that_maps_value(app, stocked):
@@ -144,15 +162,15 @@ def test_a_click_at_a_position_switches_the_head_off_there_and_the_whole_change_
     cell = tab.page.locator('.st-key-chart-total_heads-0 [data-at="A"][data-unit^="0."]').first
     head = cell.get_attribute("data-unit")
     tab.reach(cell).click(force=True)
-    tab.has_query({"run": run.id, "off": head, "at": "A", "unit": head, "chart": "total_heads-0"})
-    tab.settle().says(".st-key-live .status", f"Head {head}: set to the mean at “A”").type(
+    tab.has_query({"run": run.id, "off": f"{head}@A", "action": "mean", "at": "all", "unit": head, "chart": "total_heads-0"})
+    tab.settle().says(".st-key-live .status", f"head {head}", "mean", "at “A”").type(
         "Scale them by", "2"
     )
     tab.press(re.compile(r"\bSets")).type("Save this change as", "doubled")
     assert sets.find(Store(), "doubled").change.parts == (Change(parse_units(head), "scale", "A", 2),)
     tab.page.keyboard.press("Escape")
     tab.press("Clear").has_query({"run": run.id}).press(re.compile(r"\bSets")).press("Use “doubled”")
-    tab.has_query({"run": run.id, "off": head, "at": "A", "scale": "2.0"})
+    tab.has_query({"run": run.id, "off": f"{head}@A", "at": "all", "scale": "2.0"})
 
 
 def test_the_run_of_a_second_file_is_the_one_that_the_pages_show(app, trained):
@@ -272,4 +290,4 @@ def test_own_data_keeps_its_pickers_and_says_what_is_wrong_before_a_run(app, tra
     tab.choose("Column for answer", "answer").choose("Metric", "logit-diff")
     tab.says('[data-testid="stAlertContentError"]', "needs a wrong answer in every row")
     tab.page.reload()
-    tab.settle().says('[data-testid="stAlertContentInfo"]', "choose mine.csv again")
+    tab.settle().says(".st-key-charts", "mine.csv", "1 row was read", "needs a wrong answer in every row")

@@ -2,7 +2,6 @@
 
 import gc
 import re
-import shutil
 import subprocess
 import sys
 import threading
@@ -11,8 +10,8 @@ from types import SimpleNamespace
 
 import pytest
 import tiny
+from driving import captions, errors, field, markup, opened, press, settle, shown, sound
 from streamlit.runtime.scriptrunner_utils.script_requests import RerunData, ScriptRequests
-from streamlit.testing.v1 import AppTest
 
 from lesion.core import run_arithmetic
 from lesion.core.charts import tokens
@@ -31,58 +30,6 @@ from lesion.ui.state import resources, session
 from lesion.ui.widgets import bridge, controls, figures
 
 pytestmark = pytest.mark.slow
-
-
-def opened(page, **query):
-    app = AppTest.from_file(str(PACKAGE / "app.py"), default_timeout=120)
-    if page != "app":
-        app.switch_page(f"pages/{page}.py")
-    app.query_params.update({key: str(value) for key, value in query.items()})
-    return sound(app.run())
-
-
-def sound(app):
-    assert not app.exception, app.exception[0].value + "\n".join(app.exception[0].stack_trace)
-    return app
-
-
-def markup(app):
-    return "\n".join(element.proto.body for element in app.get("html"))
-
-
-def shown(app):
-    """The page's HTML, without the tooltips that cut its sentences up."""
-    return re.sub("</?abbr[^>]*>", "", markup(app))
-
-
-def errors(app):
-    return " ".join(error.value for error in app.error).replace("\\", "")
-
-
-def press(app, label):
-    return sound(next(button for button in app.button if button.label.startswith(label)).click().run())
-
-
-def settle(app):
-    """Run again until nothing is at work behind the page."""
-    while True:
-        jobs = [
-            job
-            for job in (*resources.jobs().values(), *app.session_state["lesion"].work.values())
-            if job.active
-        ]
-        assert all(job.finished.wait(180) for job in jobs)
-        sound(app.run())
-        if not jobs and not app.session_state["lesion"].probes:
-            return app
-
-
-def field(widgets, label):
-    return next(widget for widget in widgets if widget.label == label)
-
-
-def captions(app):
-    return " ".join(caption.value for caption in app.caption).replace("\\", "")
 
 
 STUDY_PAGES = [
@@ -147,12 +94,9 @@ assert not {{"torch", "transformers"}} & set(sys.modules)
 
 
 def test_a_job_can_be_cancelled_and_resumed_and_hides_no_example(
-    trained, stocked, store, tmp_path, monkeypatch
+    trained, as_examples, monkeypatch
 ):
     compute, reached, go_on = runner.compute, threading.Event(), threading.Event()
-    shutil.move(store / "runs", tmp_path / "examples")
-    for module in ("lesion.core.runs.store", "lesion.ui.state.resources"):
-        monkeypatch.setattr(f"{module}.EXAMPLES", tmp_path / "examples")
 
     def held_up(model, routine, arguments):
         if routine.__name__ == "activation_sums":
@@ -168,7 +112,9 @@ def test_a_job_can_be_cancelled_and_resumed_and_hides_no_example(
     go_on.set()
     assert "cancelled" in captions(settle(app))
     assert "Stored example" in shown(app) and "measured on 12 pairs" in shown(app)
-    assert "measured on 6 pairs" in shown(settle(press(app, "Run it yourself")))
+    assert "measured on 6 pairs" in shown(settle(press(app, "Go on with the run")))
+    assert "Your run</b>" in shown(app) and "cancelled" not in captions(app)
+    assert any(button.label.startswith("Run the rest of the study") for button in app.button)
 
 
 @pytest.mark.parametrize("task", ["arithmetic", "typos"])

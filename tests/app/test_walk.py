@@ -1,4 +1,4 @@
-"""A seeded random walk over every page. `LESION_WALK=STEPS,SEED,SEED…` makes it longer."""
+"""A seeded random walk over every page, in a browser. `LESION_WALK=STEPS,SEED,SEED…` makes it longer."""
 
 import os
 import random
@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect
 
+from lesion.core.model.spelling import read_change
 from lesion.core.model.units import parse_units
 from lesion.core.runs.run import model_of
 from lesion.core.tasks.ranking import top_units
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.slow
 
 STEPS, *SEEDS = map(int, os.environ.get("LESION_WALK", "6,0").split(","))
 #: The keys of the URL that hold the ablations, and what is looked at.
-ABLATIONS = {"off", "on", "ranking", "heads", "neurons", "unit", "chart", "at"}
+ABLATIONS = {"off", "on", "ranking", "heads", "neurons", "unit", "chart", "action", "at"}
 SEEN = ".st-key-heading h1, .label, .headline, .st-key-charts .finding"
 
 
@@ -26,7 +27,15 @@ class Walker:
 
     def __init__(self, tab, runs, generator):
         self.tab, self.runs, self.random, self.active = tab, runs, generator, set()
+        self.placed = {}  # each unit's positions before the action
         self.unvisited = set(navigation.PAGES) - {"app"}
+
+    def toggle(self, name, at=None):
+        """A click at another position than a unit's own adds that position, and so leaves the unit off."""
+        (unit,) = parse_units(name)
+        own = set(self.placed.get(unit, "all").split(","))
+        stays = at and "all" not in own and own != {at}
+        self.active = self.active if stays else self.active ^ {unit}
 
     def has(self, selector):
         return self.tab.page.locator(selector).count() > 0
@@ -51,10 +60,8 @@ class Walker:
         found = self.tab.page.evaluate("([x, y]) => ({...document.elementFromPoint(x, y)?.dataset})", point)
         if "unit" not in found:
             return None
-        unit, at = parse_units(found["unit"]), self.tab.query.get("at")
         self.tab.page.mouse.click(*point)
-        # A click at another position moves a unit that is off, and leaves it off.
-        self.active = self.active | unit if found.get("at", at) != at else self.active ^ unit
+        self.toggle(found["unit"], found.get("at"))
         return ABLATIONS
 
     def name_unit(self):
@@ -62,7 +69,7 @@ class Walker:
             return None
         unit = self.random.choice(["0.1", "1.2", "2.3", "n1.7", "m1"])
         self.tab.type("Toggle by name", unit)
-        self.active ^= parse_units(unit)
+        self.toggle(unit)
         return ABLATIONS
 
     def slide(self):
@@ -83,7 +90,7 @@ class Walker:
         self.tab.type("Scale them by", factor).has_query(
             lambda query: float(query.get("scale", 0)) == float(factor)
         )
-        return {"scale"}
+        return {"scale", "action", "at"}
 
     def clear(self):
         if not self.active or not self.has(".st-key-clear") or self.has(".st-key-figure-edges"):
@@ -119,7 +126,7 @@ class Walker:
             for kind in ("head", "neuron")
             for u in (top_units(run, kind, int(query.get(f"{kind}s", 0))) if run else ())
         }
-        return (ranked | parse_units(query.get("off", ""))) - parse_units(query.get("on", ""))
+        return (ranked - parse_units(query.get("on", ""))) | read_change(query.get("off", ""), ablation="zero", where="all").units
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -143,6 +150,9 @@ def test_a_random_walk(app, stocked, study, seed):
     actions += [walker.name_unit, walker.slide, walker.scale, walker.clear, walker.set_setting, walker.hurry]
     while len(path) < STEPS:
         before, action = tab.query, walker.random.choice(actions) if path else walker.hurry
+        walker.placed = dict.fromkeys(walker.active, before.get("at")) | dict(
+            read_change(before.get("off", ""), ablation="zero", where=before.get("at", "all")).placed
+        )
         if (allowed := action()) is None:
             continue
         print(action.__name__, "on", tab.page.url)  # shown if a wait below fails

@@ -51,7 +51,10 @@ def _size(circuit: Stored) -> int | None:
 
 def finding(results: Results, stored: str) -> str:
     """Return a circuit's finding, which opens with the size that is drawn."""
-    if (circuit := stored_in(results.tables)) is None or (size := _size(circuit)) in (None, circuit.setup["circuit"]):
+    if (circuit := stored_in(results.tables)) is None or (size := _size(circuit)) in (
+        None,
+        circuit.setup["circuit"],
+    ):
         return stored
     row, best = circuit.measured(size), f"the best {words.size(circuit, size)}"
     if row is None:
@@ -60,7 +63,8 @@ def finding(results: Results, stored: str) -> str:
         answer = f"These are {best}. {words.kl(circuit, row)}"
     else:
         answer = f"Alone, {best} {words.recovered(row)} on {counted(row['n'], 'pair')}."
-    return f"{answer}\nThe rest is about the run's own circuit, of {counted(circuit.setup['circuit'], 'edge')}. {stored}"
+    own = counted(circuit.setup["circuit"], "edge")
+    return f"{answer}\nThe rest is about the run's own circuit, of {own}. {stored}"
 
 
 def graph(results: Results) -> None:
@@ -153,7 +157,10 @@ def panel(results: Results) -> None:
     if (view.cut or stored is None) and work.may_load(spec, "Measure it"):
         bench = partial(resources.models().circuit_runner, run, circuit, spec)
         job = work.run_in_background(
-            "accuracy", spec, (run.id, circuit.names, size, view.cut), lambda: bench().measured(size, view.cut)
+            "accuracy",
+            spec,
+            (run.id, circuit.names, size, view.cut),
+            lambda: bench().measured(size, view.cut),
         )
         if job.error:
             work.failed(job, "accuracy")

@@ -105,7 +105,9 @@ def offer(results: ShownResults, label: str) -> None:
         _button(results, label, wanted, "primary")
     everything = list(dict.fromkeys([*default_stages(settings), *wanted]))
     if not settings.units and wanted != ["graph"] and set(everything) - {*wanted, *done}:
-        _button(results, "Run the rest of the study" if done else "Run the whole study", everything, "tertiary")
+        _button(
+            results, "Run the rest of the study" if done else "Run the whole study", everything, "tertiary"
+        )
 
 
 def whole(results: ShownResults, label: str) -> None:

@@ -146,7 +146,9 @@ def source() -> bool:
         st.download_button("Download an example", data, name, on_click="ignore", type="tertiary")
     found = own_rows.read(view).found
     if view.source == "template" and (template := own_rows.upload_of(view)):
-        controls.area("Template", "template", template.data.decode(errors="replace"), _with_template, height=260)
+        controls.area(
+            "Template", "template", template.data.decode(errors="replace"), _with_template, height=260
+        )
         controls.number("Pairs to draw", "count", view.count, 1, MAX_ROWS, width=200)
     else:
         _file(view, found)

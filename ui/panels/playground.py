@@ -238,7 +238,9 @@ def _with_prompt(view: View, text: str) -> View:
     usual = View()
     if view.text != usual.text:
         return view.asking(text=text, answer="", versus="", prefill="")
-    return view.asking(text=text, **{name: "" for name in ("answer", "other") if dict(view)[name] == dict(usual)[name]})
+    return view.asking(
+        text=text, **{name: "" for name in ("answer", "other") if dict(view)[name] == dict(usual)[name]}
+    )
 
 
 def _asking(field: str) -> controls.Then:

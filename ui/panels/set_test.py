@@ -31,5 +31,7 @@ def of_view(request: Request, on_start: session.Event | None = None) -> Results 
         "side effects, and stores the result as a run."
     )
     results = Results(replace(request, settings=settings.testing(change)), ["set"], examples=False)
-    draw(results, "Test your change", on_start, figure=not settings.units)  # else the page has that figure already
+    draw(
+        results, "Test your change", on_start, figure=not settings.units
+    )  # else the page has that figure already
     return results

@@ -146,7 +146,11 @@ def following(before: View, view: View) -> View:
         return spec.name, spec.revision, framing_of(view), view.token and spec.precision
 
     left = (view.token or view.cuts) and (view.token, view.cuts) == (before.token, before.cuts)
-    return view.asking() if left and view.explained == before.explained and reading(view) != reading(before) else view
+    return (
+        view.asking()
+        if left and view.explained == before.explained and reading(view) != reading(before)
+        else view
+    )
 
 
 def page_of(run: Run) -> str:
@@ -189,9 +193,7 @@ def mended(view: View) -> tuple[View, list[str]]:
         view = view.replace(graph="", cut=frozenset(), edges=None)
     if not view.ranking and (view.heads or view.neurons):
         view = view.replace(heads=0, neurons=0)
-        said.append(
-            "The link asks for the top units of a run that is not here, so those are left on."
-        )
+        said.append("The link asks for the top units of a run that is not here, so those are left on.")
     if shape := resources.shape(spec_of(view)):
         opened = {key: unit for key in ("unit", "head", "neuron") if (unit := getattr(view, key))}
         if lacking := {key: unit for key, unit in opened.items() if not shape.has(unit)}:

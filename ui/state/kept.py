@@ -31,7 +31,11 @@ def keep(store: Store, data: bytes) -> None:
 def read(store: Store, name: str) -> bytes:
     """Return what has this digest. Raise a `ValueError` if the store lacks it, or if it is damaged."""
     path = _folder(store) / name
-    if not re.fullmatch("[0-9a-f]{16}", name) or not path.is_file() or digest(data := path.read_bytes()) != name:
+    if (
+        not re.fullmatch("[0-9a-f]{16}", name)
+        or not path.is_file()
+        or digest(data := path.read_bytes()) != name
+    ):
         raise ValueError(name)
     return data
 

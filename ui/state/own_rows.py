@@ -83,7 +83,7 @@ def layout_of(view: View) -> Layout:
 
 @st.cache_resource(show_spinner="Reading the file", max_entries=4)
 def _read(_upload: Upload, _layout: Layout, key: object, source: str, count: int, **how: Any) -> Read:
-    named = _upload._asdict() | {"columns": dict(_upload.columns)}
+    named: dict[str, Any] = _upload._asdict() | {"columns": dict(_upload.columns)}
     name, data = named.pop("name"), named.pop("data")
     try:
         if source == "template":

@@ -81,7 +81,10 @@ def run_by_id(run_id: str) -> Run | None:
 
 
 def examples(request: Request, any_model: bool = False) -> list[Run]:
-    """The stored examples of this task on this model, largest first. The user's own rows have none."""
+    """The stored examples of this task on this model, largest first.
+
+    The user's own rows have none, and an example outside a chat does not stand in for a run inside one.
+    """
     task = request.settings.template
     if request.settings.as_json().get("graph") or (request.settings.holds_data and not task):
         return []
@@ -90,6 +93,7 @@ def examples(request: Request, any_model: bool = False) -> list[Run]:
         for run in filter(is_example, runs())
         if (run.study, settings_of(run).template) == (request.settings.study, task)
         and (any_model or same_model(model_of(run).name, request.spec.name))
+        and (any_model or settings_of(run).framing == request.settings.framing)
     ]
     return sorted(found, key=lambda run: -len(version(run)))
 

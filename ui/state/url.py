@@ -38,7 +38,9 @@ def _spelt(view: View) -> dict[str, str | bytes]:
 
 def write(view: View) -> dict[str, str]:
     """Return the query of a view's URL. `keep` stores what it names by digest."""
-    return {key: kept.digest(given) if isinstance(given, bytes) else given for key, given in _spelt(view).items()}
+    return {
+        key: kept.digest(given) if isinstance(given, bytes) else given for key, given in _spelt(view).items()
+    }
 
 
 def keep(view: View) -> None:

@@ -172,7 +172,9 @@ class View(BaseModel):
         return self.replace(settings=others if value == usual else others | {name: value})
 
     def without_settings(self, names: Collection[str]) -> Self:
-        return self.replace(settings={name: value for name, value in self.settings.items() if name not in names})
+        return self.replace(
+            settings={name: value for name, value in self.settings.items() if name not in names}
+        )
 
     def with_model(self, name: str) -> Self:
         """Choose a model. The units are cleared, since one model's mean nothing in another."""
@@ -204,7 +206,9 @@ class View(BaseModel):
 
     def without_named_positions(self) -> Self:
         """Other samples name other positions. What acts at a name is put back, and the rest of the change stays."""
-        view = self.without_settings([name for name in _POSITIONS if sample_names(self.settings.get(name) or "all")])
+        view = self.without_settings(
+            [name for name in _POSITIONS if sample_names(self.settings.get(name) or "all")]
+        )
         if (change := self.change) is None or not (change.named_positions or sample_names(change.positions)):
             return view
         placed = {unit: at for unit, at in change.placed.items() if not sample_names(at)}
