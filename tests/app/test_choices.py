@@ -132,9 +132,9 @@ def test_a_refusal_goes_with_the_run_that_it_names(trained, monkeypatch):
 
 def test_own_data_and_find_show_one_file(trained):
     app = settle(press(upload(opened("Own_data", model=trained), pairs_file("first.csv", 4)), "Run ("))
-    assert "Your run</b>Pairs from first.csv" in shown(go(app, "Find"))
+    assert "Your run</b>Own pairs from first.csv" in shown(go(app, "Find"))
     upload(go(app, "Own_data"), pairs_file("second.csv", 5))
-    assert "Not run yet</b>Pairs from second.csv" in shown(go(app, "Find"))
+    assert "Not run yet</b>Own pairs from second.csv" in shown(go(app, "Find"))
 
     press(go(app, "Runs"), "Open")
     assert "first.csv" in words(go(app, "Own_data")) and "second.csv" not in words(app)

@@ -28,7 +28,7 @@ from lesion.ui.panels import ablations, live
 from lesion.ui.state import url
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The prompt ends in a space")]
-STEPS, *SEEDS = map(int, os.environ.get("LESION_FRESH_WALK", "16,0").split(","))
+STEPS, *SEEDS = map(int, os.environ.get("LESION_FRESH_WALK", "24,0").split(","))
 
 
 class Walker:
