@@ -91,7 +91,9 @@ def test_the_head_map_keeps_its_colour_bar_after_a_change_of_precision_and_a_cli
     options, changed = from_record(run.record).options(), from_record(run.record).differences()[1]
     run_arithmetic(trained, precision="8bit", stages=["patch"], **changed)
     tab = app().open("Find", model=trained, **{name: options[name].text(v) for name, v in changed.items()})
-    tab.choose("Precision", "8bit").says(".label", "Your run", "8bit").click("1.2").says("#live-model", "in 8bit")
+    tab.choose("Precision", "8bit").says(".label", "Your run", "8bit").click("1.2").says(
+        "#live-model", "in 8bit"
+    )
     # The bar is filled by a gradient, which is found by its id among all those of the page.
     assert tab.page.locator(".st-key-chart-heads-0 .role-legend-gradient path[fill^=url]").evaluate(
         """bar => {
@@ -162,10 +164,17 @@ def test_a_click_at_a_position_switches_the_head_off_there_and_the_whole_change_
     cell = tab.page.locator('.st-key-chart-total_heads-0 [data-at="A"][data-unit^="0."]').first
     head = cell.get_attribute("data-unit")
     tab.reach(cell).click(force=True)
-    tab.has_query({"run": run.id, "off": f"{head}@A", "action": "mean", "at": "all", "unit": head, "chart": "total_heads-0"})
-    tab.settle().says(".st-key-live .status", f"head {head}", "mean", "at “A”").type(
-        "Scale them by", "2"
+    tab.has_query(
+        {
+            "run": run.id,
+            "off": f"{head}@A",
+            "action": "mean",
+            "at": "all",
+            "unit": head,
+            "chart": "total_heads-0",
+        }
     )
+    tab.settle().says(".st-key-live .status", f"head {head}", "mean", "at “A”").type("Scale them by", "2")
     tab.press(re.compile(r"\bSets")).type("Save this change as", "doubled")
     assert sets.find(Store(), "doubled").change.parts == (Change(parse_units(head), "scale", "A", 2),)
     tab.page.keyboard.press("Escape")

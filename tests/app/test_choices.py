@@ -53,7 +53,9 @@ def test_adding_a_unit_alters_no_other_and_a_second_click_undoes_the_first(stock
 
 
 def test_what_names_a_models_units_or_a_tasks_positions_goes_with_them():
-    view = View().replace(settings={"receiver": "24.2:q", "where": "A", "neurons_at": "B", "seed": 3}, edges=8)
+    view = View().replace(
+        settings={"receiver": "24.2:q", "where": "A", "neurons_at": "B", "seed": 3}, edges=8
+    )
     assert view.with_model("other").settings == {"where": "A", "neurons_at": "B", "seed": 3}
     assert view.with_model("other").edges is None
     assert view.with_task("ioi").settings == {"receiver": "24.2:q", "seed": 3}
@@ -97,12 +99,19 @@ def test_the_token_and_the_cuts_go_when_the_model_reads_other_tokens(chatty, tra
 
 
 def test_the_start_of_the_reply_acts_in_every_view(chatty):
-    app = opened("Playground", model=chatty, chat=1, text="3 plus 4", other="3 plus 5", show="tokens", length=3)
+    app = opened(
+        "Playground", model=chatty, chat=1, text="3 plus 4", other="3 plus 5", show="tokens", length=3
+    )
     enter(settle(press(app, "Load the model")), "text_input", "Answer", "")
     for view in ("tokens", "reply", "lens", "attention", "neuron", "patching", "changes"):
         send(app, lambda was, view=view: was.replace(show=view, answer="7" * (view == "patching")))
         results = [
-            repr(enter(app, "text_input", "The reply begins", start).session_state["lesion"].work["playground"].value)
+            repr(
+                enter(app, "text_input", "The reply begins", start)
+                .session_state["lesion"]
+                .work["playground"]
+                .value
+            )
             for start in ("It is", "The sum of 2 and 2 is")
         ]
         assert results[0] != results[1] and not app.error, (view, errors(app))
@@ -147,7 +156,7 @@ def test_own_data_and_find_show_one_file(trained):
 def test_a_reload_brings_back_a_template_a_file_and_a_long_prompt(trained):
     app = opened("Own_data", model=trained, source="template")
     assert "the example template" in shown(app)
-    typed = field(app.text_area, "Template").value.replace("prompt = \"", "prompt = \"Well. ")
+    typed = field(app.text_area, "Template").value.replace('prompt = "', 'prompt = "Well. ')
     enter(app, "text_area", "Template", typed)
     file = pairs_file("mine.csv", 4)._replace(columns=(("answer", "answer"),), encoding="utf-8")
     send(app, lambda view: view.with_upload("pairs", file).replace(text="é " * 9000))

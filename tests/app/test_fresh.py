@@ -55,7 +55,9 @@ class Walker:
     def how(self):
         label, options = self.random.choice([("Ablation", ["mean", "zero"]), ("Positions", ["all", "last"])])
         if self.has("selectbox", label):
-            return enter(self.app, "selectbox", label, self.other(options, field(self.app.selectbox, label).value))
+            return enter(
+                self.app, "selectbox", label, self.other(options, field(self.app.selectbox, label).value)
+            )
 
     def scale(self):
         return enter(self.app, "number_input", "Scale them by", self.random.choice([None, 0.5, 2.0]))
@@ -137,14 +139,20 @@ class Walker:
         self.compared.append((self._panel if self.page == "Find" else self._playground)(model, run, change))
 
     def _panel(self, model, run, change):
-        settings = toggles.on_panel_samples(from_record(run.record).testing(change), read_targets(run["targets"]))
-        shutil.rmtree(self.empty, ignore_errors=True)  # it has the direction, and nothing that the app computed
+        settings = toggles.on_panel_samples(
+            from_record(run.record).testing(change), read_targets(run["targets"])
+        )
+        shutil.rmtree(
+            self.empty, ignore_errors=True
+        )  # it has the direction, and nothing that the app computed
         shutil.copytree(Store().root / "runs", self.empty / "runs")
         runner = LiveRunner(model, run, settings.averaged_inputs, Store(self.empty))
         measured = list(toggles.look(runner, settings))[-1].results[settings.inputs[0]]
         first = 100 * np.exp([measured.intact["logprob"][0], measured.scores["logprob"][0, 1]])
         assert numbers(self.app, "preview") == pytest.approx(first, abs=0.11)
-        assert numbers(self.app, "accuracy") == pytest.approx(100 * measured.accuracy()["accuracy"][:2], abs=0.51)
+        assert numbers(self.app, "accuracy") == pytest.approx(
+            100 * measured.accuracy()["accuracy"][:2], abs=0.51
+        )
         return numbers(self.app, "preview")
 
     def _playground(self, model, run, change):
@@ -186,7 +194,15 @@ def test_a_result_follows_a_directions_vector_in_a_new_tab_too(walker, page):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_walk(walker, seed):
     walk = walker(seed)
-    actions = [walk.toggle, walk.how, walk.scale, walk.clear, walk.set_precision, walk.set_model, walk.set_task]
+    actions = [
+        walk.toggle,
+        walk.how,
+        walk.scale,
+        walk.clear,
+        walk.set_precision,
+        walk.set_model,
+        walk.set_task,
+    ]
     actions += [walk.set_chat, walk.steer, walk.find_again, walk.turn_page, walk.new_tab]
     taken = []
     walk.toggle()

@@ -24,4 +24,6 @@ def test_a_change_is_said_once_and_no_setting_by_its_field():
     assert settings_words(tested, "m") == (
         "quick preset, steps of the circuit search 7, a test of multiplying head 1.2 by 1.5 at “A”"
     )
-    assert settings_words(ArithmeticSettings(where="last"), "m").endswith("units changed at the last position")
+    assert settings_words(ArithmeticSettings(where="last"), "m").endswith(
+        "units changed at the last position"
+    )

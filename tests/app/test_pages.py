@@ -93,9 +93,7 @@ assert not {{"torch", "transformers"}} & set(sys.modules)
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_a_job_can_be_cancelled_and_resumed_and_hides_no_example(
-    trained, as_examples, monkeypatch
-):
+def test_a_job_can_be_cancelled_and_resumed_and_hides_no_example(trained, as_examples, monkeypatch):
     compute, reached, go_on = runner.compute, threading.Event(), threading.Event()
 
     def held_up(model, routine, arguments):

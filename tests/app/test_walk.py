@@ -126,7 +126,9 @@ class Walker:
             for kind in ("head", "neuron")
             for u in (top_units(run, kind, int(query.get(f"{kind}s", 0))) if run else ())
         }
-        return (ranked - parse_units(query.get("on", ""))) | read_change(query.get("off", ""), ablation="zero", where="all").units
+        return (ranked - parse_units(query.get("on", ""))) | read_change(
+            query.get("off", ""), ablation="zero", where="all"
+        ).units
 
 
 @pytest.mark.parametrize("seed", SEEDS)
