@@ -11,7 +11,7 @@ from importlib import import_module
 from tqdm.auto import tqdm
 
 from lesion.core.errors import LesionError
-from lesion.core.interface.terminal import summary
+from lesion.core.interface.terminal import TerminalProgress, summary
 from lesion.core.runs.run import Run, asked_stages, folder_of
 from lesion.core.runs.store import PACKAGE
 from lesion.core.stages.progress import Progress
@@ -25,16 +25,21 @@ _COLAB_HOSTS = (
 
 
 class ProgressBar(Progress):
-    """One bar, in a notebook or on a terminal. Elsewhere, such as in a log, it prints nothing."""
+    """One bar, in a notebook or on a terminal. Elsewhere, such as in a log, the lines that the command prints."""
 
     def __init__(self) -> None:
         self.bar = tqdm(disable=None, leave=False, delay=0.5, unit="sample")
+        self._lines = TerminalProgress()
         self._stage = self._label = ""
 
     def stage(self, name: str, number: int, total: int) -> None:
         self._stage = f"{number + 1}/{total} {name}: "
+        self._lines.stage(name, number, total)
 
     def advance(self, label: str, done: int, total: int) -> None:
+        if self.bar.disable:
+            self._lines.advance(label, done, total)
+            return
         if label != self._label or done < self.bar.n:
             self._label = label
             self.bar.set_description(self._stage + label, refresh=False)

@@ -40,7 +40,6 @@ _TOKENIZER = (
     *_VOCABULARIES,
 )
 _GENERATION_CONFIG = "generation_config.json"
-_COMPANIONS = ("LICENSE", "LICENSE.txt", "NOTICE", "preprocessor_config.json", "processor_config.json")
 _CARD = "README.md"
 _ONE_GGUF = "To study a GGUF file, put it on this machine and give its path."
 _EXACT = "[0-9a-f]{40}"
@@ -246,17 +245,6 @@ class Source:
         with explained(self.name, "lacks its tokenizer here" if self.is_downloaded else "is not downloaded"):
             for name in _TOKENIZER:
                 self._obtain(name)
-
-    def companions(self) -> list[Path]:
-        """Return the small files that belong with a copy of the weights. A licence is fetched if it can be."""
-        for name in () if local_folder(self.name) else _COMPANIONS:
-            with suppress(LesionError), explained(self.name):
-                self._obtain(name)
-        return [
-            path
-            for name in (*_TOKENIZER, _GENERATION_CONFIG, *_COMPANIONS)
-            if (path := self.folder / name).is_file()
-        ]
 
     def generation_endings(self) -> Any:
         """The `eos_token_id` at which transformers' `generate` stops, if the model has a file that gives one."""
