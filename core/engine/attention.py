@@ -46,7 +46,7 @@ class Weigh(NamedTuple):
         """Return the weights for scaled scores of rows × heads × queries × keys, of which some are hidden."""
         if self.softcap:
             scores = self.softcap * torch.tanh(scores / self.softcap)
-        scores = scores.masked_fill(hidden, -torch.inf)
+        scores = scores.masked_fill_(hidden, -torch.inf)
         weights = scores.softmax(-1)
         if self.sinks is None:
             return weights

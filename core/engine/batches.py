@@ -73,13 +73,42 @@ def in_batches(
             start, left = end, left - spent
 
 
+def by_first_layer(
+    model: Model,
+    items: Sequence[Item],
+    costs: Sequence[float],
+    layers: Sequence[int],
+    work: Callable[[Sequence[Item]], Result],
+) -> Iterator[Result]:
+    """Apply `work` as `in_batches` does, to items that each start at a layer, and come in order of that.
+
+    A batch runs from the layer of its first item on. So the items are first cut into the bands that take least time.
+    """
+    starts = [n for n, layer in enumerate(layers) if not n or layer != layers[n - 1]]
+    before, overhead = [0, *accumulate(costs)], hardware.pass_overhead(model.device)
+    #: For the first so many items, the least time and the bands that take it.
+    best: dict[int, tuple[float, list[tuple[int, int]]]] = {0: (0, [])}
+    for end in [*starts[1:], len(items)] if items else []:
+        best[end] = min(
+            (
+                time + (model.shape.layers - layers[first]) * (before[end] - before[first] + overhead),
+                [*bands, (first, end)],
+            )
+            for first, (time, bands) in best.items()
+        )
+    for first, end in best[len(items)][1]:
+        yield from in_batches(
+            model, items[first:end], costs[first:end], work, share=model.share_from(layers[first])
+        )
+
+
 def gradient_costs(model: Model, rows: Iterable[Ids]) -> list[float]:
     """Return what each whole row keeps for a backward pass."""
     return [hardware.gradient_cost(model.shape, len(row), len(row)) for row in rows]
 
 
 def tree_costs(rows: Sequence[Ids], past: int = 0) -> list[float]:
-    """The tokens that each row adds to its predecessor; at least a little, for its share of attention."""
+    """Return how many tokens each row adds to the one before it. It counts at least a few, for its attention."""
     previous = [rows[0][:past] if rows else (), *rows]
     return [max(len(row) - shared_length(row, previous[n]), len(row) / 16) for n, row in enumerate(rows)]
 
@@ -118,7 +147,7 @@ class Trace:
         return len(next(iter(self.cache.values()))) if self.cache else 0
 
     def slot(self, row: int, position: int) -> int:
-        """Where a position of a row's tail is in `values`."""
+        """Return where a position of a row's tail is in `values`."""
         return self.offsets[row] + position - self.starts[row]
 
     def take(self, slots: slice) -> dict[Place, Tensor]:
@@ -126,7 +155,7 @@ class Trace:
 
 
 def _prefix(model: Model, rows: Sequence[Ids], starts: Sequence[int]) -> tuple[int, dict[Place, Tensor]]:
-    """How many tokens all rows begin with that need not run, and their keys and values.
+    """Return how many tokens all rows begin with that need not run, and their keys and values.
 
     The model keeps the last long prefix, so that few-shot examples run once for a whole study.
     """

@@ -1,7 +1,7 @@
 """Writing replies in batches: many prompts, each under a change of its own."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from math import ceil, isfinite
@@ -190,7 +190,9 @@ class _Writer:
             cache.share(place, kept.pop(place))
         return cache, final
 
-    def write(self, replies: Sequence[_Reply], choose: _Chooser) -> Iterator[dict[int, int]]:
+    def write(
+        self, replies: Sequence[_Reply], choose: _Chooser, stopped: Container[int]
+    ) -> Iterator[dict[int, int]]:
         model, (cache, final) = self._model, self._read_prompts(replies)
         # Edits tell only the first position from the others, so a reply's are made again only if its marks change.
         taps = lru_cache(1)(lambda marks: self._taps(marks, torch.ones(len(marks), dtype=torch.long)))
@@ -201,7 +203,9 @@ class _Writer:
             going = [
                 row
                 for row, (reply, token) in enumerate(zip(replies, tokens, strict=True))
-                if written < reply.length and token not in model.tokens.endings
+                if written < reply.length
+                and token not in model.tokens.endings
+                and reply.number not in stopped
             ]
             if not going:
                 return
@@ -218,11 +222,13 @@ def write_replies(
     length: int,
     means: Means | None = None,
     sampling: Sampling = GREEDY,
+    stopped: Container[int] = (),
 ) -> Iterator[dict[int, int]]:
     """Write a reply to each query's prompt under its change. Each step yields a new token for some, by their number.
 
-    A reply stops after a token that ends it, after `length` tokens, or when the context is full. Its tokens are
-    changed as an answer's are when that is scored. A query's own answer is ignored.
+    A reply stops after a token that ends it, after `length` tokens, when the context is full, or once the caller has
+    put its number into `stopped`. Its tokens are changed as an answer's are when that is scored. A query's own answer
+    is ignored.
     """
     marker, by_change = Marker(), defaultdict[Change, list[_Reply]](list)
     for number, (query, change) in enumerate(asked):
@@ -234,4 +240,4 @@ def write_replies(
     model.shape.require(unit for change in by_change for unit in change.units)
     writer = _Writer(model, marker, means)
     for batch in _batches(model, [reply for some in by_change.values() for reply in _with_beginnings(some)]):
-        yield from writer.write(batch, _Chooser(sampling))
+        yield from writer.write(batch, _Chooser(sampling), stopped)

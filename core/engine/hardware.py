@@ -27,7 +27,7 @@ _AMPLE_ROWS = 640
 
 
 def choose_device(wanted: str) -> str:
-    """`cuda` stands for all visible GPUs, `cuda:1` for one of them."""
+    """Resolve `auto`, and refuse a device that is absent. `cuda` is all visible GPUs, and `cuda:1` one of them."""
     counted, mps = torch.cuda.device_count(), torch.backends.mps.is_available()
     gpus = counted if counted and torch.cuda.is_available() else 0  # an old driver's are counted too
     present = ["cpu", *(f"cuda:{n}" for n in range(gpus))]
@@ -107,7 +107,7 @@ def sixteen_bits(device: str) -> str:
 
 
 def smaller(precision: str) -> str:
-    """What would take less memory than a model in this precision, to follow "Choose"."""
+    """Return the words after "Choose" that say what would take less memory than a model in this precision."""
     lower = {"float32": "bfloat16, 8bit", "8bit": "4bit", "4bit": ""}.get(precision, "8bit, 4bit")
     return f"{lower} or a smaller model" if lower else "a smaller model"
 
@@ -184,6 +184,11 @@ def batch_tokens(info: ModelInfo, devices: Collection[torch.device], brief: bool
     operations, fewest = (_GPU_BATCH, _GPU_ROWS) if on_gpu else (_CPU_BATCH, _CPU_ROWS)
     tokens = max(int(operations / (2 * info.identity.parameters)), fewest, 0 if brief else _AMPLE_ROWS)
     return min(tokens, 8192, tokens_in_memory(info, devices))
+
+
+def pass_overhead(device: torch.device) -> int:
+    """Return about how many tokens take as long as a pass does with none, in reading weights and calling kernels."""
+    return 40 if device.type == "cpu" else 500
 
 
 def split_type(precision: str, devices: Collection[torch.device]) -> torch.dtype | None:

@@ -10,7 +10,15 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lesion.core.engine import edits
-from lesion.core.engine.batches import FINAL, Trace, everywhere, in_batches, record, tree_costs
+from lesion.core.engine.batches import (
+    FINAL,
+    Trace,
+    by_first_layer,
+    everywhere,
+    in_batches,
+    record,
+    tree_costs,
+)
 from lesion.core.engine.edits import Means
 from lesion.core.engine.model import Model
 from lesion.core.engine.packing import Row, pack
@@ -209,8 +217,8 @@ class Baseline:
                 tail = len(self.queries[n].ids) - self._start(change, n)
                 branches.append((change, n))
                 costs.append(min(whole[place], tail) if whole else tail)
-        share = self.model.share_from(distinct[0].first_layer if distinct else 0)
-        scores = Scores.join([self._intact, *in_batches(self.model, branches, costs, self._run, share=share)])
+        layers = [layer for change in distinct for layer in [change.first_layer] * count]
+        scores = Scores.join([self._intact, *by_first_layer(self.model, branches, costs, layers, self._run)])
         first = {change: count * (n + 1) for n, change in enumerate(distinct)}
         rank = np.argsort(order)
         parts = [scores[first[c] + rank if c in first else np.arange(count)] for c in changes]

@@ -137,6 +137,10 @@ class Playground:
     def changes(self, prompt: str, other: str) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
         """Compare two prompts: their predictions, each head's focus, and the neurons that rise most."""
         first, second = self.tokens.encode_prompt(prompt), self.tokens.encode_prompt(other)
+        if min(len(first), len(second)) < 2:
+            raise LesionError(
+                "A prompt of one token has nothing to attend to. Give two prompts of at least two tokens each."
+            )
         start = shared_length(first, second)
         tail = shared_length(first[start:][::-1], second[start:][::-1])
         inputs = TypoInputs(

@@ -14,7 +14,7 @@ from lesion.core.engine.gradients import first_order, taped
 from lesion.core.engine.model import Model, remember
 from lesion.core.engine.replay import Replay
 from lesion.core.methods.metrics import Metric
-from lesion.core.methods.paired_runs import PairedRuns
+from lesion.core.methods.paired_runs import PairedRuns, run_together
 from lesion.core.model.answers import Pair
 from lesion.core.model.units import Receiver, Unit
 from lesion.core.stats.intervals import Arrays
@@ -113,7 +113,7 @@ def _paths(
     model: Model, pair: Pair, groups: Sequence[Sequence[Receiver]], metric: str | Metric, reverse: bool
 ) -> _Paths:
     sites = {"head", "recurrent"} | {site for group in groups for _, site in group if site == "mlp"}
-    return _Paths(PairedRuns(model, pair, metric, reverse, sorted(sites)), groups)
+    return _Paths(run_together(model, [pair], metric, reverse, sorted(sites))[0], groups)
 
 
 def estimate_to_receiver(

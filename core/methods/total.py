@@ -1,6 +1,7 @@
 """Activation patching: a value takes the counterfactual's, and everything after it is computed again."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -9,12 +10,13 @@ import torch
 from torch import Tensor
 
 from lesion.core.engine.attention import Place
-from lesion.core.engine.batches import everywhere, in_batches
+from lesion.core.engine.batches import by_first_layer, everywhere
 from lesion.core.engine.edits import EVERY, Edit, taps
 from lesion.core.engine.gradients import first_order, taped
 from lesion.core.engine.model import Model
+from lesion.core.engine.packing import pack
 from lesion.core.methods.metrics import Metric
-from lesion.core.methods.paired_runs import PairedRuns
+from lesion.core.methods.paired_runs import PairedRuns, in_groups, run_together
 from lesion.core.model.answers import Pair, Position
 from lesion.core.model.units import Kind, Unit
 from lesion.core.stats.intervals import Arrays
@@ -29,8 +31,15 @@ class _Patch(NamedTuple):
     position: Position
 
 
+def _each(
+    model: Model, pairs: Sequence[Pair], metric: str | Metric, reverse: bool, sites: Sequence[str] = ()
+) -> Iterator[PairedRuns]:
+    for runs in in_groups(model, pairs, lambda some: run_together(model, some, metric, reverse, sites)):
+        yield from runs
+
+
 def _changes(paired: PairedRuns, patches: Sequence[_Patch]) -> np.ndarray:
-    """Each patch's change of the metric. Its pass starts at its own layer and at its first token."""
+    """Return each patch's change of the metric. Its pass starts at its own layer and at its first token."""
     model, trace = paired.model, paired.trace
     links = {patch.position: paired.links(patch.position) for patch in patches}
     first = {position: int(nodes.min()) for position, (nodes, _) in links.items() if len(nodes)}
@@ -47,16 +56,18 @@ def _changes(paired: PairedRuns, patches: Sequence[_Patch]) -> np.ndarray:
                 Edit(place, nodes + end - paired.nodes, columns, new=trace[place][slots][:, columns])
             )
         state = torch.cat([paired.reference["resid", layer][start:] for start in firsts])
-        final = model.run(tree, taps(edits), cache=trace.cache, resume=(layer, state))
-        return paired.measure(final[read])[:, 0].cpu().numpy()
+        final = model.run(tree, taps(edits), cache=trace.cache, resume=(layer, state), read=read.flatten())
+        return paired.measure(final.unflatten(0, read.shape))[:, 0].cpu().numpy()
 
     # A patch before the pair's first difference changes nothing, and is not run.
     order = [n for n, patch in enumerate(patches) if patch.position in first]
     order.sort(key=lambda n: patches[n].place[1])
     costs = [paired.nodes - first[patches[n].position] for n in order]
-    changes = np.zeros(len(patches), np.float32)
+    layers, changes = [patches[n].place[1] for n in order], np.zeros(len(patches), np.float32)
     if order:
-        changes[order] = np.concatenate(list(in_batches(model, order, costs, work))) - paired.ends[0]
+        changes[order] = (
+            np.concatenate(list(by_first_layer(model, order, costs, layers, work))) - paired.ends[0]
+        )
     return changes
 
 
@@ -86,50 +97,76 @@ def patch_positions(
     All must have one length.
     """
     tokens = [Position("", (n,), (n,)) for n in range(len(pairs[0].prompt))]
-    return _arrays([_by_layer(PairedRuns(model, pair, metric, reverse, []), tokens, only) for pair in pairs])
+    return _arrays([_by_layer(paired, tokens, only) for paired in _each(model, pairs, metric, reverse)])
 
 
-def _gradients(paired: PairedRuns, places: Sequence[Place]) -> dict[Place, Tensor]:
-    """The metric's gradient at these places, at every node."""
-    tree, read = paired.copies([0])
-    with taped(paired.model) as tape:
-        final = paired.model.run(tree, tape.taps(places), cache=paired.trace.cache, grad=True)
-        return tape.gradients(paired.measure.differentiable(final[read]))
+def _estimated(
+    model: Model,
+    pairs: Sequence[Pair],
+    metric: str | Metric,
+    reverse: bool,
+    sites: Sequence[str],
+    estimate: Callable[[PairedRuns, dict[Place, Tensor]], np.ndarray],
+) -> Arrays:
+    """Sum what `estimate` makes of each pair and of its metric's gradient at these sites, at each of its nodes."""
+
+    def work(some: Sequence[Pair]) -> list[np.ndarray]:
+        runs = run_together(model, some, metric, reverse, [site for site in sites if site != "resid"])
+        copies = [paired.copy(0, tag) for tag, paired in enumerate(runs)]
+        tree = pack([row for rows in copies for row in rows], runs[0].trace.cached)
+        with taped(model) as tape:
+            final = model.run(
+                tree, tape.taps(everywhere(model, *sites)), cache=runs[0].trace.cache, grad=True
+            )
+            read = final[tree.nodes([-1] * len(tree.paths))].split(list(map(len, copies)))
+            scores = [paired.measure.differentiable(own) for paired, own in zip(runs, read, strict=True)]
+            gradients = tape.gradients(torch.cat(scores))
+        ends = accumulate(paired.nodes for paired in runs)
+        return [
+            estimate(paired, {place: values[end - paired.nodes : end] for place, values in gradients.items()})
+            for paired, end in zip(runs, ends, strict=True)
+        ]
+
+    estimates = np.array([row for rows in in_groups(model, pairs, work, grad=True) for row in rows])
+    return {"estimate": estimates.sum(0), "magnitude": np.abs(estimates).sum(0)}
 
 
 def estimate_positions(model: Model, pairs: Sequence[Pair], metric: str | Metric, reverse: bool) -> Arrays:
-    """`patch_positions` to first order, from one backward pass a pair, summed over the pairs."""
-    length, places = len(pairs[0].prompt), everywhere(model, "resid")
-    estimates = np.zeros((len(pairs), len(places), length))
-    for row, pair in zip(estimates, pairs, strict=True):
-        paired = PairedRuns(model, pair, metric, reverse, [])
-        gradients = _gradients(paired, places)
+    """Return `patch_positions` to first order, from a backward pass, summed over the pairs."""
+    length = len(pairs[0].prompt)
+
+    def estimate(paired: PairedRuns, gradients: dict[Place, Tensor]) -> np.ndarray:
         by_node = torch.stack(
-            [(gradients[at] * (paired.donor(at) - paired.reference[at])).sum(-1).cpu() for at in places]
+            [
+                (gradients[at] * (paired.donor(at) - paired.reference[at])).sum(-1).cpu()
+                for at in everywhere(model, "resid")
+            ]
         )
-        own = length - paired.start
+        row, own = np.zeros((len(by_node), length)), length - paired.start
         row[:, paired.start :] = by_node[:, :own]
         row[:, -1] += by_node[:, own:].sum(1).numpy()  # the answer's tokens go with the prompt's last
-    return {"estimate": estimates.sum(0).ravel(), "magnitude": np.abs(estimates).sum(0).ravel()}
+        return row.ravel()
+
+    return _estimated(model, pairs, metric, reverse, ["resid"], estimate)
 
 
 def patch_named_positions(model: Model, pairs: Sequence[Pair], metric: str | Metric, reverse: bool) -> Arrays:
     """Patch each layer's input at each named position: pairs × (layers × positions). All must have as many."""
     return _arrays(
-        [_by_layer(PairedRuns(model, pair, metric, reverse, []), pair.positions) for pair in pairs]
+        [_by_layer(paired, paired.pair.positions) for paired in _each(model, pairs, metric, reverse)]
     )
 
 
 def _named(paired: PairedRuns, names: Sequence[str]) -> list[Position]:
-    """The pair's position of each name. One that it lacks has no tokens."""
+    """Return the pair's position of each name. One that it lacks has no tokens."""
     known = {position.name: position for position in (paired.everywhere, *paired.pair.positions)}
     return [known.get(name, Position(name, (), ())) for name in names]
 
 
-def _estimates(paired: PairedRuns, names: Sequence[str], kinds: Sequence[Kind]) -> np.ndarray:
-    model, trace = paired.model, paired.trace
-    gradients = _gradients(paired, everywhere(model, *kinds))
-    rows = []
+def _estimates(
+    names: Sequence[str], kinds: Sequence[Kind], paired: PairedRuns, gradients: dict[Place, Tensor]
+) -> np.ndarray:
+    model, trace, rows = paired.model, paired.trace, []
     for nodes, slots in map(paired.links, _named(paired, names)):
         layers = [
             first_order(
@@ -150,11 +187,8 @@ def estimate_totals(
     reverse: bool,
     kinds: Sequence[Kind] = TOTAL_KINDS,
 ) -> Arrays:
-    """First-order total effects, as named positions × the units of each kind in turn, summed over the pairs."""
-    estimates = np.array(
-        [_estimates(PairedRuns(model, pair, metric, reverse, kinds), names, kinds) for pair in pairs]
-    )
-    return {"estimate": estimates.sum(0), "magnitude": np.abs(estimates).sum(0)}
+    """Return first-order total effects, as named positions × the units of each kind in turn, summed over the pairs."""
+    return _estimated(model, pairs, metric, reverse, kinds, partial(_estimates, names, kinds))
 
 
 def patch_totals(
@@ -164,10 +198,9 @@ def patch_totals(
     metric: str | Metric,
     reverse: bool,
 ) -> Arrays:
-    """The exact total effect of each chosen unit at its named position: pairs × chosen."""
+    """Return the exact total effect of each chosen unit at its named position: pairs × chosen."""
     found, kinds = [], sorted({unit.kind for unit, _ in chosen})
-    for pair in pairs:
-        paired = PairedRuns(model, pair, metric, reverse, kinds)
+    for paired in _each(model, pairs, metric, reverse, kinds):
         patches = []
         for (unit, _), position in zip(chosen, _named(paired, [name for _, name in chosen]), strict=True):
             patches.append(_Patch((unit.kind, unit.layer), model.shape.columns(unit), position))

@@ -6,6 +6,7 @@ import pytest
 
 from lesion.core import load_model, run_arithmetic, run_pairs
 from lesion.core.engine import attention, batches
+from lesion.core.engine.batches import by_first_layer
 from lesion.core.engine.scoring import Baseline, score
 from lesion.core.loading import loading
 from lesion.core.methods.attribution import importance
@@ -140,3 +141,12 @@ def test_shards_that_share_a_batch_keep_their_keys_and_their_rows(trained, store
     for table in ("heads", "knockout_samples"):
         pd.testing.assert_frame_equal(joined[table], apart[table], atol=1e-4, rtol=1e-3)
     assert joined["heads"]["effect"].abs().max() != pytest.approx(0, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "bands"), [(1, [[0, 0, 1, 2]]), (50, [[0, 0, 1], [2]]), (200, [[0, 0], [1], [2]])]
+)
+def test_changes_that_start_at_a_later_layer_get_a_pass_of_their_own_if_it_pays(llama, tokens, bands):
+    layers = [0, 0, 1, 2]
+    assert list(by_first_layer(llama, layers, [tokens] * 4, layers, list)) == bands
+    assert not list(by_first_layer(llama, [], [], [], list))
