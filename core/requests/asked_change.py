@@ -49,7 +49,7 @@ def _require_usable(run: Run, info: ModelInfo) -> None:
         raise LesionError(
             f"The run {run.id} was made with {made['name']} at revision {made['revision'][:10]}. Give that model."
         )
-    if not TASKS[run.study].tests_sets:
+    if not (task := TASKS[run.study]).tests_sets and not task.chosen(run)[1]:
         raise LesionError(
             f"The run {run.id} tests no set of units. Name units, or a direction, in its place."
         )
