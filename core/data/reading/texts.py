@@ -198,12 +198,14 @@ def _one_set(table: TextTable, roles: Roles) -> Texts:
     return Texts(tuple(found.values()), tuple(notes))
 
 
-def read_texts(source: TextSource, what: str, encoding: str | None = None) -> Texts:
+def read_texts(
+    source: TextSource, what: str, encoding: str | None = None, columns: Mapping[str, str] | None = None
+) -> Texts:
     """Return the texts of a source, from its wordiest column if several have texts. `what` names them in an error."""
     with _naming(source, what):
-        table = _table(source, None, encoding)
+        table = _table(source, columns, encoding)
         try:
-            return _one_set(table, roles_of(table, {}, both_sets=False))
+            return _one_set(table, roles_of(table, columns or {}, both_sets=False))
         except UnclearColumns as error:
             return _one_set(table, error.likely)
 
