@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         rerun,
         run_arithmetic,
         run_pairs,
+        run_prompts,
         run_task,
         run_typos,
     )
@@ -48,6 +49,7 @@ __all__ = [
     "rerun",
     "run_arithmetic",
     "run_pairs",
+    "run_prompts",
     "run_task",
     "run_typos",
     "save_model",

@@ -49,7 +49,8 @@ TERMS = (
     Term(
         "Control direction",
         r"control directions?|label-shuffled",
-        "A direction that was found in the same way, but with the texts' labels shuffled. It has the same length.",
+        "A direction that was found in the same way, but with the texts' labels shuffled. For a vector from a file, "
+        "it is that vector with random signs. It has the same length.",
     ),
     Term(
         "Direction",

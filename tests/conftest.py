@@ -14,7 +14,7 @@ from filelock import FileLock
 from reference import Reference
 from tab import served
 
-from lesion.core import load_model, run_arithmetic, run_pairs, run_typos
+from lesion.core import load_model, run_arithmetic, run_pairs, run_prompts, run_typos
 from lesion.core.export import formats
 from lesion.core.interface.notebook import ShownRun
 from lesion.core.loading import qwen_chatglm
@@ -150,6 +150,7 @@ def finished(trained, words_file, made_once):
             run_typos(trained, stages=every("typos"), words=words_file, **typos)
             pairs = answered[["prompt", "counterfactual", "answer", "wrong_answer"]][:10]
             run_pairs(pairs, trained, stages=every("pairs"), top=4, drop_unequal=True, **search)
+            run_prompts(pairs.drop(columns="counterfactual"), trained)
 
     root = made_once("finished", fill)
     return {"root": root} | {run.study: ShownRun(run) for run in Store(root).runs() if not is_example(run)}

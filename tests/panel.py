@@ -1,21 +1,20 @@
 """What the live panel computes, asked for as the `set` stage's settings."""
 
-from lesion.core.experiments.samples import read_targets
 from lesion.core.inspect import toggles
 from lesion.core.inspect.live_runner import LiveRunner
 from lesion.core.model.units import format_units
 from lesion.core.runs.store import Store
-from lesion.core.runs.upgrade import targets_of
 from lesion.core.tasks.registry import from_record
 
 
 class Panel:
     def __init__(self, model, run):
-        self.settings = toggles.on_panel_samples(from_record(run.record), read_targets(targets_of(run)))
+        self.settings = from_record(run.record)
         self.runner = LiveRunner(model, run, self.settings.averaged_inputs, Store())
 
     def _asked(self, units, how):
-        return self.settings.changed(units=units if isinstance(units, str) else format_units(units), **how)
+        asked = self.settings.changed(units=units if isinstance(units, str) else format_units(units), **how)
+        return toggles.on_panel_samples(asked, self.runner.samples, self.settings)
 
     def preview(self, units, place=0, **how):
         """A row for the intact model, and one for the changed."""

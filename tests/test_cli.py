@@ -161,7 +161,7 @@ def test_a_set_saved_from_one_run_is_tested_on_other_data(lesion, trained, words
     assert re.search(r"my heads .* (\d\.\d,){3}n1\.5", lesion("sets", "list"))
     for command in (["arithmetic", "--samples", 12], ["typos", "--words", words_file]):
         assert re.search(
-            r"set: Switching off .*n1\.5 at every position takes accuracy",
+            r"set: Switching off .*n1\.5 at every position .*accuracy",
             lesion(*command, "--model", trained, "--set", "my heads"),
         )
     assert "means nothing in" in lesion("typos", "--model", folder_of("llama"), "--set", "my heads", status=2)

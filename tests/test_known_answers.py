@@ -75,7 +75,7 @@ def test_the_previous_token_head_is_found_where_the_counterfactual_changes_the_f
 )
 def test_the_upstream_heads_matter_when_they_are_named(model, units):
     said = run_pairs(own("ioi", 10), model, units=units).findings["set"]
-    assert "did more harm than all 19 other sets from the same layers" in said and "no more than" not in said
+    assert "does more harm than all 19 other sets from the same layers" in said and "no more than" not in said
 
 
 def test_the_late_mlps_carry_greater_than(model):

@@ -59,7 +59,7 @@ def _execute(arguments: Namespace, request: Request, keep: Sequence[Path] = ()) 
         ray=arguments.ray,
         store=arguments.store,
     )
-    show(arguments, with_flags(summary(run)), partial(run_data, run))
+    show(arguments, with_flags(summary(run, arguments.details, "add --details")), partial(run_data, run))
     if arguments.out:
         folder.export_run(run, arguments.out, keep=keep, tell=tell)
         print(f"Exported to {arguments.out}", file=sys.stderr if arguments.json else sys.stdout)
@@ -153,7 +153,14 @@ def _probe(arguments: Namespace, function: Callable[..., Any], **options: Any) -
 def generate(arguments: Namespace) -> None:
     from lesion.core.interface import prompts
 
-    table = _probe(arguments, prompts.generate, tokens=arguments.tokens, scale=arguments.scale)
+    table = _probe(
+        arguments,
+        prompts.generate,
+        tokens=arguments.tokens,
+        scale=arguments.scale,
+        temperature=arguments.temperature,
+        seed=arguments.sampling_seed,
+    )
     replies = []
     for row in table.itertuples():
         cut = "" if row.finished else f", cut off after {counted(row.tokens, 'token')}"

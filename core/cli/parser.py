@@ -104,6 +104,7 @@ def _placement(parser: Parser) -> None:
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help="export run.json, the tables, figures and a report"
     )
+    parser.add_argument("--details", action="store_true", help="print every finding whole, with its evidence")
 
 
 def _study(add: Any, study: str) -> Parser:
@@ -115,7 +116,8 @@ def _study(add: Any, study: str) -> Parser:
     if kind.tests_sets:
         parser.add_argument("--preset", choices=PRESETS, default="quick")
         names = [name for name, stage in kind.stages.items() if name != "samples" and not stage.given]
-        parser.add_argument("--stages", type=_names, metavar="A,B", help="any of " + ", ".join(names))
+        help = "any of " + ", ".join(names) if names else _ABSENT
+        parser.add_argument("--stages", type=_names, metavar="A,B", help=help)
         parser.add_argument("--set", metavar="NAME", help="test this saved set of units against its controls")
     for option in kind.settings.options().values():
         if option.name != "words":  # its flag takes a file too
@@ -154,11 +156,16 @@ def _studies(add: Any) -> None:
     )
     _reading(patch)
     _prefill(patch, "; {slots} take each side's values")
-    for flag, help in (
-        ("--lists-as-text", "keep an answer such as ['a', 'b'] as that text, and not as a set"),
-        ("--pair-rows", "give a row with no counterfactual the prompt of one with another answer"),
-    ):
-        patch.add_argument(flag, action="store_true", default=_ABSENT, help=help)
+    help = "give a row with no counterfactual the prompt of one with another answer"
+    patch.add_argument("--pair-rows", action="store_true", default=_ABSENT, help=help)
+
+    prompts = parsers["prompts"]
+    prompts.add_argument("source", type=Path, metavar="PROMPTS", help="a file of prompts with their answers")
+    _reading(prompts)
+    _prefill(prompts, "; {slots} take the values of the file's columns")
+    help = "keep an answer such as ['a', 'b'] as that text, and not as a set"
+    for study in (patch, prompts):
+        study.add_argument("--lists-as-text", action="store_true", default=_ABSENT, help=help)
 
     for study in (parsers[name] for name, task in TASKS.items() if "graph" in task.stages):
         study.add_argument(
@@ -222,12 +229,14 @@ def parser() -> Parser:
 
     ask = _prompted(add("ask", "show the likeliest next tokens", commands.ask))
     ask.add_argument("--top", type=int, default=10, metavar="K")
-    generate = _prompted(
-        add("generate", "show the greedy reply, with and without some units", commands.generate)
-    )
+    generate = _prompted(add("generate", "show the reply, with and without some units", commands.generate))
     generate.add_argument(
         "--tokens", type=int, default=64, metavar="N", help="at most (default: %(default)s)"
     )
+    help = "sample at this temperature (default: 0, the likeliest tokens)"
+    generate.add_argument("--temperature", type=float, default=0.0, metavar="T", help=help)
+    help = "the seed for sampling, which both replies share (default: %(default)s)"
+    generate.add_argument("--seed", dest="sampling_seed", type=int, default=0, metavar="N", help=help)
     generate.add_argument(
         "--scale", type=float, default=0.0, metavar="X", help="multiply the units by this, not by 0"
     )

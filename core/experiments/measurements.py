@@ -55,7 +55,7 @@ class Measurements:
         return Measurements([self.samples[row] for row in rows], self.arms, scores, intact)
 
     @cached_property
-    def _groups(self) -> np.ndarray:
+    def groups(self) -> np.ndarray:
         return numbered([sample.group for sample in self.samples])
 
     @cached_property
@@ -79,7 +79,7 @@ class Measurements:
     def levels(self, values: np.ndarray, measure: Measure, name: str, prefix: str | None = None) -> Arrays:
         """Return columns for `summary`: the mean of some values (samples × arms), and its interval."""
         found = [
-            level(values[:, places], measure, self._groups, self._complete(places))
+            level(values[:, places], measure, self.groups, self._complete(places))
             for places in self._places.values()
         ]
         return _columns(found, name, prefix)
@@ -90,7 +90,7 @@ class Measurements:
         found = [
             Estimate(0.0, 0.0, 0.0)
             if self.arms[places[0]].change.does_nothing
-            else difference(values[:, places], intact, measure, self._groups, self._complete(places))
+            else difference(values[:, places], intact, measure, self.groups, self._complete(places))
             for places in self._places.values()
         ]
         return _columns(found, name, prefix)
@@ -114,7 +114,7 @@ class Measurements:
 
     def draws(self, **labels: Any) -> pd.DataFrame:
         """Return a row for each arm."""
-        columns = Bootstrap(list(self._groups), 0).accuracy(self.scores["correct"])
+        columns = Bootstrap(list(self.groups), 0).accuracy(self.scores["correct"])
         return self._arm_labels().assign(**labels, **columns, logprob=self.scores["logprob"].mean(axis=0))
 
     def rows(self, **labels: Any) -> pd.DataFrame:
@@ -146,7 +146,7 @@ class Measurements:
                         values[measure][:, own[0]],
                         values[measure][:, places],
                         measure,
-                        self._groups,
+                        self.groups,
                         better=change.expects_gain if condition.better is None else condition.better,
                         complete=self._complete(places),
                         where=change.common_positions,

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 from lesion.core.experiments.samples import Sample
+from lesion.core.experiments.unrelated import unrelated_plan
 from lesion.core.methods.means import MOST_PAIRS, MeanPlan, from_sums, with_last
 from lesion.core.model.answers import Donor, Query, shared_length
 from lesion.core.model.changes import Change
@@ -38,9 +39,14 @@ def with_donor(query: Query, prompt: Ids, where: Where, partners: Sequence[tuple
 class ExperimentRunner(ABC):
     """A stage's runner stores its shards, and the live panel's keeps its passes in memory. Nothing else differs."""
 
-    def __init__(self, info: ModelInfo, averaged: Sequence[str], store: Store) -> None:
-        """`averaged` names the inputs that a mean is taken over. The last of them also gives resampled values."""
-        self.info, self.shape, self._averaged = info, info.shape, averaged
+    def __init__(
+        self, info: ModelInfo, averaged: Sequence[str], store: Store, bos: bool | None = None
+    ) -> None:
+        """`averaged` names the inputs that a mean is taken over. The last of them also gives resampled values.
+
+        If it names none, means are taken over unrelated sentences, which begin as `bos` says.
+        """
+        self.info, self.shape, self._averaged, self._bos = info, info.shape, averaged, bos
         #: Gives a stored direction of this model by its name and its digest.
         self.direction = partial(directions.find, store, info.identity)
         #: Sentences for the user on whatever was capped or left out.
@@ -75,10 +81,12 @@ class ExperimentRunner(ABC):
 
     @cached_property
     def donors(self) -> list[Ids]:
-        return [sample.ids(self._averaged[-1]) for sample in self.identify]
+        return [sample.ids(self._averaged[-1] if self._averaged else "prompt") for sample in self.identify]
 
     def mean_plan(self, where: Where) -> MeanPlan:
-        if where not in self._plans:
+        if where not in self._plans and not self._averaged:
+            self._plans[where] = unrelated_plan(self.info, self._bos)
+        elif where not in self._plans:
             samples, both = self.identify, len(self._averaged) > 1
             self._plans[where] = (
                 MeanPlan.of_pairs(len(samples), lambda n: samples[n].positioned, where, both)

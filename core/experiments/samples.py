@@ -66,11 +66,11 @@ class Sample:
 
     @cached_property
     def pair(self) -> Pair:
-        """The prompt and its counterfactual, as patching takes them."""
+        """The prompt and its counterfactual, as patching takes them. A prompt that has none stands for both."""
         answer, *also = self.answers
         return Pair(
             self.ids("prompt"),
-            self.ids("counterfactual"),
+            self.ids("counterfactual" if self.is_pair else "prompt"),
             answer,
             self.wrong[0] if self.wrong else None,
             also_right=tuple(also),

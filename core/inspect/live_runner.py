@@ -38,7 +38,7 @@ class LiveRunner(ExperimentRunner):
 
     def __init__(self, model: Model, run: Run, averaged: Sequence[str], store: Store) -> None:
         """The run gives the samples. It may be of another precision than the model."""
-        super().__init__(model.info, averaged, store)
+        super().__init__(model.info, averaged, store, from_record(run.record).bos)
         self.model, self.samples = model, read_targets(upgrade.targets_of(run))
         record, identity = run.record, model.info.identity
         same_weights = made_with(record, identity) and record["model"]["precision"] == identity.precision

@@ -9,18 +9,29 @@ import pandas as pd
 from lesion.core.experiments.controls import control_changes, control_read
 from lesion.core.experiments.experiment import Results, measure_in_steps
 from lesion.core.experiments.samples import Sample, changeable, with_role
+from lesion.core.methods import routines
 from lesion.core.methods.metrics import METRICS
-from lesion.core.model.changes import INTACT
+from lesion.core.model.answers import Pair, Query
+from lesion.core.model.changes import INTACT, Change
 from lesion.core.model.units import Shape
-from lesion.core.stages.named_set import second_experiment, set_experiment, set_samples
-from lesion.core.stages.sentences import outcome
-from lesion.core.stages.set_verdict import set_verdict, tests_twice
+from lesion.core.runs.shards import chunks, stacked
+from lesion.core.stages import flips
+from lesion.core.stages.named_set import (
+    second_experiment,
+    set_experiment,
+    set_samples,
+    set_verdict,
+    tests_twice,
+)
+from lesion.core.stages.sentences import counted
+from lesion.core.stages.set_tests import tests_tables
 from lesion.core.stages.settings import Settings
+from lesion.core.stages.verdict import Verdict
 
 if TYPE_CHECKING:
     from lesion.core.inspect.live_runner import LiveRunner
 
-#: The panel tries a change on at most so many samples.
+#: The panel's quick look takes at most so many samples. Its verdict takes all that the page's test does.
 MOST_SAMPLES = 64
 
 
@@ -30,14 +41,35 @@ class Tried(NamedTuple):
     results: Results
     progress: float
     notes: tuple[str, ...]
-    verdict: str = ""
+    verdict: Verdict | None = None
+    #: How many samples the verdict takes, of which a quick look may have only the first.
+    total: int = 0
 
 
-def on_panel_samples(settings: Settings, samples: Sequence[Sample]) -> Settings:
-    """Return the settings that test a set on what the panel does: the first samples, held out if any are."""
-    held_out = with_role(samples, "evaluate")
-    most = MOST_SAMPLES if len(held_out or samples) > MOST_SAMPLES else None
-    return settings.changed(test_on="held-out" if held_out else "all", test_samples=most)
+def on_panel_samples(
+    settings: Settings, samples: Sequence[Sample], stored: Settings | None = None
+) -> Settings:
+    """Return the settings that test a change on the samples that the page's tests use, so that both give one verdict.
+
+    The set of the run's `stored` settings has samples of its own. Any other has the held-out ones, if any are.
+    """
+    if stored and stored.units and stored.set_change.parts == settings.set_change.parts:
+        return settings.changed(test_on=stored.test_on, test_samples=stored.test_samples)
+    return settings.changed(
+        test_on="held-out" if with_role(samples, "evaluate") else "all", test_samples=None
+    )
+
+
+def _samples(runner: "LiveRunner", settings: Settings) -> tuple[list[Sample], tuple[str, ...]]:
+    """Return the samples of the test, and a sentence on each reason for which others are not among them."""
+    notes: list[str] = []
+    samples = set_samples(settings, runner.samples, notes.append)
+    if settings.test_on == "held-out" and samples[0].role == "evaluate":
+        notes.insert(
+            0,
+            f"The run's other {counted(len(runner.identify), 'sample')} chose its units, and cannot test them.",
+        )
+    return changeable(samples, settings.set_change, notes.append), tuple(notes)
 
 
 def control_tokens(settings: Settings, samples: Sequence[Sample], shape: Shape, full: bool) -> float:
@@ -47,6 +79,7 @@ def control_tokens(settings: Settings, samples: Sequence[Sample], shape: Shape, 
     draws = len(
         control_changes(shape, change, control, settings.seed, settings.test_draws(named=True)).changes
     )
+    samples = samples if full else samples[:MOST_SAMPLES]
     tokens = sum(1 if change.where == "last" else len(sample.ids(settings.inputs[0])) for sample in samples)
     layers = 1 - (change.first_layer if control == "matched" else 0) / shape.layers
     return (1 + (full and tests_twice(settings))) * draws * tokens * layers
@@ -55,10 +88,9 @@ def control_tokens(settings: Settings, samples: Sequence[Sample], shape: Shape, 
 def preview(runner: "LiveRunner", settings: Settings, place: int, name: str) -> pd.DataFrame:
     """Return one sample's five likeliest tokens and its answer's probability, without and with the change."""
     from lesion.core.inspect.live_runner import sort_of
-    from lesion.core.methods.pair_metric import PairMetric
 
     change, model = settings.set_change.with_directions(runner.direction), runner.model
-    sample = changeable(set_samples(settings, runner.samples, runner.note), change, runner.note)[place]
+    sample = _samples(runner, settings)[0][place]
     query, changes = runner.query(sample, name, change, place), [INTACT, change]
     metric, values = METRICS.get(settings.metric_name), [np.nan] * 2
     runner.means_for(change)  # before the model is locked, since another tab may be computing them
@@ -68,10 +100,9 @@ def preview(runner: "LiveRunner", settings: Settings, place: int, name: str) -> 
         if metric and metric.whole:
             values = scores.logprob[:, 0].tolist()
         elif metric and metric.name != "logit" and (sample.wrong or metric.needs != "wrong answer"):
-            measured = PairMetric(model, [sample.pair], metric)
-            finals = [baseline.finals([(made, 0)])[sample.shared, None] for made in changes]
-            measured.anchor(finals[0], finals[0])
-            values = [float(measured(final)) for final in finals]
+            values = routines.changed_metric.on_baseline(baseline, [sample.pair], change, metric.name)[
+                0
+            ].tolist()
     beginnings = {answer[0] for answer in (query.answer, *query.also)}
     return pd.DataFrame(
         {
@@ -89,29 +120,41 @@ def preview(runner: "LiveRunner", settings: Settings, place: int, name: str) -> 
 
 def look(runner: "LiveRunner", settings: Settings, draws: int | None = 0) -> Iterator[Tried]:
     """Yield the change's results on more and more samples, beside the control's first `draws`, or all for `None`."""
-    notes: list[str] = []
-    samples = changeable(
-        set_samples(settings, runner.samples, notes.append), settings.set_change, notes.append
-    )
-    control = control_read(runner.shape, settings.set_change)
-    for so_far in measure_in_steps(set_experiment(settings, samples, [control], draws), runner):
+    samples, notes = _samples(runner, settings)
+    control, some = control_read(runner.shape, settings.set_change), samples[:MOST_SAMPLES]
+    for so_far in measure_in_steps(set_experiment(settings, some, [control], draws), runner):
         results = so_far()
-        yield Tried(results, len(results[settings.inputs[0]].samples) / len(samples), tuple(notes))
+        yield Tried(results, len(results[settings.inputs[0]].samples) / len(some), notes, total=len(samples))
 
 
 def full_test(runner: "LiveRunner", settings: Settings) -> Iterator[Tried]:
     """Yield the share that is done, again and again, and at last the results and verdict of the `set` stage."""
-    notes: list[str] = []
-    change, first = settings.set_change, settings.inputs[0]
-    samples = changeable(set_samples(settings, runner.samples, notes.append), change, notes.append)
-    experiments = [set_experiment(settings, samples, [control_read(runner.shape, change)])]
-    experiments += filter(None, [second_experiment(settings, samples, runner.shape)])
-    done: list[Results] = []
-    for experiment in experiments:
+    (samples, notes), first = _samples(runner, settings), settings.inputs[0]
+    experiments = {
+        "set": set_experiment(settings, samples, [control_read(runner.shape, settings.set_change)])
+    }
+    if again := second_experiment(settings, samples, runner.shape):
+        experiments["set_resampled"] = again
+    done: dict[str, Results] = {}
+    tables: dict[str, pd.DataFrame] = {}
+    for name, experiment in experiments.items():
         for so_far in measure_in_steps(experiment, runner):
             results = so_far()
             yield Tried({}, (len(done) + len(results[first].samples) / len(samples)) / len(experiments), ())
-        done.append(results)
-    tests, *again = (results[first].tests()[0] for results in done)
-    verdict = set_verdict(tests, again[0] if again else None, change)
-    yield Tried(done[0], 1.0, tuple(notes), f"This change takes accuracy {outcome(tests)}. {verdict}")
+        done[name] = results
+        tables |= tests_tables(name, results[first].tests())
+
+    def read_metric(rows: Sequence[tuple[Query, Pair]], change: Change) -> np.ndarray:
+        read, means = routines.changed_metric.metric_under, runner.means_for(change)
+        parts = (
+            read(runner.model, some, change, settings.metric_name, means)
+            for some in chunks(rows, flips.AT_ONCE)
+        )
+        return stacked(parts)["metric"]
+
+    if tables:  # a function of the user's lives only in the process that made the run
+        readable = flips.has_other_metric(settings) and not settings.has_own_metric
+        tables["set_prompts"] = flips.prompts_table(
+            runner, done["set"][first], read_metric if readable else None
+        )
+    yield Tried(done["set"], 1.0, notes, set_verdict(tables, settings), len(samples))

@@ -23,7 +23,7 @@ from lesion.core.runs.store import Store
 from lesion.core.stages.settings import Settings
 from lesion.core.tasks.arguments import READING
 from lesion.core.tasks.diff import diff
-from lesion.core.tasks.registry import ARITHMETIC, DIRECTION, EXPLAIN, OWN_PAIRS, TYPOS
+from lesion.core.tasks.registry import ARITHMETIC, DIRECTION, EXPLAIN, OWN_PAIRS, OWN_PROMPTS, TYPOS
 
 _STUDY = (*MODEL, *WORKERS, "preset", "stages")
 
@@ -57,7 +57,7 @@ def run_task(
     Returns the `Run`, whose tables are read by name. What the store has already is not computed again.
 
     Its own arguments:
-        name: arithmetic, typos, pairs, explain or direction.
+        name: arithmetic, typos, pairs, prompts, explain or direction.
         data: The user's data, for a task that reads some: a file, a table or a list of rows.
         **settings: The task's settings. The help of its own function, such as `run_pairs`, lists them.
     """
@@ -130,6 +130,19 @@ def run_pairs(
         metric: One of the names below, or a function of `(logits, answers)` that returns a number for each row.
     """
     return run_task("pairs", model, data=pairs, preset=preset, stages=stages, **settings)
+
+
+@with_arguments(*MODEL, *WORKERS, "columns", "encoding", "lists_as_text", "prefill", task=OWN_PROMPTS)
+def run_prompts(prompts: Source, model: Any = DEFAULT_MODEL, **settings: Any) -> Run:
+    """Test a set of units on prompts with answers. They need no counterfactuals, and the model may get them wrong.
+
+    Returns the `Run`, whose tables are read by name. What the store has already is not computed again.
+
+    Its own arguments:
+        prompts: A file, a table or a list of dicts, with the columns prompt, answer and, if there is one,
+            wrong_answer. The answer is what the model should say.
+    """
+    return run_task("prompts", model, data=prompts, **settings)
 
 
 @with_arguments(*MODEL, "prefill", task=EXPLAIN)

@@ -25,7 +25,7 @@ def read_graph(given: dict[str, Any]) -> None:
             raise LesionError(
                 f"The setting {keyword('graph')} is {path!r:.60}. It must be the path of a graph.json."
             )
-        given["graph"] = graphs.read(Path(path))
+        given |= {"graph": graphs.read(Path(path)), "graph_file": Path(path).name}
 
 
 def read_side_texts(given: dict[str, Any]) -> None:

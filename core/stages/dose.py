@@ -14,9 +14,11 @@ from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
 from lesion.core.stages.sentences import counted, row_of
 from lesion.core.stages.set_tests import described_tests, tests_tables
+from lesion.core.stages.settings import Settings
 from lesion.core.stages.stage import Table
 from lesion.core.stages.study import Study
-from lesion.core.stats.claims import amount, tested
+from lesion.core.stages.verdict import Tested, Verdict, verdict
+from lesion.core.stats.contrasts import Estimate
 
 FACTORS = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0)
 #: The factor that a finding tests. It is fixed, since the best of several would be picked for its result.
@@ -44,20 +46,13 @@ def dose_tables(
     return {**tables, **tests_tables("dose", *tests)}
 
 
-def doubled(tables: Tables, name: str) -> str:
-    """What the tested factor does on one input, to follow "Doubling them"."""
-    intact, row = (row_of(tables["dose"], input=name, choice="top", factor=factor) for factor in (1, TESTED))
-    change = amount(row["change"], row["change_low"], row["change_high"], "logprob")
-    gain = amount(row["gain"], row["gain_low"], row["gain_high"], "accuracy")
-    return (
-        f"takes accuracy from {intact['accuracy']:.1%} to {row['accuracy']:.1%}, which is {gain}, and leaves the "
-        f"answer's log-probability {change}"
-    )
-
-
-def against_matched(tables: Tables, name: str) -> str:
-    tests = tables["dose_tests"]
-    return tested(tests[(tests["input"] == name) & (tests["factor"] == TESTED)])
+def doubling(tables: Tables, settings: Settings, name: str, done: str) -> Verdict:
+    """Return the verdict on the tested factor for one input. `done` names that change."""
+    tested = Tested.among(tables, "dose", input=name, factor=TESTED)
+    assert tested
+    gain = row_of(tables["dose"], input=name, choice="top", factor=TESTED)[["gain", "gain_low", "gain_high"]]
+    change = replace(settings.change(), action="scale", amount=TESTED)
+    return verdict(done, change, replace(tested, gain=Estimate(*gain)), settings, f"new {settings.noun}")
 
 
 def scaled_by(tables: Tables, noun: str) -> str:

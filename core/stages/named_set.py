@@ -8,28 +8,28 @@ from lesion.core.experiments.controls import Control, control_read, controls_of
 from lesion.core.experiments.experiment import Experiment, Results, measure
 from lesion.core.experiments.samples import Sample, require_positions, unseen, with_role
 from lesion.core.model.changes import INTACT
+from lesion.core.model.directions import where_zero_lies
 from lesion.core.model.units import Shape
 from lesion.core.runs.run import Tables
 from lesion.core.stages import side_effects
+from lesion.core.stages.flips import NO_FLIPS, described_prompts, study_prompts
 from lesion.core.stages.sentences import (
     beside_draws,
     change_in_words,
     counted,
     interval,
-    logprob_outcome,
-    outcome,
+    left_out,
     paragraphs,
     row_of,
-    tested_on,
     with_kinds,
     writes_in,
 )
 from lesion.core.stages.set_tests import described_tests, tests_tables
-from lesion.core.stages.set_verdict import set_verdict, tests_twice
 from lesion.core.stages.settings import Settings
 from lesion.core.stages.stage import NARROW_INTERVALS, NO_TESTS, OTHER_CONTROLS, Sizes, Stage, condition_cost
 from lesion.core.stages.study import Study
 from lesion.core.stages.tables import by_input, described_by_input
+from lesion.core.stages.verdict import Tested, Verdict, no_change, verdict
 
 
 def set_samples(
@@ -60,6 +60,17 @@ def set_experiment(
     return Experiment(samples, conditions, settings.seed, settings.inputs, other_draws=settings.draws)
 
 
+def tests_twice(settings: Settings) -> bool:
+    """Whether a named set that is given its mean is also tested by resampling. It is, if the samples are pairs.
+
+    A mean leaves in what both sides have in common. A head that marks a name as repeated, for instance, does that
+    in a prompt and in its counterfactual alike.
+    """
+    change = settings.set_change
+    averages = change.action == "mean" and not change.keep_only and not change.directions
+    return averages and "counterfactual" in settings.averaged_inputs
+
+
 def second_experiment(settings: Settings, samples: Sequence[Sample], shape: Shape) -> Experiment | None:
     """Return the set's test with its values on the counterfactuals, if it has one."""
     if not tests_twice(settings):
@@ -71,8 +82,13 @@ def second_experiment(settings: Settings, samples: Sequence[Sample], shape: Shap
 def set_tables(study: Study[Any]) -> tuple[Tables, Results]:
     settings, first = study.settings, study.settings.inputs[0]
     samples = set_samples(settings, study.samples, study.note)
+    for note in where_zero_lies(settings.set_change.with_directions(study.direction).removed):
+        study.note(note)
     results = measure(set_experiment(settings, samples), study, "Testing the set")
     tables = {**by_input(results, "set"), **tests_tables("set", results[first].tests())}
+    if settings.set_change.does_nothing:
+        return tables, results
+    tables["set_prompts"] = study_prompts(study, results[first])
     tables |= side_effects.side_effects(study, "set_", settings.set_change, named=True)
     if again := second_experiment(settings, samples, study.shape):
         tables |= tests_tables("set_resampled", measure(again, study, "Resampling the set")[first].tests())
@@ -92,29 +108,48 @@ def _done(settings: Settings) -> str:
     return f"{'Leaving on only' if change.keep_only else 'Switching off'} {named} {change.at()}"
 
 
+def set_verdict(tables: Tables, settings: Settings) -> Verdict | None:
+    """Return the verdict that the stage's tables give, or `None` for an old run that has no test."""
+    if settings.set_change.does_nothing:
+        return no_change(_done(settings))
+    if not (tested := Tested.among(tables, "set")):
+        return None
+    held_out = tested.prompts is not None and (tested.prompts["role"] == "evaluate").all()
+    noun = f"held-out {settings.noun}" if held_out else settings.noun
+    return verdict(
+        _done(settings), settings.set_change, tested, settings, noun, Tested.among(tables, "set_resampled")
+    )
+
+
 def _finding(tables: Tables, settings: Settings) -> str:
     first, change = settings.inputs[0], settings.set_change
-    done = f"{_done(settings)} takes {settings.accuracy_words} on"
-    if "set_tests" not in tables:
+    if not (found := set_verdict(tables, settings)):
         intact, own = (row_of(tables["set"], input=first, choice=choice) for choice in ("none", "top"))
-        return f"{done} {counted(own['n'], 'sample')} from {intact['accuracy']:.0%} to {interval(own, 'accuracy')}."
-    tests = tables["set_tests"]
+        return (
+            f"{_done(settings)} takes {settings.accuracy_words} on {counted(own['n'], 'sample')} from "
+            f"{intact['accuracy']:.0%} to {interval(own, 'accuracy')}."
+        )
+    if change.does_nothing:
+        return str(found)
     return paragraphs(
-        f"{done} {tested_on(tests.iloc[0], settings, settings.noun)} {outcome(tests)}. "
-        f"{set_verdict(tests, tables.get('set_resampled_tests'), change)}",
-        logprob_outcome(tests) + writes_in(settings, change),
+        str(found),
+        writes_in(settings, change),
         side_effects.finding(tables, "set_", settings),
-        "If you chose these units by looking at these same prompts, test them on new ones too.",
+        f"{left_out(tables, settings)} If you chose these units by looking at these same prompts, test them on new "
+        "ones too.",
     )
 
 
 def _methods(tables: Tables, settings: Settings) -> str:
     change, scaled = settings.set_change, settings.scale_by is not None
+    if change.does_nothing:
+        return str(no_change(_done(settings)))
     if change.directions:
         return (
             f"{_done(settings)} was measured on {counted(tables['set']['n'].iloc[0], 'sample')}, "
-            f"{beside_draws(tables, 'set', settings)}. In those, a direction was found with its texts' labels "
-            "shuffled, and any other units were layer-matched. Nothing was added at the first position."
+            f"{beside_draws(tables, 'set', settings)}. A control direction has the same length. It was found with the "
+            "texts' labels shuffled or, for a vector from a file, has its coordinates' signs drawn at random. Any "
+            "other units were layer-matched. Nothing was added at the first position."
         ) + side_effects.methods(tables, "set_", settings)
     units = "Every unit of its kind but the set" if change.keep_only else "The set"
     said = (
@@ -144,6 +179,7 @@ SET = Stage(
         "set", "Accuracy with the set and its controls changed", {"units": "`none` or `set`"}
     )
     | described_tests("set", "The set")
+    | described_prompts("set", "the change")
     | described_tests("set_resampled", "The set given its values on the counterfactuals")
     | side_effects.described("set_", "The set"),
     check=side_effects.check,
@@ -151,5 +187,5 @@ SET = Stage(
     finding=_finding,
     methods=_methods,
     given=lambda settings: bool(settings.units),
-    changes=(NARROW_INTERVALS, NO_TESTS, OTHER_CONTROLS),
+    changes=(NARROW_INTERVALS, NO_TESTS, OTHER_CONTROLS, NO_FLIPS),
 )

@@ -18,16 +18,17 @@ from lesion.core.stages.tables import described_targets, dropped_table
 
 def _tables(study: Study[Any]) -> Tables:
     samples, inputs, tokens = study.samples, study.settings.inputs, study.tokens
-    correct = study.answers("Scoring prompts", [sample.inputs[inputs[0]] for sample in samples])["correct"]
+    scores = study.answers("Scoring prompts", [sample.inputs[inputs[0]] for sample in samples])
     rows = (
         {"sample": sample.number, "role": sample.role, "prompt": tokens.decode(sample.ids(inputs[0]))}
+        | sample.facts
         | {f"{name}_tokens": tokens.labels(sample.ids(name)) for name in inputs}
         for sample in samples
     )
     return {
-        "samples": pd.DataFrame(rows),
+        "samples": pd.DataFrame(rows).assign(**{name: scores[name] for name in c.SCORE}),
         "targets": targets_table(samples),
-        "screening": pd.DataFrame([study.bootstrap(samples).accuracy(correct)]),
+        "screening": pd.DataFrame([study.bootstrap(samples).accuracy(scores["correct"])]),
         "dropped": dropped_table(Counter()),
     }
 
@@ -45,7 +46,7 @@ def samples_stage(inputs: Sequence[str]) -> Stage:
         compute=_tables,
         tables={
             "samples": Table(
-                "The samples", c.SAMPLE | c.ROLE | {"prompt": "The first input's text"} | labels
+                "The samples", c.SAMPLE | c.ROLE | {"prompt": "The first input's text"} | labels | c.SCORE
             ),
             "targets": described_targets(*inputs),
             "screening": Table("Accuracy on all of them", c.ACCURACY),

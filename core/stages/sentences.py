@@ -13,20 +13,38 @@ from lesion.core.errors import keyword
 from lesion.core.model.changes import Change
 from lesion.core.model.units import UNIT_KINDS, Unit
 from lesion.core.stages.settings import Settings
-from lesion.core.stats.claims import CONTROL_NAMES, amount, tested
+from lesion.core.stats.claims import CONTROL_NAMES, decimals
 
 SUGGEST_CHAT = (
     "This model has a chat template, which was not used. To ask as a chat would, "
     f"use {keyword('chat', True)}."
 )
+#: The reasons of the table `dropped`, to follow "because".
+_REASONS = {
+    "answered wrongly": "the model's answer is wrong",
+    "would have chosen units on a held-out prompt": "a held-out prompt may not also help to choose the units",
+}
+
+
+def signed(value: float, form: str = ".2f") -> str:
+    """Return a number with a true minus sign, and never as −0.00."""
+    return f"{value:{form.replace('.', 'z.')}}".replace("-", "−")
+
+
+def supported(form: str, low: float, high: float) -> str:
+    """Return a format such as ".3%" with no more decimals than an interval supports."""
+    start, _, rest = form.partition(".")
+    scale = 100 if rest.endswith("%") else 1
+    return f"{start}.{decimals(scale * low, scale * high, int(rest[:-1]))}{rest[-1]}"
 
 
 def interval(row: Any, value: str, form: str = ".0%", prefix: str = "") -> str:
-    """A value and its interval, as "62% [51%, 73%]"."""
+    """Return a value and its interval, as "62% [51%, 73%]". `form` gives the most decimals that it may have."""
     low, high = row[f"{prefix}low"], row[f"{prefix}high"]
-    form = form.replace(".", "z.")  # no −0.00
-    text = f"{row[value]:{form}}" + ("" if pd.isna(low) else f" [{low:{form}}, {high:{form}}]")
-    return text.replace("-", "−")
+    if pd.isna(low):
+        return signed(row[value], form)
+    form = supported(form, low, high)
+    return f"{signed(row[value], form)} [{signed(low, form)}, {signed(high, form)}]"
 
 
 def counted(number: int, noun: str) -> str:
@@ -43,7 +61,7 @@ def ties(table: pd.DataFrame, rows: pd.DataFrame, noun: str = "other") -> str:
     """Return a space and a sentence on the other rows that the intervals do not tell from the last of these."""
     last, others = rows.iloc[-1], table.drop(rows.index)
     if pd.isna(last["low"]):
-        return " One sample gives no interval."
+        return " One sample cannot show how far that holds for others."
     least = max(last["low"], -last["high"], 0)
     close = int((others[["low", "high"]].abs().max(axis=1) >= least).sum())
     return f" With {counted(last['n'], 'pair')}, {counted(close, noun)} may be as strong." if close else ""
@@ -77,35 +95,15 @@ def listed_in_words(items: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
-def tested_on(test: Any, settings: Settings, noun: str) -> str:
-    """What a row of a tests table rests on. A prompt that is in several pairs is counted once."""
-    own_pairs = settings.given_rows and settings.metric_name
-    if own_pairs and test["independent"] < test["n"]:
-        return f"{counted(test['independent'], noun)} (in {counted(test['n'], 'pair')})"
-    return counted(test["n"], noun)
-
-
-def outcome(tests: pd.DataFrame) -> str:
-    """Return what the change of a tests table does to accuracy, to follow "takes accuracy"."""
-    accuracy = row_of(tests, measure="accuracy")
-    return f"from {accuracy['intact']:.0%} to {interval(accuracy, 'set_mean', prefix='set_')}"
-
-
-def logprob_outcome(tests: pd.DataFrame) -> str:
-    """Return the sentence on what that change does to the answer's log-probability."""
-    row = row_of(tests, measure="logprob")
-    change = amount(row["set_mean"], row["set_low"], row["set_high"], "logprob")
-    return f"Compared with the intact model, the answer's log-probability is {change}."
-
-
-def with_tests(tables: Any, name: str, **labels: Any) -> str:
-    """Return a space and the verdict of a set's test, or "" for a run that has no test."""
-    if f"{name}_tests" not in tables:
+def left_out(tables: Any, settings: Settings) -> str:
+    """Return sentences on the user's pairs that no test used, or "" if there are none."""
+    if not settings.given_rows or not settings.metric_name:
         return ""
-    tests = tables[f"{name}_tests"]
-    for column, value in labels.items():
-        tests = tests[tests[column] == value]
-    return " " + tested(tests) if len(tests) else ""
+    return " ".join(
+        f"Of the {counted(len(settings.given_rows), 'row')}, {count:,} {'was' if count == 1 else 'were'} left out, "
+        f"because {_REASONS.get(reason, reason)}."
+        for reason, count in tables["dropped"][["reason", "count"]].to_numpy()
+    )
 
 
 def beside_draws(tables: Any, name: str, settings: Settings) -> str:
@@ -130,6 +128,9 @@ def with_kinds(units: Collection[Unit], most: int = 8) -> str:
 
 
 def _part_in_words(part: Change) -> str:
+    if part.at_mean:
+        along = listed_in_words([f"the part along {one}" for one in part.at_mean])
+        return f"setting {along} to its second set's mean {part.at()}"
     if part.added:
         said = listed_in_words(
             [f"{one} at strength {one.strength:g}".replace("h -", "h −") for one in part.added]

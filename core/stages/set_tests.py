@@ -11,6 +11,7 @@ from lesion.core.experiments.samples import unseen
 from lesion.core.model.changes import Change
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
+from lesion.core.stages.flips import study_prompts
 from lesion.core.stages.settings import Settings
 from lesion.core.stages.stage import Table
 from lesion.core.stages.study import Study
@@ -34,7 +35,8 @@ def tests_tables(name: str, *made: Tests) -> Tables:
 def held_out_tests(study: Study[Any], name: str, measured: Measurements, **labels: Any) -> Tables:
     """Return the tests of units that the study chose, on those held-out samples that took no part in the choice."""
     samples = unseen(measured.samples, study.identify, study.note)
-    return tests_tables(name, measured.of_samples(samples).tests(**labels)) if samples else {}
+    tests = tests_tables(name, measured.of_samples(samples).tests(**labels)) if samples else {}
+    return tests and {**tests, f"{name}_prompts": study_prompts(study, measured.of_samples(samples))}
 
 
 def described_tests(name: str, what: str, labels: c.Columns | None = None) -> dict[str, Table]:

@@ -204,7 +204,7 @@ class Settings(BaseModel):
         return {
             name: value
             for name, value in self
-            if value != fields[name].default and name not in ("reading", "source")
+            if value != fields[name].default and name not in ("reading", "source", "graph_file")
         }
 
     def differences(self) -> tuple[str, dict[str, Any]]:
@@ -308,7 +308,9 @@ class Settings(BaseModel):
         """Return what a change does to a unit, to follow "is" or "was"."""
         if change.action in ("zero", "scale"):
             return f"{'set to zero' if change.action == 'zero' else f'multiplied by {change.amount:g}'} {change.at()}"
-        *others, source = self.averaged_inputs
+        if change.action == "mean" and not self.averaged_inputs:
+            return f"given its mean over unrelated, model-written sentences {change.at()}"
+        *others, source = self.averaged_inputs or self.inputs[:1]
         noun = source if source in ("prompt", "counterfactual") else f"{source} input"
         if change.action == "mean":
             over = "prompts and counterfactuals together" if others else f"{noun}s"

@@ -80,15 +80,19 @@ def _cost_on(tests: pd.DataFrame, what: str, each: str) -> str:
     """What the change costs on some text, and what follows from that."""
     test = tests[tests["draws"] > 0].iloc[-1] if tests["draws"].any() else tests.iloc[-1]
     change = amount(test["set_mean"], test["set_low"], test["set_high"], "logprob")
-    if test["set_low"] > -WORTH["logprob"]:
+    if pd.isna(test["set_low"]):
+        follows = "One text cannot show whether that holds for others."
+    elif test["set_low"] > 0 and test["set_mean"] >= WORTH["logprob"]:
+        follows = "So it helps there."
+    elif test["set_low"] > -WORTH["logprob"]:
         follows = f"So it costs less than {WORTH['logprob']} nats there."
     elif not test["set_high"] < 0:
         follows = "That leaves open whether it does harm there."
     elif verdict(test) == "more":
-        follows = "That is more harm than other sets do, so the effect is not specific to the task."
+        follows = "That is more harm than other sets do, so these units also serve that text."
     else:
-        follows = "So it does harm there too."
-    return f"On {what}, the same change leaves the log-probability of {each} {change}. {follows}"
+        follows = "So it does harm there."
+    return f"On {what}, the same change leaves {each}'s log-probability {change}. {follows}"
 
 
 def finding(tables: Tables, prefix: str, settings: Settings) -> str:

@@ -47,6 +47,8 @@ class Stage:
     cost: Callable[[Any, Sizes], float]
     #: The answer to the question, which claims no more than was measured.
     finding: Callable[[Tables, Any], str | None] = lambda tables, settings: None
+    #: A few cases that stand beside the answer wherever that is printed, such as changed replies: one line each.
+    cases: Callable[[Tables, Any], list[str]] = lambda tables, settings: []
     #: What was done, for a paper's methods.
     methods: Callable[[Tables, Any], str]
     #: Whether it tests on held-out samples, so that asking for it holds some out.

@@ -11,13 +11,11 @@ from lesion.core.experiments.experiment import Experiment, measure
 from lesion.core.experiments.measurements import Measurements
 from lesion.core.experiments.runner import ExperimentRunner
 from lesion.core.experiments.samples import Sample, read_targets, require_positions, with_role
-from lesion.core.experiments.unrelated import unrelated_plan
 from lesion.core.methods import routines
 from lesion.core.methods.means import MeanPlan
 from lesion.core.model.answers import Query
 from lesion.core.model.changes import Change
 from lesion.core.model.names import same_model
-from lesion.core.model.positions import Where
 from lesion.core.runs.run import Run, Tables, stage_tables
 from lesion.core.runs.shards import chunks, stacked, summed
 from lesion.core.runs.upgrade import targets_of
@@ -47,7 +45,7 @@ class Study(ExperimentRunner, Generic[S]):
         """`runners` gives the runner of a helper model by name, or of the studied one for `None`."""
         self.task, self.settings, self.runners, self.progress = task, settings, runners, progress
         self.runner = runners(None)
-        super().__init__(self.runner.info, settings.averaged_inputs, self.runner.store)
+        super().__init__(self.runner.info, settings.averaged_inputs, self.runner.store, settings.bos)
         self.tokens = self.info.tokens.framed(**settings.framing)
         #: The results of the functions that are marked `once`.
         self.computed: dict[object, Any] = {}
@@ -140,19 +138,16 @@ class Study(ExperimentRunner, Generic[S]):
         size = max(64 if plan.where == "last" else 256, len(rows) // 64)
         return summed(self.map_shards("Averaging units", size, routine, rows, plan.where, plan.size))
 
-    def mean_plan(self, where: Where) -> MeanPlan:
-        if self.settings.averaged_inputs:
-            return super().mean_plan(where)
-        return unrelated_plan(self.info, self.settings.bos)
-
     def samples_at_once(self, change: Change, inputs: int) -> int:
         return _QUERIES // inputs
 
+    def means_taken(self, changes: Sequence[Change]) -> Arrays:
+        """Return the means of those kinds of unit that these changes give their means."""
+        wanted = {(u.kind, c.where) for c in changes if c.action == "mean" for u in c.units}
+        return {kind: self.means_at(where)[kind] for kind, where in wanted}
+
     def scores(self, queries: Sequence[Query], changes: Sequence[Change], size: int) -> Iterator[Arrays]:
-        means = {
-            kind: self.means_at(where)[kind]
-            for kind, where in {(u.kind, c.where) for c in changes if c.action == "mean" for u in c.units}
-        }
+        means = self.means_taken(changes)
         shards = ({"queries": some, "changes": changes, "means": means} for some in chunks(queries, size))
         return self.runner.map(routines.ablation.ablate, shards)
 

@@ -86,7 +86,10 @@ class Task:
     parts: Callable[[Any], tuple[str, ...]] = lambda settings: ()
     #: What a run's title calls the task with these settings. The model's name follows it.
     run_name: Callable[[Any], str] = lambda settings: (
-        settings.template or settings.source or settings.study.capitalize()
+        (dict(settings).get("graph") and dict(settings).get("graph_file"))
+        or settings.template
+        or settings.source
+        or settings.study.capitalize()
     )
     rows_file: RowsFile | None = None
     #: The settings whose defaults depend on the data, so that a printed request always gives them.

@@ -149,14 +149,16 @@ def _heads_apart(table: pd.DataFrame) -> str:
     tested, on = heads.dropna(subset="low"), counted(heads["n"].iloc[0], "shared sample")
     if tested.empty:
         return (
-            f"On {on}, no head's difference has an interval: that takes three independent samples, and sums "
-            "that old runs lack."
+            f"On their {on}, it cannot be told whether any head differs between the two runs. That takes at least "
+            "three independent samples, and runs that an early Lesion made must be made again."
         )
     clear = int(((tested["low"] > 1e-6) | (tested["high"] < -1e-6)).sum())
     untested = (
         f" The other {len(heads) - len(tested):,} have no interval." if len(tested) < len(heads) else ""
     )
+    if not clear:
+        return f"No head clearly differs between the two runs, on their {on}.{untested}"
     return (
-        f"On {on}, the 95% interval of the difference excludes 0 for {clear:,} of {counted(len(tested), 'head')}; "
-        f"chance alone gives about {len(tested) / 20:.0f}.{untested}"
+        f"Of {counted(len(tested), 'head')}, {clear:,} {'differs' if clear == 1 else 'differ'} between the two runs by "
+        f"more than the 95% interval, on their {on}. Chance alone would give about {len(tested) / 20:.0f}.{untested}"
     )

@@ -22,7 +22,7 @@ from lesion.core.stages.pairs import (
 )
 from lesion.core.stages.pairs.baseline import cannot_do, nothing_to_find
 from lesion.core.stages.pairs.unit_map import EFFECTS
-from lesion.core.stages.sentences import ablated
+from lesion.core.stages.sentences import ablated, paragraphs
 from lesion.core.stages.settings import Settings
 from lesion.core.stages.task import Task
 from lesion.core.tasks.arithmetic import behaviour, counterfactuals, operations, transfer
@@ -39,6 +39,9 @@ from lesion.core.tasks.pairs import build as pairs
 from lesion.core.tasks.pairs import reading as pairs_reading
 from lesion.core.tasks.pairs.samples import SAMPLES as PAIR_SAMPLES
 from lesion.core.tasks.pairs.settings import PairSettings
+from lesion.core.tasks.prompts import reading as prompts_reading
+from lesion.core.tasks.prompts import samples as prompts
+from lesion.core.tasks.prompts.settings import PromptSettings
 from lesion.core.tasks.typos import ablation, curve, damage, deltas, kinds, many, roles
 from lesion.core.tasks.typos import build as words
 from lesion.core.tasks.typos import dose as typo_dose
@@ -138,6 +141,19 @@ OWN_PAIRS = replace(
     rows_file=pairs_reading.FILE,
     always_printed=("metric",),
 )
+OWN_PROMPTS = Task(
+    title="Own prompts",
+    command="test",
+    function="run_prompts",
+    help="test a set of units on your own prompts with answers, which need no counterfactuals",
+    settings=PromptSettings,
+    build=prompts.build,
+    steps=(prompts.SAMPLES, SET),
+    sizes=prompts.sizes,
+    fingerprint=prompts.fingerprint,
+    read=prompts_reading.read,
+    rows_file=prompts_reading.FILE,
+)
 EXPLAIN = Task(
     title="Explanation",
     command="explain",
@@ -164,7 +180,9 @@ DIRECTION = Task(
     finding=("layers",),
     strength=lambda run, kind: run[f"{kind}s"]["found"],
 )
-TASKS = {task.settings.study: task for task in (ARITHMETIC, TYPOS, OWN_PAIRS, EXPLAIN, DIRECTION)}
+TASKS = {
+    task.settings.study: task for task in (ARITHMETIC, TYPOS, OWN_PAIRS, OWN_PROMPTS, EXPLAIN, DIRECTION)
+}
 #: Each setting of any task, by name.
 OPTIONS = {name: option for task in TASKS.values() for name, option in task.settings.options().items()}
 
@@ -216,11 +234,12 @@ def chosen_stages(settings: Settings, names: Sequence[str] | None) -> list[str]:
     wanted = [names] if isinstance(names, str) else default_stages(settings) if names is None else names
     possible = all_stages(settings)
     if not isinstance(wanted, Collection):
-        raise LesionError(f"The stages are {names!r}. Give a list of names, such as ['{possible[1]}'].")
+        raise LesionError(f"The stages are {names!r}. Give a list of names, such as ['{possible[-1]}'].")
     if unknown := [name for name in wanted if name not in possible]:
         why = " when it has a receiver" if settings.paths_end_at else ""
         raise LesionError(
-            f"The {settings.study} study has no stage {unknown[0]!r}{why}. Choose from {', '.join(possible[1:])}."
+            f"The {settings.study} study has no stage {unknown[0]!r}{why}. "
+            f"Choose from {', '.join(possible[1:] or possible)}."
         )
     return [name for name in possible if name in ("samples", *_brought(settings), *wanted)]
 
@@ -234,7 +253,10 @@ def finding(stage: str, tables: Tables, settings: Settings) -> str | None:
     if doubt and not record.given:
         return f"{doubt} So no unit is said to do the job."
     said = record.finding(upgrade.with_positions(tables, record.tables, settings.as_json()), settings)
-    return f"{doubt} {said}" if doubt and cannot_do(tables) else said
+    if not said or not doubt or not cannot_do(tables):
+        return said
+    answer, *evidence = said.splitlines()
+    return paragraphs(answer, doubt, *evidence)
 
 
 def findings(run: Run) -> dict[str, str]:

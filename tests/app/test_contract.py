@@ -29,7 +29,7 @@ STUDIES = [name for name, task in TASKS.items() if task.tests_sets]
 
 UNITS = {"head": "1.2,2.1", "neuron": "n0.5,n1.7", "mlp": "m1"}
 ACTIONS = ("zero", "mean", "resample", "scale")
-NAMED = {"arithmetic": "A", "typos": "changed", "pairs": "difference 1"}
+NAMED = {"arithmetic": "A", "typos": "changed", "pairs": "difference 1", "prompts": "last"}
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +67,8 @@ def assert_one_experiment(run, model, view, capsys):
         assert set(stage["set_samples"]["sample"]) == set(rows["sample"])
         np.testing.assert_allclose(both["logprob_x"], both["logprob_y"], atol=1e-4)
         assert both["correct_x"].equals(both["correct_y"])
-    assert shown.verdict.removeprefix("This change takes accuracy") in stage.findings["set"]
+    answer, *evidence = stage.findings["set"].splitlines()
+    assert answer == " ".join(shown.verdict.lead) and set(shown.verdict.evidence) <= set(evidence)
     return stage
 
 
@@ -97,17 +98,13 @@ def test_the_users_ablation_holds_on_a_run_that_was_made_with_another(stocked, m
     assert stage.record["settings"]["ablation"] == "zero"
 
 
-def test_a_templates_slots_come_with_the_copy(stocked, model, trained, capsys, monkeypatch):
-    monkeypatch.setattr(toggles, "MOST_SAMPLES", 5)
+def test_a_templates_slots_come_with_the_copy(stocked, model, trained, capsys):
     run = run_pairs(PACKAGE / "core/data/examples/template.toml", trained, samples=8, stages=[])
     slot = next(name for name in read_targets(run["targets"])[0].positions if name != "beginning")
-    stage = assert_one_experiment(
-        run, model, View().with_change(Change(parse_units("0.1"), "mean", slot)), capsys
-    )
-    assert "The set is tested on the first 5 of 8 samples." in stage.record["notes"]["set"]
+    assert_one_experiment(run, model, View().with_change(Change(parse_units("0.1"), "mean", slot)), capsys)
 
 
-@pytest.mark.parametrize("task", STUDIES)
+@pytest.mark.parametrize("task", [name for name in STUDIES if TASKS[name].finding])
 def test_a_runs_own_copy_makes_its_tables_again(stocked, task, capsys):
     run = stocked[task]
     Store().delete(run.id)

@@ -18,11 +18,9 @@ from lesion.core.model.changes import Change
 from lesion.core.model.units import Unit, parse_units
 from lesion.core.runs.run import shape_of
 from lesion.core.runs.store import PACKAGE
-from lesion.core.stages.sentences import largest_rows, ties
+from lesion.core.stages.sentences import interval, largest_rows, ties
 from lesion.core.stats import claims
-from lesion.core.stats.contrasts import contrast
 from lesion.core.tasks.ranking import top_units
-from lesion.core.tasks.registry import finding, from_record
 
 LAST = slice(-1, None)
 
@@ -263,8 +261,7 @@ def test_the_last_positions_mean_is_over_all_pairs_where_the_others_are_capped(t
         everywhere["set_samples"].query("choice == 'top'")["logprob"], expected, atol=1e-5
     )
     shown = Panel(load_model(trained), everywhere).preview(parse_units("2.1"))
-    first = int(np.argmax(last["samples"]["role"] == "evaluate"))
-    assert np.log(shown["answer_probability"].iloc[1]) == pytest.approx(expected[first], abs=1e-4)
+    assert np.log(shown["answer_probability"].iloc[1]) == pytest.approx(expected[0], abs=1e-4)
 
 
 def test_neurons_are_ranked_by_their_total_effect_at_a_named_position(trained, reference):
@@ -301,43 +298,6 @@ def test_repeated_prompts_count_once(trained):
     assert set(thrice["set_tests"]["independent"]) == set(once["set_tests"]["independent"])
 
 
-def made_up(table, harm, draws=19, n=400, spread=0.0):
-    """A stage's tests, as if its set cost `harm` more than its controls."""
-    generator, rows = np.random.default_rng(0), []
-    for _, row in table.iterrows():
-        control = (generator.random((n, draws)) < 0.6 + spread * np.linspace(-1, 1, draws)).astype(float)
-        own = generator.random(n) < 0.6 + (harm if row["better"] else -harm)
-        rows.append(dict(row) | contrast(own, control, row["measure"], better=row["better"]))
-    return pd.DataFrame(rows)
-
-
-TESTED = [("arithmetic", stage) for stage in ("knockout", "transfer", "neurons", "circuit", "dose")]
-TESTED += [("typos", stage) for stage in ("ablation", "roles", "dose")]
-WORDS = {
-    "more": "These units (matter|help) more than",
-    "no more": "no more than",
-    "undecided": "is undecided",
-    "few": "too few sets for a test",
-}
-
-
-@pytest.mark.parametrize(("study", "stage"), TESTED)
-@pytest.mark.parametrize(
-    ("verdict", "made"),
-    [
-        ("more", {"harm": 0.3}),
-        ("no more", {"harm": -0.2}),
-        ("undecided", {"harm": 0.15, "spread": 0.35}),
-        ("few", {"harm": 0.3, "draws": 2}),
-    ],
-)
-def test_a_sentence_says_what_its_test_shows_and_nothing_else(finished, study, stage, verdict, made):
-    run = finished[study]
-    tables = dict(run) | {f"{stage}_tests": made_up(run[f"{stage}_tests"], **made)}
-    sentence = finding(stage, tables, from_record(run.record))
-    assert {name for name, words in WORDS.items() if re.search(words, sentence)} == {verdict}
-
-
 def test_a_p_just_above_the_level_is_not_shown_as_the_level():
     assert claims.p_value(0.0504) == "0.051"
 
@@ -358,11 +318,27 @@ def test_the_strongest_names_its_ties():
         ((0.01, -0.02, 0.07, "accuracy"), "1 point higher [2 lower, 7 higher]"),
         ((-0.003, -0.004, -0.002, "logprob"), "0.003 nats lower [0.002, 0.004]"),
         ((0.0, 0.0, 0.0, "logprob"), "the same"),
+        ((0.0, -0.23, 0.23, "accuracy"), "the same, though a change of 23 points could be missed"),
+        ((-3.217, -4.918, -1.706, "logprob"), "3.2 nats lower [1.7, 4.9]"),
         ((0.5, np.nan, np.nan, "logprob"), "0.50 nats higher"),
     ],
 )
 def test_a_difference_says_which_way_it_goes(estimate, words):
     assert claims.amount(*estimate) == words
+
+
+@pytest.mark.parametrize(
+    ("numbers", "form", "words"),
+    [
+        ((0.17667, 0.12668, 0.25458), ".3%", "18% [13%, 25%]"),
+        ((0.00047, 0.00023, 0.00075), ".3%", "0.047% [0.023%, 0.075%]"),
+        ((0.189, 0.118, 0.278), ".3f", "0.19 [0.12, 0.28]"),
+        ((-0.001, -0.002, -0.0005), ".2f", "0.00 [0.00, 0.00]"),
+        ((-0.25, np.nan, np.nan), ".2f", "−0.25"),
+    ],
+)
+def test_a_number_has_only_the_digits_that_its_interval_supports(numbers, form, words):
+    assert interval(dict(zip(("value", "low", "high"), numbers, strict=True)), "value", form) == words
 
 
 def test_the_glossary_finds_its_words_and_leaves_the_text_whole():

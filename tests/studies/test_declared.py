@@ -10,7 +10,16 @@ import tiny
 from panel import Panel
 from reference import Reference
 
-from lesion.core import LesionError, figures, load_model, run_arithmetic, run_pairs, run_task, run_typos
+from lesion.core import (
+    LesionError,
+    figures,
+    load_model,
+    run_arithmetic,
+    run_pairs,
+    run_prompts,
+    run_task,
+    run_typos,
+)
 from lesion.core.cli.parser import main
 from lesion.core.experiments.samples import read_targets
 from lesion.core.export.methods import methods_paragraph
@@ -24,7 +33,12 @@ pytestmark = pytest.mark.slow
 STUDIES = [name for name, task in TASKS.items() if task.tests_sets]
 
 PAIRS = PACKAGE / "core/data/examples/pairs.csv"
-RUN = {"arithmetic": run_arithmetic, "typos": run_typos, "pairs": lambda **given: run_pairs(PAIRS, **given)}
+RUN = {
+    "arithmetic": run_arithmetic,
+    "typos": run_typos,
+    "pairs": lambda **given: run_pairs(PAIRS, **given),
+    "prompts": lambda **given: run_prompts(PAIRS, **given),
+}
 
 
 def assert_declared(run):
@@ -41,14 +55,18 @@ def test_every_table_has_just_the_columns_that_its_stage_declares(finished, stud
     for stage in run.record["stages"]:
         for name, table in TASKS[study].stages[stage].tables.items():
             if name != "heads_by_template" or study == "arithmetic":
-                assert set(table.columns) - set(run[name].columns) <= {"estimate", "magnitude", "exact"} | (
-                    {"position"} if name == "neurons" else set()
-                ), name
+                assert set(table.columns) - set(run[name].columns) <= {
+                    "estimate",
+                    "magnitude",
+                    "exact",
+                    "metric_before",
+                    "metric_after",
+                } | ({"position"} if name == "neurons" else set()), name
 
 
 @pytest.mark.parametrize("study", STUDIES)
 def test_a_set_stage_is_declared_too(finished, trained, words_file, study):
-    given = {"typos": {"words": words_file, "samples": 8}, "arithmetic": {"samples": 8}, "pairs": {}}[study]
+    given = {"typos": {"words": words_file, "samples": 8}, "arithmetic": {"samples": 8}}.get(study, {})
     run = RUN[study](model=trained, units="1.2,m0", **given)
     assert run.record["stages"] == ["samples", "set"]
     assert_declared(run)
@@ -161,7 +179,7 @@ def test_the_manuals_new_task_works(trained, monkeypatch, capsys, tmp_path):
     expected = [reference.logprob(query.prompt, query.answer, zeroed) for query in queries]
     np.testing.assert_allclose(run["set_samples"].query("choice == 'top'")["logprob"], expected, atol=1e-4)
     live = Panel(load_model(trained), run).look(units)["prompt"]
-    np.testing.assert_allclose(live.scores["logprob"][:, 1], expected[1::2], atol=1e-4)
+    np.testing.assert_allclose(live.scores["logprob"][:, 1], expected, atol=1e-4)
     assert main(shlex.split(Request.of_run(run).command())[1:]) == 0
     assert run.id in capsys.readouterr().out
     assert "We used 6 prompts." in methods_paragraph(run) and list(figures(run)) == ["named_set"]

@@ -62,7 +62,7 @@ def test_nothing_compares_with_the_name_of_a_task(nodes):
 
 
 def test_data_is_refused_by_a_task_that_reads_none():
-    with pytest.raises(core.LesionError, match=r"arithmetic reads no data.*typos, pairs, direction"):
+    with pytest.raises(core.LesionError, match=r"arithmetic reads no data.*typos, pairs, prompts, direction"):
         core.run_task("arithmetic", data="no-such-file.csv")
 
 

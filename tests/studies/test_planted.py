@@ -32,7 +32,7 @@ def test_exactly_the_planted_heads_are_found_each_where_it_acts(model):
         found["patch"].startswith(f"Head {FETCHER} matters most")
         and "So it supports the answer" in found["patch"]
     )
-    assert "1 of the 72 heads gives half" in found["patch"] and "In all" not in found["patch"]
+    assert "comes from 1 of the 72 heads" in found["patch"] and "supported by" not in found["patch"]
     assert named(found["total"], at="after difference 1") == [COPIER]
     assert named(found["total"], at="last") == [FETCHER]
     assert len(named(found["total"])) == 2 and not named(found["total"], "opposed")
@@ -49,28 +49,28 @@ def test_a_head_that_carries_everything_has_an_effect_of_the_whole_gap(model):
 def test_a_planted_head_that_the_user_names_matters(model, unit):
     run = run_pairs(planted.pairs(), model, units=unit)
     assert "at every position" in run.findings["set"]
-    assert "did more harm than all 19 other sets from the same layers" in run.findings["set"]
+    assert "does more harm than all 19 other sets from the same layers" in run.findings["set"]
     assert set(run["set_tests"]["draws"]) == {19}
 
 
 @pytest.mark.parametrize("units", ["0.4", "1.0,2.5", "m0", "m1,n0.3"])
 def test_idle_units_are_acquitted(model, units):
     said = run_pairs(planted.pairs(), model, units=units).findings["set"]
-    assert "from 100% to 100%" in said and "finds no part for these units" in said
+    assert "stays at 100%" in said and "finds no part for these units" in said
 
 
 @pytest.mark.parametrize("units", [COPIER, "0.4", "m1"])
 def test_the_panel_gives_the_stages_verdict(model, units):
     run = run_pairs(planted.pairs(), model, units=units, side_text=PROSE)
     verdict = Panel(model, run).verdict(parse_units(units))
-    assert verdict.removeprefix("This change takes accuracy") in run.findings["set"]
-    assert ("matter more than others" if units == COPIER else "finds no part") in verdict
+    assert run.findings["set"].startswith(str(verdict))
+    assert verdict.effect == ("harm" if units == COPIER else "none")
 
 
 def test_a_head_that_was_ablated_at_the_last_position_only_is_not_cleared(model):
     run = run_pairs(planted.pairs(), model, units=COPIER, where="last")
     said = run.findings["set"]
-    assert "from 100% to 100%" in said and "Earlier positions were not tested" in said
+    assert "stays at 100%" in said and "Earlier positions were not tested" in said
     assert "no more" not in said and "no part" not in said
     assert "no more" not in set(run["set_tests"]["verdict"])
 
@@ -135,7 +135,7 @@ def test_side_effects_are_measured_on_the_users_own_prompts_and_the_sentence_fol
     harmful, idle = (run_pairs(planted.pairs(), model, units=units, **given) for units in (COPIER, "0.4"))
     assert (harmful["set_related"]["before"] > 0.9).all() and (harmful["set_related"]["after"] < 0.3).all()
     assert (
-        "not specific to the task" in harmful.findings["set"]
+        "these units also serve that text" in harmful.findings["set"]
         and "On your own text" in harmful.findings["set"]
     )
     assert re.search(r"related prompts, [^\n]*? So it costs less than 0.1 nats there", idle.findings["set"])

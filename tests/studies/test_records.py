@@ -59,7 +59,7 @@ def test_both_flags_for_bos_reach_the_model(unopened, capsys):
 
 
 def test_an_empty_reply_of_a_chat_model_that_was_not_asked_as_one_has_a_hint(unopened, monkeypatch):
-    monkeypatch.setattr("lesion.core.methods.prompting.continuation", lambda *given: iter([0]))
+    monkeypatch.setattr("lesion.core.methods.prompting.replies", lambda *given: iter([[(0,)]]))
     with pytest.warns(UserWarning, match="reply is empty.*chat"):
         assert generate("Hello", unopened)["text"][0] == ""
 

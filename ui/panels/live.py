@@ -23,7 +23,7 @@ from lesion.core.stages.named_set import set_samples
 from lesion.core.stages.sentences import with_kinds
 from lesion.core.stages.settings import Settings
 from lesion.ui import work
-from lesion.ui.panels import ablations, labels, live_tables
+from lesion.ui.panels import ablations, labels, live_tables, verdict
 from lesion.ui.panels.results import Results
 from lesion.ui.panels.shown import ShownResults
 from lesion.ui.state import changing, resources, session
@@ -54,7 +54,9 @@ def request_of(results: ShownResults, run: Run, view: View) -> Request:
     settings = stored.changed(
         **chosen, samples_of="", **({"graph": ""} if "graph" in stored.as_json() else {})
     )
-    settings = toggles.on_panel_samples(settings.testing(changing.current(view)), resources.samples_of(run))
+    settings = toggles.on_panel_samples(
+        settings.testing(changing.current(view)), resources.samples_of(run), stored
+    )
     if matches(run, stored, asked.spec, resources.store()) and not stored.samples_of:
         return Request(settings, Request.of_run(run).spec, ("set",))
     # In another precision other samples would pass the screening, so the request names the run that has these.
@@ -130,7 +132,7 @@ def _full_test(
     if job.error:
         work.failed(job, "test")
     elif tried and tried.verdict:
-        st.html(live_tables.verdict(tried.verdict))
+        verdict.in_panel(tried.verdict, run["samples"])
         return tried
     else:
         st.progress(tried.progress if tried else 0.0, "Testing…")
@@ -185,7 +187,7 @@ def panel(results: Results) -> None:
     ablations.how_and_where(positions)
     samples = changeable(set_samples(settings, everything, lambda note: None), change, lambda note: None)
     numbers = st.container(key="numbers", gap=None)
-    shown = _sample(results, samples, change)
+    shown = _sample(results, samples[: toggles.MOST_SAMPLES], change)
 
     preview = tried = None
     doing, measured = "", False

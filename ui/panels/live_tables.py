@@ -8,9 +8,8 @@ import pandas as pd
 
 from lesion.core.experiments.measurements import Measurements
 from lesion.core.inspect.toggles import Tried
-from lesion.core.stages.sentences import counted
+from lesion.core.stages.sentences import counted, signed
 from lesion.core.stages.settings import Settings
-from lesion.core.stats.contrasts import rank_p
 from lesion.ui.widgets.text import members_named, token
 
 _TOKENS = 3
@@ -43,7 +42,7 @@ def _answer(
     if metric not in ("", "logit"):
         values = ["–"] * 2
         if first is not None and first["metric"].notna().all():
-            values = [f"{value:.2f}".replace("-", "−") for value in first["metric"]]
+            values = [signed(value) for value in first["metric"]]
         rows.append(_row(f"<small>{escape(metric[:14])}</small>", [*values, ""], ' id="live-metric"'))
     return rows
 
@@ -91,34 +90,24 @@ def _dots(measured: Measurements | None) -> str:
         marks.append(
             f'<i class="{"drawn" if arm.is_control else "own"}" style="{style}" title="{title}"></i>'
         )
-    ends = [
-        f"<small>{end:+.2f}{unit}</small>".replace("-", "−") for end, unit in ((low, ""), (high, " nats"))
-    ]
+    ends = [f"<small>{signed(end, '+.2f')}{unit}</small>" for end, unit in ((low, ""), (high, " nats"))]
     return f'<div class="draws" id="live-draws">{ends[0]}<span>{"".join(marks)}</span>{ends[1]}</div>'
 
 
-def _rank(tried: Tried | None, settings: Settings, doing: str) -> str:
-    """The set's place among the control's draws, and what that rests on."""
+def _status(tried: Tried | None, settings: Settings, doing: str) -> str:
+    """Return how many answers flip, and on which samples. Only the verdict judges the change."""
     if tried is None:
         return escape(doing)
     measured = tried.results[settings.inputs[0]]
-    held_out = all(sample.role == "evaluate" for sample in measured.samples)
-    basis = counted(len(measured.samples), "held-out sample" if held_out else "sample")
-    if not (drawn := _drawn(measured, "logprob")).size:
-        waiting = (
-            " so far…"
-            if tried.progress < 1
-            else ". Drawing other sets…"
-            if doing
-            else ". No other set exists."
-        )
-        return basis + waiting
-    better, count = settings.set_change.expects_gain, drawn.shape[1]
-    own = measured.scores["logprob"][:, 1].mean()
-    beaten = count + 1 - round((count + 1) * rank_p(own, drawn.mean(axis=0), better))
+    count, held_out = len(measured.samples), all(sample.role == "evaluate" for sample in measured.samples)
+    basis = counted(tried.total, f"held-out {settings.noun}" if held_out else settings.noun)
+    basis = f"the first {count:,} of {basis}" if count < tried.total else basis
+    if tried.progress < 1:
+        return f"On {basis} so far…"
+    gained = measured.scores["correct"][:, 1].astype(int) - measured.intact["correct"]
+    waiting = " Drawing other sets…" if doing and not _drawn(measured, "logprob").size else ""
     return (
-        f"This does more {'good' if better else 'harm'} than <b>{beaten} of {count}</b> other sets (grey dots), "
-        f"on {basis}."
+        f"On {basis}, {(gained < 0).sum():,} turned wrong and {(gained > 0).sum():,} turned right.{waiting}"
     )
 
 
@@ -138,7 +127,7 @@ def numbers(
         f'<p class="model" id="live-model">Measured on {escape(model)}</p>'
         f'<table class="live"><thead><tr>{head}</tr></thead><tbody>{"".join(rows)}</tbody></table>'
         f"{_dots(tried.results[settings.inputs[0]] if tried else None)}"
-        f'<p class="status" id="live-difference">{_rank(tried, settings, doing)}</p>'
+        f'<p class="status" id="live-difference">{_status(tried, settings, doing)}</p>'
     )
 
 
@@ -152,7 +141,3 @@ def tokens(preview: pd.DataFrame | None) -> str:
                 grid[rank][column] = f"{share} {token(row['token'], row['begins_answer'])}"
     names = ["Next token", *[""] * (_TOKENS - 1)]
     return f'<table class="live" id="live-tokens"><tbody>{"".join(map(_row, names, grid))}</tbody></table>'
-
-
-def verdict(sentences: str) -> str:
-    return f'<div id="live-test">{"".join(f"<p>{escape(line)}</p>" for line in sentences.splitlines())}</div>'

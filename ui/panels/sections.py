@@ -6,7 +6,7 @@ import streamlit as st
 
 from lesion.core.tasks.registry import TASKS
 from lesion.ui.navigation import Section
-from lesion.ui.panels import edges, examples, labels, offers
+from lesion.ui.panels import edges, examples, labels, offers, verdict
 from lesion.ui.panels.results import Results
 from lesion.ui.widgets import text
 
@@ -50,6 +50,7 @@ def _section(results: Results, section: Section, first: bool, before: Extras, af
     else:
         results.figure(figures.pop(0))
     text.evidence(evidence)
+    verdict.of_stage(results.tables, stage)
     labels.notes(results, stage)
     if first:
         examples.first(results)

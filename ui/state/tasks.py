@@ -54,6 +54,11 @@ _TASKS = {
         any_data={"rows": (("a", "b", "c", "d"),)},
         suited=_suited_to_pairs,
     ),
+    "prompts": AppTask(
+        own_title="Your own prompts",
+        sources=("prompts",),
+        any_data={"rows": (("a", "", "c", "d"), ("b", "", "c", "d"))},
+    ),
     "explain": AppTask(any_data={"prompt": "a"}),
     "direction": AppTask(
         own_title="Your two sets of texts",

@@ -3,10 +3,10 @@
 from lesion.core.errors import Unavailable
 from lesion.core.experiments.samples import unseen
 from lesion.core.runs.run import Tables
-from lesion.core.stages.dose import DOSE_TABLES, FACTORS, against_matched, dose_tables, doubled, scaled_by
+from lesion.core.stages.dose import DOSE_TABLES, FACTORS, dose_tables, doubling, scaled_by
 from lesion.core.stages.pairs.ranking import PairStudy, key_heads
 from lesion.core.stages.pairs.settings import PatchSettings
-from lesion.core.stages.sentences import counted, paragraphs
+from lesion.core.stages.sentences import paragraphs
 from lesion.core.stages.stage import Sizes, Stage, condition_cost
 
 
@@ -20,11 +20,10 @@ def dose(study: PairStudy) -> Tables:
 
 def _finding(tables: Tables, settings: PatchSettings) -> str:
     row = tables["dose"].iloc[0]
+    heads = f"the top {row['units']} heads" if row["units"] > 1 else "the top head"
     return paragraphs(
-        f"Doubling the top {counted(row['units'], 'head')} {doubled(tables, 'prompt')}. "
-        + against_matched(tables, "prompt"),
-        f"This was measured on {counted(row['n'], 'new prompt')}, taken whether or not the model answers them, so "
-        "that accuracy has room to rise.",
+        str(doubling(tables, settings, "prompt", f"Doubling {heads} {settings.change().at()}")),
+        "These prompts were taken whether or not the model answers them, so that accuracy has room to rise.",
     )
 
 

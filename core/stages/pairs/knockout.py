@@ -7,6 +7,7 @@ from lesion.core.model.changes import INTACT
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
 from lesion.core.stages import side_effects
+from lesion.core.stages.flips import NO_FLIPS, described_prompts
 from lesion.core.stages.pairs.predictions import top_tokens
 from lesion.core.stages.pairs.ranking import PairStudy, key_heads
 from lesion.core.stages.pairs.settings import PatchSettings
@@ -15,12 +16,9 @@ from lesion.core.stages.sentences import (
     beside_draws,
     counted,
     interval,
-    logprob_outcome,
-    outcome,
+    left_out,
     paragraphs,
     row_of,
-    tested_on,
-    with_tests,
     writes_in,
 )
 from lesion.core.stages.set_tests import against_controls, described_tests, held_out_tests
@@ -33,6 +31,7 @@ from lesion.core.stages.stage import (
     Table,
     condition_cost,
 )
+from lesion.core.stages.verdict import Tested, verdict
 
 
 def _by_order(table: pd.DataFrame) -> pd.DataFrame:
@@ -72,23 +71,24 @@ def _finding(tables: Tables, settings: PatchSettings) -> str:
     table, change = tables["knockout"], settings.change()
     k, intact = table["k"].max(), row_of(table, order="effect", k=0)
     top, kept = (interval(row_of(table, order=order, k=k), "accuracy") for order in ("effect", "keep"))
-    result = f"{counted(intact['n'], 'held-out prompt')} from {intact['accuracy']:.0%} to {top}"
-    on = ""
-    if "knockout_tests" in tables:
+    heads = f"the top {k} heads" if k > 1 else "the top head"
+    done, on = f"Switching off {heads} {change.at()}", ""
+    if tested := Tested.among(tables, "knockout"):
+        answer = str(verdict(done, change, tested, settings, "held-out prompt"))
         # The test can have fewer rows than the curves, so each sentence gives its own count.
-        tests = tables["knockout_tests"]
-        result = f"{tested_on(tests.iloc[0], settings, 'held-out prompt')} {outcome(tests)}"
-        on = f" on all {intact['n']:,} held-out prompts" if tests["n"].iloc[0] != intact["n"] else ""
+        on = f" on all {intact['n']:,} held-out prompts" if tested.tests["n"].iloc[0] != intact["n"] else ""
+    else:
+        answer = f"{done} takes held-out accuracy from {intact['accuracy']:.0%} to {top}, "
+        answer += f"on {counted(intact['n'], 'prompt')}."
     elsewhere = {"all": "", "last": " At earlier positions, every head still runs."}.get(
         change.positions, " At other positions, every head still runs."
     )
     return paragraphs(
-        f"Switching off the top {counted(k, 'head')} {change.at()} takes accuracy on {result}."
-        + with_tests(tables, "knockout"),
-        (logprob_outcome(tables["knockout_tests"]) if "knockout_tests" in tables else "")
-        + writes_in(settings, change),
+        answer,
+        writes_in(settings, change),
         side_effects.finding(tables, "", settings),
-        f"With only these heads left on {change.at()}, accuracy{on} is {kept}.{elsewhere}",
+        f"With only {heads} left on {change.at()}, accuracy{on} is {kept}.{elsewhere}",
+        left_out(tables, settings),
     )
 
 
@@ -129,10 +129,11 @@ KNOCKOUT = Stage(
         ),
         "knockout_tokens": Table("What the model says with and without the key heads", c.TOP_TOKENS),
         **described_tests("knockout", "The key heads"),
+        **described_prompts("knockout", "the key heads switched off"),
         **side_effects.described("", "The key heads"),
     },
     check=side_effects.check,
-    changes=(NARROW_INTERVALS, NO_TESTS, OTHER_CONTROLS),
+    changes=(NARROW_INTERVALS, NO_TESTS, OTHER_CONTROLS, NO_FLIPS),
     cost=_cost,
     finding=_finding,
     methods=_methods,

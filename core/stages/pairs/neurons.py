@@ -10,6 +10,7 @@ from lesion.core.model.units import NEEDS_DENSE, Unit
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
 from lesion.core.stages.block_sums import BLOCK_SUMS, block_sums
+from lesion.core.stages.flips import NO_FLIPS, described_prompts
 from lesion.core.stages.pairs.ranking import (
     EXACT_UNITS,
     PairStudy,
@@ -25,10 +26,7 @@ from lesion.core.stages.sentences import (
     ablated,
     beside_draws,
     counted,
-    logprob_outcome,
-    outcome,
     paragraphs,
-    with_tests,
 )
 from lesion.core.stages.set_tests import against_controls, described_tests, held_out_tests
 from lesion.core.stages.stage import (
@@ -40,6 +38,7 @@ from lesion.core.stages.stage import (
     Table,
     condition_cost,
 )
+from lesion.core.stages.verdict import Tested, verdict
 
 
 def _at_position(study: PairStudy, name: str) -> pd.DataFrame:
@@ -114,13 +113,11 @@ def _finding(tables: Tables, settings: PatchSettings) -> str:
     if "neurons" in tables and tables["neurons"]["exact"].any():
         most = f"has the largest {'total' if settings.neurons_at else 'direct'} effect"
         said.append(wording.largest(tables["neurons"], f"{most} of the {len(tables['neurons']):,} neurons"))
-    if "neurons_tests" in tables:
-        tests = tables["neurons_tests"]
-        said.append(
-            f"Switching off the {counted(tests['count'].iloc[0], 'neuron')} that help most, "
-            f"{at_words(tests['where'].iloc[0])}, takes held-out accuracy {outcome(tests)}."
-            f"{with_tests(tables, 'neurons')} {logprob_outcome(tests)}"
-        )
+    if tested := Tested.among(tables, "neurons"):
+        count, positions = tested.tests[["count", "where"]].iloc[0]
+        neurons = f"the {count:,} neurons that help most" if count > 1 else "the one neuron that helps"
+        done = f"Switching off {neurons}, {at_words(positions)},"
+        said.append(str(verdict(done, settings.change(), tested, settings, "held-out prompt")))
     return paragraphs(*said)
 
 
@@ -164,8 +161,9 @@ NEURONS = Stage(
         "neuron_knockout": Table("Held-out accuracy without the strongest of them", _KNOCKED | c.CONDITION),
         "neuron_knockout_draws": Table("Each draw of that", _KNOCKED | c.ONE_DRAW),
         **described_tests("neurons", "The neurons that help", {"count": "How many go"}),
+        **described_prompts("neurons", "the neurons that help switched off"),
     },
-    changes=(NARROW_INTERVALS, NO_TESTS, OTHER_CONTROLS),
+    changes=(NARROW_INTERVALS, NO_TESTS, OTHER_CONTROLS, NO_FLIPS),
     cost=_cost,
     finding=_finding,
     methods=_methods,

@@ -102,10 +102,11 @@ def _others(heads: pd.DataFrame, wording: Wording) -> str:
     if not helping.any():
         return "No head supports the answer."
     count = int(np.searchsorted(np.cumsum(helping), helping.sum() / 2)) + 1
-    whole = "all the support that heads give the answer" if signed else "the effect of all heads together"
-    said = f"{count} of the {len(heads):,} heads {'gives' if count == 1 else 'give'} half of {whole}{among}."
+    whole = "the heads' work for the answer" if signed else "the heads' effect on the prediction"
+    said = f"Half of {whole} comes from {count:,} of the {len(heads):,} heads{among}."
     if len(notable := wording.notable(heads)) > 1:
-        return f"{said} In all, {wording.roles(notable, 5)}."
+        roles = wording.roles(notable, 5)
+        return f"{said} {roles[0].upper()}{roles[1:]}."
     leading = largest_rows(heads, "effect", 5)
     others = leading[1:][leading["effect"].abs()[1:] >= leading["effect"].abs().max() / 10]
     return said + (

@@ -82,6 +82,8 @@ class PatchSettings(Settings):
     )
     #: A circuit from another tool, packed as a text, for the `graph` stage to measure.
     graph: str = ""
+    #: That circuit's file, without its folder. It is only shown.
+    graph_file: str = ""
 
     @property
     def averaged_inputs(self) -> tuple[str, ...]:

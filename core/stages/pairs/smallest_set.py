@@ -6,8 +6,10 @@ from lesion.core.errors import Unavailable
 from lesion.core.experiments.conditions import Condition
 from lesion.core.methods import routines
 from lesion.core.model.changes import INTACT
+from lesion.core.model.units import Unit
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
+from lesion.core.stages.flips import NO_FLIPS, described_prompts
 from lesion.core.stages.pairs.ranking import CHOOSING_SAMPLES, PairStudy, head_effects
 from lesion.core.stages.pairs.settings import PatchSettings
 from lesion.core.stages.sentences import (
@@ -17,10 +19,14 @@ from lesion.core.stages.sentences import (
     interval,
     paragraphs,
     row_of,
-    with_tests,
+    with_kinds,
 )
 from lesion.core.stages.set_tests import against_controls, described_tests, held_out_tests
 from lesion.core.stages.stage import NARROW_INTERVALS, NO_TESTS, Sizes, Stage, Table, condition_cost
+from lesion.core.stages.verdict import Tested, verdict
+
+#: The answer names a set of up to so many heads, and the evidence one of up to so many.
+_NAMED, _LISTED = 4, 24
 
 
 def circuit(study: PairStudy) -> Tables:
@@ -53,15 +59,22 @@ def circuit(study: PairStudy) -> Tables:
 
 
 def _finding(tables: Tables, settings: PatchSettings) -> str:
-    row = row_of(tables["circuit"], kept="found")
-    accuracy = interval(row, "accuracy")
-    if "circuit_tests" in tables:
-        accuracy = interval(row_of(tables["circuit_tests"], measure="accuracy"), "set_mean", prefix="set_")
-    return paragraphs(
-        f"With only {counted(row['heads'], 'head')} left on {settings.change().at()}, held-out accuracy is "
-        f"{accuracy}.{with_tests(tables, 'circuit')}",
-        f"That is the smallest set found that kept {row['share']:.0%} of the accuracy on the prompts of the search.",
+    row, every = (row_of(tables["circuit"], kept=kept) for kept in ("found", "all"))
+    change = replace(settings.change(), keep_only=True)
+    share = f"{row['share']:.0%} of the accuracy on the prompts of the search"
+    if row["heads"] == every["heads"]:
+        return f"No smaller set than all {every['heads']:,} heads was found that kept {share}."
+    heads = [Unit("head", *place) for place in tables["circuit_heads"][["layer", "head"]].to_numpy().tolist()]
+    named = (
+        with_kinds(heads) if 0 < len(heads) <= _NAMED else f"{len(heads):,} of the {every['heads']:,} heads"
     )
+    done = f"Leaving on only {named} {change.at()}" if heads else f"Switching off every head {change.at()}"
+    if tested := Tested.among(tables, "circuit"):
+        answer = str(verdict(done, change, tested, settings, "held-out prompt"))
+    else:
+        answer = f"{done} gives a held-out accuracy of {interval(row, 'accuracy')}."
+    members = f" They are {with_kinds(heads, _LISTED)}." if _NAMED < len(heads) <= _LISTED else ""
+    return paragraphs(answer, f"That is the smallest set of heads found that kept {share}.{members}")
 
 
 def _methods(tables: Tables, settings: PatchSettings) -> str:
@@ -96,8 +109,9 @@ CIRCUIT = Stage(
         ),
         "circuit_heads": Table("The heads of the set", c.HEAD | {"effect": "As in `heads`"}),
         **described_tests("circuit", "Keeping only that set"),
+        **described_prompts("circuit", "all other heads switched off"),
     },
-    changes=(NARROW_INTERVALS, NO_TESTS),
+    changes=(NARROW_INTERVALS, NO_TESTS, NO_FLIPS),
     cost=_cost,
     finding=_finding,
     methods=_methods,

@@ -7,7 +7,15 @@ import pandas as pd
 from lesion.core.methods.effects import shown_metric, support
 from lesion.core.runs.run import Tables
 from lesion.core.stages.pairs.settings import PatchSettings
-from lesion.core.stages.sentences import counted, interval, largest_rows, listed_in_words, ties, unit_names
+from lesion.core.stages.sentences import (
+    counted,
+    interval,
+    largest_rows,
+    listed_in_words,
+    supported,
+    ties,
+    unit_names,
+)
 
 #: A unit is named only if its effect is at least this share of the gap between prompt and counterfactual.
 NOTABLE = 0.02
@@ -57,8 +65,11 @@ class Wording:
         clear = rows["low"] * rows["high"] > 0 if rows["low"].notna().any() else True
         return rows[(share >= NOTABLE) & clear]
 
+    def _size(self, row: pd.Series) -> str:
+        return f"{abs(row['effect']):{supported(self.metric.form(), row['low'], row['high'])}}"
+
     def named(self, rows: pd.DataFrame, most: int) -> str:
-        names = pd.Series([f"{abs(effect):{self.metric.form()}}" for effect in rows["effect"]], rows.index)
+        names = pd.Series([self._size(row) for _, row in rows.iterrows()], rows.index, str)
         names = (unit_names(rows) + " (" + names + ")")[:most]
         parts = []
         for noun, some in names.groupby(names.map(_noun), sort=False):

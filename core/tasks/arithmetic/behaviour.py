@@ -109,8 +109,8 @@ def _finding(tables: Tables, settings: ArithmeticSettings) -> str:
     rows = shares[(shares["layer"] == first["layer"]) & (shares["head"] == first["head"])]
     parts = [f"{interval(row, 'numbers')} in {row['sentences']} sentences" for _, row in rows.iterrows()]
     return (
-        f"The strongest head, head {unit_names(rows).iloc[0]}, gives numbers this much of its attention from the "
-        f"last position: {listed_in_words(parts)}."
+        f"From the last position, the share of its attention that the strongest head, {unit_names(rows).iloc[0]}, "
+        f"gives to numbers is {listed_in_words(parts)}."
     )
 
 

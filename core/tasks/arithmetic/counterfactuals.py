@@ -73,8 +73,9 @@ def _finding(tables: Tables, settings: ArithmeticSettings) -> str:
         for _, leak in leaks.iterrows()
     )
     return paragraphs(
-        f"Changing the numbers and changing the words lead to {round(row['overlap'] * row['units'])} of the same top "
-        f"{row['units']} heads, on at least {counted(row['n'], 'pair')} each.",
+        f"Counterfactuals that change the numbers and those that change the words agree on "
+        f"{round(row['overlap'] * row['units'])} of the top {row['units']} heads. Each kind had at least "
+        f"{counted(row['n'], 'pair')}.",
         f"A good counterfactual changes the answer. The model still gives the original answer after {parts}.",
     )
 

@@ -32,7 +32,9 @@ def sample_tables(study: ArithmeticStudy) -> Tables:
     samples, tried = pairs_table(study), pd.DataFrame(screened_sums(study).tried)
     if len(samples) < study.settings.samples:
         study.notes.append(
-            f"Only {len(samples)} of the {study.settings.samples} samples asked for could be found."
+            f"Only {len(samples):,} of the sums could be used, since the model must get a sum right and its "
+            f"counterfactual must change the answer. So there are {counted(len(samples), 'sample')} and not "
+            f"{study.settings.samples:,}."
         )
     if tried["correct"].mean() < 0.25:
         study.notes.append(
@@ -69,8 +71,8 @@ def _finding(tables: Tables, settings: ArithmeticSettings) -> str:
     used = (templates["kept"] > 0).sum()
     lost = f" The other {_TEMPLATES - used} gave no usable sum." if used < _TEMPLATES else ""
     return (
-        f"The model gets {interval(tried, 'accuracy')} of {counted(int(tried['n']), 'sum')} right. Those kept "
-        f"come from {used} of the {_TEMPLATES} templates.{lost}"
+        f"The model gets {interval(tried, 'accuracy')} of {counted(int(tried['n']), 'sum')} right. The samples "
+        f"are sums that it gets right, and they come from {used} of the {_TEMPLATES} templates.{lost}"
     )
 
 

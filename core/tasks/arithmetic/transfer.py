@@ -15,10 +15,11 @@ from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
 from lesion.core.stages.pairs.predictions import top_tokens
 from lesion.core.stages.pairs.ranking import key_heads
-from lesion.core.stages.sentences import beside_draws, counted, interval, paragraphs, row_of, with_tests
+from lesion.core.stages.sentences import beside_draws, counted, interval, paragraphs, row_of
 from lesion.core.stages.set_tests import against_controls, described_tests, tests_tables
 from lesion.core.stages.stage import NARROW_INTERVALS, NO_TESTS, OTHER_CONTROLS, Stage, Table, condition_cost
 from lesion.core.stages.tables import labelled
+from lesion.core.stages.verdict import Tested, verdict
 from lesion.core.stats.intervals import Bootstrap
 from lesion.core.tasks.arithmetic.build import ArithmeticStudy, word_pools
 from lesion.core.tasks.arithmetic.settings import ArithmeticSettings
@@ -80,15 +81,21 @@ def transfer(study: ArithmeticStudy) -> Tables:
 
 
 def _finding(tables: Tables, settings: ArithmeticSettings) -> str:
-    table, names = tables["transfer"], {"unseen": "newly worded addition", "subtraction": "subtraction"}
-    return paragraphs(
-        *(
-            f"On {counted(row['n'], names[task] + ' prompt')} that the model gets right, switching off addition's key "
-            f"heads leaves an accuracy of {interval(row, 'accuracy')}.{with_tests(tables, 'transfer', task=task)}"
-            for task in table["task"].unique()
-            for row in [row_of(table, task=task, choice="top")]
+    table, names = tables["transfer"], {"unseen": "newly worded sums", "subtraction": "subtraction"}
+    said, change = [], settings.change()
+    for task in table["task"].unique():
+        row, done = (
+            row_of(table, task=task, choice="top"),
+            f"On {names[task]}, switching off addition's key heads",
         )
-    )
+        if tested := Tested.among(tables, "transfer", task=task):
+            found = verdict(done, change, tested, settings, "prompt")
+            said += [" ".join(found.lead), " ".join(found.evidence)]
+        else:
+            said.append(
+                f"{done} leaves an accuracy of {interval(row, 'accuracy')} on {counted(row['n'], 'prompt')}."
+            )
+    return paragraphs(*said, "These are the prompts that the intact model gets right.")
 
 
 def _methods(tables: Tables, settings: ArithmeticSettings) -> str:

@@ -1,10 +1,11 @@
 """The `samples` stage of the user's own pairs: how they were read, and how the model does on them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import pandas as pd
 
-from lesion.core.data.pairs import pair_notes
+from lesion.core.data.pairs import Tokenised, pair_notes
 from lesion.core.data.reading.cells import hidden_characters, members
 from lesion.core.data.templates.builtin import TEMPLATES
 from lesion.core.errors import keyword
@@ -16,6 +17,7 @@ from lesion.core.stages.pairs import baseline
 from lesion.core.stages.pairs.ranking import PAIR, pairs_table
 from lesion.core.stages.sentences import SUGGEST_CHAT, counted, framing, listed_in_words
 from lesion.core.stages.stage import Stage, Table
+from lesion.core.stages.study import Study
 from lesion.core.stages.tables import PAIR_TARGETS, dropped_table
 from lesion.core.tasks.pairs.build import (
     OwnPairsStudy,
@@ -31,27 +33,36 @@ from lesion.core.tasks.pairs.settings import PairSettings
 _WORDINGS = 4
 
 
-def _notes(study: OwnPairsStudy) -> Iterator[str]:
-    """Whatever was added, cut, assumed or left unused."""
-    settings, metric, pairs = (
-        study.settings,
-        metric_of(study.settings.metric),
-        [row.pair for row in tokenised(study)],
-    )
-    of_all = f"of {len(pairs):,} rows"
+def reading_notes(study: Study[Any], rows: Sequence[Tokenised]) -> Iterator[str]:
+    """Yield whatever was added, cut or assumed while the user's rows became tokens."""
+    settings = study.settings
     yield from settings.reading
     yield from hidden_characters(settings.rows, answer_column=2)
-    if spaced := sum(row.spaced for row in tokenised(study)):
+    if spaced := sum(row.spaced for row in rows):
         yield (
-            f"A space was put between prompt and answer in {spaced:,} {of_all}. To keep the text as it is, use "
-            f"{keyword('add_spaces', False)}."
+            f"A space was put between prompt and answer in {spaced:,} of {len(rows):,} rows. To keep the text as it "
+            f"is, use {keyword('add_spaces', False)}."
         )
-    yield from pair_notes(study.tokens, tokenised(study))
+    yield from pair_notes(study.tokens, rows)
     if ids := [m for row in settings.rows for m in members(row[2]) if isinstance(m, int)]:
         decoded = ", ".join(
             f"{token} is {study.tokens.text(token)!r}" for token in list(dict.fromkeys(ids))[:4]
         )
         yield f"For this model, the id {decoded}."
+    if (distinct := len({row.pair.prompt for row in rows})) < len(rows):
+        yield (
+            f"The {len(rows):,} rows have {counted(distinct, 'different prompt')}, and each counts once in "
+            "an interval."
+        )
+    if study.tokens.has_template and not settings.chat:
+        yield SUGGEST_CHAT
+
+
+def _notes(study: OwnPairsStudy) -> Iterator[str]:
+    """Yield those notes, and whatever the metric leaves unused."""
+    metric, pairs = metric_of(study.settings.metric), [row.pair for row in tokenised(study)]
+    of_all = f"of {len(pairs):,} rows"
+    yield from reading_notes(study, tokenised(study))
     if bare := sum(not pair.answer for pair in pairs):
         yield f"{bare:,} {of_all} have no answer, so accuracy there is that of the intact model's own next token."
     long = sum(any(len(answer) > 1 for answer in pair.target.right) for pair in pairs)
@@ -66,13 +77,6 @@ def _notes(study: OwnPairsStudy) -> Iterator[str]:
         and metric.name in METRICS
     ):
         yield f"The metric {metric.name} does not use the wrong answers. The metrics logit-diff and prob-diff do."
-    if (distinct := len({pair.prompt for pair in pairs})) < len(pairs):
-        yield (
-            f"The {len(pairs):,} rows have {counted(distinct, 'different prompt')}, and each counts once in "
-            "an interval."
-        )
-    if study.tokens.has_template and not settings.chat:
-        yield SUGGEST_CHAT
 
 
 def sample_tables(study: OwnPairsStudy) -> Tables:

@@ -12,6 +12,10 @@ from lesion.core.model.units import parse_receivers
 from lesion.core.stages.options import setting
 from lesion.core.stages.pairs.settings import PAPER, STANDARD, PatchSettings, mean_setting, metric_setting
 
+SPACES_SETTING = setting(
+    True, "Add spaces", "Put a space between prompt and answer where text would have one.", flag="--no-space"
+)
+
 
 def usual_metric(rows: Sequence[Any]) -> str:
     """The metric for the user's own pairs. Unlike a raw logit, neither moves when all logits shift together."""
@@ -34,12 +38,7 @@ class PairSettings(PatchSettings):
     only_correct: bool = setting(
         False, "Only prompts that the model gets right", "Drop the pairs that the model answers wrongly."
     )
-    add_spaces: bool = setting(
-        True,
-        "Add spaces",
-        "Put a space between prompt and answer where text would have one.",
-        flag="--no-space",
-    )
+    add_spaces: bool = SPACES_SETTING
     receiver: str | None = setting(
         None,
         "Receivers",

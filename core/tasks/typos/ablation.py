@@ -10,6 +10,7 @@ from lesion.core.experiments.measurements import MEASURES, SCORE_OF
 from lesion.core.model.changes import INTACT
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
+from lesion.core.stages.flips import NO_FLIPS, described_prompts, study_prompts
 from lesion.core.stages.named_set import SET, set_tables
 from lesion.core.stages.sentences import (
     ablated,
@@ -18,11 +19,11 @@ from lesion.core.stages.sentences import (
     interval,
     paragraphs,
     row_of,
-    with_tests,
 )
 from lesion.core.stages.set_tests import described_tests, tests_tables
 from lesion.core.stages.stage import NARROW_INTERVALS, NO_TESTS, OTHER_CONTROLS, Sizes, Stage, Table
 from lesion.core.stages.tables import by_input, described_by_input
+from lesion.core.stages.verdict import Tested, verdict
 from lesion.core.tasks.typos.blocks import scored_kinds
 from lesion.core.tasks.typos.build import TypoStudy, run_deltas
 from lesion.core.tasks.typos.settings import TypoSettings
@@ -69,7 +70,11 @@ def ablation(study: TypoStudy) -> Tables:
 
     steps = study.showing(measure_in_steps(experiment, study, "Ablating"), lambda done: tables(done[-1]()))
     results = steps[-1]()
-    return {**tables(results), **tests_tables("ablation", results["typo"].tests("units"))}
+    return {
+        **tables(results),
+        **tests_tables("ablation", results["typo"].tests("units")),
+        "ablation_prompts": study_prompts(study, results["typo"], "units"),
+    }
 
 
 def named_set(study: TypoStudy) -> Tables:
@@ -82,16 +87,21 @@ def _finding(tables: Tables, settings: TypoSettings) -> str:
     intact = {name: row_of(table, units="none", input=name) for name in ("typo", "clean")}
     for units in table["units"].unique()[1:]:
         typo, clean = (row_of(table, units=units, choice="top", input=name) for name in ("typo", "clean"))
-        said.append(
-            f"Switching off the {counted(typo['count'], units[:-1])} with the largest Δ takes accuracy with typos from "
-            f"{intact['typo']['accuracy']:.0%} to {interval(typo, 'accuracy')}, and without typos from "
-            f"{intact['clean']['accuracy']:.0%} to {interval(clean, 'accuracy')}."
-            + with_tests(tables, "ablation", units=units)
-        )
+        done = f"Switching off the {counted(typo['count'], units[:-1])} with the largest Δ"
+        without = f"from {intact['clean']['accuracy']:.0%} to {interval(clean, 'accuracy')}"
+        if tested := Tested.among(tables, "ablation", units=units):
+            found = verdict(done, settings.change(), tested, settings, "held-out sample")
+            said += [
+                " ".join(found.lead),
+                " ".join([f"Without typos, accuracy goes {without}.", *found.evidence]),
+            ]
+        else:
+            said.append(
+                f"{done} takes accuracy with typos from {intact['typo']['accuracy']:.0%} to "
+                f"{interval(typo, 'accuracy')}, and without typos {without}."
+            )
     samples = counted(intact["typo"]["n"], "held-out sample")
-    return paragraphs(
-        *said, f"This was measured on {samples}, which were chosen because the model gets them right."
-    )
+    return paragraphs(*said, f"The {samples} were chosen because the model gets them right without a typo.")
 
 
 def _methods(tables: Tables, settings: TypoSettings) -> str:
@@ -137,8 +147,9 @@ ABLATION = Stage(
         "ablation", "Accuracy on each input without the units and their controls", _UNITS
     )
     | {"specificity": _described_specificity(_UNITS)}
+    | described_prompts("ablation", "the typo units switched off", {"units": "`neurons` or `heads`"})
     | described_tests("ablation", "The typo units on typo inputs", {"units": "`neurons` or `heads`"}),
-    changes=(NARROW_INTERVALS, NO_TESTS, OTHER_CONTROLS),
+    changes=(NARROW_INTERVALS, NO_TESTS, OTHER_CONTROLS, NO_FLIPS),
     cost=_cost,
     finding=_finding,
     methods=_methods,

@@ -37,13 +37,15 @@ def damage(study: TypoStudy) -> Tables:
 
 
 def _finding(tables: Tables, settings: TypoSettings) -> str:
-    damaged, spared = (
-        interval(row_of(tables["damage_bands"], view=view, band="middle"), "share")
-        for view in ("damaged", "undamaged")
-    )
+    rows = [row_of(tables["damage_bands"], view=view, band="middle") for view in ("damaged", "undamaged")]
+    damaged, spared = (interval(row, "share") for row in rows)
+    answer = "The middle layers' share of the typo neurons does not clearly depend on whether the typo does damage."
+    if rows[0]["low"] > rows[1]["high"] or rows[0]["high"] < rows[1]["low"]:
+        more = "more" if rows[0]["share"] > rows[1]["share"] else "fewer"
+        answer = f"Where a typo does damage, {more} of the typo neurons are in the middle layers."
     return (
-        f"On samples that the typo makes wrong, {damaged} of the typo neurons are in the middle layers. On samples "
-        f"that the model still gets right, {spared} are."
+        f"{answer} On samples that the typo makes wrong, {damaged} of the typo neurons are in the middle layers. On "
+        f"samples that the model still gets right, {spared} are."
     )
 
 

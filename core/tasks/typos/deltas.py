@@ -100,9 +100,9 @@ def _finding(tables: Tables, settings: TypoSettings) -> str:
     )
     how += " the split text"
     return paragraphs(
+        where,
         f"Of the heads, head {row['unit']} has the strongest Δ, {interval(row, 'delta', '.3f')}: with a typo, its "
         f"attention is {how}. {split_words(strongest).iloc[0]}",
-        where,
         _without_typo(tables),
         f"This was measured on {counted(heads['n'], 'sample')}. The mean Δ of all heads is "
         f"{interval(heads, 'value', '.4f')}.",

@@ -2,7 +2,7 @@
 
 from lesion.core.errors import Unavailable
 from lesion.core.runs.run import Tables
-from lesion.core.stages.dose import DOSE_TABLES, FACTORS, against_matched, dose_tables, doubled, scaled_by
+from lesion.core.stages.dose import DOSE_TABLES, FACTORS, dose_tables, doubling, scaled_by
 from lesion.core.stages.sentences import counted, paragraphs
 from lesion.core.stages.stage import Sizes, Stage
 from lesion.core.tasks.typos.build import TypoStudy, require_neurons, unscreened
@@ -20,11 +20,11 @@ def dose(study: TypoStudy) -> Tables:
 
 def _finding(tables: Tables, settings: TypoSettings) -> str:
     row = tables["dose"].iloc[0]
+    done = f"Doubling the {counted(row['units'], 'compensation neuron')}"
     return paragraphs(
-        f"With typos, doubling the {counted(row['units'], 'compensation neuron')} {doubled(tables, 'typo')}. "
-        + against_matched(tables, "typo"),
-        f"Without typos, doubling them {doubled(tables, 'clean')}.",
-        f"This was measured on {counted(row['n'], 'new sample')}, taken whether or not the model answers them, so "
+        str(doubling(tables, settings, "typo", done)),
+        " ".join(doubling(tables, settings, "clean", "Without typos, doubling them").lead[:2]),
+        "These samples were taken whether or not the model answers them, so "
         "accuracy starts lower than in the test of the typo neurons. The neurons differ too. These are the ones "
         "whose response to a typo is estimated to help most, and the typo neurons are the ones that respond most.",
     )

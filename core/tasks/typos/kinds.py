@@ -62,7 +62,7 @@ def _finding(tables: Tables, settings: TypoSettings) -> str:
     between = table.loc[table["second"] != again, "overlap"]
     same = row_of(table, first=settings.kind, second=again)
     return paragraphs(
-        f"Two kinds of typo have {between.min():.0%} to {between.max():.0%} of their typo neurons in common.",
+        f"Any two kinds of typo have {between.min():.0%} to {between.max():.0%} of their typo neurons in common.",
         f"For comparison, two random draws of the same kind of typo have {same['overlap']:.0%} in common. This was "
         f"measured on {counted(same['n'], 'sample')}.",
     )

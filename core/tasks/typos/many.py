@@ -53,8 +53,8 @@ def many(study: TypoStudy) -> Tables:
 def _finding(tables: Tables, settings: TypoSettings) -> str:
     counts = tables["many_bands"].groupby("view", sort=False)["count"].sum()
     return (
-        f"With {counted(settings.typos, 'typo')}, the {counts.iloc[0]:,} neurons that respond most set a bar for Δ. "
-        f"With {typos_words(tables, 'many_typos', settings.many)}, {counts.iloc[-1]:,} neurons clear that bar."
+        f"With {typos_words(tables, 'many_typos', settings.many)}, {counts.iloc[-1]:,} neurons have a Δ as large as "
+        f"only the top {counts.iloc[0]:,} have with {counted(settings.typos, 'typo')}."
     )
 
 

@@ -17,9 +17,11 @@ from lesion.core.model.units import Unit
 from lesion.core.runs.run import Tables
 from lesion.core.runs.shards import summed
 from lesion.core.stages import columns as c
-from lesion.core.stages.sentences import beside_draws, counted, paragraphs, with_tests
+from lesion.core.stages.sentences import beside_draws, counted, paragraphs
 from lesion.core.stages.set_tests import described_tests, tests_tables
 from lesion.core.stages.stage import NARROW_INTERVALS, NO_TESTS, OTHER_CONTROLS, Sizes, Stage, Table
+from lesion.core.stages.standing import standing
+from lesion.core.stages.verdict import Tested
 from lesion.core.stats import intervals
 from lesion.core.stats.claims import amount
 from lesion.core.tasks.typos.blocks import scored_kinds
@@ -140,7 +142,7 @@ def _finding(tables: Tables, settings: TypoSettings) -> str:
     groups, counts = tables["role_groups"], tables["roles"]["role"].value_counts()
     held = np.where(groups["role"] == "compensation", groups["typo_high"] < 0, groups["typo_low"] > 0)
     specific = held & np.where(groups["role"] == "compensation", groups["high"] < 0, groups["low"] > 0)
-    said = []
+    said, tested = [], Tested.among(tables, "roles", kind="neuron", role="compensation")
     for (_, group), clear, typo_only in zip(groups.iterrows(), held, specific, strict=True):
         change = amount(group["typo_effect"], group["typo_low"], group["typo_high"], "logprob")
         helps = group["role"] == "compensation"
@@ -155,8 +157,8 @@ def _finding(tables: Tables, settings: TypoSettings) -> str:
             f"{'compensate for' if helps else 'be damaged by'} a typo. Undoing their response leaves the answer's "
             f"log-probability {change}. {verdict}{more}."
         )
-        if helps and group["kind"] == "neuron":
-            said[-1] += with_tests(tables, "roles", kind="neuron", role="compensation")
+        if helps and group["kind"] == "neuron" and tested:
+            said[-1] += f" {standing(tested.tests, tested.draws).answer.replace('It ', 'Undoing it ', 1)}"
     return paragraphs(
         *said,
         f"Of {counts.sum()} units that were also tested one by one, {counts.get('compensation', 0)} compensate, "

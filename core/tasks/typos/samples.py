@@ -11,7 +11,7 @@ from lesion.core.experiments.samples import targets_table
 from lesion.core.model.spec import DEFAULT_MODEL
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
-from lesion.core.stages.sentences import SUGGEST_CHAT, framing
+from lesion.core.stages.sentences import SUGGEST_CHAT, counted, framing
 from lesion.core.stages.stage import Sizes, Stage, Table
 from lesion.core.stages.tables import described_targets, dropped_table
 from lesion.core.stats.intervals import wilson
@@ -67,7 +67,8 @@ def sample_tables(study: TypoStudy) -> Tables:
         )
     if len(rows) < study.settings.samples:
         study.notes.append(
-            f"Only {len(rows)} of the {study.settings.samples} samples asked for could be found."
+            f"Only {len(rows):,} of the {noun}s could be used, since the model must know the answer and a typo "
+            f"must fit. So there are {counted(len(rows), 'sample')} and not {study.settings.samples:,}."
         )
     if correct < 0.06 * tried:
         study.notes.append(
