@@ -4,9 +4,9 @@ import ctypes
 import gc
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 
@@ -29,8 +29,7 @@ class Clock:
         self._before, self._skipped, self._began = megabytes("VmRSS"), 0.0, time.perf_counter()
 
     def sampled(self, items: Sequence[Item], stride: int) -> Iterator[tuple[int, Item]]:
-        """Every `stride`th item with its place, for a loop whose turns cost the same. The rest are charged
-        at the mean time of those that ran."""
+        """Yield every `stride`th item with its place, and charge the others at the mean time of those that ran."""
         chosen, began = list(enumerate(items))[:: 1 if self._whole else stride], time.perf_counter()
         yield from chosen
         self._skipped += (time.perf_counter() - began) * (len(items) / len(chosen) - 1)
@@ -40,3 +39,17 @@ class Clock:
             "seconds": time.perf_counter() - self._began + self._skipped,
             "megabytes": megabytes("VmHWM") - self._before,
         }
+
+
+def in_turn(rounds: int, entries: Mapping[str, Callable[[Clock], object]]) -> list[dict[str, Any]]:
+    """Time some entries in an order that rotates. Return a row for each, with its ratio to its round's first entry."""
+    names, rows = list(entries), []
+    for number in range(rounds):
+        found = {}
+        for name in names[number % len(names) :] + names[: number % len(names)]:
+            clock = Clock()
+            entries[name](clock)
+            found[name] = clock.read()
+        first = found[names[0]]["seconds"]
+        rows += [{"entry": name, **found[name], "ratio": found[name]["seconds"] / first} for name in names]
+    return rows

@@ -15,9 +15,12 @@ from lesion.core.model.spec import DEFAULT_MODEL
 
 from . import limit, workloads
 from .scores import Job
+from .versions import versions
 from .worker import NARROW, Worker, started
 
 PEERS = ("TransformerLens", "nnsight")
+#: The float32 entry of the commit that `--against` names.
+EARLIER = "Lesion, earlier"
 WAYS = ("fastest", "documented")
 #: In logits and nats; Δ is two orders smaller.
 TOLERANCES = dict.fromkeys(workloads.SIZES, 1e-3) | {"deltas": 1e-4}
@@ -26,15 +29,16 @@ TOLERANCES = dict.fromkeys(workloads.SIZES, 1e-3) | {"deltas": 1e-4}
 def entries(
     work: str, peers: Sequence[str], workers: Collection[str], ways: Collection[str]
 ) -> list[tuple[str, str]]:
-    """The estimate has no documented way: it stands in for the exact sweep, and is set against that."""
+    """Return who does some work, and in which way. The estimate has no documented way, and is set against the sweep."""
     documented = {"estimate": [], "sweep": list(dict.fromkeys([*peers, "transformers"]))}.get(work, peers)
     theirs = [*((p, "fastest") for p in peers), *((p, "documented") for p in documented)]
-    narrow = [(NARROW, "ours")] if work == "sweep" and NARROW in workers else []
-    return [("Lesion", "ours"), *narrow, *(entry for entry in theirs if entry[1] in ways)]
+    narrow = [(name, "ours") for name in NARROW if work in ("sweep", "knockout") and name in workers]
+    earlier = [(EARLIER, "ours")] if EARLIER in workers else []
+    return [("Lesion", "ours"), *narrow, *earlier, *(entry for entry in theirs if entry[1] in ways)]
 
 
 def difference(work: str, entry: str, values: Sequence[float], expected: Sequence[float]) -> float:
-    """The largest difference from Lesion's result, among the values that an entry computed."""
+    """Return the largest difference from Lesion's result, among the values that an entry computed."""
     found, wanted = np.array(values), np.array(expected)
     computed = ~np.isnan(found)
     largest = float(np.abs(found - wanted)[computed].max()) if computed.any() else np.inf
@@ -69,7 +73,7 @@ def one_round(
         for library, way in order:
             result = results[library, way]
             values = result.pop("values")
-            if library == NARROW:
+            if library in NARROW:
                 result["ranks"] = spearmanr(values, expected).statistic
             else:
                 result["difference"] = difference(work, f"{library} ({way})", values, expected)
@@ -82,7 +86,7 @@ def one_round(
 
 
 def summary(rows: list[dict[str, Any]]) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Every entry's median, and the ratios."""
+    """Return every entry's median, and the ratios."""
     keys, worst = (
         ["work", "way", "library"],
         {"megabytes": "max", "difference": "max", "top ten": "min", "ranks": "min"},
@@ -91,7 +95,9 @@ def summary(rows: list[dict[str, Any]]) -> tuple[pd.DataFrame, pd.DataFrame]:
     times = table["seconds"].agg(seconds="median", least="min", most="max").join(table.agg(worst))
 
     def best(work: str, way: str, column: str = "seconds") -> float:
-        own = times.query("work == @work and way == @way and library != @NARROW")[column]
+        own = times.query("work == @work and way == @way and library != @EARLIER and library not in @NARROW")[
+            column
+        ]
         return float(
             (own.drop("transformers", level="library", errors="ignore") if len(own) > 1 else own).min()
         )
@@ -111,7 +117,7 @@ def summary(rows: list[dict[str, Any]]) -> tuple[pd.DataFrame, pd.DataFrame]:
 
 
 def within_rounds(rows: list[dict[str, Any]]) -> pd.DataFrame:
-    """The faster of the peers' fastest entries over Lesion's, in each round. A machine's drift cancels in that."""
+    """Return the faster peer's time over Lesion's. It is taken within each round, where a machine's drift cancels."""
     table, keys = pd.DataFrame(rows), ["work", "round"]
     theirs = table.query("way == 'fastest'").groupby(keys)["seconds"].min()
     ours = table.query("way == 'ours'").join(theirs.rename("theirs"), on=keys)
@@ -128,6 +134,8 @@ def main() -> None:
         "--only", nargs="+", choices=TOLERANCES, default=list(TOLERANCES), help="pieces of work"
     )
     parser.add_argument("--whole", action="store_true", help="run every turn of the documented loops")
+    parser.add_argument("--against", metavar="COMMIT", help="run this earlier commit too, in float32")
+    parser.add_argument("--precisions", nargs="*", choices=NARROW.values(), default=list(NARROW.values()))
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS, help="the peers' entries")
     options = parser.parse_args()
 
@@ -137,17 +145,21 @@ def main() -> None:
     shape, operations = model.shape, limit.sweep_operations(model, jobs["sweep"])
     jobs = {work: job for work, job in jobs.items() if work in wanted}
     del model
-    rows, rates = [], []
+    rows = []
     with ExitStack() as stack:
-        pythons = dict.fromkeys(["Lesion", NARROW], sys.executable) | dict.fromkeys(
-            [*PEERS, "transformers"], options.python
-        )
+        ours = ["Lesion", *(name for name, precision in NARROW.items() if precision in options.precisions)]
+        theirs = [*PEERS, *(["transformers"] if "documented" in options.ways else [])]
+        pythons = dict.fromkeys(ours, sys.executable) | dict.fromkeys(theirs, options.python)
         workers = {
             name: stack.enter_context(started(python, name, options.model))
             for name, python in pythons.items()
         }
+        for earlier in stack.enter_context(versions(options.against))[1:]:
+            workers[EARLIER] = stack.enter_context(
+                started(sys.executable, "Lesion", options.model, earlier.root)
+            )
+        rate = limit.matmul_rate(shape) if "sweep" in jobs else 0.0
         for number in range(options.rounds):
-            rates.append(limit.matmul_rate(shape))
             rows += one_round(workers, jobs, PEERS, number, options.whole, options.ways)
 
     times, ratios = summary(rows)
@@ -156,14 +168,11 @@ def main() -> None:
     if "fastest" in options.ways:
         print("× fastest, within rounds", within_rounds(rows).round(2).to_string(), sep="\n", end="\n\n")
     if "sweep" in jobs:
-        seconds, rate = times["seconds"].to_dict(), float(np.median(rates))
-        ours = seconds["sweep", "ours", "Lesion"]
-        reached = operations / ours
+        seconds = times["seconds"].to_dict()
+        taken = seconds["sweep", "ours", "Lesion"]
+        reached = operations / taken
         if plain := seconds.get(("sweep", "documented", "transformers")):
-            print(f"The sweep is {plain / ours:.1f}× a plain transformers loop.")
-        if fastest := [seconds[key] for peer in PEERS if (key := ("sweep", "fastest", peer)) in seconds]:
-            ahead = min(fastest) / seconds["sweep", "ours", NARROW]
-            print(f"In bfloat16 it is {ahead:.2f}× the peers' fastest.")
+            print(f"The sweep is {plain / taken:.1f}× a plain transformers loop.")
         print(
             f"float32 reaches {reached / 1e9:.0f} GFLOP/s, {reached / rate:.0%} of the best matmul's {rate / 1e9:.0f}."
         )

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -19,7 +20,8 @@ from .peers import PEERS
 from .scores import Job
 
 ROOT = Path(__file__).parents[1]
-NARROW = "Lesion, bfloat16"
+#: Lesion's entries in the precisions that round differences.
+NARROW = {"Lesion, 8bit": "8bit", "Lesion, bfloat16": "bfloat16"}
 
 
 class Worker(Protocol):
@@ -28,9 +30,13 @@ class Worker(Protocol):
 
 
 @contextmanager
-def started(python: str, library: str, model: str) -> Iterator[Worker]:
+def started(python: str, library: str, model: str, root: Path = ROOT) -> Iterator[Worker]:
+    """Start a worker. `root` is the checkout whose worker and whose Lesion it is."""
+    path = {} if root == ROOT else {"PYTHONPATH": str(root.parent)}
     command, pipe = [python, "-m", __spec__.name, library, model], subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, cwd=ROOT) as process:
+    with subprocess.Popen(
+        command, stdin=pipe, stdout=pipe, text=True, cwd=root, env=os.environ | path
+    ) as process:
 
         def reply() -> Any:
             if not (process.stdout and (line := process.stdout.readline())):
@@ -45,18 +51,24 @@ def started(python: str, library: str, model: str) -> Iterator[Worker]:
         yield ask
 
 
-def _lesions_kernels(hidden: int) -> AbstractContextManager[Any]:
-    """Lesion's choice of matmul is open to any program, so a peer's fastest entry has it too."""
+@cache
+def _kernels() -> ModuleType:
+    """Load the one file of Lesion's that a peer uses, since Lesion is not installed beside the peers."""
     kernels = ModuleType("kernels")
     SourceFileLoader("kernels", str(ROOT / "core/engine/kernels.py")).exec_module(kernels)
-    return kernels.fastest(torch.device("cpu"), hidden)
+    return kernels
+
+
+def _lesions_kernels(hidden: int) -> AbstractContextManager[Any]:
+    """Return Lesion's choice of float32 matmul. It is open to any program, so a peer's fastest entry has it too."""
+    return _kernels().fastest(torch.device("cpu"), hidden)
 
 
 def serve(library: str, name: str) -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # the libraries may print
-    if library in ("Lesion", NARROW):
-        precision = "bfloat16" if library == NARROW else "float32"
+    if library in ("Lesion", *NARROW):
+        precision = NARROW.get(library, "float32")
         model = import_module("lesion.core").load_model(name, precision=precision, device="cpu")
     else:
         torch.set_grad_enabled(False)

@@ -21,7 +21,7 @@ from .scores import Job
 SIZES = {"sweep": 8, "estimate": 8, "knockout": 32, "toggle": 64, "deltas": 16, "screening": 64}
 
 
-def _years(model: Model, count: int) -> list[Pair]:
+def years(model: Model, count: int) -> list[Pair]:
     """Sums from the first years template, all of one length, with other operands as counterfactuals."""
     tokens, pairs = model.tokens, list[Pair]()
     for problem in arithmetic.problems(arithmetic.templates("addition")[0], arithmetic.pools(tokens), 0):
@@ -35,7 +35,7 @@ def _years(model: Model, count: int) -> list[Pair]:
 
 
 def _arithmetic(model: Model, sizes: dict[str, int]) -> dict[str, Job]:
-    pairs, shape = _years(model, max(sizes.values())), model.shape
+    pairs, shape = years(model, max(sizes.values())), model.shape
     patched = patch_to_logits(model, pairs[:8], exact=EXACT_UNITS)
     ranked = [shape.unit("head", flat) for flat in patched["senders"][patched["change"].mean(0).argsort()]]
     curves = [order[:k] for order in (ranked, random_order(shape, "head", 10, 0, 0)) for k in range(1, 11)]

@@ -8,8 +8,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import tiny
 
-from lesion.benchmarks import clock, compare, limit, worker, workloads
+from lesion.benchmarks import clock, compare, engine, limit, worker, workloads
 from lesion.core import load_model
 
 pytestmark = [
@@ -23,18 +24,18 @@ def test_every_entry_gives_lesions_result(trained):
     jobs = workloads.jobs(load_model(trained), dict.fromkeys(workloads.SIZES, 8))
     with (
         worker.started(sys.executable, "Lesion", trained) as ours,
-        worker.started(sys.executable, worker.NARROW, trained) as narrow,
+        worker.started(sys.executable, "Lesion, 8bit", trained) as narrow,
         worker.started(sys.executable, "transformers", trained) as plain,
     ):
         rows = compare.one_round(
-            {"Lesion": ours, worker.NARROW: narrow, "transformers": plain},
+            {"Lesion": ours, "Lesion, 8bit": narrow, "transformers": plain},
             jobs,
             ["transformers"],
             1,
             whole=True,
         )
     times, ratios = compare.summary(rows)
-    assert len(times) == 18
+    assert len(times) == 19
     assert times["ranks"].min() > 0.9
     assert times["difference"].max() < 1e-4
     assert list(ratios.index) == list(workloads.SIZES)
@@ -64,3 +65,10 @@ def test_the_sweeps_operations_count_a_shared_prefix_once(llama):
 
     a_token = 2 * sum(parameter.numel() for parameter in llama.layers.parameters())
     assert operations([1, 9, 3]) - operations([1, 2, 3]) == 2 * a_token
+
+
+@pytest.mark.thorough
+def test_batched_replies_equal_those_of_transformers_generate(tmp_path, capsys):
+    folder = tiny.save(tiny.random_net("llama", intermediate_size=128), tmp_path, chat=True)
+    engine.replies(str(folder), 1)
+    assert "with Lesion's matmul" in capsys.readouterr().out

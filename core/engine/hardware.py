@@ -173,7 +173,9 @@ def tokens_in_memory(info: ModelInfo, devices: Collection[torch.device], grad: b
 def cached_tokens(info: ModelInfo, devices: Collection[torch.device]) -> int:
     """Return for how many tokens a third of the free memory holds the keys and values of every layer."""
     shape, gpus = info.shape, sum(device.type == "cuda" for device in devices)
-    heads = getattr(info.config, "num_key_value_heads", None) or shape.heads
+    # Gemma 4's layers differ in their number, and transformers then refuses to name one for the model.
+    own = info.config.per_layer_config[0] if info.family.uneven_heads else info.config
+    heads = getattr(own, "num_key_value_heads", None) or shape.heads
     values = 2 * heads * shape.head_width * len(shape.layers_of("head")) + shape.hidden * len(shape.recurrent)
     return int(_least_free(devices) * max(1, gpus) / 3 / (4 * values))
 
@@ -189,6 +191,14 @@ def batch_tokens(info: ModelInfo, devices: Collection[torch.device], brief: bool
 def pass_overhead(device: torch.device) -> int:
     """Return about how many tokens take as long as a pass does with none, in reading weights and calling kernels."""
     return 40 if device.type == "cpu" else 500
+
+
+def keep_freed_memory() -> None:
+    """Have the C library reuse a batch's memory, which is faster than touching fresh pages at every layer.
+
+    glibc hands large blocks back to the system, but not those smaller than one that it has already freed, up to 32 MB.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def split_type(precision: str, devices: Collection[torch.device]) -> torch.dtype | None:

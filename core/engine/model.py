@@ -100,6 +100,7 @@ class Model:
         self._own_attention = [layer.attn for layer in self.layers] if info.family.own_attention else []
         self.device = net.get_input_embeddings().weight.device
         self.lock = lock_of(net)
+        hardware.keep_freed_memory()
         self._devices = devices = {parameter.device for parameter in net.parameters()}
         #: How many tokens one batch should have, and how many memory holds without and with gradients.
         self.budget = hardware.batch_tokens(info, devices)

@@ -175,7 +175,7 @@ class Baseline:
         return self._plans[key]
 
     def _sources(self, part: Change, n: int) -> Ids:
-        """Return where each token of a row takes its new values from: a row of means, or a slot of the donors' trace."""
+        """Return where each token of a row takes its new values from: a row of means, or a donor's slot."""
         sources, donors = self._plan(part, n)[1], self._donors
         if part.action != "resample" or not donors:
             return sources
