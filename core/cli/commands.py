@@ -258,7 +258,7 @@ def diff(arguments: Namespace) -> None:
     table = diff_runs(*arguments.runs)
     finding = with_flags(diff_finding(table))
     largest = [
-        f"{row['unit']:>10}  {row['first']:+.4f} to {row['second']:+.4f}: {interval(row, 'difference', '+.4f')}"
+        f"{row['unit']:>10}  {row['first']:+z.4f} to {row['second']:+z.4f}: {interval(row, 'difference', '+.4f')}"
         for _, row in largest_rows(table, "difference", 10).iterrows()
     ]
     show(arguments, "\n".join([finding, *largest]), lambda: {"finding": finding, "units": rows_of(table)})

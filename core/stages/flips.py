@@ -26,7 +26,7 @@ AT_ONCE = 8
 #: The model has collapsed if it says one token after this share of at least so many different prompts.
 _NEARLY_ALL, _FEWEST = 0.9, 4
 #: A task has few answers if one of them is right for this share of the prompts, and for at least so many.
-_COMMON, _TIMES = 0.1, 3
+_COMMON, _TIMES = 0.2, 3
 NO_FLIPS = (
     "An earlier Lesion made this run. It does not list the prompts that a change flips, and cannot tell whether the "
     "model is left with a single answer. Run it again for both."
@@ -114,7 +114,7 @@ def collapse(prompts: pd.DataFrame, noun: str) -> str:
     if (
         prompts["group"].nunique() < _FEWEST
         or after.mean() < _NEARLY_ALL
-        or after.sum() - before.sum() < max(2, _COMMON * len(prompts))
+        or after.sum() - before.sum() < max(2, (1 - _NEARLY_ALL) * len(prompts))
         or prompts["correct_after"][after].mean() >= _NEARLY_ALL
     ):
         return ""

@@ -88,7 +88,11 @@ def _sentences(test: Any, does: str) -> tuple[str, str]:
     rank_first = f"{rank[0].upper()}{rank[1:]}"
     match verdict(test):
         case "more":
-            lowest = f"That p is the lowest that {draws} sets can give." if test["beaten"] == draws else ""
+            lowest = (
+                f"With {draws} sets, no p can be lower than {p_value(test['p'])}."
+                if test["beaten"] == draws
+                else ""
+            )
             return f"{rank_first} ({p}).", lowest
         case "no more":
             margin = f"{size(WORTH[measure], measure, 1)} {UNITS[measure]}"
@@ -105,13 +109,13 @@ def _sentences(test: Any, does: str) -> tuple[str, str]:
         case "undecided" if test["turned"] and test["beaten"] == draws and test["p"] > LEVEL:
             return (
                 f"{rank_first} ({p}).",
-                f"That p is doubled, because the test expected {'harm' if test['better'] else 'a gain'}. It takes "
+                f"The p is doubled, because the test expected {'harm' if test['better'] else 'a gain'}. It takes "
                 f"{2 * FULL_DRAWS + 1} sets to reach {LEVEL} ({keyword('draws')}).",
             )
         case "undecided":
             low, high = gain_bounds(test)
             more = "More prompts, or more sets," if test["p"] > LEVEL else "More prompts"
-            remedy = f"{'More sets' if low > 0 else more} would decide."
+            remedy = f"{'More sets' if low > 0 else more} would decide whether it stands out."
             if test["p"] <= LEVEL:
                 few = "one prompt is" if math.isnan(high) else "these prompts are"
                 return f"{rank_first} ({p}), but {few} too few to be sure.", remedy

@@ -7,7 +7,7 @@ import torch
 from panel import Panel
 from reference import Reference
 
-from lesion.core import LesionError, ask, load_model, run_prompts
+from lesion.core import LesionError, ask, load_model, run_pairs, run_prompts
 from lesion.core.cli.parser import main
 from lesion.core.data.papers.arithmetic import unrelated_sentences
 from lesion.core.experiments.samples import read_targets
@@ -75,6 +75,11 @@ def test_the_command_prints_the_answer_and_the_evidence_on_request(trained, tmp_
     assert main([*command, "--details", "--out", str(tmp_path / "out")]) == 0
     assert "On unrelated" in capsys.readouterr().out and (tmp_path / "out/set_prompts.csv").exists()
     assert main(["rerun", str(tmp_path / "out/run.json")]) == 0
+
+
+def test_patching_rows_without_counterfactuals_leads_here(model):
+    with pytest.raises(LesionError, match="`lesion test`"):
+        run_pairs(ROWS, model, units="1.2")
 
 
 @pytest.mark.parametrize(

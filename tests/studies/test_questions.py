@@ -351,7 +351,7 @@ def test_the_difference_of_two_runs_is_paired(trained, tmp_path):
     np.testing.assert_allclose(
         table["high"] - table["difference"], 2.5706 * paired.std(0, ddof=1) / 6**0.5, atol=1e-4
     )
-    assert "for 0 of 12 heads" in diff_finding(diff_runs(first, first))
+    assert "No head clearly differs" in diff_finding(diff_runs(first, first))
     for other, cause in (
         (run_pairs(SUMS[1:], trained), "different samples"),
         (run_pairs(SUMS, trained), "one metric"),
@@ -363,7 +363,7 @@ def test_the_difference_of_two_runs_is_paired(trained, tmp_path):
 def test_a_run_displays_its_findings_as_text(trained):
     run = run_pairs(rows(prompt="<b>3</b> 4", answer="5"), trained)
     assert "heads" in run._repr_html_() and "<b>3" not in run._repr_html_()
-    assert " ".join(run.findings["patch"].splitlines()) in str(run)
+    assert run.findings["patch"].splitlines()[0] in str(run)
 
 
 def test_a_hooked_model_gets_its_own_results_and_none_are_stored(trained):

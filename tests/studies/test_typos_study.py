@@ -254,7 +254,7 @@ def test_dropped_words_are_counted_by_reason(trained, words_file):
         "no token can take a typo": 1,
         "the prompt is too long for the model": 1,
     }
-    assert "24 of the 48" in run.record["notes"]["samples"][0]
+    assert "24 samples and not 48" in run.record["notes"]["samples"][0]
     assert run.title.endswith(", 24 samples")
 
 

@@ -92,7 +92,7 @@ def test_a_unit_that_causes_an_error_is_not_cleared(shift):
     found = judged([HE] * 16, before, after, shift)
     assert found.effect == "gain" and "more likely" in found.lead[0] and "no part" not in str(found)
     assert "from 38% to 50%" in found.lead[1] and "more good than all 19" in found.lead[2]
-    assert "(p = 0.1)" in found.lead[2] and "That p is doubled, because the test expected harm" in str(found)
+    assert "(p = 0.1)" in found.lead[2] and "The p is doubled, because the test expected harm" in str(found)
     assert "2 prompts flip from wrong to right, and none from right to wrong." in found.evidence[0]
     assert list(found.prompts.query("flip == 'to right'")["sample"]) == [6, 7]
 

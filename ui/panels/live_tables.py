@@ -85,7 +85,9 @@ def _dots(measured: Measurements | None) -> str:
     for arm, change, accuracy in zip(
         arms, changes, measured.scores["correct"][:, 1:].mean(axis=0), strict=True
     ):
-        title = escape(f"{members_named(arm.change, 20)}: {change:+.2f} nats, accuracy {accuracy:.0%}")
+        title = escape(
+            f"{members_named(arm.change, 20)}: {signed(change, '+.2f')} nats, accuracy {accuracy:.0%}"
+        )
         style = f"left:{(change - low) / (high - low):.1%}"
         marks.append(
             f'<i class="{"drawn" if arm.is_control else "own"}" style="{style}" title="{title}"></i>'

@@ -85,7 +85,13 @@ def _means(row: Any) -> str:
     prompt, other = (f"{row[name]:z.2f}".replace("-", "−") for name in ("prompt_mean", "counterfactual_mean"))
     words, gap = (
         metric_of(row["score"]).words,
-        amount(row["contrast"], row["contrast_low"], row["contrast_high"], "logprob"),
+        amount(
+            row["contrast"],
+            row["contrast_low"],
+            row["contrast_high"],
+            "logprob",
+            metric_of(row["score"]).unit,
+        ),
     )
     return (
         f"{words[0].upper()}{words[1:]} averages {prompt} on the prompts and {other} on the counterfactuals, so on "
@@ -137,7 +143,7 @@ def finding(tables: Tables, settings: Settings) -> str | None:
 
 
 def rarely_answers(tables: Tables) -> str:
-    """Return a warning and a space if the model favours the right answers but seldom gives them, and else ""."""
+    """Return a warning if the model favours the right answers but seldom gives them, and else ""."""
     if (row := _row(tables)) is None or row["verdict"] != "contrast" or row["accuracy"] >= 0.5:
         return ""
-    return f"{_answers(row)}, so these effects are on how much it favours the answer, not on what it says. "
+    return f"{_answers(row)}, so these effects are on how much it favours the answer, not on what it says."

@@ -122,7 +122,7 @@ def _finding(tables: Tables, settings: PatchSettings) -> str:
         f"matters most through {settings.paths_end_at}" if settings.paths_end_at else "matters most directly"
     )
     return paragraphs(
-        baseline.rarely_answers(tables) + wording.largest(heads, most, "other head"),
+        f"{wording.largest(heads, most, 'other head')} {baseline.rarely_answers(tables)}",
         _others(heads, wording),
         _sides(tables, settings, wording),
     )

@@ -107,7 +107,7 @@ def _finding(tables: Tables, settings: ArithmeticSettings) -> str:
     first = tables["behaviour_tokens"].iloc[0]
     shares = tables["attention_share"]
     rows = shares[(shares["layer"] == first["layer"]) & (shares["head"] == first["head"])]
-    parts = [f"{interval(row, 'numbers')} in {row['sentences']} sentences" for _, row in rows.iterrows()]
+    parts = [f"{interval(row, 'numbers')} on {row['sentences']} sentences" for _, row in rows.iterrows()]
     return (
         f"From the last position, the share of its attention that the strongest head, {unit_names(rows).iloc[0]}, "
         f"gives to numbers is {listed_in_words(parts)}."

@@ -4,7 +4,7 @@ from typing import Any
 
 from lesion.core.data import sources
 from lesion.core.data.pairs import tokenise_pairs
-from lesion.core.data.reading.layouts import PAIRS
+from lesion.core.data.reading.layouts import PAIRS, MissingColumns
 from lesion.core.data.reading.rows import Rows
 from lesion.core.data.templates import builtin
 from lesion.core.errors import LesionError, keyword
@@ -33,7 +33,15 @@ def _rows(source: sources.Source | None, given: dict[str, Any]) -> Rows:
     assert source is not None
     metric = METRICS.get(str(given.get("metric")))
     layout = PAIRS.allowing("answer") if metric and metric.needs == "nothing" else PAIRS
-    return sources.load(source, layout, seed=seed, hold_out=halved, **reading)
+    try:
+        return sources.load(source, layout, seed=seed, hold_out=halved, **reading)
+    except MissingColumns as error:
+        if given.get("units") and error.missing == ("counterfactual",):
+            raise LesionError(
+                "These rows have no counterfactuals, which patching needs and a test of your set does not. Give the "
+                f"same file and set to `lesion test`, or to run_prompts in Python. Otherwise: {error}"
+            ) from None
+        raise
 
 
 def pair_data(found: Rows) -> dict[str, Any]:

@@ -93,7 +93,7 @@ def _finding(tables: Tables, settings: TypoSettings) -> str:
             found = verdict(done, settings.change(), tested, settings, "held-out sample")
             said += [
                 " ".join(found.lead),
-                " ".join([f"Without typos, accuracy goes {without}.", *found.evidence]),
+                " ".join([*found.evidence, f"Without typos, accuracy goes {without}."]),
             ]
         else:
             said.append(

@@ -53,8 +53,8 @@ def many(study: TypoStudy) -> Tables:
 def _finding(tables: Tables, settings: TypoSettings) -> str:
     counts = tables["many_bands"].groupby("view", sort=False)["count"].sum()
     return (
-        f"With {typos_words(tables, 'many_typos', settings.many)}, {counts.iloc[-1]:,} neurons have a Δ as large as "
-        f"only the top {counts.iloc[0]:,} have with {counted(settings.typos, 'typo')}."
+        f"With {typos_words(tables, 'many_typos', settings.many)}, {counts.iloc[-1]:,} neurons respond as strongly as "
+        f"the top {counts.iloc[0]:,} do with {counted(settings.typos, 'typo')}."
     )
 
 
