@@ -1,10 +1,10 @@
-"""Directions: finding one against repeng, steered replies against plain ones, memory, and random halves of one set."""
+"""Directions: finding one against repeng, steered replies against plain ones, the examples, and random halves."""
 
 import argparse
 import os
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice, permutations
 
@@ -12,7 +12,7 @@ import numpy as np
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lesion.core import ask, find_direction, load_model
-from lesion.core.data.reading.texts import example_set, read_texts
+from lesion.core.data.reading.texts import EXAMPLES, example_set, read_texts
 from lesion.core.engine.model import Model
 from lesion.core.methods import prompting
 from lesion.core.runs.directions import direction_in
@@ -97,31 +97,48 @@ def held(model: Model) -> None:
     )
 
 
-def halves(model: Model) -> None:
+def examples(model: Model, names: Sequence[str]) -> None:
+    """Print all that is found of the packaged sets, and the CPU time that each takes."""
     with tempfile.TemporaryDirectory() as os.environ["LESION_CACHE"]:
-        for seed in range(10):
-            texts = rng(seed, "halves").sample(example_texts("glad"), 48)
+        for name in names:
+            began = time.process_time()
+            print(run := find_direction(model=model, example=name))
+            print(run["removal"].round(3).to_string(), f"{time.process_time() - began:.0f} s", flush=True)
+
+
+def halves(model: Model, splits: int, size: int) -> None:
+    """Count how often the test passes two sets that are drawn at random from one."""
+    passed = 0
+    with tempfile.TemporaryDirectory() as os.environ["LESION_CACHE"]:
+        for seed in range(splits):
+            texts = rng(seed, "halves").sample(example_texts("glad"), 2 * size)
             run = find_direction(
-                texts[:24], texts[24:], model, name=f"half{seed}", side_text="The road is long."
+                texts[:size],
+                texts[size:],
+                model,
+                name=f"half{seed}",
+                stages=["steering"],
+                side_text="The road is long.",
             )
             test = run["steering_tests"].iloc[0]
-            print(
-                f"Split {seed}: p = {test['p']:.2f}, {'steers' if test['steers'] else 'does not pass'}",
-                flush=True,
-            )
-
-
-WORK = {work.__name__: work for work in (against_repeng, replies, held, halves)}
+            passed += test["steers"]
+            print(f"Split {seed + 1}: p = {test['p']:.2f}. So far {passed} have passed.", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=_MODEL)
-    parser.add_argument("--only", nargs="+", choices=WORK, default=list(WORK))
-    options = parser.parse_args()
+    parser.add_argument("--examples", nargs="+", choices=EXAMPLES, default=list(EXAMPLES))
+    parser.add_argument("--splits", type=int, default=60, help="how many pairs of random halves to test")
+    parser.add_argument("--size", type=int, default=24, help="how many texts each half has")
+    ways: dict[str, Callable[[Model], None]] = {way.__name__: way for way in (against_repeng, replies, held)}
+    ways["examples"] = lambda model: examples(model, options.examples)
+    ways["halves"] = lambda model: halves(model, options.splits, options.size)
+    parser.add_argument("--only", nargs="+", choices=ways, default=list(ways))
+    options: argparse.Namespace = parser.parse_args()
     model = load_model(options.model, precision="float32", device="cpu")
     for work in options.only:
-        WORK[work](model)
+        ways[work](model)
 
 
 if __name__ == "__main__":

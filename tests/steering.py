@@ -17,8 +17,11 @@ def found(model, stages=("layers",), **settings):
     return run, int(run["direction"]["layer"][0]), np.stack(list(run["direction"]["values"]))
 
 
-def steered(reference, ids, layer, vector, strength, first=1):
-    """The logits with a vector added from position `first` on or, if the strength is `None`, removed."""
+def steered(reference, ids, layer, vector, strength, first=1, level=None):
+    """The logits with a vector added from position `first` on or, if the strength is `None`, removed.
+
+    With the strength "mean", the part along it is set to that of the state `level`.
+    """
     vector = torch.tensor(vector)
     unit = vector / vector.norm()
 
@@ -28,6 +31,8 @@ def steered(reference, ids, layer, vector, strength, first=1):
     def edit(site, at, x):
         if strength is None and (site, at) == ("resid", 0):
             x[:] = without(x)
+        elif strength == "mean" and (site, at) == ("resid", layer):
+            x[first:] = without(x[first:]) + (torch.tensor(level) @ unit) * unit
         elif strength and (site, at) == ("resid", layer):
             x[first:] += strength * vector
 

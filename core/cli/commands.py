@@ -21,7 +21,7 @@ from lesion.core.requests import inputs
 from lesion.core.requests.asked_change import asked_change
 from lesion.core.requests.request import Request
 from lesion.core.requests.rerun import request_to_rerun
-from lesion.core.runs import sets
+from lesion.core.runs import imported, sets
 from lesion.core.runs.files import read_versioned, writing
 from lesion.core.runs.run import Run, model_of
 from lesion.core.runs.store import PACKAGE
@@ -93,6 +93,8 @@ def _given(arguments: Namespace, kind: type[Settings]) -> dict[str, Any]:
 
 def study(task: str, arguments: Namespace) -> None:
     source, given = vars(arguments).get("source"), _given(arguments, TASKS[task].settings)
+    if "add" in vars(arguments):
+        given["add"] = imported.with_files_kept(arguments.store, ",".join(arguments.add))
     settings, found = inputs.read_settings(task, source, arguments.preset, arguments.stages, given)
     for sentence in (*found.notes, *found.hints) if found else settings.reading:
         tell(sentence)

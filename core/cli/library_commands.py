@@ -87,7 +87,7 @@ def delete_set(arguments: Namespace) -> None:
 
 
 def save_set(arguments: Namespace) -> None:
-    from lesion.core.runs import directions, sets
+    from lesion.core.runs import directions, imported, sets
     from lesion.core.runs.run import shape_of
     from lesion.core.stages.sentences import change_in_words
     from lesion.core.stages.settings import Settings
@@ -100,7 +100,8 @@ def save_set(arguments: Namespace) -> None:
         raise LesionError(
             "--heads and --neurons count a run's strongest units. Give a positive number, and --run."
         )
-    given = {"units": arguments.units, "add": ",".join(arguments.add), "keep_only": arguments.keep_only}
+    add = imported.with_files_kept(store, ",".join(arguments.add))
+    given = {"units": arguments.units, "add": add, "keep_only": arguments.keep_only}
     given |= {
         name: value
         for name in ("ablation", "where", "scale_by")

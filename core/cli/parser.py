@@ -73,7 +73,7 @@ def _change(parser: Parser, run_help: str) -> None:
     """The flags that say which units are changed."""
     help = "heads, neurons or MLPs to zero, or directions to remove, such as 24.2,n30.17,d:glad"
     parser.add_argument("--zero", action="append", default=[], metavar="UNITS", help=help)
-    help = "add a direction with a strength; may be repeated"
+    help = "add a direction or a control vector (FILE.gguf=X) with a strength, or give d:NAME=mean; may be repeated"
     parser.add_argument("--add", action="append", default=[], dest="added", metavar="d:NAME=X", help=help)
     parser.add_argument("--set", dest="saved", metavar="NAME", help="make the change of this saved set")
     parser.add_argument("--run", metavar="RUN", help=run_help)
@@ -207,6 +207,10 @@ def _studies(add: Any) -> None:
     direction.add_argument(
         "--example", choices=EXAMPLES, default=_ABSENT, help="two packaged sets, in the place of files"
     )
+    help = "replace a direction that has this name already, and delete its run"
+    direction.add_argument("--replace", action="store_true", help=help)
+    help = "test this direction or control vector on the texts, and find none"
+    direction.add_argument("--add", action="append", default=_ABSENT, metavar="FILE.gguf=X", help=help)
     _reading(direction, "text")
 
 

@@ -18,6 +18,7 @@ from lesion.core.methods.metrics import own_metric
 from lesion.core.model.spec import DEFAULT_MODEL, ModelSpec
 from lesion.core.requests import inputs
 from lesion.core.requests.rerun import request_to_rerun
+from lesion.core.runs import imported
 from lesion.core.runs.run import Run
 from lesion.core.runs.store import Store
 from lesion.core.stages.settings import Settings
@@ -64,6 +65,8 @@ def run_task(
     if callable(settings.get("metric")):
         metric = own_metric(settings["metric"])  # its name stands for it for as long as this is held
         settings["metric"] = metric.name
+    if "add" in settings:
+        settings["add"] = imported.with_files_kept(Store(), settings["add"])
     chosen, _ = inputs.read_settings(name, data, preset, stages, settings)
     if isinstance(model, str | Path):
         model = ModelSpec(str(model), precision, device, revision)
@@ -186,7 +189,9 @@ def find_direction(
         second: The texts that lack the behaviour.
         name: The direction is saved as `d:NAME`.
         toward: For a table with both sets, the class that has the behaviour.
-        example: "glad" or "french", for two packaged sets in the place of your own.
+        replace: Whether to replace a direction that has this name already. Its run is deleted.
+        add: A direction or a control vector to test on the texts, as in {"happy.gguf": 2}. None is then found.
+        example: "glad", "french" or "formal", for two packaged sets in the place of your own.
     """
     return run_task("direction", model, data=first, second=second, name=name, **settings)
 

@@ -142,7 +142,7 @@ class Steering:
 
     @property
     def reaches_first_token(self) -> bool:
-        return self.at_first_token or self.direction.at_first_token
+        return self.at_first_token or bool(self.found and self.found.at_first_token)
 
     @property
     def second_mean(self) -> float:

@@ -52,7 +52,7 @@ def _missing(store: Store, name: str, identity: Identity) -> LesionError:
     known = ", ".join(dict.fromkeys(f"d:{name_of(run)}" for run in runs_named(store) if is_of(run, identity)))
     return LesionError(
         f"There is no direction d:{name}. For this model the store has: {known or 'none'}. Find one from two sets of "
-        "texts, on Own data or with `lesion direction`, or bring in the file of a control vector."
+        "texts, or bring in the file of a control vector."
     )
 
 

@@ -6,6 +6,7 @@ The name ends in a digest of the numbers, so that it never comes to mean another
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -87,22 +88,27 @@ def with_files_kept(store: Store, add: Any, shape: Shape | None = None) -> Any:
     return add
 
 
-def find(store: Store, name: str) -> Direction | None:
-    if not (path := _path(store, name)).is_file():
-        return None
+@lru_cache(maxsize=16)
+def _read(path: Path) -> Direction:
+    """A name always means the same numbers, so what was read once stays true."""
     try:
-        return _with_controls(name, read_table(path))
+        return _with_controls(path.stem, read_table(path))
     except LesionError as error:
-        raise LesionError(f"The store's copy of d:{name} is damaged. Bring its file in again.") from error
+        raise LesionError(
+            f"The store's copy of d:{path.stem} is damaged. Bring its file in again."
+        ) from error
 
 
-def fitting(store: Store, shape: Shape) -> dict[str, Direction]:
-    """Return those that can be added in a model of this shape, by name."""
-    found = {}
+def find(store: Store, name: str) -> Direction | None:
+    return _read(path) if (path := _path(store, name)).is_file() else None
+
+
+def every(store: Store) -> list[Direction]:
+    """Return all that can be read, in order of name."""
+    found = []
     for path in sorted((store.root / "vectors").glob("[!.]*.parquet")):
         with suppress(LesionError):
-            if (direction := find(store, path.stem)) and not direction.misfit(shape):
-                found[path.stem] = direction
+            found.append(_read(path))
     return found
 
 

@@ -135,7 +135,7 @@ def _part_in_words(part: Change) -> str:
         said = listed_in_words(
             [f"{one} at strength {one.strength:g}".replace("h -", "h −") for one in part.added]
         )
-        first = ", the first included" if any(one.at_first_token for one in part.added) else ""
+        first = ", the first included" if any(one.reaches_first_token for one in part.added) else ""
         return f"adding {said} {part.at()}{first}"
     if part.removed:
         named = (

@@ -30,7 +30,7 @@ from lesion.core.tasks.arithmetic import build as sums
 from lesion.core.tasks.arithmetic.neurons import NEURONS_WITH_GRIDS
 from lesion.core.tasks.arithmetic.samples import SAMPLES as SUM_SAMPLES
 from lesion.core.tasks.arithmetic.settings import ArithmeticSettings
-from lesion.core.tasks.direction import layers, steering, texts
+from lesion.core.tasks.direction import layers, removal, steering, texts
 from lesion.core.tasks.direction import reading as texts_reading
 from lesion.core.tasks.direction.settings import DirectionSettings
 from lesion.core.tasks.explain import cuts, nodes, prompt
@@ -173,7 +173,7 @@ DIRECTION = Task(
     help="find the direction between two sets of texts, and test whether it steers",
     settings=DirectionSettings,
     build=texts.build,
-    steps=(texts.SAMPLES, layers.LAYERS, steering.STEERING),
+    steps=(texts.SAMPLES, layers.LAYERS, steering.STEERING, removal.REMOVAL),
     sizes=texts.sizes,
     read=texts_reading.read,
     run_name=lambda settings: f"d:{settings.name}",

@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -22,6 +23,7 @@ from lesion.core import (
 from lesion.core.cli.parser import main
 from lesion.core.engine.scoring import score_under
 from lesion.core.experiments.controls import control_changes
+from lesion.core.export.methods import methods_paragraph
 from lesion.core.methods import prompting
 from lesion.core.model.answers import Query
 from lesion.core.model.changes import Change
@@ -72,7 +74,10 @@ def test_units_at_different_positions_equal_plain_hooks_in_scoring_and_in_genera
 )
 def test_a_list_has_one_spelling_and_a_change_is_read_as_it_was_printed(typed, tidy):
     assert tidy_members(typed) == tidy
-    for change in (spelt(typed, "d:x=-1.5", "mean", "it's B"), spelt(f"{typed},d:y~0a@every-token", "d:y=2")):
+    for change in (
+        spelt(typed, "d:x=-1.5,d:w=mean", "mean", "it's B"),
+        spelt(f"{typed},d:y~0a@every-token", "d:y=2"),
+    ):
         assert parse_change(format_change(change)) == change
 
 
@@ -142,6 +147,17 @@ class TestWhatRelease7d3d3a7Stored:
             assert set(run.record["stages"][1:]) - {"reply"} <= set(run.findings)
             assert figures(run)
         assert directions.of_model(Store(), "tiny-llama", "sums").vectors.shape[0] == 20
+
+    def test_its_direction_keeps_its_vector_and_the_words_of_its_own_test(self):
+        run = open_run("direction-ffe61d9e07ef")
+        assert "strength 1 alone" in run.findings["steering"] and "can miss a direction" in str(run)
+        assert "scaled to the same length" in methods_paragraph(run)
+        find = partial(directions.of_model, Store(), "tiny-llama")
+        (added,) = spelt("", "d:sums=2").with_directions(find).directions
+        ((layer, shift),) = added.shifts.items()
+        assert layer == run["direction"]["layer"][0] and (shift == 2 * run["direction"]["values"][0]).all()
+        with pytest.raises(LesionError, match="found by an earlier Lesion"):
+            spelt("", "d:sums=mean").with_directions(find)
 
     def test_its_sets_mean_what_their_panel_did(self):
         assert {named.name: named.change for named in sets.saved(Store())} == {

@@ -2,6 +2,9 @@
 
 import json
 import shlex
+import textwrap
+from functools import partial
+from itertools import combinations
 
 import gguf
 import numpy as np
@@ -19,8 +22,11 @@ from lesion.core.cli.parser import main
 from lesion.core.data.papers.arithmetic import unrelated_sentences
 from lesion.core.experiments.samples import read_targets
 from lesion.core.export.methods import methods_paragraph
+from lesion.core.methods import prompting
+from lesion.core.model.answers import Query
+from lesion.core.model.directions import zero_in_words
 from lesion.core.requests.request import Request
-from lesion.core.runs import sets
+from lesion.core.runs import directions, sets
 from lesion.core.runs.run import stage_tables
 from lesion.core.runs.store import PACKAGE, Store
 from lesion.core.stats import separation
@@ -28,6 +34,24 @@ from lesion.core.tasks.direction.texts import text_query
 from lesion.core.tasks.registry import TASKS, from_record
 
 PROMPT = "The sum of 3 and 4 is"
+pytestmark = pytest.mark.filterwarnings("ignore:Along d")
+
+
+def mean_logprob(reference, queries, *steering, **more):
+    """A token's mean log-probability in some answers, under `steered`."""
+    logprobs = [steered(reference, query.ids, *steering, **more).log_softmax(-1) for query in queries]
+    return float(
+        torch.cat(
+            [
+                p[range(len(q.prompt) - 1, len(q.ids)), q.answer]
+                for p, q in zip(logprobs, queries, strict=True)
+            ]
+        ).mean()
+    )
+
+
+def steering_score(reference, sets, *steering, **more):
+    return np.subtract(*(mean_logprob(reference, queries, *steering, **more) for queries in sets))
 
 
 def states(reference, tokens, texts, site="resid"):
@@ -50,15 +74,17 @@ def test_a_direction_is_found_added_and_removed_as_plain_hooks_do(folder_of, fam
     first, second = (states(reference, model.tokens, texts).mean(0) for texts in thirds(run, "find"))
     np.testing.assert_allclose(vectors[0], (first - second)[layer], atol=1e-4)
     ids = model.tokens.encode(PROMPT)
-    for given, strength in (({"add": {"d:sums": -1.5}}, -1.5), ({"zero": "d:sums"}, None)):
-        expected = steered(reference, ids, layer, vectors[0], strength)[-1].softmax(-1)
+    for strength in (-1.5, None, "mean"):
+        given = {"add": {"d:sums": strength}} if strength else {"zero": "d:sums"}
+        hooked = partial(
+            steered, reference, layer=layer, vector=vectors[0], strength=strength, level=second[layer]
+        )
+        expected = hooked(ids)[-1].softmax(-1)
         table = ask(PROMPT, model, top=5, **given)
         np.testing.assert_allclose(table["probability"], expected[table["id"].tolist()], rtol=1e-3)
         reply = []
         for _ in range(3):
-            reply.append(
-                int(steered(reference, ids + tuple(reply), layer, vectors[0], strength)[-1].argmax())
-            )
+            reply.append(int(hooked(ids + tuple(reply))[-1].argmax()))
         assert generate(PROMPT, model, tokens=3, **given)["text"][1] == model.tokens.decode(tuple(reply))
 
 
@@ -80,21 +106,23 @@ def test_separation_steering_and_the_units_equal_their_definitions(folder_of, ll
     cohen = (first.mean(0) - second.mean(0)) / np.sqrt((first.var(0, ddof=1) + second.var(0, ddof=1)) / 2)
     np.testing.assert_allclose(run["neurons"]["effect"], cohen.ravel(), rtol=1e-3, atol=1e-3)
 
-    def score(texts, at, vector, strength):
-        means = []
-        for rows in ([llama.tokens.encode(text) for text in some] for some in texts):
-            logprobs = [steered(reference, ids, at, vector, strength).log_softmax(-1) for ids in rows]
-            means.append(
-                torch.cat(
-                    [p[range(len(ids) - 1), ids[1:]] for p, ids in zip(logprobs, rows, strict=True)]
-                ).mean()
-            )
-        return float(means[0] - means[1])
+    def score(texts, *steering):
+        return steering_score(
+            reference, [[text_query(llama.tokens, text) for text in some] for some in texts], *steering
+        )
 
-    draws, before = run["steering_draws"].query("strength == 1"), score(testing, layer, vectors[0], 0)
-    expected = np.array([score(testing, layer, vector, 1) - before for vector in vectors])
-    np.testing.assert_allclose(draws["score"], expected, atol=1e-4)
-    assert run["steering_tests"]["p"][0] == np.mean(expected >= expected[0] - 1e-6)
+    # Three texts of each set find the direction, so its 19 controls are all the other ways to label those six.
+    pooled = states(reference, llama.tokens, finding[0] + finding[1])[:, layer]
+    every = [
+        pooled[list(some)].mean(0) - np.delete(pooled, some, 0).mean(0) for some in combinations(range(6), 3)
+    ]
+    expected = np.array([score(testing, layer, v, 1) - score(testing, layer, v, -1) for v in every]) / 2
+    draws = run["steering_draws"].pivot(index=["choice", "draw"], columns="strength", values="score")
+    np.testing.assert_allclose(np.sort((draws[1] - draws[-1]) / 2), np.sort(expected), atol=1e-4)
+    test = run["steering_tests"].iloc[0]
+    assert (test["set_mean"], test["p"]) == pytest.approx(
+        (expected[0], np.mean(expected >= expected[0] - 1e-6)), abs=1e-4
+    )
     choosing = thirds(run, "choose")
     slopes = [
         (score(choosing, n, differences[n], 0.02) - score(choosing, n, differences[n], -0.02)) / 0.04
@@ -112,14 +140,17 @@ def test_the_auc_counts_ties_as_halves_and_is_never_certain():
 def test_a_real_difference_steers_and_random_halves_seldom_do(trained):
     model = load_model(trained)
     sums, words = tiny.corpus()[96:-9:11][:18], [text[:70] for text in tiny.corpus()[:18]]
-    assert (
-        "steers the model"
-        in find_direction(sums, words, model, name="real", side_text="a b c").findings["steering"]
-    )
+    run = find_direction(sums, words, model, name="real", side_text="a b c")
+    real, to_mean = run.findings, run["removal"].iloc[0]
+    assert "steers the model" in real["steering"] and to_mean["move_high"] < 0
+    assert (" moves held-out" in real["removal"]) == (to_mean["high"] < 0)
+    assert all(len(textwrap.wrap(finding.splitlines()[0], 100)) <= 3 for finding in real.values())
     texts, passed = list(dict.fromkeys(tiny.corpus()[96:-9])), 0
     for seed in range(20):
         drawn = np.random.default_rng(seed).choice(texts, 24, replace=False).tolist()
-        run = find_direction(drawn[:12], drawn[12:], model, name=f"half{seed}", side_text="a b c")
+        run = find_direction(
+            drawn[:12], drawn[12:], model, name=f"half{seed}", stages=["steering"], side_text="a b c"
+        )
         passed += run["steering_tests"]["steers"][0]
         assert ("steers the model" in run.findings["steering"]) == run["steering_tests"]["steers"][0]
     assert passed <= 3  # at a rate of 5%, four or more of twenty has a chance of 1.6%
@@ -133,9 +164,7 @@ def test_any_task_tests_a_direction_against_its_controls(trained, given, strengt
     run = run_pairs(PACKAGE / "core/data/examples/pairs.csv", model, **given)
     query = read_targets(run["targets"])[0].inputs["prompt"]
     rows = run["set_samples"].query("sample == 0 and choice != 'none'")
-    assert list(rows["choice"]) == ["top"] + [
-        "shuffled"
-    ] * 19 and "19 label-shuffled sets" in methods_paragraph(run)
+    assert list(rows["choice"]) == ["top"] + ["shuffled"] * 19 and "19 control" in methods_paragraph(run)
     places = range(len(query.prompt) - 1, len(query.ids))
     expected = [
         steered(reference, query.ids, layer, v, strength).log_softmax(-1)[places, query.answer].sum()
@@ -190,18 +219,157 @@ def test_the_command_reads_files_or_a_table_and_exports_the_vector(folder_of, tm
     assert added == asked("--add", "d:a=2", "--zero", "1.2,m0")
 
 
-def test_in_a_chat_the_state_is_the_last_tokens_and_the_message_is_scored(tmp_path):
-    folder = tiny.save(tiny.random_net("llama"), tmp_path / "chat", chat=True)
-    model, reference = load_model(folder), Reference(folder)
-    (run, layer, vectors), tokens = found(model, chat=True), model.tokens.framed(chat=True)
-    first, second = (
-        np.mean([reference.run(tokens.encode_prompt(text))[1]["resid", layer][-1] for text in texts], axis=0)
-        for texts in thirds(run, "find")
+def test_removal_equals_its_definitions_and_says_where_zero_lies(folder_of, llama):
+    (run, layer, vectors), reference = (
+        found(llama, ["layers", "removal"], side_text="a b c"),
+        Reference(folder_of("llama")),
     )
-    np.testing.assert_allclose(vectors[0], first - second, atol=1e-4)
-    for text in (unrelated_sentences()[0], "assistant"):
-        query = text_query(tokens, text)
-        assert tokens.decode(query.answer).strip() == text and "user" in tokens.decode(query.prompt)[-7:]
+    finding, testing = thirds(run, "find"), thirds(run, "test")
+    level = states(reference, llama.tokens, finding[1]).mean(0)[layer]
+    queries, table = (
+        [[text_query(llama.tokens, text) for text in some] for some in testing],
+        run["removal"].set_index("to"),
+    )
+
+    def final(texts, strength):
+        seen = []
+        with reference.net.model.norm.register_forward_hook(
+            lambda _, args, out: seen.append(out[0, 1:].mean(0))
+        ):
+            for text in texts:
+                steered(reference, llama.tokens.encode(text), layer, vectors[0], strength, level=level)
+        return np.mean(seen, axis=0)
+
+    gap = final(finding[0], 0) - final(finding[1], 0)
+    for name, strength in (("mean", "mean"), ("zero", None)):
+        scores = [
+            steering_score(reference, queries, layer, vectors[0], x, level=level) for x in (strength, 0)
+        ]
+        prose = [
+            mean_logprob(reference, [text_query(llama.tokens, "a b c")], layer, vectors[0], x, level=level)
+            for x in (0, strength)
+        ]
+        move = (final(testing[0], strength) - final(testing[0], 0)) @ gap / (gap @ gap)
+        expected = [np.subtract(*scores), np.subtract(*prose), move]
+        assert list(table.loc[name, ["score", "loss", "move"]]) == pytest.approx(expected, abs=1e-3)
+    zero = zero_in_words(level @ vectors[0] / (vectors[0] @ vectors[0]))
+    with pytest.warns(UserWarning, match=f"Along d:sums, zero lies {zero}"):
+        ask(PROMPT, llama, zero="d:sums")
+
+
+def test_zero_is_placed_beyond_either_set_or_between_them():
+    assert zero_in_words(0.55).startswith("0.55 gaps beyond the second set")
+    assert zero_in_words(-1.5).startswith("0.50 gaps beyond the first set")
+    assert zero_in_words(-0.25) == "between the two sets, 25% of the way from the second set to the first set"
+
+
+@pytest.fixture(scope="module")
+def chatty(tmp_path_factory):
+    folder = tiny.save(tiny.random_net("llama"), tmp_path_factory.mktemp("chat"), chat=True)
+    model = load_model(folder)
+    return model, Reference(folder), model.tokens.framed(chat=True)
+
+
+class TestInAChat:
+    def assert_scored(self, run, reference, queries):
+        steering = int(run["direction"]["layer"][0]), run["direction"]["values"][0].copy()
+        expected = np.subtract(*(steering_score(reference, queries, *steering, x) for x in (1, 0)))
+        assert run["steering"].query("choice == 'top' and strength == 1")["score"].item() == pytest.approx(
+            expected, abs=1e-4
+        )
+
+    def test_a_bare_message_is_read_at_its_last_token_and_the_models_own_reply_is_scored(self, chatty):
+        model, reference, tokens = chatty
+        run, layer, vectors = found(model, ["layers", "steering"], chat=True, side_text="a b c")
+        first, second = (
+            np.mean(
+                [reference.run(tokens.encode_prompt(text))[1]["resid", layer][-1] for text in texts], axis=0
+            )
+            for texts in thirds(run, "find")
+        )
+        np.testing.assert_allclose(vectors[0], first - second, atol=1e-4)
+
+        def answered(text):
+            ids = tokens.encode_prompt(text)
+            return Query(ids, tuple(prompting.continuation(model, ids, 24)))
+
+        self.assert_scored(run, reference, [list(map(answered, texts)) for texts in thirds(run, "test")])
+        assert len(run["own_replies"]) == 6 and "replies to “first set” messages" in run.findings["steering"]
+        for row in run["steering_replies"].query("change == 'Strength 2'").itertuples():
+            assert row.reply == generate(row.prompt, model, chat=True, tokens=24, add="d:sums=2")["text"][1]
+        for text in (unrelated_sentences()[0], "assistant"):
+            query = text_query(tokens, text)
+            assert tokens.decode(query.answer).strip() == text and "user" in tokens.decode(query.prompt)[-7:]
+
+    def test_a_reply_that_is_given_is_what_is_read_and_scored(self, chatty):
+        model, reference, tokens = chatty
+        rows = pd.DataFrame(
+            {"asked": [f"What of number {n}?" for n in range(9)], "sum": FIRST, "prose": SECOND}
+        )
+        columns = {"prompt": "asked", "first": "sum", "second": "prose"}
+        run = find_direction(rows, None, model, name="x", chat=True, columns=columns, side_text="a b c")
+        layer, samples = run["direction"]["layer"][0], run["samples"]
+
+        def queries(third):
+            for side in ("first", "not first"):
+                some = samples.query(f"third == '{third}' and {side}")
+                yield [
+                    Query(tokens.encode_prompt(row.message), tokens.encode(row.prompt))
+                    for row in some.itertuples()
+                ]
+
+        first, second = (
+            np.mean(
+                [
+                    reference.run(q.prompt + q.answer)[1]["resid", layer][len(q.prompt) :].mean(0)
+                    for q in some
+                ],
+                0,
+            )
+            for some in queries("find")
+        )
+        np.testing.assert_allclose(run["direction"]["values"][0], first - second, atol=1e-4)
+        self.assert_scored(run, reference, list(queries("test")))
+        assert "own_replies" not in run and run["steering_tests"]["independent"][0] == 3
+        assert set(run["steering_replies"]["prompt"]) == set(samples.query("third == 'test'")["message"])
+
+
+def test_a_taken_name_is_replaced_on_request_and_every_result_follows(llama, folder_of, tmp_path, capsys):
+    old, *_ = found(llama)
+    assert (
+        "[2/2 layers] Reading the texts" in capsys.readouterr().err
+    )  # which is neither a terminal nor a notebook
+    before, turned = ask(PROMPT, llama, add="d:sums=1"), ask(PROMPT, llama, add="d:sums=-1")
+    with pytest.raises(LesionError, match="replace it with ‹replace=True›"):
+        find_direction(SECOND, FIRST, llama, name="sums")
+    with pytest.raises(LesionError, match="Shorten it"):
+        find_direction([*SECOND, "a b " * 3000], FIRST, llama, name="sums", replace=True)
+    pd.testing.assert_frame_equal(before, ask(PROMPT, llama, add="d:sums=1"))
+    for name, texts in (("a.txt", SECOND), ("b.txt", FIRST)):
+        (tmp_path / name).write_text("\n".join(texts))
+    command = [
+        "direction",
+        str(tmp_path / "a.txt"),
+        str(tmp_path / "b.txt"),
+        "--name",
+        "sums",
+        "--model",
+        folder_of("llama"),
+    ]
+    assert main(command) != 0 and "--replace" in capsys.readouterr().err
+    assert main([*command, "--replace"]) == 0
+    (new,), printed = directions.runs_named(Store(), "sums"), capsys.readouterr().out
+    assert new.id != old.id and "replace" not in new.record["settings"]
+    assert printed.count("the model writes:") == 5 and "Strength 2: " in printed and "Zeroed: " in printed
+    assert (
+        new["direction"]["layer"][0] == 2
+    )  # the only layer to choose, so the new vector is the old one turned round
+    pd.testing.assert_frame_equal(turned, ask(PROMPT, llama, add="d:sums=1"), atol=1e-5)
+
+
+def test_sets_too_small_to_shuffle_say_that_nothing_could_pass(llama):
+    run = find_direction(FIRST[:6], SECOND[:6], llama, name="few", stages=["steering"], side_text="a b c")
+    assert run["steering_tests"]["p"][0] > 0.05 and "no direction could pass" in run.findings["steering"]
 
 
 def test_what_cannot_be_a_direction_is_refused_with_the_reason(llama, folder_of):

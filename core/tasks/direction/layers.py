@@ -1,6 +1,7 @@
 """The `layers` stage: the direction at every layer, how well it separates, and the layer at which it is kept."""
 
-import tempfile
+import itertools
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,12 +9,13 @@ import numpy as np
 import pandas as pd
 import safetensors.numpy
 
-from lesion.core.errors import LesionError
+from lesion.core.errors import LesionError, Unavailable
 from lesion.core.experiments.conditions import Condition
 from lesion.core.experiments.samples import Sample
 from lesion.core.experiments.spared_text import lengths_of
 from lesion.core.methods import routines
 from lesion.core.methods.effects import unit_columns
+from lesion.core.model.control_vectors import ControlVector, as_gguf
 from lesion.core.model.directions import Direction
 from lesion.core.model.units import KINDS, Kind
 from lesion.core.runs.directions import direction_in, name_of
@@ -27,9 +29,11 @@ from lesion.core.stages.study import once
 from lesion.core.stats import separation
 from lesion.core.stats.contrasts import FULL_DRAWS
 from lesion.core.stats.intervals import Arrays, largest
-from lesion.core.tasks.direction.scores import adding, steering_scores
+from lesion.core.tasks.direction import naming
+from lesion.core.tasks.direction.replies import with_own_replies
+from lesion.core.tasks.direction.scores import adding, per_strength
 from lesion.core.tasks.direction.settings import DirectionSettings
-from lesion.core.tasks.direction.texts import DirectionStudy, in_first, third
+from lesion.core.tasks.direction.texts import DirectionStudy, as_read, at_most, in_first, third
 
 #: llama.cpp cannot add a vector to the stream before this layer.
 _FIRST_LAYER = 2
@@ -45,62 +49,86 @@ def _counts(samples: Sequence[Sample]) -> np.ndarray:
     return np.array([in_first(samples).sum(), (~in_first(samples)).sum()])
 
 
+def _shuffles(labels: list[bool], seed: int) -> list[tuple[bool, ...]]:
+    """Return the labels, and then 19 other orders of them. They repeat only if there are not so many."""
+    found, wanted = {tuple(labels): None}, min(1 + FULL_DRAWS, math.comb(len(labels), sum(labels)))
+    for draw in itertools.count():
+        if len(found) == wanted:
+            break
+        found[tuple(rng(seed, "labels", draw).sample(labels, len(labels)))] = None
+    return list(itertools.islice(itertools.cycle(found), 1 + FULL_DRAWS))
+
+
 @once
 def _sums(study: DirectionStudy) -> Arrays:
+    if study.settings.tested:
+        raise Unavailable("A direction was given to test, so none was found from these texts.")
     samples = third(study, "find")
-    labels = in_first(samples).tolist()
-    shuffles = [
-        rng(study.settings.seed, "labels", draw).sample(labels, len(labels)) for draw in range(FULL_DRAWS)
-    ]
-    rows = [
-        (sample.ids("whole"), own)
-        for sample, own in zip(samples, zip(labels, *shuffles, strict=True), strict=True)
-    ]
-    size, routine = _shard_size(samples), routines.states.state_sums
-    return summed(study.map_shards("Reading the texts", size, routine, rows, study.settings.chat))
+    labels = zip(*_shuffles(in_first(samples).tolist(), study.settings.seed), strict=True)
+    rows = [(as_read(study, sample), own) for sample, own in zip(samples, labels, strict=True)]
+    return summed(
+        study.map_shards("Reading the texts", _shard_size(samples), routines.states.state_sums, rows)
+    )
+
+
+@once
+def _means(study: DirectionStudy) -> tuple[np.ndarray, np.ndarray]:
+    """Return each set's mean state, as labellings × layers × hidden. The true labels come first."""
+    sums, (first, second) = _sums(study), _counts(third(study, "find"))
+    return sums["first"] / first, (sums["all"] - sums["first"]) / second
 
 
 @once
 def _vectors(study: DirectionStudy) -> np.ndarray:
-    """Return labellings × layers × hidden: the direction, and then its controls at the same length."""
-    sums, (first, second) = _sums(study), _counts(third(study, "find"))
-    vectors = sums["first"] / first - (sums["all"] - sums["first"]) / second
-    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
-    return np.asarray(vectors * lengths[0] / np.maximum(lengths, 1e-30), np.float32)
+    """Return labellings × layers × hidden: the direction, and then its controls, each at its own length."""
+    return np.asarray(np.subtract(*_means(study)))
 
 
 @once
 def _steering_by_layer(study: DirectionStudy) -> pd.DataFrame:
     """Return each layer's estimated effect on the steering score and, for the most promising, the measured one."""
-    every, vectors = third(study, "choose"), _vectors(study)
-    samples = [
-        s for side in (True, False) for s in [s for s in every if s.facts["first"] == side][:_CHOOSING]
-    ]
-    if len(samples) < len(every):
-        study.note(
-            f"The layer was chosen on {len(samples)} of the {len(every):,} texts that were set aside for that."
-        )
+    vectors = _vectors(study)[0].astype(np.float32)
+    samples = with_own_replies(
+        study, at_most(study, third(study, "choose"), _CHOOSING, "The layer was chosen")
+    )
     first, lengths = in_first(samples), lengths_of(samples)
     weights = np.where(first, 1 / lengths[first].sum(), -1 / lengths[~first].sum()).tolist()
     rows = [(sample.inputs["prompt"], weight) for sample, weight in zip(samples, weights, strict=True)]
     study.advance("Estimating the effect of every layer", 0, 0)
-    estimates = study.runner.call(routines.states.steering_estimates, rows, vectors[0])["estimates"]
+    estimates = study.runner.call(routines.states.steering_estimates, rows, vectors)["estimates"]
     lowest = min(_FIRST_LAYER, study.shape.layers - 1)
     layers = (lowest + largest(estimates[lowest:], _MEASURED)).tolist()
-    conditions = [Condition(adding(Direction(study.settings.name, n, vectors[:1, n]), 1.0)) for n in layers]
+    conditions = [
+        Condition(adding(Direction(study.settings.name, n, vectors[n : n + 1]), x), {"strength": x})
+        for n in layers
+        for x in (1.0, -1.0)
+    ]
     measured = np.full(len(estimates), np.nan)
-    measured[layers] = steering_scores(study.measure("Choosing the layer", samples, conditions)).mean(axis=0)
+    measured[layers] = per_strength(study.measure("Choosing the layer", samples, conditions)).mean(axis=0)
     return pd.DataFrame({"steering": measured, "estimate": estimates})
 
 
 @once
-def chosen_direction(study: DirectionStudy) -> Direction:
+def at_own_lengths(study: DirectionStudy) -> Direction:
+    """Return the direction with its controls as they were found, which makes their test a permutation test."""
     layer = int(np.nanargmax(_steering_by_layer(study)["steering"]))
-    if np.linalg.norm(vectors := _vectors(study)[:, layer], axis=-1)[0] < 1e-6:
+    if np.linalg.norm((vectors := _vectors(study)[:, layer])[0]) < 1e-6:
         raise LesionError(
             "The model's states are the same on both sets, so there is no direction between them."
         )
-    return Direction(study.settings.name, layer, vectors)
+    return Direction(study.settings.name, layer, vectors.astype(np.float32))
+
+
+@once
+def chosen_direction(study: DirectionStudy) -> Direction:
+    """Return the direction as it is saved. Its controls have its length, since on another task length alone harms."""
+    layer = at_own_lengths(study).layer
+    vectors, second = _vectors(study)[:, layer], _means(study)[1][0, layer]
+    lengths = np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-30)
+    vectors = vectors * lengths[0] / lengths
+    return Direction(
+        study.settings.name, layer, vectors.astype(np.float32), vectors @ second / lengths[0] ** 2
+    )
 
 
 def _units_table(study: DirectionStudy, kind: Kind, difference: np.ndarray, tested: Arrays) -> pd.DataFrame:
@@ -124,7 +152,7 @@ def _compute(study: DirectionStudy) -> Tables:
     differences: Arrays = {
         kind: (sums[kind][0] / one - sums[kind][1] / other).astype(np.float32) for kind in kinds
     }
-    rows = [(sample.ids("whole"), (bool(side),)) for sample, side in zip(samples, first, strict=True)]
+    rows = [(as_read(study, sample), (bool(side),)) for sample, side in zip(samples, first, strict=True)]
     stream: list[np.ndarray] = []
     tested: Arrays = {}
     for part in study.map_shards(
@@ -132,8 +160,7 @@ def _compute(study: DirectionStudy) -> Tables:
         _shard_size(samples),
         routines.states.projections,
         rows,
-        study.settings.chat,
-        differences | {"resid": _vectors(study)[0]},
+        differences | {"resid": _vectors(study)[0].astype(np.float32)},
     ):
         stream.append(part["resid"])
         tested = summed([tested, {name: part[name] for name in part if name != "resid"}])
@@ -143,11 +170,14 @@ def _compute(study: DirectionStudy) -> Tables:
     )
     layers = layers.assign(chosen=numbers == direction.layer, n=len(samples)).join(_steering_by_layer(study))
     vectors = pd.DataFrame({"draw": range(len(direction.vectors)), "layer": direction.layer})
-    return {
-        "layers": layers,
-        "direction": vectors.assign(values=list(direction.vectors), family=study.info.config.model_type),
-        **{f"{kind}s": _units_table(study, kind, differences[kind], tested) for kind in kinds},
-    }
+    vectors = vectors.assign(
+        values=list(direction.vectors),
+        family=study.info.config.model_type,
+        second_mean=direction.second_means,
+    )
+    units = {f"{kind}s": _units_table(study, kind, differences[kind], tested) for kind in kinds}
+    naming.take_over(study)
+    return {"layers": layers, "direction": vectors, **units}
 
 
 def most_different(table: pd.DataFrame, count: int) -> pd.DataFrame:
@@ -175,6 +205,8 @@ def _finding(tables: Tables, settings: DirectionSettings) -> str:
 
 def _methods(tables: Tables, settings: DirectionSettings) -> str:
     state = "at its last token" if settings.chat else "as a mean over its tokens but the first"
+    if any(text.message is not None for text, _ in settings.texts(True)):
+        state = "as a mean over the tokens of the answer alone"
     return (
         f"A text's state was the residual stream that enters a layer, {state}, and the direction was the first set's "
         "mean state less the second's. Its effect on the steering score was estimated for every layer by a "
@@ -191,20 +223,8 @@ def _safetensors(run: Run) -> bytes:
 
 
 def _gguf(run: Run) -> bytes:
-    """Return llama.cpp's control vector, whose tensor n is added to the output of layer n. It has none for layer 0."""
-    import gguf
-
-    direction = direction_in(run, name_of(run))
-    with tempfile.TemporaryDirectory() as folder:
-        writer = gguf.GGUFWriter(path := Path(folder) / "direction.gguf", "controlvector")
-        writer.add_string("controlvector.model_hint", run["direction"]["family"][0])
-        writer.add_uint32("controlvector.layer_count", shape_of(run).layers - 1)
-        writer.add_tensor(f"direction.{direction.layer - 1}", direction.vectors[0])
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
-        return path.read_bytes()
+    vector = ControlVector(direction_in(run, name_of(run)).by_layer(), at_first_token=False)
+    return as_gguf(vector, run["direction"]["family"][0], shape_of(run).layers)
 
 
 _DIFFERENCE = (
@@ -218,6 +238,7 @@ LAYERS = Stage(
     name="layers",
     question="Does one direction tell the two sets apart?",
     compute=_compute,
+    check=naming.require_free,
     tables={
         "layers": Table(
             "The direction at each layer",
@@ -230,7 +251,7 @@ LAYERS = Stage(
             | {"chosen": "Whether this is the layer of the saved direction"}
             | c.N
             | {
-                "steering": "What adding it does to the steering score of the choosing texts, where that was measured"
+                "steering": "The statistic of the steering test on the choosing texts, where that was measured"
             }
             | {"estimate": "The same by a gradient"},
         ),
@@ -238,7 +259,8 @@ LAYERS = Stage(
             "The saved direction and its controls",
             {"draw": "0 for the direction, and from 1 for those found with shuffled labels"}
             | c.LAYER
-            | {"values": "The vector", "family": "The model's architecture"},
+            | {"values": "The vector", "family": "The model's architecture"}
+            | {"second_mean": "Where the second set's mean lies along it, in lengths of it from zero"},
         ),
         "heads": Table("How far each head's output differs between the sets", c.HEAD | _DIFFERENCE),
         "neurons": Table(
@@ -248,8 +270,12 @@ LAYERS = Stage(
             | {"higher_in_first": "Whether it was higher on the first set's finding texts"},
         ),
     },
-    cost=lambda settings, sizes: (2 * sizes.identify + 6 * min(sizes.identify, 2 * _CHOOSING)) * sizes.length,
+    cost=lambda settings, sizes: (2 * sizes.identify + 8 * min(sizes.identify, 2 * _CHOOSING)) * sizes.length,
     finding=_finding,
     methods=_methods,
     files={"direction.safetensors": _safetensors, "direction.gguf": _gguf},
+    changes=(
+        "An earlier Lesion found this direction, and did not keep its second set's mean. So it can be added or zeroed, "
+        "but not set to that mean. Run it again for that.",
+    ),
 )

@@ -4,6 +4,7 @@ from typing import Any
 
 from lesion.core.data.reading import texts
 from lesion.core.errors import LesionError
+from lesion.core.model.directions import format_strengths, parse_strengths
 from lesion.core.tasks.arguments import taken
 from lesion.core.tasks.direction.settings import DirectionSettings
 
@@ -11,6 +12,8 @@ from lesion.core.tasks.direction.settings import DirectionSettings
 def read(source: Any, preset: str, given: dict[str, Any]) -> tuple[DirectionSettings, None]:
     """Return the settings for the first set of texts, with the `second`, or with its own column of classes."""
     second, name = given.pop("second", None), given.pop("name", None)
+    if tested := parse_strengths(given.pop("add", None)):
+        given["tested"], name = format_strengths(tested), name or next(iter(tested))
     if (example := given.pop("example", None)) is not None:
         if source is not None or example not in texts.EXAMPLES:
             raise LesionError(f"Give either your own texts or an example: {', '.join(texts.EXAMPLES)}.")

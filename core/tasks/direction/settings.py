@@ -6,8 +6,9 @@ from pydantic import field_validator, model_validator
 
 from lesion.core.data.reading.texts import Text, Turns
 from lesion.core.errors import LesionError
+from lesion.core.model.changes import Change
 from lesion.core.model.directions import direction_name
-from lesion.core.model.directions import name_from_file as name_from_file
+from lesion.core.model.spelling import read_change
 from lesion.core.stages.settings import Settings
 
 #: Each third of a set needs two texts, or it has no spread.
@@ -29,6 +30,27 @@ class DirectionSettings(Settings):
     groups: tuple[tuple[int, ...], ...] = ()
     #: What sentences call the two sets.
     labels: tuple[str, str] = ("first", "second")
+    #: Stored directions with their strengths, as in `d:glad=2`. They are tested on the texts, and none is found.
+    tested: str = ""
+    #: Whether to delete the run that has this name already. It is an order for one call, so no record keeps it.
+    replace: bool = False
+
+    def as_json(self) -> dict[str, Any]:
+        return {name: value for name, value in self if name != "replace"}
+
+    def __eq__(self, other: object) -> bool:
+        """A job that replaces a direction is the job of the same settings without that order."""
+        return isinstance(other, type(self)) and self.as_json() == other.as_json()
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.as_json().values()))
+
+    def key(self) -> dict[str, Any]:
+        return {name: value for name, value in super().key().items() if name != "replace"}
+
+    @property
+    def set_change(self) -> Change:
+        return read_change("", self.tested, ablation="zero", where="all")
 
     @property
     def holds_data(self) -> bool:
@@ -56,6 +78,8 @@ class DirectionSettings(Settings):
 
     @model_validator(mode="after")
     def _two_sets(self) -> Self:
+        if not all(one.strength for one in self.set_change.directions):
+            raise LesionError("To test a direction on these texts, give it a strength other than 0.")
         sizes = [len(self.first), len(self.second)]
         if any(given and list(map(len, given)) != sizes for given in (self.before, self.groups)):
             raise LesionError(

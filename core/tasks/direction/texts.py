@@ -13,8 +13,7 @@ from lesion.core.data.spacing import spaced
 from lesion.core.errors import LesionError
 from lesion.core.experiments.samples import Sample
 from lesion.core.model.answers import Query
-from lesion.core.model.tokens import Tokens
-from lesion.core.runs import directions
+from lesion.core.model.tokens import Ids, Tokens
 from lesion.core.runs.run import Tables
 from lesion.core.seeds import digest
 from lesion.core.stages import columns as c
@@ -110,13 +109,18 @@ def _read(study: DirectionStudy) -> tuple[list[Sample], Counter[str]]:
                 f"The text {text.text!r:.60} in “{labels[first]}” has {length:,} tokens, and this model reads at most "
                 f"{study.shape.context:,}. Shorten it."
             )
-        facts = {"set": labels[first], "first": first, "third": name, "prompt": text.text}
+        facts = {
+            "set": labels[first],
+            "first": first,
+            "third": "test" if settings.tested else name,
+            "prompt": text.text,
+        }
         facts["message"] = text.message or ""
         samples.append(
             Sample(len(samples), inputs[text], group if settings.groups else len(samples), facts=facts)
         )
     sizes = Counter((sample.facts["third"], sample.facts["first"]) for sample in samples)
-    if min(sizes[name, first] for name in THIRDS for first in labels) < FEWEST // 3:
+    if not settings.tested and min(sizes[name, first] for name in THIRDS for first in labels) < FEWEST // 3:
         raise LesionError(
             "The texts of one row or one question stay together, and there are too few of those to split each set in "
             "three. Give more rows, with other questions."
@@ -132,6 +136,29 @@ def third(study: DirectionStudy, name: str) -> list[Sample]:
     return [sample for sample in study.samples if sample.facts["third"] == name]
 
 
+def at_most(study: DirectionStudy, samples: Sequence[Sample], most: int, done: str) -> list[Sample]:
+    """Return the first so many samples of each set. If that leaves any out, note what was `done` on these alone."""
+    sets = ([sample for sample in samples if sample.facts["first"] == side] for side in (True, False))
+    kept = [sample for some in sets for sample in some[:most]]
+    if len(kept) < len(samples):
+        study.note(f"{done} on {len(kept)} of the {len(samples):,} texts that were set aside for that.")
+    return kept
+
+
+def is_message(study: DirectionStudy, sample: Sample) -> bool:
+    """Return whether a text is the user's message in a chat, with no reply."""
+    return study.settings.chat and not sample.facts.get("message")
+
+
+def as_read(study: DirectionStudy, sample: Sample) -> tuple[Ids, int]:
+    """Return a text's tokens, and the first of those over which its state is averaged.
+
+    Those are the text's own tokens. A message with no reply is read at the last token, where the reply would begin.
+    """
+    ids = sample.ids("whole")
+    return ids, len(ids) - 1 if is_message(study, sample) else len(sample.inputs["prompt"].prompt)
+
+
 def in_first(samples: Sequence[Sample]) -> np.ndarray:
     return np.array([sample.facts["first"] for sample in samples])
 
@@ -143,19 +170,6 @@ def sizes(settings: DirectionSettings, heads: float) -> Sizes:
     return Sizes(
         len(texts), len(texts) // 3, heads, sum(map(len, texts)) / len(texts) / 4 + 10 * settings.chat
     )
-
-
-def _check(study: DirectionStudy) -> None:
-    """Refuse a name that means another direction of this model, so that no saved set changes its meaning."""
-    identity, settings = study.info.identity, study.settings
-    for run in directions.runs_named(study.runner.store, settings.name):
-        same = (DirectionSettings(**run.record["settings"]).key(), run.record["model"]["precision"])
-        if directions.is_of(run, identity) and same != (settings.key(), identity.precision):
-            raise LesionError(
-                f"This model already has a direction d:{settings.name}, from other texts or settings. Choose another "
-                f"name, or first delete the run {run.id}."
-            )
-    _read(study)
 
 
 def _suits_a_chat(study: DirectionStudy) -> bool:
@@ -186,24 +200,26 @@ def _methods(tables: Tables, settings: DirectionSettings) -> str:
     first, second = (
         counted(int((tables["samples"]["first"] == side).sum()), "text") for side in (True, False)
     )
-    added = " Texts of one row, or that answer one question, stayed in one third." if settings.groups else ""
+    together = (
+        " Texts of one row, or that answer one question, stayed in one third." if settings.groups else ""
+    )
+    added = framing(settings)
     if any(text.message is not None for text, _ in settings.texts(True)):
-        added += (
-            " Each text was the reply to its message."
+        added = (
+            added.replace("the user's message", "the reply to its message,")
             if settings.chat
             else " Each text followed its question."
         )
-    return (
-        f"The set “{settings.labels[0]}” had {first}, and “{settings.labels[1]}” had {second}. Each was split at "
-        f"random in three: to find the direction, to choose its layer, and to test it.{added}{framing(settings)}"
-    )
+    split = " Each was split at random in three: to find the direction, to choose its layer, and to test it."
+    said = f"The set “{settings.labels[0]}” had {first}, and “{settings.labels[1]}” had {second}."
+    return said + ("" if settings.tested else split + together) + added
 
 
 SAMPLES = Stage(
     name="samples",
     question="Which texts were used?",
     compute=_tables,
-    check=_check,
+    check=_read,
     tables={
         "samples": Table(
             "The texts",
