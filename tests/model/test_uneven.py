@@ -5,6 +5,7 @@ import pytest
 import tiny
 import torch
 from reference import Reference
+from transformers import AutoModelForCausalLM
 
 from lesion.core import (
     LesionError,
@@ -14,6 +15,7 @@ from lesion.core import (
     find_direction,
     load_model,
     run_pairs,
+    save_model,
 )
 from lesion.core.engine import edits
 from lesion.core.engine.batches import FINAL, record
@@ -134,3 +136,12 @@ def test_narrow_weights_round_no_activation(tmp_path):
     logits = model.logits(record(model, [ids], [0], [])[FINAL])
     torch.testing.assert_close(logits, Reference(tmp_path).run(ids)[0], atol=2e-4, rtol=0)
     assert load_model(tmp_path, precision="8bit").shape.head_width == 16  # it passed the self-check
+
+
+def test_a_saved_model_holds_the_change_of_heads_of_either_width(gemma, tmp_path):
+    model, reference = gemma
+    units, ids = tiny.present(model, parse_units("0.1,1.3,n2.5,m0")), (5, 300, 41, 77, 9, 640)
+    save_model(tmp_path / "saved", model, zero=map(str, units), side_text="Snow is white\nThe sum of 3 and 4")
+    expected = reference.run(ids, reference.setting(units, lambda site, layer, x: 0 * x))[0]
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
+    torch.testing.assert_close(saved(torch.tensor([ids])).logits[0], expected, atol=2e-4, rtol=0)
