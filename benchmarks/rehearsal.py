@@ -7,6 +7,7 @@ process's own at its peak, without the checkpoint's files that the system caches
 import argparse
 import os
 import resource
+import sys
 import tempfile
 import threading
 import time
@@ -31,6 +32,8 @@ from .clock import megabytes
 
 STEPS = ("check", "arithmetic", "typos", "save")
 _SAMPLES = 4
+#: The table so far. It is printed at the end, below the studies' own progress.
+_ROWS = ["| Step | Processor, s | Clock, s | Peak, GB |", "|---|---|---|---|"]
 
 
 def _processor_seconds() -> float:
@@ -40,7 +43,7 @@ def _processor_seconds() -> float:
 
 @contextmanager
 def measured(step: str) -> Iterator[None]:
-    """Print a row for this step. Linux keeps no peak of a process's own memory, so a thread reads it every 10 ms."""
+    """Add a row for this step. Linux keeps no peak of a process's own memory, so a thread reads it every 10 ms."""
     done, seen = threading.Event(), [0.0]
 
     def watch() -> None:
@@ -55,7 +58,8 @@ def measured(step: str) -> Iterator[None]:
         done.set()
         watcher.join()
     seconds = _processor_seconds() - used, time.perf_counter() - began
-    print(f"| {step} | {seconds[0]:.1f} | {seconds[1]:.1f} | {seen[0] / 1000:.1f} |", flush=True)
+    _ROWS.append(f"| {step} | {seconds[0]:.1f} | {seconds[1]:.1f} | {seen[0] / 1000:.1f} |")
+    print(_ROWS[-1], file=sys.stderr)
 
 
 def typos(model: Model) -> Run:
@@ -118,10 +122,10 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["LESION_CACHE"] = str(Path(scratch, "store"))
-        print("| Step | Processor, s | Clock, s | Peak, GB |\n|---|---|---|---|")
         with measured("Writing the checkpoint"):
             folder = shapes.write(arguments.shape, arguments.folder or Path(scratch, arguments.shape))
         rehearse(folder, arguments.precision, arguments.steps, Path(scratch))
+    print("", *_ROWS, sep="\n")
 
 
 if __name__ == "__main__":
