@@ -111,7 +111,7 @@ def read(source: Source) -> tuple[Any, Any]:
         raise LesionError(
             f"transformers cannot read the configuration of {name} ({first_line(error)}). {remedy}"
         ) from error
-    for own in (config, config.get_text_config()):
+    for own in (config, getattr(config, "text_config", None) or config):
         vars(own).pop("quantization_config", None)
     if config.model_type not in MULTIMODAL:
         return config, architecture_of(name, config)

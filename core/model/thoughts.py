@@ -26,15 +26,16 @@ def unprompted_thought(name: str, source: str, asking: str, has_switch: bool) ->
     """Return the thought with which a model begins its reply although its template does not open one.
 
     `source` is the template, and `asking` is a prompt that it wrote with thinking turned off. The signs are a default
-    system message that asks for a thought, a template that cuts thoughts out of earlier replies, and the model's
-    name. The tokens `<think>` in a vocabulary are no sign: many models have them that never think.
+    system message that asks for a thought, and a template that cuts thoughts out of earlier replies.
+    The tokens `<think>` in a vocabulary are no sign: many models have them that never think.
     """
     if asked := next((t for t in THOUGHTS if t.opening in asking and t.closing in asking), None):
         return asked
     if has_switch or FINAL_CHANNEL in source:
         return None
-    own = next((thought for thought in THOUGHTS if thought.closing in source), None)
-    if _PHI_REASONING in source or re.search(r"\b(think|thinking|reasoning|r1)\b", name, re.IGNORECASE):
-        return own or _TAGS
+    if _PHI_REASONING in source:
+        return _TAGS
     # Some makers give one template to a model that thinks and to an "Instruct" one that does not.
-    return None if "instruct" in name.lower() else own
+    if "instruct" in name.lower() and not re.search("think|reason", name, re.IGNORECASE):
+        return None
+    return next((thought for thought in THOUGHTS if thought.closing in source), None)

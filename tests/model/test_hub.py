@@ -184,3 +184,16 @@ def test_the_tokens_that_end_a_reply_are_downloaded_with_the_model(hub, tmp_path
     assert load().tokens.endings == {0, 77}
     hub.hangs_up = ""
     assert load().tokens.endings == {0, 77}
+
+
+@pytest.mark.parametrize("copy", ["GPTQ", "GGUF"])
+def test_a_copy_that_cannot_be_read_names_its_original_with_no_request_for_its_weights(hub, tmp_path, copy):
+    (folder := tmp_path / "copy").mkdir()
+    (folder / "README.md").write_text("---\nbase_model: lab/model\n---\n")
+    if copy == "GPTQ":
+        config = {"model_type": "llama", "quantization_config": {"quant_method": "gptq"}}
+        (folder / "config.json").write_text(json.dumps(config))
+    hub.models["lab/copy"] = {"main": (THIRD, folder)}
+    with pytest.raises(LesionError, match="the original model, lab/model"):
+        load("lab/copy")
+    assert all(path.endswith(("config.json", "README.md")) for path in hub.requests)
