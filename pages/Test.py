@@ -1,7 +1,9 @@
 """Whether the units that were found matter more than others."""
 
 from lesion.ui import frame
-from lesion.ui.panels import live, sections, set_test
+from lesion.ui.panels import live, sections, set_test, steering
 
 with frame.study("Test", last=set_test.of_view) as results:
-    sections.draw(results, after={"roles": live.role_buttons, "circuit": live.smallest_set_button})
+    sections.draw(
+        results, steering.REPLIES, after={"roles": live.role_buttons, "circuit": live.smallest_set_button}
+    )

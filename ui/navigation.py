@@ -103,9 +103,15 @@ _FIND = (
 _TEST = (
     Section(
         "steering",
-        "The direction is added to the model's states while it reads held-out texts of both sets, and so are 19 "
-        "control directions. If it steers, it should favour the first set's texts more than they do.",
+        "The direction is added to the model's states, and subtracted, while it reads held-out texts of both sets. So "
+        "are 19 control directions. If it steers, it should favour the first set's texts more than they do.",
         ("steering", "steering_cost"),
+    ),
+    Section(
+        "removal",
+        "The part of the model's states that lies along the direction is set to its mean on the second set, as Remove "
+        "does. For comparison, it is also set to zero.",
+        ("removal",),
     ),
     Section(
         "set",

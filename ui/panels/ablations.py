@@ -16,7 +16,7 @@ from lesion.core.runs.run import Run, shape_of
 from lesion.core.stages.sentences import change_in_words, counted
 from lesion.core.stages.settings import MAX_SCALE
 from lesion.core.tasks.registry import TASKS
-from lesion.ui.panels import saving
+from lesion.ui.panels import direction_controls, saving
 from lesion.ui.state import changing, choices, resources, session
 from lesion.ui.state.view import View
 from lesion.ui.widgets import controls
@@ -167,30 +167,6 @@ def _use(named: sets.NamedSet, view: View) -> View:
     return view.with_change(named.change)
 
 
-def _steer(name: str, view: View, strength: float) -> View:
-    return changing.steered(view, name, strength)
-
-
-def _remove(name: str, view: View, removed: bool) -> View:
-    return changing.steered(view, name, None if removed else 0)
-
-
-def steering() -> None:
-    """Draw a slider for each of the model's directions."""
-    view = session.view()
-    active = {one.name: one for one in (view.change or INTACT).directions}
-    help = "1 is the gap between the two sets of texts. Below 0 it steers the other way."
-    for name in resources.directions(choices.spec_of(view).name):
-        strength = (active[name].strength if name in active else None) or 0.0
-        most = max(4.0, abs(strength))
-        with st.container(horizontal=True, vertical_alignment="center", wrap=False):
-            label, then = f"Add {plain(f'd:{name}')}", partial(_steer, name)
-            controls.slider(label, f"strength-{name}", strength, -most, most, then, step=0.25, help=help)
-            controls.check(
-                "Remove", f"remove-{name}", name in active and not strength, partial(_remove, name)
-            )
-
-
 def more(source: sets.Source | None = None, sliders: bool = False) -> None:
     """Keeping only the active units, saved sets, and saving the model.
 
@@ -201,7 +177,7 @@ def more(source: sets.Source | None = None, sliders: bool = False) -> None:
     change, model = view.change or INTACT, choices.spec_of(view).name
     with st.popover("Sets", type="tertiary", icon=":material/bookmark:"), st.container(width=300):
         if sliders:
-            steering()
+            direction_controls.sliders()
         help = "Ablate every other unit of their kind, to see whether these are enough."
         controls.check(
             "Keep only these units",
@@ -233,6 +209,6 @@ def panel() -> None:
         else in_words(change)
     )
     by_name_and_scale()
-    steering()
+    direction_controls.sliders()
     with st.container(horizontal=True):
         more()

@@ -20,7 +20,7 @@ from lesion.core.runs.run import Run
 from lesion.core.stages.sentences import SUGGEST_CHAT, unit_names
 from lesion.core.tasks.registry import TASKS
 from lesion.ui import sidebar, work
-from lesion.ui.panels import ablations, explanation
+from lesion.ui.panels import ablations, direction_controls, explanation
 from lesion.ui.panels.shown import ShownResults
 from lesion.ui.state import choices, resources, session
 from lesion.ui.state.fields import Form
@@ -318,7 +318,7 @@ def panel() -> None:
     ablations.by_name_and_scale()
     if view.active:
         ablations.how_and_where(())
-    ablations.steering()
+    direction_controls.sliders()
     with st.container(horizontal=True):
         ablations.more(source and source[1])
 

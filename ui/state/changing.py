@@ -12,7 +12,7 @@ from pydantic import AliasChoices, BaseModel, Field
 
 from lesion.core.errors import LesionError
 from lesion.core.model.changes import INTACT, Ablation, Change
-from lesion.core.model.directions import Steering
+from lesion.core.model.directions import Steering, Strength
 from lesion.core.model.positions import parse_positions
 from lesion.core.model.spelling import UNSAID, as_settings, read_change
 from lesion.core.model.units import Kind, Unit, format_units, parse_units
@@ -98,8 +98,8 @@ def keeping_only(view: View, keep: bool) -> View:
     return _with(view, replace(current(view), keep_only=keep))
 
 
-def steered(view: View, name: str, strength: float | None) -> View:
-    """Add a direction with a strength, or with `None` remove it. At a strength of 0 it is left alone."""
+def steered(view: View, name: str, strength: Strength | None) -> View:
+    """Add a direction, set it to its mean, or with `None` zero it. At a strength of 0 it is left alone."""
     change = current(view)
     own = {steering.name: steering for steering in change.directions}
     steering = own.pop(name, None) or Steering(name)
@@ -109,8 +109,7 @@ def steered(view: View, name: str, strength: float | None) -> View:
             raise LesionError(
                 f"This model has no direction d:{name}. Find one from two sets of texts, on Own data."
             )
-        first = steering.at_first_token and strength is not None
-        own[name] = replace(steering, strength=strength, digest=found[name].digest, at_first_token=first)
+        own[name] = replace(steering.doing(strength).with_vectors(found[name]), found=None)
     return _with(view, change.steering(own.values()))
 
 
@@ -217,7 +216,11 @@ def mended(view: View) -> tuple[View, list[str]]:
         if steering.name not in found:
             said.append(f"This store has no direction {steering} for this model, so it was left out.")
             continue
-        kept.append(replace(steering, digest=found[steering.name].digest, found=None))
+        try:
+            kept.append(replace(steering.with_vectors(found[steering.name]), found=None))
+        except LesionError as error:
+            said.append(str(error))
+            continue
         if steering.digest not in ("", kept[-1].digest):
             said.append(
                 f"The direction {steering} has been found again, so its new vector is used from now on."

@@ -16,6 +16,7 @@ from lesion.core.model.sizes import Size, downloaded, size_of
 from lesion.core.model.spec import ModelSpec
 from lesion.core.model.units import Kind, Shape, Unit
 from lesion.core.requests.request import Request
+from lesion.core.runs import imported
 from lesion.core.runs.directions import direction_in, name_of
 from lesion.core.runs.run import Run, Tables, folder_of, model_of, shape_of
 from lesion.core.runs.store import EXAMPLES, Store, is_example
@@ -104,9 +105,12 @@ def _direction(run: Run) -> Direction:
 
 
 def directions(model: str) -> dict[str, Direction]:
-    """Return the directions that were found in a model, by name."""
-    found = (run for run in runs() if "direction" in run and same_model(model_of(run).name, model))
-    return {name_of(run): _direction(run) for run in found}
+    """Return the directions that were found in a model, and the control vectors that fit it, by name."""
+    found = (run for run in reversed(runs()) if "direction" in run and same_model(model_of(run).name, model))
+    kept = imported.every(store())
+    own = shape(ModelSpec(model)) if kept else None
+    fitting = {one.name: one for one in kept if own and not one.misfit(own)}
+    return {name_of(run): _direction(run) for run in found} | fitting
 
 
 def distinct_runs() -> dict[str, Run]:
