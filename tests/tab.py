@@ -34,11 +34,14 @@ def served(
     port_flag="--server.port",
     env=None,
 ):
-    """Starts the app from a folder outside the checkout, and gives its address and its process."""
+    """Starts the app from a folder outside the checkout, and gives its address and its process.
+
+    Unless `env` says otherwise it loads no model unasked, so that a button which does cannot vanish under a test.
+    """
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    environment = os.environ | {"STREAMLIT_SERVER_HEADLESS": "true"} | (env or {})
+    environment = os.environ | {"STREAMLIT_SERVER_HEADLESS": "true", "LESION_PRELOAD": "0"} | (env or {})
     with subprocess.Popen([*command, f"{port_flag}={port}"], cwd=folder, env=environment) as server:
         try:
             while True:

@@ -14,7 +14,7 @@ from streamlit.runtime.scriptrunner import get_script_run_ctx
 
 from lesion.core.errors import LesionError
 from lesion.core.requests.request import Request
-from lesion.ui import dock, navigation, sidebar
+from lesion.ui import dock, navigation, readying, sidebar
 from lesion.ui.panels import ablations, details, live, steering
 from lesion.ui.panels.results import Results
 from lesion.ui.state import changing, choices, resources, session, url
@@ -121,6 +121,8 @@ def _begin(page: navigation.Page) -> None:
     if not usable:
         st.stop()
     _settle(tab)
+    tab.asks_to_load = False
+    readying.expect(choices.live_spec(tab.view))
     dock.watch_jobs()
 
 

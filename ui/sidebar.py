@@ -9,7 +9,6 @@ import streamlit as st
 
 from lesion.core.data.reading.decoding import MAX_ROWS
 from lesion.core.errors import LesionError
-from lesion.core.model.memory import Room, room
 from lesion.core.model.sizes import LISTED, Size
 from lesion.core.model.spec import GB, PRECISION_HELP, PRECISIONS, ModelSpec
 from lesion.core.requests.matching import matches
@@ -51,14 +50,9 @@ def _size_line(name: str, size: Size) -> str:
     return f"{count} parameters, {f'{download} to download' if download else 'on disk'}"
 
 
-@st.cache_data(show_spinner=False, max_entries=8)
-def _room(device: str) -> Room:
-    return room(device)
-
-
 def _memory(size: Size, device: str) -> str:
     needs = ", ".join(f"{size.memory(p) / GB:.1f} GB in {p}" for p in ("float32", "bfloat16", "8bit", "4bit"))
-    return f"It needs {needs}. This machine has {_room(device).words}."
+    return f"It needs {needs}. This machine has {resources.room(device).words}."
 
 
 def _model(view: View) -> None:

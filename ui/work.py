@@ -11,6 +11,7 @@ from lesion.core.model.names import was_replaced
 from lesion.core.model.sizes import on_disk
 from lesion.core.model.spec import GB, Identity, ModelSpec
 from lesion.core.runs.run import Run
+from lesion.ui import readying
 from lesion.ui.jobs.job import Job
 from lesion.ui.state import resources, session
 from lesion.ui.state.view import View
@@ -57,6 +58,7 @@ def run_in_background(
     job: Work | None = tab.work.get(purpose)
     if job is None or job.key != (spec, key) or (job.identity and was_replaced(job.identity)):
         drop(purpose)
+        readying.give_way(tab)
         job = tab.work[purpose] = Work((spec, key), function, tab.work.get(after), pace)
         job.start()
         job.finished.wait(patience if models.held(spec) else 0)
@@ -146,13 +148,16 @@ def agreeing(name: str) -> session.Event:
 def allowed(spec: ModelSpec) -> bool:
     """Return whether the model may be loaded now.
 
-    Opening a link never loads one. A click on a unit loads one that is on disk, and a download needs a button.
+    One that fits is loaded while the user reads. A click on a unit loads any that is on disk, and a download needs a
+    button.
     """
-    tab = session.session()
+    tab, models = session.session(), resources.models()
     if isinstance(resources.size(spec.name), str):
         return False
-    held = resources.models().held(spec) is not None
-    return held or spec.name in tab.agreed or (tab.acted and not download(spec.name, spec.revision))
+    loaded = models.held(spec) is not None or models.coming == spec
+    may = loaded or spec.name in tab.agreed or (tab.acted and not download(spec.name, spec.revision))
+    tab.asks_to_load |= not may
+    return may
 
 
 def may_load(spec: ModelSpec, label: str = "Load the model", key: str = "load") -> bool:

@@ -1,7 +1,9 @@
 """The runner that computes an experiment now, on a stored run's samples, and keeps its passes for the next one."""
 
+import math
 import threading
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from weakref import WeakValueDictionary
@@ -10,6 +12,7 @@ import numpy as np
 
 from lesion.core.engine.model import Model
 from lesion.core.engine.scoring import Baseline, Scores
+from lesion.core.errors import LesionError
 from lesion.core.experiments.runner import ExperimentRunner
 from lesion.core.experiments.samples import Sample, read_targets, with_role
 from lesion.core.methods import ablation
@@ -20,8 +23,10 @@ from lesion.core.model.directions import Steering
 from lesion.core.model.names import made_with
 from lesion.core.model.positions import Where, parse_positions
 from lesion.core.model.units import KINDS, Unit
+from lesion.core.requests.execute import store_for
 from lesion.core.runs import upgrade
 from lesion.core.runs.run import Run
+from lesion.core.runs.runner import compute, shard_key
 from lesion.core.runs.shards import chunks
 from lesion.core.runs.store import Store
 from lesion.core.stats.intervals import Arrays
@@ -48,7 +53,8 @@ class LiveRunner(ExperimentRunner):
         # The stored means are of the last position, and do not serve where that is also the first.
         short = any(len(query.prompt) == 1 for sample in self.samples for query in sample.inputs.values())
         self._stored = run if "means" in run and same_weights and same_means and not short else None
-        self._averaging, self._keeping = threading.RLock(), threading.Lock()
+        self._shards = store_for(model, store)
+        self._averaging, self._recording, self._keeping = threading.RLock(), threading.Lock(), threading.Lock()
         #: The plain passes and the scores of each step, for the last two sorts of change that were tried.
         self._passes = lru_cache(maxsize=2)(lambda sort: dict[tuple[Query, ...], Baseline]())
         self._scores = lru_cache(maxsize=2)(lambda sort: dict[tuple[Query, ...], dict[Change, Scores]]())
@@ -61,7 +67,14 @@ class LiveRunner(ExperimentRunner):
         return with_role(self.samples, "identify")
 
     def activation_sums(self, plan: MeanPlan) -> Arrays:
-        return ablation.activation_sums(self.model, plan.averaged(), plan.where, plan.size)
+        """The sums are a shard, so they are computed once for a model. A study of the same samples shares it."""
+        routine, arguments = ablation.activation_sums, {"rows": plan.averaged(), "where": plan.where, "width": plan.size}
+        key = shard_key(self.info.identity, routine, arguments)
+        if not (shard := self._shards.read_shard(key)):
+            shard = compute(self.model, routine, arguments)
+            with suppress(LesionError):  # a store that cannot be written costs only this pass next time
+                self._shards.write_shard(key, *shard)
+        return shard[0]
 
     @cached_property
     def _stored_means(self) -> Arrays:
@@ -87,7 +100,7 @@ class LiveRunner(ExperimentRunner):
         return self._computed_means(change.where) if short_prompt else self.means_at(change.where)
 
     def samples_at_once(self, change: Change, inputs: int) -> int:
-        return (32 if change.where == "last" else 16) // inputs
+        return 2 * math.ceil((16 if change.where == "last" else 8) / inputs)  # even, since the first step is half
 
     def advance(self, label: str, done: int, total: int) -> None:
         """The panel follows the steps themselves."""
@@ -106,12 +119,14 @@ class LiveRunner(ExperimentRunner):
         # Each token keeps every layer's input, keys and values, in float32.
         tokens = sum(len(query.ids) for query in queries)
         keeps = sort.where == "last" or 3 * 4 * tokens * self.shape.layers * self.shape.hidden < _KEPT_BYTES
-        for step in map(tuple, chunks(queries, size)):
+        for step in map(tuple, [queries[: size // 2], *chunks(queries[size // 2 :], size)]):
             known = scores[step] if 0 < len(scores.get(step, ())) < _KEPT_SCORES else {}
             if new := [change for change in dict.fromkeys(changes) if change not in known]:
                 # With the plain pass kept, a change starts at its own layer and, at the last position, is one token.
-                baseline = passes.get(step) or self._baseline(step, sort)
-                passes |= {step: baseline} if keeps else {}
+                if (baseline := passes.get(step)) is None:
+                    with self._recording:  # another thread may be at this very step
+                        baseline = passes.get(step) or self._baseline(step, sort)
+                        passes |= {step: baseline} if keeps else {}
                 found = baseline.under(new)
                 known = scores[step] = known | {
                     change: found[place : place + 1] for place, change in enumerate(new)

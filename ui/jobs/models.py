@@ -1,4 +1,4 @@
-"""The one model that the app holds. Torch is imported in the background, once a page has been drawn."""
+"""The one model that the app holds. Importing this does not import torch."""
 
 import importlib
 import threading
@@ -11,7 +11,6 @@ from lesion.core.model.spec import ModelSpec
 from lesion.core.runs.run import Run
 from lesion.core.runs.store import Store
 from lesion.core.stages.settings import Settings
-from lesion.ui.jobs.job import Job
 
 if TYPE_CHECKING:
     from lesion.core.engine.model import Model
@@ -29,16 +28,13 @@ _SLOW_IMPORTS = (
 )
 
 
-class _WarmUp(Job):
-    def work(self) -> None:
-        Models.import_torch()
-
-
 class Models:
     _importing = threading.Lock()  # transformers' lazy imports fail when two threads meet in them
 
     def __init__(self, store: Callable[[], Store]) -> None:
-        self.cold, self._store = True, store
+        self._store = store
+        #: The model that is being loaded while the user reads.
+        self.coming: ModelSpec | None = None
         self._loading, self._keeping = threading.RLock(), threading.Lock()
         self._model: Model | None = None
         self._asked: set[ModelSpec] = set()  # the specs that are known to mean the held model
@@ -50,11 +46,13 @@ class Models:
             for name in _SLOW_IMPORTS:
                 importlib.import_module(name)
 
-    def warm_up(self) -> None:
-        """Import torch while the user reads, so that the first click waits only for the weights."""
-        if self.cold:
-            self.cold = False
-            _WarmUp().start()
+    @property
+    def is_empty(self) -> bool:
+        """Whether no model is held, and none is being loaded."""
+        if not self._loading.acquire(blocking=False):
+            return False
+        self._loading.release()
+        return self._model is None and self.coming is None
 
     def held(self, spec: ModelSpec) -> "Model | None":
         """The model, if it is loaded now."""

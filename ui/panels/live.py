@@ -1,6 +1,6 @@
 """The live panel: what the active ablations do to one sample at once, and to accuracy soon after."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -22,8 +22,8 @@ from lesion.core.runs.run import Run, shape_of
 from lesion.core.stages.named_set import set_samples
 from lesion.core.stages.sentences import with_kinds
 from lesion.core.stages.settings import Settings
-from lesion.ui import work
 from lesion.ui.panels import ablations, labels, live_tables, verdict
+from lesion.ui import readying, work
 from lesion.ui.panels.results import Results
 from lesion.ui.panels.shown import ShownResults
 from lesion.ui.state import changing, resources, session
@@ -62,6 +62,23 @@ def request_of(results: ShownResults, run: Run, view: View) -> Request:
     # In another precision other samples would pass the screening, so the request names the run that has these.
     lent = settings.changed(samples_of=run.id) if settings.units else settings
     return Request(lent, replace(asked.spec, device="auto"), ("set",))
+
+
+def get_ready(results: ShownResults, run: Run, view: View, top_first: bool = False) -> None:
+    """Have the means and the plain passes computed while the user reads: for a click, and for the top units."""
+    spec, models, shape = results.request.spec, resources.models(), shape_of(run)
+    last = [shape.unit("head", shape.count("head") - 1)]  # its own passes cost almost nothing
+    usual = [changing.usual(view, found) for found in (top_first, not top_first)]
+    changes = [change.of(last) for change in dict.fromkeys(usual if view.change is None else [view.change])]
+
+    def passes(tests: list[Settings]) -> Iterator[object]:
+        for settings in tests:
+            runner = models.runner(run, settings, spec)
+            yield toggles.preview(runner, settings, 0, settings.inputs[0])
+            yield from toggles.look(runner, settings)
+
+    tests = [request_of(results, run, view.with_change(change)).settings for change in changes]
+    readying.expect(spec, run.id, partial(passes, tests))
 
 
 def _sample(results: Results, samples: Sequence[Sample], change: Change) -> tuple[int, str]:
@@ -167,6 +184,8 @@ def panel(results: Results) -> None:
     request, spec = request_of(results, run, view), results.request.spec
     settings, change, everything = request.settings, request.settings.set_change, resources.samples_of(run)
     ready = not change.is_empty and work.allowed(spec)
+    if change.is_empty:
+        get_ready(results, run, view)
     if ready or change.is_empty:
         prompt = (
             "Click a unit in a chart, or move a slider" if results.slots else "Move a slider, or name a unit"

@@ -11,7 +11,7 @@ from lesion.core.runs.store import is_example
 from lesion.core.stages.sentences import counted
 from lesion.core.tasks.registry import TASKS
 from lesion.ui import work
-from lesion.ui.panels import labels
+from lesion.ui.panels import labels, live
 from lesion.ui.panels.results import Results
 from lesion.ui.state import changing, choices, resources, session
 from lesion.ui.state.view import View
@@ -41,6 +41,8 @@ def card(task: str, question: str, stage: str, kind: Kind) -> None:
         return agree(changing.with_top(on_task(view).cleared(), run.id, kind, count))
 
     agree = work.agreeing(model)
+    if task == choices.shown().task:
+        live.get_ready(results, run, session.view().cleared(), top_first=True)
     labels.label(results)
     with st.container(horizontal=True, vertical_alignment="center", gap="xsmall"):
         label = f"Switch off the top {counted(count, kind)} ({work.loading_cost(model)})"

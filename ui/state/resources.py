@@ -10,6 +10,7 @@ import streamlit as st
 
 from lesion.core.errors import LesionError
 from lesion.core.experiments.samples import Sample, read_targets
+from lesion.core.model import memory
 from lesion.core.model.directions import Direction
 from lesion.core.model.names import same_model
 from lesion.core.model.sizes import Size, downloaded, size_of
@@ -185,3 +186,8 @@ def size(name: str) -> Size | str | None:
 @st.cache_data(show_spinner=False, ttl=60)
 def models_on_disk() -> list[str]:
     return downloaded()
+
+
+@st.cache_data(show_spinner=False, max_entries=8)
+def room(device: str) -> memory.Room:
+    return memory.room(device)

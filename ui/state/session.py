@@ -1,13 +1,14 @@
 """One browser tab's session: its view, and the one way to change it."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import streamlit as st
 
 from lesion.core.errors import LesionError
+from lesion.core.model.spec import ModelSpec
 from lesion.core.model.units import Unit
 from lesion.ui.jobs.job import Job
 from lesion.ui.state.view import View
@@ -27,6 +28,15 @@ class Probe:
         return self._read() != self._drawn
 
 
+@dataclass(frozen=True)
+class Expected:
+    """The model that a click on the page would use, and the passes that it would wait for, which `key` names."""
+
+    spec: ModelSpec
+    key: object
+    passes: Callable[[], Iterable[object]] = field(compare=False)
+
+
 @dataclass
 class Session:
     """Besides the view, only what concerns the tab itself: nothing here decides what a result is."""
@@ -42,6 +52,10 @@ class Session:
     probes: list[Probe] = field(default_factory=list)  # of the unfinished work that is on the screen
     acted: bool = False  # whether the user has ablated something here, as against opening a link
     agreed: set[str] = field(default_factory=set)  # the models that a button was pressed for
+    asks_to_load: bool = False  # whether the page has a button that loads the model
+    expected: Expected | None = None  # by the page that is open
+    readied: Expected | None = None
+    readying: Job | None = None
     tested: object = None  # the request whose full test was asked for
     clicks: int = 0  # the number of the last click on a chart that was handled
     answered: int = 0  # the number of the browser's last request

@@ -84,7 +84,7 @@ function ask(tab, role) {
   const send = tab[role]
   const polls = role === "poll"
   if (!send || Date.now() < Math.max(tab.quietUntil, polls ? tab.pollingUntil : 0, tab.leaving?.until ?? 0)) return
-  tab.askedAt = Date.now()
+  Object.assign(tab, { askedAt: Date.now(), cold: false })
   if (polls) tab.pollingUntil = tab.askedAt + 1000 * tab.longestPoll + PATIENCE
   else tab.quietUntil = tab.askedAt + PATIENCE
   send({ clicks: [...tab.clicks], asked: ++tab.asked })
@@ -99,13 +99,13 @@ function tick(tab) {
   showNextChart(tab)
   if (!tab.waiting) tab.since = Date.now()
   if (tab.clicks.length || tab.stale) ask(tab, "redraw")
-  else if ((tab.waiting && due(tab)) || Date.now() > tab.warmAt) ask(tab, "poll")
+  else if ((tab.waiting && due(tab)) || tab.cold) ask(tab, "poll")
   document.body.toggleAttribute("data-busy", Boolean(tab.clicks.length || tab.waiting || !tab.redraw))
 }
 
 function listen() {
   const tab = { clicks: [], count: 0, asked: 0, active: {}, askedAt: 0, since: 0 }
-  Object.assign(tab, { quietUntil: 0, pollingUntil: 0, warmAt: Infinity })
+  Object.assign(tab, { quietUntil: 0, pollingUntil: 0 })
   tab.sight = new IntersectionObserver(cameIntoSight)
   watchCharts(tab)
   const acted = () => Object.assign(tab, { held: null, since: Date.now() })
@@ -135,14 +135,13 @@ export default function ({ data, setStateValue }) {
   if (data.answered >= tab.asked) tab.quietUntil = tab.pollingUntil = 0
   if (role === "poll") {
     Object.assign(tab, { stale: data.stale, longestPoll: data.longest })
-    if (data.answered) tab.warmAt = Infinity
     if (data.stale) setTimeout(() => tick(tab))
   } else {
     tab.clicks = tab.clicks.filter((click) => click.number > data.handled)
     tab.count = Math.max(tab.count, data.handled)
     Object.assign(tab, { active: data.active, waiting: data.waiting, page: data.page, stale: false, pollingUntil: 0 })
     if (tab.leaving?.page !== data.page) tab.leaving = null
-    tab.warmAt = data.cold ? Date.now() + 1500 : Infinity
+    tab.cold = data.cold // the server gets ready for a click once it is asked anything
     paint(tab)
   }
   return () => {

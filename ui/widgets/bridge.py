@@ -12,7 +12,8 @@ from streamlit.runtime.scriptrunner_utils.script_requests import ScriptRequestTy
 from lesion.core.model.changes import INTACT
 from lesion.core.model.nodes import Node
 from lesion.core.model.units import Unit
-from lesion.ui.state import changing, resources, session
+from lesion.ui import readying
+from lesion.ui.state import changing, session
 from lesion.ui.state.view import View
 from lesion.ui.widgets import controls
 
@@ -36,12 +37,13 @@ def _clicked(tab: session.Session, click: dict[str, Any], view: View) -> View:
 
 
 def _received(tab: session.Session, got: dict[str, Any]) -> None:
-    resources.models().warm_up()  # the browser has drawn a page, so nothing waits for the processor
     tab.answered = max(tab.answered, got["news"]["asked"])
     for click in got["news"]["clicks"]:
         if click["number"] > tab.clicks:
             tab.clicks = click["number"]
             tab.send(partial(_clicked, tab, click))
+    if not got["news"]["clicks"]:
+        readying.begin(tab)
 
 
 def _mount(role: str, **data: Any) -> None:
@@ -91,5 +93,5 @@ def connect() -> None:
         handled=tab.clicks,
         active={str(unit): at.split(",") for unit, at in (tab.view.change or INTACT).placed.items()},
         waiting=bool(tab.probes),
-        cold=resources.models().cold,
+        cold=readying.is_due(),
     )
