@@ -40,7 +40,7 @@ _IN_SIGHT = _IDLE.replace(
     "every(chart => chart.closest('[class*=st-key-chart-]').getBoundingClientRect().top > innerHeight || ",
 )
 _CHANGED = "before => (document.querySelector('#live-preview')?.innerText ?? before) != before"
-_BEGUN = "() => document.querySelector('#live-draws, #live-difference b')"
+_BEGUN = "() => document.querySelector('#live-draws')"
 _MEASURED = "() => document.querySelector('#live-accuracy')"
 
 

@@ -3,7 +3,7 @@
 from lesion.ui import frame
 from lesion.ui.panels import own
 
-with frame.page("Own_data", form=own.form_of):
+with frame.page("Own_data", whole=True, form=own.form_of):
     if own.source():
         request = own.options()
         own.tokens(request)

@@ -150,7 +150,13 @@ class Tab:
         return self.settle()
 
     def choose(self, label, option):
-        self.page.get_by_role("combobox", name=label).click()
+        box = self.page.get_by_role("combobox", name=label)
+        # A list closes when the page scrolls, so the scrolling has to be over before it is opened.
+        box.evaluate("box => box.scrollIntoView({block: 'center', behavior: 'instant'})")
+        self.page.evaluate(
+            "() => new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
+        )
+        box.click()
         self.page.get_by_role("option", name=option).first.click()
         return self.settle()
 

@@ -54,7 +54,11 @@ class LiveRunner(ExperimentRunner):
         short = any(len(query.prompt) == 1 for sample in self.samples for query in sample.inputs.values())
         self._stored = run if "means" in run and same_weights and same_means and not short else None
         self._shards = store_for(model, store)
-        self._averaging, self._recording, self._keeping = threading.RLock(), threading.Lock(), threading.Lock()
+        self._averaging, self._recording, self._keeping = (
+            threading.RLock(),
+            threading.Lock(),
+            threading.Lock(),
+        )
         #: The plain passes and the scores of each step, for the last two sorts of change that were tried.
         self._passes = lru_cache(maxsize=2)(lambda sort: dict[tuple[Query, ...], Baseline]())
         self._scores = lru_cache(maxsize=2)(lambda sort: dict[tuple[Query, ...], dict[Change, Scores]]())
@@ -68,7 +72,10 @@ class LiveRunner(ExperimentRunner):
 
     def activation_sums(self, plan: MeanPlan) -> Arrays:
         """The sums are a shard, so they are computed once for a model. A study of the same samples shares it."""
-        routine, arguments = ablation.activation_sums, {"rows": plan.averaged(), "where": plan.where, "width": plan.size}
+        routine, arguments = (
+            ablation.activation_sums,
+            {"rows": plan.averaged(), "where": plan.where, "width": plan.size},
+        )
         key = shard_key(self.info.identity, routine, arguments)
         if not (shard := self._shards.read_shard(key)):
             shard = compute(self.model, routine, arguments)
@@ -100,7 +107,9 @@ class LiveRunner(ExperimentRunner):
         return self._computed_means(change.where) if short_prompt else self.means_at(change.where)
 
     def samples_at_once(self, change: Change, inputs: int) -> int:
-        return 2 * math.ceil((16 if change.where == "last" else 8) / inputs)  # even, since the first step is half
+        return 2 * math.ceil(
+            (16 if change.where == "last" else 8) / inputs
+        )  # even, since the first step is half
 
     def advance(self, label: str, done: int, total: int) -> None:
         """The panel follows the steps themselves."""

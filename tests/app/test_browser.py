@@ -52,7 +52,7 @@ def test_the_charts_in_sight_are_drawn_first_and_the_others_follow_unscrolled(ap
     charts = tab.open("Find").page.locator('[class*="st-key-chart-"]')
     expect(charts.locator(".marks")).to_have_count(charts.count())
     before = charts.evaluate_all("charts => charts.map(chart => +chart.dataset.drawnBefore)")
-    assert (before[0], before[-1]) == (0, len(before) - 1) and len(before) > 4
+    assert (before[0], before[-1]) == (0, len(before) - 1) and len(before) > 4, before
 
 
 def test_a_link_changes_nothing_in_the_query_and_a_bad_value_is_named(app, trained):
@@ -81,7 +81,7 @@ def test_each_click_toggles_once_and_scaling_is_not_called_off(app, stocked, tra
     tab.type("Scale them by", "1.5").reads(tab.page.locator(".headline").first, ["2 units × 1.5"])
     tab.type("Toggle by name", "9.9").says(".st-key-message", "has no 9.9")
     verdict = Panel(load_model(trained), stocked["arithmetic"]).verdict(parse_units("2.3,m1"), scale_by=1.5)
-    tab.says("#live-test", *verdict.splitlines()).settle()  # it is quick, so it comes unasked
+    tab.says("#live-test", *verdict.lead).settle()  # it is quick, so it comes unasked
     expect(tab.page.locator("#live-draws .drawn")).to_have_count(3)  # the other heads of layer 2
     tab.press("Clear").has_query({"run": stocked["arithmetic"].id})
 
@@ -224,12 +224,12 @@ def test_upload_pairs_run_toggle_reload_and_take_the_results_away(app, serve, tr
         tab.upload("mine.csv", text.getvalue().encode("utf-16"))
 
     upload([[MARKUP, "answer"], ["a", "b"]])
-    tab.says('[data-testid="stAlertContentError"]', MARKUP).settle()
+    tab.says('[data-testid="stAlertContentError"]', MARKUP, "Which is the prompt, and which the").settle()
     tab.press("Use another file")
     upload([["Clean", "Corrupted", "Sum"], [MARKUP, "3 plus 5 is", "7"], ["2 plus 2 is", "2 plus 5 is", "4"]])
     tab.choose("Column for answer", "Sum").choose("Metric", "kl").go("Runs").go("Own data")
     expect(tab.page.get_by_text("mine.csv", exact=True)).to_be_visible()
-    for label in ("Check with the model", re.compile(r"^Run \("), "Open the results"):
+    for label in ("Check with the model", re.compile(r"^Run \("), "Open the results on Find"):
         tab.press(label)
     tokens = tab.says(".label", "metric kl").page.locator(".st-key-live .strip .token")
     expect(tokens.first).to_be_visible()

@@ -2,17 +2,22 @@
 
 import shutil
 from functools import partial
+from unittest.mock import patch
 
+import numpy as np
 import pytest
+import torch
 from driving import captions, enter, errors, field, go, opened, press, query, send, settle, shown, sound
 from steering import found
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lesion.core import LesionError, ask, load_model, run_arithmetic
 from lesion.core.model.changes import Change
 from lesion.core.model.units import Unit, parse_units
 from lesion.core.runs.store import Store
 from lesion.core.stages.edges.stored import FOUND, Stored
-from lesion.ui.panels import own
+from lesion.core.tasks.registry import from_record
+from lesion.ui.panels import handing, own
 from lesion.ui.state import changing, choices, kept, url
 from lesion.ui.state.view import Upload, View
 
@@ -178,6 +183,7 @@ def test_an_imported_circuit_opens_on_its_page(stocked, trained, tmp_path):
     run = run_arithmetic(trained, samples=8, graph=tmp_path / "theirs.json")
     app = press(opened("Runs", selected=run.id), "Open")
     assert app.title[0].value == "How are they wired?" and "The file marks 16" in shown(app)
+    assert run.title.startswith("theirs.json")
 
 
 def test_the_sentence_above_a_circuit_follows_its_slider(stocked):
@@ -210,3 +216,51 @@ def test_work_is_done_again_when_a_folders_weights_are_replaced(trained, chatty,
     after = settle(app).dataframe[0].value
     assert list(after["probability"]) == pytest.approx(list(ask("3 plus 4 is", folder, top=8)["probability"]))
     assert not after.equals(before)
+
+
+def test_one_prompt_is_handed_on_with_its_change_its_chat_and_the_start_of_its_reply(chatty):
+    change = Change(parse_units("1.2,n1.7"), "mean", "last")
+    hand = partial(
+        handing.to_own_prompts,
+        change=change,
+        prompt="3 plus\n4",
+        prefill="It {is}",
+        answer=" 8",
+        wrong_answer=" 7",
+    )
+    app = opened("Own_data", model=chatty, chat=1)
+    with patch("lesion.ui.state.session.session", lambda: app.session_state["lesion"]):
+        app.session_state["lesion"].send(hand)
+    box = "One on each line: prompt => answer => wrong answer, which is optional"
+    first = field(press(settle(app), "Swap the answers").text_area, box).value
+    assert first == "3 plus↵4 =>  7 =>  8"
+    assert "no arrow" in errors(enter(app, "text_area", box, f"{first}\n2 plus 2"))
+    enter(app, "text_area", box, f"{first}\n\n2 plus 2 => 4 => 5")
+    press(settle(press(app, "Test your change")), "Open the results on Test")
+
+    (run,) = (run for run in Store().runs() if run.study == "prompts")
+    assert from_record(run.record).set_change == change == view_of(app).change
+    said = np.exp(run["set_prompts"]["logprob_before"][0])
+    assert said == pytest.approx(last_probability(chatty, "3 plus\n4", "It {is} 7"), rel=1e-3)
+    assert "2 plus 2" in field(go(app, "Own_data").text_area, box).value
+
+
+def last_probability(folder, message, reply):
+    """The probability of a reply's last token, by plain transformers."""
+    tokenizer, net = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+    turns = [{"role": "user", "content": message}]
+    chat = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+    ids = tokenizer.encode(chat + reply, add_special_tokens=False)
+    return net(torch.tensor([ids])).logits[0, -2].softmax(-1)[ids[-1]].item()
+
+
+def test_a_file_is_asked_which_column_is_which_and_can_do_without_counterfactuals(trained):
+    app = upload(opened("Own_data", model=trained), Upload("mine.csv", b"sentence,other,result\na,b,c"))
+    assert errors(app) == (
+        "The columns are “sentence”, “other” and “result”. Which is the prompt, which the counterfactual, and which "
+        "the answer?"
+    )
+    upload(app, Upload("mine.csv", b"prompt,answer\n2 plus 2 is,4"))
+    assert list(press(app, "Use it as prompts").dataframe[0].value) == ["prompt", "answer", "wrong_answer"]
+    enter(app, "text_input", "Toggle by name", "1.2")
+    assert any(button.label.startswith("Test your change") for button in app.button)

@@ -65,14 +65,16 @@ class Walker:
     def clear(self):
         if self.has("button", "Clear"):
             self.units, self.strength = set(), 0.0
-            return settle(press(self.app, "Clear"))
+            settle(press(self.app, "Clear"))
+            self.check()
+            return self.toggle()
 
     def set_precision(self, precision=None):
         self.precision = precision or self.other(["auto", "8bit", "bfloat16"], self.precision)
         return enter(self.app, "selectbox", "Precision", self.precision)
 
     def set_model(self):
-        if self.chat:
+        if self.chat or self.task != "arithmetic":  # which only one of the two models can do
             return False
         self.model, self.units, self.strength = self.other(self.models, self.model), set(), 0.0
         enter(self.app, "selectbox", "Model", sidebar._ANOTHER)

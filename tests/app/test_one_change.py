@@ -49,7 +49,11 @@ def clicked(view, number, shape, generator):
     if extra == "elsewhere":
         other = generator.choice(sorted(set(shape.units(generator.choice(KINDS))) - set(units)))
         return changing.toggled(view, other, position=generator.choice(POSITIONS))
-    strength = {"nothing": 0, "add": generator.choice([-1.5, 2.0]), "remove": None}[extra]
+    strength = {
+        "nothing": 0,
+        "add": generator.choice([-1.5, 2.0]),
+        "remove": generator.choice([None, "mean"]),
+    }[extra]
     return changing.steered(view, "sums", strength)
 
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import tiny
-from driving import captions, errors, field, markup, opened, press, settle, shown, sound
+from driving import captions, enter, errors, field, markup, opened, press, settle, shown, sound
 from streamlit.runtime.scriptrunner_utils.script_requests import RerunData, ScriptRequests
 
 from lesion.core import run_arithmetic
@@ -171,7 +171,7 @@ def test_a_quick_verdict_comes_unasked_and_a_slow_one_waits_for_its_button(stock
     assert 'id="live-test"' in shown(settle(field(app.text_input, "Toggle by name").set_value("1.2").run()))
     monkeypatch.setattr(live, "_UNASKED_SECONDS", 0)
     settle(field(app.text_input, "Toggle by name").set_value("2.1").run())
-    assert 'id="live-test"' not in shown(app) and "of 3</b> other sets" in shown(app)
+    assert 'id="live-test"' not in shown(app) and "median of 3" in shown(app)
     assert 'id="live-test"' in shown(settle(press(app, "Test against all other sets")))
 
 
@@ -216,7 +216,9 @@ def test_the_playgrounds_views(trained):
         settle(app.segmented_control[0].set_value(view).run())
         assert app.get("vega_lite_chart") or view in ("reply", "neuron")
         assert not app.error
-    assert "reads at most" in errors(settle(field(app.text_area, "Prompt").set_value("a " * 3000).run()))
+    assert "one token has nothing to attend to" in errors(enter(app, "text_area", "Prompt", "3"))
+    assert "reads at most" in errors(enter(app, "text_area", "Prompt", "a " * 3000))
+    assert "reads at most" in errors(settle(app.segmented_control[0].set_value("reply").run()))
 
 
 def test_a_template_is_previewed_checked_and_run(trained):
@@ -236,7 +238,7 @@ def test_runs_are_compared_and_a_set_is_tested_on_another_runs_samples(stocked, 
     app = opened(
         "Runs", compared=",".join(run.id for run in (stocked["arithmetic"], other, stocked["typos"]))
     )
-    assert "in common" in shown(app) and "of the difference excludes 0" in shown(app)
+    assert "in common" in shown(app) and "between the two runs" in shown(app)
     assert "“Estimate weak heads (faster)” (off and on)" in shown(app)
     assert not app.error
     app = opened("Find", run=stocked["arithmetic"].id, off="1.2,2.1")

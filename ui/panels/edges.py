@@ -40,7 +40,8 @@ _HELP = (
 def with_graph(request: Request) -> Request:
     if not (name := session.view().graph):
         return request
-    return replace(request, settings=request.settings.changed(graph=resources.store().graph(name)["graph"]))
+    kept = resources.store().graph(name)
+    return replace(request, settings=request.settings.changed(graph=kept["graph"], graph_file=kept["file"]))
 
 
 def _size(circuit: Stored) -> int | None:

@@ -22,8 +22,8 @@ from lesion.core.runs.run import Run, shape_of
 from lesion.core.stages.named_set import set_samples
 from lesion.core.stages.sentences import with_kinds
 from lesion.core.stages.settings import Settings
-from lesion.ui.panels import ablations, labels, live_tables, verdict
 from lesion.ui import readying, work
+from lesion.ui.panels import ablations, labels, live_tables, verdict
 from lesion.ui.panels.results import Results
 from lesion.ui.panels.shown import ShownResults
 from lesion.ui.state import changing, resources, session
@@ -39,7 +39,7 @@ _PACE = 2
 _OTHER_SETS = {
     "matched": "The other sets have as many units, drawn from the same layers.",
     "random": "The other sets have as many units, drawn from any layer.",
-    "shuffled": "The other sets have control directions, which were found with the texts' labels shuffled.",
+    "shuffled": "The other sets have control directions in the place of yours.",
 }
 
 

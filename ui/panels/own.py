@@ -14,12 +14,12 @@ from lesion.core.errors import LesionError
 from lesion.core.methods.metrics import metric_of
 from lesion.core.requests.request import Request
 from lesion.core.runs.run import Run
-from lesion.core.stages.sentences import counted
+from lesion.core.stages.sentences import counted, listed_in_words
 from lesion.core.tasks.registry import TASKS, finding_stages
 from lesion.ui import navigation, sidebar, work
-from lesion.ui.panels import set_test, steering
+from lesion.ui.panels import ablations, set_test, steering
 from lesion.ui.panels.results import Results
-from lesion.ui.state import choices, own_rows, resources, session
+from lesion.ui.state import choices, own_rows, resources, session, typed_prompts
 from lesion.ui.state.fields import Form
 from lesion.ui.state.own_rows import SOURCES
 from lesion.ui.state.view import Upload, View
@@ -57,12 +57,17 @@ def _naming(column: str, view: View, name: str) -> View:
     )
 
 
+def _columns(layout: Layout) -> list[str]:
+    """Return the columns that a layout uses. That of prompts has a counterfactual only so that pairs can be read."""
+    return [name for name in layout.columns if name != "counterfactual" or name not in layout.optional]
+
+
 def _picker(upload: Upload, layout: Layout, found: Rows | LesionError) -> None:
     """Which column is which, and the other choices that reading made."""
     if isinstance(found, Rows | MissingColumns | FaultyRows):
         names = {"": "none"} | {name: name for name in found.header}
         taken = {**found.columns, **dict(upload.columns)}
-        for place, column in zip(st.columns(len(layout.columns)), layout.columns, strict=True):
+        for place, column in zip(st.columns(len(_columns(layout))), _columns(layout), strict=True):
             with place:
                 label = f"Column for {column.replace('_', ' ')}"
                 controls.select(
@@ -79,20 +84,68 @@ def _picker(upload: Upload, layout: Layout, found: Rows | LesionError) -> None:
             controls.select(
                 "Encoding", "encoding", encodings, upload.encoding, partial(_reading, "encoding"), width=340
             )
-        if "counterfactual" in layout.columns:
+        if "counterfactual" in _columns(layout):
             help = (
                 "Give a row without a counterfactual the prompt of another row that has a different answer."
             )
             controls.check(
                 "Pair the rows", "pair-rows", upload.pair_rows, partial(_reading, "pair_rows"), help=help
             )
+        if layout.answers:
             help = "Read an answer such as ['a', 'b'] as that text, and not as a set of answers."
             then = partial(_reading, "lists_as_text")
             controls.check("Keep lists as text", "lists-as-text", upload.lists_as_text, then, help=help)
 
 
+def _type(view: View, text: str) -> View:
+    return _with_upload(view, typed_prompts.upload(text))
+
+
+def _typed(upload: Upload | None) -> None:
+    """Draw the box for prompts with answers."""
+    controls.area(
+        "One on each line: prompt => answer => wrong answer, which is optional",
+        "typed-prompts",
+        upload.data.decode() if upload else "",
+        _type,
+        placeholder="The capital of Australia is => Canberra => Sydney",
+        help="The answer is what the model should say. Write ↵ for a new line within a prompt.",
+        height=140,
+    )
+    if upload and all(len(row) == 3 for row in typed_prompts.rows(upload)):
+        swapped = typed_prompts.written((row[0], row[2], row[1]) for row in typed_prompts.rows(upload))
+        controls.button(
+            "Swap the answers and the wrong answers", partial(_type, text=swapped), type="tertiary"
+        )
+
+
+def _as_prompts(view: View) -> View:
+    upload = view.uploads["pairs"]._replace(pair_rows=False)
+    return _with_upload(view.with_upload("pairs", None).replace(source="prompts"), upload)
+
+
+def _missing(found: MissingColumns) -> None:
+    """Ask which column is which. The pickers above take the answer."""
+    first, *others = (name.replace("_", " ") for name in found.missing)
+    parts = [f"Which is the {first}", *(f"which the {name}" for name in others)]
+    question = ", ".join([*parts[:-1], f"and {parts[-1]}"] if others else parts)
+    header = listed_in_words([f"“{name}”" for name in found.header])
+    columns = "The columns are" if len(found.header) > 1 else "The only column is"
+    st.error(text.plain(f"{columns} {header:.300}. {question}?"))
+    if found.can_pair:
+        st.caption(
+            "If it has no counterfactuals, Pair the rows gives each row another's prompt. To test units that you have "
+            "already chosen, none are needed."
+        )
+        controls.button("Use it as prompts with answers", _as_prompts)
+
+
 def _file(view: View, found: Rows | LesionError | None) -> None:
     upload = view.uploads.get(view.source)
+    if view.source == "prompts" and (upload is None or upload.name == typed_prompts.NAME):
+        _typed(upload)
+        if upload:
+            return
     if upload is None or found is None:
         controls.upload(
             "CSV, TSV, JSON, JSON Lines, Parquet or xlsx",
@@ -128,7 +181,8 @@ def _stored(run: Run) -> None:
         controls.button("Use other data", leave, type="primary")
     if (file := TASKS[run.study].rows_file) and settings.given_rows:
         rows = [[cells.shown(cell) for cell in row] for row in settings.given_rows[:_SHOWN]]
-        _table(pd.DataFrame(rows, columns=list(file.layout(settings).columns)), hide_index=True)
+        layout = file.layout(settings)
+        _table(pd.DataFrame(rows, columns=list(layout.columns))[_columns(layout)], hide_index=True)
 
 
 def source() -> bool:
@@ -155,15 +209,18 @@ def source() -> bool:
     if found and view.settings.get("chat") and SOURCES[view.source].layout.answers:
         help = "The answer is scored after these words. Put a column's or a slot's name in braces to use its value."
         controls.text("The reply begins", "reply_start", view.reply_start, help=help)
-    if isinstance(found, LesionError):
-        st.error(text.said(found.sentence if isinstance(found, MissingColumns) else str(found)))
+    if isinstance(found, MissingColumns):
+        _missing(found)
+    elif isinstance(found, LesionError):
+        st.error(text.said(str(found)))
     if not isinstance(found, Rows):
         return False
     st.header(f"{counted(len(found.rows), 'row')} were read" if len(found.rows) > 1 else "1 row was read")
     for note in found.notes:
         st.caption(text.said(note))
     rows = [[cells.shown(cell) for cell in row] for row in found.rows[:_SHOWN]]
-    _table(pd.DataFrame(rows, pd.Index(found.lines[:_SHOWN], name="row"), list(found.layout.columns)))
+    table = pd.DataFrame(rows, pd.Index(found.lines[:_SHOWN], name="row"), list(found.layout.columns))
+    _table(table[_columns(found.layout)])
     return True
 
 
@@ -220,3 +277,6 @@ def run(request: Request) -> None:
         results.heading("Run", choices.on_own_data)
         results.answer(results.main)
         _opening(results, "Find", choices.on_own_data)
+    elif tested is None:
+        st.info("Choose the units to test: cut them in the Playground, or click them on another task's Find.")
+        ablations.by_name_and_scale()

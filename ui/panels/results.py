@@ -10,7 +10,7 @@ from lesion.core.charts.catalogue import catalogue, draw, whole
 from lesion.core.charts.style import Chart
 from lesion.core.runs.run import Tables
 from lesion.core.tasks.registry import TASKS, finding
-from lesion.ui.panels import labels, offers
+from lesion.ui.panels import labels, offers, verdict
 from lesion.ui.panels.shown import ShownResults
 from lesion.ui.state.session import Event
 from lesion.ui.widgets import figures, text
@@ -83,6 +83,7 @@ class Results(ShownResults):
             answer, *evidence = found.splitlines()
             text.finding(answer if self.has(stage) else f"So far: {answer}")
             text.evidence(evidence)
+            verdict.of_stage(self.tables, stage)
         labels.notes(self, stage)
         return bool(found)
 

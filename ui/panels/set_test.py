@@ -12,9 +12,12 @@ from lesion.ui.state import session
 from lesion.ui.widgets import text
 
 
-def draw(results: Results, button: str, on_start: session.Event | None = None, figure: bool = True) -> None:
+def draw(results: Results, button: str, on_start: session.Event | None = None, brief: bool = False) -> None:
+    """With `brief`, draw only the answer: the page has another set's figure and prompts under the same names."""
     results.heading(button, on_start)
-    if results.answer("set") and figure:
+    if brief:
+        text.finding((results.finding("set") or "").partition("\n")[0])
+    elif results.answer("set"):
         results.figure("named_set")
 
 
@@ -31,7 +34,5 @@ def of_view(request: Request, on_start: session.Event | None = None) -> Results 
         "side effects, and stores the result as a run."
     )
     results = Results(replace(request, settings=settings.testing(change)), ["set"], examples=False)
-    draw(
-        results, "Test your change", on_start, figure=not settings.units
-    )  # else the page has that figure already
+    draw(results, "Test your change", on_start, brief=bool(settings.units))
     return results

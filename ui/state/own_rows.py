@@ -13,8 +13,9 @@ from lesion.core.data.templates import slots
 from lesion.core.errors import LesionError
 from lesion.core.methods.metrics import metric_of
 from lesion.core.tasks.pairs.reading import pair_data
+from lesion.core.tasks.prompts import reading as prompts
 from lesion.core.tasks.typos.reading import typo_data
-from lesion.ui.state import kept
+from lesion.ui.state import kept, typed_prompts
 from lesion.ui.state.tasks import holds_out
 from lesion.ui.state.view import Upload, View
 
@@ -38,6 +39,15 @@ SOURCES = {
         "Columns `prompt`, `counterfactual`, `answer` and, for a difference, `wrong_answer`. An answer may be a list, "
         "of which any member counts.",
         "pairs.csv",
+    ),
+    "prompts": Source(
+        "Prompts with answers",
+        "prompts",
+        "These test units that you have already chosen, and need no counterfactuals. Type them, or give a file with "
+        "the columns `prompt` and `answer`.",
+        "pairs.csv",
+        prompts.LAYOUT,
+        prompts.prompt_data,
     ),
     "template": Source(
         "Template",
@@ -88,6 +98,8 @@ def _read(_upload: Upload, _layout: Layout, key: object, source: str, count: int
     try:
         if source == "template":
             found = slots.expand(data, count, **how)
+        elif name == typed_prompts.NAME:
+            found = sources.load(typed_prompts.records(_upload), _layout, **how)
         elif _layout == WORDS:
             found = sources.load_for_typos(data, seed=how["seed"], **named)
         else:

@@ -120,7 +120,7 @@ class View(BaseModel):
     neuron: _Unit = None
 
     # Own data.
-    source: Literal["pairs", "template", "words", "texts"] = "pairs"
+    source: Literal["pairs", "prompts", "template", "words", "texts"] = "pairs"
     name: Annotated[str, Field(max_length=60)] = ""  # of the direction to find
     toward: str = ""  # the class to which it points
     reply_start: str = ""  # what the replies begin with, in a chat

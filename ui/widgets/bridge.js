@@ -33,6 +33,13 @@ function paint(tab) {
   }
 }
 
+// Vega names a colour bar's gradient by the page's whole address, which no longer finds it once the query has changed.
+function mendGradients() {
+  for (const bar of document.querySelectorAll(`${CHART} path[fill^="url(http"]`)) {
+    bar.setAttribute("fill", bar.getAttribute("fill").replace(/\(.*#/, "(#"))
+  }
+}
+
 // The stylesheet hides a chart until it is shown here, and Streamlit draws none that is hidden.
 function watchCharts(tab) {
   for (const chart of document.querySelectorAll(DEFERRED)) tab.sight.observe(chart)
@@ -120,6 +127,7 @@ function listen() {
     tab.frame ??= requestAnimationFrame(() => {
       tab.frame = null
       paint(tab)
+      mendGradients()
       showNextChart(tab)
     })
   }).observe(document.body, { childList: true, subtree: true })
