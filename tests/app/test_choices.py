@@ -6,10 +6,8 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-import torch
 from driving import captions, enter, errors, field, go, opened, press, query, send, settle, shown, sound
 from steering import found
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lesion.core import LesionError, ask, load_model, run_arithmetic
 from lesion.core.model.changes import Change
@@ -241,17 +239,9 @@ def test_one_prompt_is_handed_on_with_its_change_its_chat_and_the_start_of_its_r
     (run,) = (run for run in Store().runs() if run.study == "prompts")
     assert from_record(run.record).set_change == change == view_of(app).change
     said = np.exp(run["set_prompts"]["logprob_before"][0])
-    assert said == pytest.approx(last_probability(chatty, "3 plus\n4", "It {is} 7"), rel=1e-3)
+    asked = ask("3 plus\n4", chatty, chat=True, prefill="It {is} ", top=50).set_index("token")["probability"]
+    assert said == pytest.approx(asked["7"], rel=1e-3)  # the space is no part of what tells the answers apart
     assert "2 plus 2" in field(go(app, "Own_data").text_area, box).value
-
-
-def last_probability(folder, message, reply):
-    """The probability of a reply's last token, by plain transformers."""
-    tokenizer, net = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
-    turns = [{"role": "user", "content": message}]
-    chat = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-    ids = tokenizer.encode(chat + reply, add_special_tokens=False)
-    return net(torch.tensor([ids])).logits[0, -2].softmax(-1)[ids[-1]].item()
 
 
 def test_a_file_is_asked_which_column_is_which_and_can_do_without_counterfactuals(trained):

@@ -40,7 +40,9 @@ def read(app):
 
 
 def test_after_reading_a_click_and_the_slider_compute_only_their_own_change(stocked, computed, monkeypatch):
-    monkeypatch.setattr(live, "_UNASKED_SECONDS", 0)  # the verdict also resamples, which has passes of its own
+    monkeypatch.setattr(
+        live, "_UNASKED_SECONDS", 0
+    )  # the verdict also resamples, which has passes of its own
     app = read(opened("Find", run=stocked["arithmetic"].id))
     assert "compute" in computed and "Baseline" in computed
     computed.clear()
