@@ -96,7 +96,7 @@ def replies(name: str | None, rounds: int) -> None:
         ours.update(ablation.replies(model, [Query(prompt, ()) for prompt in prompts], changes, _REPLY))
 
     def transformers(rerouted: bool, clock: Clock) -> None:
-        with kernels.fastest(model.device, model.shape.hidden) if rerouted else nullcontext():
+        with kernels.fastest(model.device, model.shape.hidden**2) if rerouted else nullcontext():
             for number, change in clock.sampled(changes, 5):
                 theirs = _plain_replies(net, prompts, change, sorted(model.tokens.endings))
                 rows = zip(

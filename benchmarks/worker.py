@@ -61,7 +61,7 @@ def _kernels() -> ModuleType:
 
 def _lesions_kernels(hidden: int) -> AbstractContextManager[Any]:
     """Return Lesion's choice of float32 matmul. It is open to any program, so a peer's fastest entry has it too."""
-    return _kernels().fastest(torch.device("cpu"), hidden)
+    return _kernels().fastest(torch.device("cpu"), hidden**2)
 
 
 def serve(library: str, name: str) -> None:

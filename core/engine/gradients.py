@@ -32,7 +32,7 @@ class Tape:
         return {place: partial(self.watch, place) for place in places}
 
     def gradients(self, score: Tensor, again: bool = False) -> dict[Any, Tensor]:
-        """The gradient of the summed score at each watched value. `again` keeps the pass for another score."""
+        """Return the summed score's gradient at each watched value. `again` keeps the pass for another score."""
         found = torch.autograd.grad(
             score.sum(), list(self.values.values()), retain_graph=again, materialize_grads=True
         )

@@ -19,8 +19,8 @@ from torch.overrides import TorchFunctionMode
 PRESENT = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 #: A kernel, which returns `values @ weight.T`.
 Linear = Callable[[Tensor, Tensor], Tensor]
-#: oneDNN compiles a kernel for each shape, which a narrower model does not repay.
-_NARROWEST = 256
+#: oneDNN compiles a kernel for each shape, which a layer with fewer weights does not repay.
+_SMALLEST = 256**2
 
 # Two caches hold those kernels, at half a megabyte each. By default they grow to 1,024.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
@@ -93,15 +93,15 @@ def _onednn_is_faster() -> bool:
     return PRESENT and 1.3 * _seconds(linear, torch.float32) < _seconds(functional.linear, torch.float32)
 
 
-def float32_linear(device: torch.device, hidden: int) -> Linear:
-    """Return the faster kernel for the float32 products of a model of this width."""
-    possible = device.type == "cpu" and hidden >= _NARROWEST and torch.backends.mkldnn.enabled
+def float32_linear(device: torch.device, size: int) -> Linear:
+    """Return the faster kernel for the float32 products of layers with about so many weights."""
+    possible = device.type == "cpu" and size >= _SMALLEST and torch.backends.mkldnn.enabled
     return linear if possible and _onednn_is_faster() else functional.linear
 
 
-def fastest(device: torch.device, hidden: int) -> AbstractContextManager[Any]:
+def fastest(device: torch.device, size: int) -> AbstractContextManager[Any]:
     """Within this, and in this thread only, a float32 model's linear layers take the faster kernel."""
-    return nullcontext() if float32_linear(device, hidden) is functional.linear else _Rerouted()
+    return nullcontext() if float32_linear(device, size) is functional.linear else _Rerouted()
 
 
 @cache
@@ -110,7 +110,7 @@ def speed(dtype: torch.dtype) -> float:
     narrow = (
         (lambda values, weight: torch._int_mm(values, weight.T)) if dtype == torch.int8 else functional.linear
     )
-    return _seconds(float32_linear(torch.device("cpu"), _NARROWEST), torch.float32) / _seconds(narrow, dtype)
+    return _seconds(float32_linear(torch.device("cpu"), _SMALLEST), torch.float32) / _seconds(narrow, dtype)
 
 
 def matrix(module: Any) -> Tensor:

@@ -26,7 +26,7 @@ _LOCKS: WeakKeyDictionary[nn.Module, TurnLock] = WeakKeyDictionary()
 
 
 def lock_of(net: Any) -> TurnLock:
-    """One lock for a model's modules, however many handles there are to them."""
+    """Return the lock of a model's modules. Every `Model` that has those modules shares it."""
     return _LOCKS.setdefault(net.base_model, TurnLock())
 
 
@@ -57,7 +57,7 @@ def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 def remember(values: dict[Place, Tensor], place: Place, value: Tensor) -> Tensor:
-    """A tap that keeps what it sees. Handing it back puts the kept tensor on the gradient's path."""
+    """Keep a value, as a tap. It is also returned, so that the pass uses it and gradients flow through it."""
     values[place] = value
     return value
 
@@ -176,10 +176,10 @@ class Model:
             stack.callback(_COMPUTING.reset, _COMPUTING.set(self))
             stack.enter_context(hardware.true_float32(self.device))
             if self.info.identity.precision == "float32":
-                stack.enter_context(kernels.fastest(self.device, self.shape.hidden))
+                stack.enter_context(kernels.fastest(self.device, self.shape.hidden**2))
             else:
                 stack.enter_context(
-                    Widened(kernels.float32_linear(self.device, self.shape.hidden), self.split)
+                    Widened(kernels.float32_linear(self.device, self.shape.hidden**2), self.split)
                 )
             yield
 
@@ -315,24 +315,25 @@ class Model:
             return self.finite(self.net.base_model.get_submodule(self.info.family.final_norm)(resid))
 
     def logits(self, final: Tensor) -> Tensor:
-        """The whole vocabulary's logits, in float32."""
-        with self._arithmetic():
+        """Return the whole vocabulary's logits, in float32."""
+        size = self.shape.hidden * self.info.config.vocab_size  # which is large even in a narrow model
+        with self._arithmetic(), kernels.fastest(self.device, size):
             logits = self.net.get_output_embeddings()(final)
         return self.finite(self._adjusted(logits.float()))
 
     def unembedding(self, tokens: Tensor) -> Tensor:
-        """These tokens' rows of the unembedding, which is never quantised."""
+        """Return these tokens' rows of the unembedding, which is never quantised."""
         return adapters.rows_of(self.net.get_output_embeddings(), tokens)
 
     def logit(self, final: Tensor, tokens: Sequence[int]) -> Tensor:
-        """One token's logit for each of the n states in `final` (… × n × hidden), from its row alone."""
+        """Return one token's logit for each of the n states in `final` (… × n × hidden), from its row alone."""
         index = torch.tensor(tokens)
         rows, bias = self.unembedding(index), getattr(self.net.get_output_embeddings(), "bias", None)
         logit = (final.to(rows.device).float() * rows).sum(-1)
         return self._adjusted(logit if bias is None else logit + bias[index.to(bias.device)])
 
     def _adjusted(self, logits: Tensor) -> Tensor:
-        """What families do to logits outside the unembedding: Cohere's and Granite's scales, and Gemma's cap."""
+        """Apply what some families do after the unembedding: Cohere's and Granite's scales, and Gemma's cap."""
         config = self.net.config
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         if scale != 1:

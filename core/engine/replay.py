@@ -29,7 +29,7 @@ def mixer_output(model: Model, layer: int, values: Values) -> Tensor:
 
 
 def frozen_layer(model: Model, layer: int, resid: Tensor, mixed: Tensor, values: Values) -> Tensor:
-    """The layer's own forward, so that each family keeps its norms and its order of additions."""
+    """Run a layer with `mixed` as its attention's output. It runs its own `forward`, so that its norms stay as they are."""
     family, block, recurrent = model.info.family, model.layers[layer], layer in model.shape.recurrent
     owner, _, name = (family.recurrent if recurrent else family.attention).rpartition(".")
     with swapped(
@@ -64,7 +64,7 @@ class Replay:
         return differences
 
     def patched(self, senders: Sequence[Unit | None], donor: Values) -> Float[Tensor, "senders n hidden"]:
-        """The residual stream at the end, senders × n × hidden, when each sender takes the donor's value.
+        """Return the residual stream at the end, senders × n × hidden, when each sender takes the donor's value.
 
         Senders come in order of layer, and each joins the batch at its own. `None` patches nothing, and
         joins with the first of the others.
@@ -101,7 +101,7 @@ class Replay:
         return state
 
     def watched(self, tape: Tape, kind: Kind) -> Float[Tensor, "n hidden"]:
-        """The unpatched residual stream at the end, with the values of one kind of unit on the tape."""
+        """Return the unpatched residual stream at the end, with the values of one kind of unit on the tape."""
         model, state = self.model, self.reference["resid", 0]
         places = [(kind, layer) for layer in range(self.end) if kind != "head"]
         with model.hooked(tape.taps(places), grad=True):

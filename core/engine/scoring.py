@@ -27,6 +27,8 @@ from lesion.core.model.changes import INTACT, Change
 from lesion.core.model.tokens import Ids
 
 TOP = 5
+#: The likeliest tokens are looked for in blocks of so many.
+_BLOCK = 256
 #: The most logits to hold at one time on a CPU. A larger block is fresh memory, which is slower to touch than to fill.
 _CPU_LOGITS = 6_400_000
 
@@ -59,14 +61,14 @@ class Branches:
         self.bounds = [0, *accumulate(map(len, by_query))]
 
     def merged(self, scores: Scores) -> Scores:
-        """From a score for each row to one for each query: any answer is right, and their probabilities add."""
+        """Turn scores of rows into scores of queries. Any answer is right, and their probabilities add."""
         firsts = np.array(self.bounds[:-1])
         correct = np.logical_or.reduceat(scores.correct, firsts)
         return replace(scores[firsts], correct=correct, logprob=np.logaddexp.reduceat(scores.logprob, firsts))
 
 
 def _allowed(query: Query) -> list[Ids]:
-    """For each scored position of a branch, the tokens that are right there."""
+    """Return, for each scored position of a branch, the tokens that are right there."""
     last = tuple(answer[-1] for answer in (query.answer, *query.also))
     # The position after a whole word has no target. It is filled, and ignored.
     return [*((token,) for token in query.answer[:-1]), last, *([last] if query.whole_word else [])]
@@ -75,7 +77,7 @@ def _allowed(query: Query) -> list[Ids]:
 def logprob_of(
     logprobs: Float[Tensor, "*rows n vocabulary"], tokens: Sequence[Ids]
 ) -> Float[Tensor, "*rows n"]:
-    """The log of the summed probability of each position's tokens."""
+    """Return the log of the summed probability of each position's tokens."""
     width = max(map(len, tokens))
     cells = torch.tensor([some + some[:1] * (width - len(some)) for some in tokens])
     filler = torch.arange(width) >= torch.tensor([len(some) for some in tokens])[:, None]
@@ -86,10 +88,24 @@ def logprob_of(
 def answer_logprobs(
     model: Model, branches: Sequence[Query], final: Float[Tensor, "positions hidden"]
 ) -> Float[Tensor, " branches"]:
-    """Each branch's log-probability, with its gradient, from the final state before each answer token."""
+    """Return each branch's log-probability, with its gradient, from the final state before each answer token."""
     allowed = [tokens for query in branches for tokens in _allowed(query)[: len(query.answer)]]
     by_token = logprob_of(model.logits(final).log_softmax(-1), allowed)
     return torch.stack([part.sum() for part in by_token.split([len(query.answer) for query in branches])])
+
+
+def _likeliest(logprobs: Float[Tensor, "rows vocabulary"]) -> tuple[Tensor, Tensor]:
+    """Return `logprobs.topk(TOP)`. It is faster to look only in the blocks that have the largest maxima."""
+    size = logprobs.shape[1]
+    if size < 4 * TOP * _BLOCK:
+        return logprobs.topk(TOP)
+    tokens, whole = torch.arange(size, device=logprobs.device), size // _BLOCK * _BLOCK
+    blocks = logprobs[:, :whole].unflatten(1, (-1, _BLOCK)).amax(-1).topk(TOP).indices
+    candidates = torch.cat(
+        [tokens[:whole].view(-1, _BLOCK)[blocks].flatten(1), tokens[whole:].expand(len(logprobs), -1)], dim=1
+    )
+    values, places = logprobs.gather(1, candidates).topk(TOP)
+    return values, candidates.gather(1, places)
 
 
 def judge(model: Model, branches: Sequence[Query], final: Float[Tensor, "positions hidden"]) -> Scores:
@@ -100,7 +116,7 @@ def judge(model: Model, branches: Sequence[Query], final: Float[Tensor, "positio
         span = slice(slots[0], slots[-1] + 1)
         logits = model.logits(final[span])
         logprobs = torch.log_softmax(logits, -1, out=logits)
-        return [part.cpu().numpy() for part in (logprob_of(logprobs, allowed[span]), *logprobs.topk(TOP))]
+        return [part.cpu().numpy() for part in (logprob_of(logprobs, allowed[span]), *_likeliest(logprobs))]
 
     rows = _CPU_LOGITS / model.info.config.vocab_size
     parts = list(in_batches(model, range(len(allowed)), [1] * len(allowed), work, on_cpu=rows))
@@ -194,7 +210,7 @@ class Baseline:
         return record(self.model, [d.ids for d in donors], starts, everywhere(self.model, *sorted(kinds)))
 
     def under(self, changes: Sequence[Change]) -> Scores:
-        """Scores as changes × queries."""
+        """Return scores as changes × queries."""
         distinct = sorted(
             dict.fromkeys(c for c in changes if not c.does_nothing), key=lambda c: c.first_layer
         )
@@ -228,7 +244,7 @@ class Baseline:
         return judge(self.model, [self.queries[n] for _, n in branches], self.finals(branches))
 
     def finals(self, branches: Sequence[tuple[Change, int]]) -> Float[Tensor, "positions hidden"]:
-        """For each change and row of `queries`, the final states from the prompt's last token on."""
+        """Return, for each change and row of `queries`, the final states from the prompt's last token on."""
         trace, rows, marker = self._trace, [], edits.Marker()
         for change, n in branches:
             start, ids = self._start(change, n) if change.parts else trace.starts[n], self.queries[n].ids
@@ -259,6 +275,6 @@ class Baseline:
 def score_under(
     model: Model, queries: Sequence[Query], changes: Sequence[Change], means: Means | None = None
 ) -> Scores:
-    """Scores as changes × queries. A change without units is the intact model."""
+    """Return scores as changes × queries. A change without units is the intact model."""
     like = [change for change in changes if not change.does_nothing] or [INTACT]
     return Baseline(model, queries, like, means).under(changes)

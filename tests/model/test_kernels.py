@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lesion.core import load_model
-from lesion.core.engine import kernels
+from lesion.core.engine import kernels, scoring
 from lesion.core.engine.batches import FINAL, record
 from lesion.core.methods.attribution import importance
 from lesion.core.methods.patching import patch_to_logits
@@ -21,7 +21,7 @@ def calls(monkeypatch):
     """Takes oneDNN on any processor and for any width, and lists the rows of each product."""
     rows, linear = [], kernels.linear
     monkeypatch.setattr(kernels, "_onednn_is_faster", lambda: True)
-    monkeypatch.setattr(kernels, "_NARROWEST", 0)
+    monkeypatch.setattr(kernels, "_SMALLEST", 0)
     monkeypatch.setattr(
         kernels, "linear", lambda x, *rest: rows.append(x[..., 0].numel()) or linear(x, *rest)
     )
@@ -72,7 +72,7 @@ def test_onednn_is_taken_only_where_it_is_clearly_faster(monkeypatch, seconds, c
     monkeypatch.setattr(
         kernels, "_seconds", lambda product, dtype: seconds if product is kernels.linear else 1
     )
-    assert (kernels.float32_linear(torch.device("cpu"), 960) is kernels.linear) == chosen
+    assert (kernels.float32_linear(torch.device("cpu"), 960**2) is kernels.linear) == chosen
 
 
 def test_timing_a_kernel_leaves_the_threads_as_they_were():
@@ -83,3 +83,11 @@ def test_timing_a_kernel_leaves_the_threads_as_they_were():
         assert torch.get_num_threads() == 3
     finally:
         torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("size", [100, 5120, 50257])
+def test_the_likeliest_tokens_are_those_of_a_plain_search(size):
+    logprobs = torch.randn(4, size, generator=torch.Generator().manual_seed(0))
+    logprobs[0, -3:] += 9  # after the last whole block
+    logprobs[1, :7] += 9  # all in one block
+    torch.testing.assert_close(tuple(scoring._likeliest(logprobs)), tuple(logprobs.topk(5)), rtol=0, atol=0)
