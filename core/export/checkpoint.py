@@ -101,7 +101,7 @@ def _save(tensors: dict[str, Tensor], path: Path) -> None:
 
 
 def write(tensors: Iterable[tuple[str, Tensor]], folder: Path, tell: Callable[[str], None]) -> None:
-    """Write tensors into a folder, as transformers reads them: one file, or several and their index."""
+    """Write tensors beside a folder's configuration: as one file, or as several and their index."""
     parts: dict[str, int] = {}
     waiting: dict[str, Tensor] = {}
     count = size = 0
@@ -109,7 +109,8 @@ def write(tensors: Iterable[tuple[str, Tensor]], folder: Path, tell: Callable[[s
     def save_waiting() -> None:
         nonlocal count, size
         count, size = count + 1, size + sum(tensor.nbytes for tensor in waiting.values())
-        _save(waiting, folder / f"{count}.part")
+        _save(waiting, path := folder / f"{count}.part")
+        shutil.copymode(folder / "config.json", path)  # safetensors lets only its owner read a file
         parts.update(dict.fromkeys(waiting, count))
         waiting.clear()
         tell(f"Wrote {size / GB:.2g} GB of weights")

@@ -66,7 +66,7 @@ def _about_weights(edits: WeightEdits) -> list[str]:
 
 
 def _about_loading(info: ModelInfo) -> list[str]:
-    precision, size = info.identity.precision, f"{4 * info.identity.parameters / GB:.1f} GB"
+    precision, size = info.identity.precision, f"{4 * info.identity.parameters / GB:.1f} GB of memory"
     rounding = (
         "Loaded in 16 bits, which is transformers' default for most models, it rounds its arithmetic too"
     )
@@ -136,7 +136,7 @@ def save_change(
             "measured": measured,
             "checked": checked,
         }
-        card = model_card(info, change, companions.licence(source), for_folder(code, out.name), sections)
+        card = model_card(info, change, companions.licence(source), for_folder(code, f"./{out.absolute().name}"), sections)
         (draft / "README.md").write_text(card, encoding="utf-8", errors="backslashreplace")
         flush(draft)
         require_free(out, info)

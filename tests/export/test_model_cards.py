@@ -52,6 +52,7 @@ def test_the_cards_code_gives_lesions_reply(tmp_path, monkeypatch, template, fra
     saved = save_model(tmp_path / "out", model, **change, **framing, **SHORT)
     (code,) = [token.content for token in MarkdownIt().parse(card_of(saved.folder)) if token.type == "fence"]
     assert line in code and code.splitlines()[1:] == saved.code.splitlines()[1:]
+    assert code.startswith('folder = "./out"')  # which cannot be taken for a model on the hub
     monkeypatch.chdir(tmp_path)
     exec(code, ran := {})
     reply = generate(ran["prompt"], model, **change, **framing)["text"].iloc[1]
@@ -172,6 +173,7 @@ def test_every_other_file_and_the_licence_go_along_and_no_code_of_its_own_is_nam
     saved = save_model(tmp_path / "out", published, zero="1.2", **SHORT)
     assert {name: (saved.folder / name).read_text() for name in OTHER_FILES} == OTHER_FILES
     assert not [name for name in NOT_COPIED if (saved.folder / name).exists()]
+    assert len({path.stat().st_mode for path in saved.folder.glob("*.*")}) == 1
     assert "unchanged weights: flax_model.msgpack, onnx, optimizer.pt." in saved.report
     header = huggingface_hub.metadata_load(saved.folder / "README.md")
     assert header == {

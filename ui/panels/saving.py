@@ -54,10 +54,10 @@ def _plan(models: Models, store: Store, spec: ModelSpec, change: Change) -> _Pla
 
 
 class SavingJob(Job):
-    def __init__(self, key: object, plan: _Plan, folder: Path, settings: Mapping[str, Any]) -> None:
-        """`key` is what was on screen. Of the sidebar's `settings`, it uses the chat and the texts for side effects."""
+    def __init__(self, spec: ModelSpec, change: Change, folder: Path, settings: Mapping[str, Any]) -> None:
+        """Of the sidebar's `settings`, it uses those of a chat, and the texts for side effects."""
         super().__init__()
-        self.key, self.folder, self._plan, self._settings = key, folder, plan, settings
+        self.spec, self.change, self.folder, self._settings = spec, change, folder, settings
         self._models, self._store = resources.models(), resources.store()
         self.step = "Starting"
         self.saved: SavedModel | None = None
@@ -68,16 +68,18 @@ class SavingJob(Job):
 
     def _load(self) -> Any:
         self._tell("Loading the model")
-        return self._models.load(self._plan.info)
+        return self._models.get(self.spec)
 
     def work(self) -> None:
+        # The plan is made again, since the model's files or a direction may have changed while it was on screen.
+        plan = _plan(self._models, self._store, self.spec, self.change)
         from lesion.core.interface.saving import save_change
 
         self.saved = save_change(
             self.folder,
-            self._plan.info,
+            plan.info,
             self._load,
-            self._plan.change,
+            plan.change,
             self._store,
             framing={name: value for name, value in self._settings.items() if name in FRAMING},
             side_text=self._settings.get("side_text", ""),
@@ -94,7 +96,7 @@ def _outcome(job: SavingJob) -> None:
     elif job.saved:
         st.success(text.plain(f"Saved to {job.folder}."))
         st.caption("This code loads it with plain transformers:")
-        st.code(job.saved.code, "python", height=160)
+        st.code(job.saved.code, language=None, height=160)
         st.caption(text.said(job.saved.report))
 
 
@@ -132,7 +134,7 @@ def _free_folder(name: str) -> str:
     )
 
 
-def _offer_writing(plan: _Plan, key: object, job: SavingJob | None) -> None:
+def _offer_writing(plan: _Plan, spec: ModelSpec, change: Change, job: SavingJob | None) -> None:
     tab, identity = session.session(), plan.info.identity
     said = (
         f"This writes {Path(identity.name).name} as a transformers checkpoint. The change is "
@@ -157,7 +159,7 @@ def _offer_writing(plan: _Plan, key: object, job: SavingJob | None) -> None:
     def start() -> None:
         if "saving" in tab.work and tab.work["saving"].active:
             raise LesionError("A model is being saved. Wait until that is done.")
-        tab.work["saving"] = SavingJob(key, plan, Path(tab.folder or folder).expanduser(), settings)
+        tab.work["saving"] = SavingJob(spec, change, Path(tab.folder or folder).expanduser(), settings)
         tab.work["saving"].start()
 
     label, busy = f"Write it ({work.loading_cost(identity.name)})", bool(job and job.active)
@@ -184,7 +186,7 @@ def button(change: Change) -> None:
             partial(_plan, resources.models(), resources.store(), spec, change),
             patience=0.5,
         )
-        job = last if last and last.key == (spec, change) else None
+        job = last if last and (last.spec, last.change) == (spec, change) else None
         if last and last.active and not job:
             st.caption(text.plain(f"An earlier change is still being written to {last.folder}."))
         if planning.error:
@@ -197,7 +199,7 @@ def button(change: Change) -> None:
             if plan.held.obstacles:
                 _offer_nearest(plan.held)
             else:
-                _offer_writing(plan, (spec, change), job)
+                _offer_writing(plan, spec, change, job)
             for steering in plan.change.added:
                 if not steering.direction.imported:
                     with text.explained():
