@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lesion.core.data.papers.arithmetic import unrelated_sentences
 from lesion.core.engine import edits
-from lesion.core.engine.edits import Means
+from lesion.core.engine.edits import Edit, Means
 from lesion.core.engine.model import Model
 from lesion.core.errors import LesionError
 from lesion.core.export import reloading
@@ -18,8 +18,11 @@ from lesion.core.model.info import ModelInfo
 from lesion.core.model.tokens import Ids
 
 _TOKENS = 32
-#: The largest error of the saved model's logits, as a share of their standard deviation, or of what the change does.
-_OF_SPREAD, _OF_EFFECT = 1e-3, 1e-2
+#: The largest error of the saved model's logits, as a share of their standard deviation, or else as a multiple of
+#: how far `_ROUNDING` moves the original's.
+_OF_SPREAD, _OF_NOISE = 1e-3, 4
+#: It changes only the last digits of the embeddings.
+_ROUNDING = Edit(("resid", 0), keep=1 + 1e-6)
 #: A model in float32 that is further than this from its own files was not read from them as they are now.
 _ANOTHER_MODEL = 0.05
 
@@ -32,10 +35,10 @@ class Studied(NamedTuple):
     changed: Tensor
 
 
-def _logits(model: Model, ids: Ids, change: Change, means: Means) -> Tensor:
-    """Return the logits of the model's own pass, with the change made by hooks."""
+def _logits(model: Model, ids: Ids, change: Change, means: Means, *more: Edit) -> Tensor:
+    """Return the logits of the model's own pass, with the change and any `more` edits made by hooks."""
     reached = {part: dict.fromkeys(range(len(ids)), BETWEEN) for part in change.parts}
-    taps = edits.taps(edits.of_changes(model.shape, reached, torch.arange(len(ids)), means))
+    taps = edits.taps([*more, *edits.of_changes(model.shape, reached, torch.arange(len(ids)), means)])
     with model.hooked(taps):
         return model.net(torch.tensor([ids], device=model.device), use_cache=False).logits[0].float().cpu()
 
@@ -53,12 +56,14 @@ def check(
     folder: Path, info: ModelInfo, change: Change, means: Means, studied: Studied
 ) -> tuple[float, list[str]]:
     """Refuse a checkpoint that does not hold the change. Return its error, and the sentences on how near it is."""
+    saved, precision = reloading.saved_logits(folder, studied.ids, folder), info.identity.precision
     with reloading.original(info, folder) as original:
         wanted = _logits(original, studied.ids, change, means)
-    del original
-    saved, precision = reloading.saved_logits(folder, studied.ids, folder), info.identity.precision
-    error, effect = _distance(saved, wanted), _distance(studied.intact, studied.changed)
-    if not error <= max(_OF_SPREAD, _OF_EFFECT * effect):
+        error, limit = _distance(saved, wanted), _OF_SPREAD
+        if error > limit:  # Some models magnify rounding, as Qwen 2.5's large biases on queries and keys do.
+            limit = _OF_NOISE * _distance(_logits(original, studied.ids, change, means, _ROUNDING), wanted)
+    effect = _distance(studied.intact, studied.changed)
+    if not error <= limit:
         raise LesionError(
             f"The saved model's logits differed from those of the change by {error:.2g} of their spread, where the "
             f"change itself moves them by {effect:.2g}. So nothing was saved. Please report this."

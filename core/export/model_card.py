@@ -14,7 +14,7 @@ from lesion.core.model.spelling import format_members
 from lesion.core.stages.sentences import change_in_words
 
 #: What Markdown or the hub would take for formatting, a link, a formula or an emoji. Brackets alone are harmless.
-_ACTIVE = re.compile(r"[\\`*_<>#|&!~$@]|\](?=[(\[:])|\[(?=\^)|:(?=//|[\w+-]+:)|(?<=www)\.", re.IGNORECASE)
+_ACTIVE = re.compile(r"[\\`*_<>#|&!~$@]|\](?=[(\[:])|\[(?=\^)|(?<!\bd):(?=\S)|(?<=www)\.", re.IGNORECASE)
 _LINE_BREAK = re.compile(r"\r\n|[\n\r\x0b\x0c\x85\u2028\u2029]")
 
 

@@ -43,30 +43,52 @@ def _device_map(module: nn.Module, name: str = "") -> dict[str, str]:
     return {path: device for found in maps for path, device in found.items()}
 
 
+def _with_narrow_unembedding(architecture: Any, dtype: torch.dtype) -> Any:
+    """Return the class with its unembedding in this type, so that loading does not hold both tables in float32."""
+
+    def build(self: Any, *arguments: Any, **options: Any) -> None:
+        architecture.__init__(self, *arguments, **options)
+        weight = self.get_output_embeddings().weight
+        weight.data = weight.data.to(dtype)
+
+    return type(
+        architecture.__name__, (architecture,), {"__init__": build, "__module__": architecture.__module__}
+    )
+
+
 @contextmanager
-def _on_disk(loader: Any, skeleton: Any, folder: Path, scratch: Path, **options: Any) -> Iterator[Any]:
-    """Yield the net. Weights that transformers rearranges as it loads them, such as experts, go into `scratch`."""
-    devices, names = _device_map(skeleton), {module: name for name, module in skeleton.named_modules()}
-    embedding, unembedding = names[skeleton.get_input_embeddings()], names[skeleton.get_output_embeddings()]
-    own = f".{embedding.rpartition('.')[2]}.weight"
-    if not any(f".{key}".endswith(own) for key in Tensors(Source(str(folder), folder))):
-        # transformers cannot tie an embedding to an unembedding that is on the disk.
-        devices |= {embedding: "cpu", unembedding: "cpu"}
+def _on_disk(skeleton: Any, folder: Path, scratch: Path, **options: Any) -> Iterator[Any]:
+    """Yield a folder's net. Weights that transformers rearranges as it loads them, such as experts, go to `scratch`."""
+    architecture, devices, tensors = (
+        type(skeleton),
+        _device_map(skeleton),
+        Tensors(Source(str(folder), folder)),
+    )
+    names = {module: name for name, module in skeleton.named_modules()}
+    tables = names[skeleton.get_input_embeddings()], names[skeleton.get_output_embeddings()]
+    embedding, unembedding = (
+        next((key for key in tensors if f".{key}".endswith(f".{table.rpartition('.')[2]}.weight")), None)
+        for table in tables
+    )
+    if embedding is None:  # transformers cannot tie it to an unembedding that is on the disk
+        devices |= dict.fromkeys(tables, "cpu")
+    elif unembedding and not getattr(skeleton.config, "tie_word_embeddings", False):
+        architecture = _with_narrow_unembedding(architecture, tensors[unembedding].dtype)
     with TemporaryDirectory(dir=scratch) as rearranged, loading.no_progress_bars():
-        net, report = loader.from_pretrained(
+        net, report = architecture.from_pretrained(
             folder,
             dtype=torch.float32,
             device_map=devices,
             offload_folder=rearranged,
             attn_implementation="eager",
             output_loading_info=True,
-            trust_remote_code=False,
             **options,
         )
         if missing := sorted(report["missing_keys"]):
             raise LesionError(
                 f"The saved model would lack the weight {missing[0]}, so nothing was saved. Please report this."
             )
+        net.get_output_embeddings().float()
         yield net.eval().requires_grad_(False)
 
 
@@ -75,8 +97,23 @@ def saved_logits(folder: Path, ids: Ids, scratch: Path) -> Tensor:
     loader = loader_of(config := transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False))
     with torch.device("meta"):
         skeleton = loader.from_config(config, trust_remote_code=False)
-    with _on_disk(loader, skeleton, folder, scratch) as net, torch.no_grad():
+    with _on_disk(skeleton, folder, scratch) as net, torch.no_grad():
         return net(torch.tensor([ids]), use_cache=False).logits[0]
+
+
+class _OnDisk(Model):
+    """A model that takes hooks, and otherwise computes just as plain transformers does."""
+
+    def __init__(self, info: ModelInfo, net: Any) -> None:
+        super().__init__(
+            replace(info, identity=replace(info.identity, precision="float32"), device="cpu"), net
+        )
+        self.device = torch.device("cpu")
+
+    @contextmanager
+    def _arithmetic(self) -> Iterator[None]:
+        """Lesion's faster kernels would round in another way, and make a second copy of each weight."""
+        yield
 
 
 @contextmanager
@@ -84,7 +121,5 @@ def original(info: ModelInfo, scratch: Path) -> Iterator[Model]:
     """Yield the model with its checkpoint's own weights, whatever the precision in which it was studied."""
     with torch.device("meta"):
         skeleton = info.architecture(info.config)
-    with _on_disk(info.architecture, skeleton, info.sources[0].folder, scratch, config=info.config) as net:
-        model = Model(replace(info, identity=replace(info.identity, precision="float32"), device="cpu"), net)
-        model.device = torch.device("cpu")
-        yield model
+    with _on_disk(skeleton, info.sources[0].folder, scratch, config=info.config) as net:
+        yield _OnDisk(info, net)

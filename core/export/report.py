@@ -13,7 +13,7 @@ from lesion.core.glossary import terms_in
 from lesion.core.requests.matching import outdated
 from lesion.core.runs.integrity import require_whole
 from lesion.core.runs.run import Run, stage_tables
-from lesion.core.tasks.registry import TASKS, findings
+from lesion.core.tasks.registry import TASKS, findings, from_record
 
 _STYLE = """
 body { font: 16px/1.55 system-ui, sans-serif; max-width: 54rem; margin: 2rem auto; padding: 0 1rem;
@@ -39,7 +39,9 @@ def report(run: Run, svg: Callable[[str], bytes] | None = None) -> str:
         known = TASKS[run.study].stages.get(stage)
         parts.append(f"<h2>{escape(known.question if known else stage)}</h2>")
         if sentence := said.get(stage):
-            answer, *rest = map(escape, sentence.splitlines())
+            answer, *evidence = map(escape, sentence.splitlines())
+            cases = known.cases(run, from_record(record)) if known else []
+            rest = [*map(escape, cases), *evidence]
             parts += [f"<p><b>{answer}</b></p>", *(f"<p>{paragraph}</p>" for paragraph in rest)]
         parts += [f'<p class="note">{escape(note)}</p>' for note in record["notes"].get(stage, [])]
         if "dropped" in tables and len(run["samples"]) + len(run["dropped"]) > 1:

@@ -18,7 +18,9 @@ from lesion.core.model.units import Unit
 
 #: The tensors of a checkpoint that are no part of its language model's own pass.
 _ELSEWHERE = re.compile(r"vision|visual|audio|multi_modal|(^|\.)mtp")
-_EXPERTS_DOWN = re.compile(r"(mlp|block_sparse_moe)\.(.*\.)?(down_proj|w2)(?P<bias>[._]bias)?(\.weight)?")
+_EXPERTS_DOWN = re.compile(
+    r"(mlp|block_sparse_moe|feed_forward)\.(.*\.)?(down_proj|w2)(?P<bias>[._]bias)?(\.weight)?"
+)
 #: For the heads and for the MLP, the setting with which some architectures give their linear layers biases.
 _BIAS_SETTINGS = {"head": "attention_bias", "mlp": "mlp_bias"}
 _GATE = "mlp.gate_proj"
@@ -84,8 +86,8 @@ class Layout:
         for part, path in self.paths.items():
             if name in (f"{path}.weight", f"{path}.bias"):
                 return part, name.endswith(".bias")
-        if name == f"{self.info.family.recurrent}.out_proj.weight":
-            return "head", False  # it has no heads, but writes as they do
+        if name in (f"{self.info.family.recurrent}.out_proj.{end}" for end in ("weight", "bias")):
+            return "head", name.endswith(".bias")  # it has no heads, but writes as they do
         down = _EXPERTS_DOWN.fullmatch(name) if self.info.family.experts else None
         return ("mlp", bool(down["bias"])) if down else None
 
@@ -205,6 +207,12 @@ class WeightEdits:
             new = tensor.to(torch.float32, copy=True)
             new[[unit.number for unit in gated]] = 1.0 if name.endswith("bias") else 0.0
             return new
+        family = layout.info.family
+        if family.mlp == family.after_mlp:  # Gemma 4's mixture, whose output is a norm's
+            if name == f"{family.mlp}.weight" and (layer, "mlp") in self._units:
+                return tensor.float() * self._keep
+            if name.startswith("mlp."):
+                return None
         if (writer := layout.writer(name)) is None:
             return None
         part, is_bias = writer

@@ -136,7 +136,8 @@ def save_change(
             "measured": measured,
             "checked": checked,
         }
-        card = model_card(info, change, companions.licence(source), for_folder(code, f"./{out.absolute().name}"), sections)
+        relative = for_folder(code, f"./{out.absolute().name}")  # a bare name could be a model on the hub
+        card = model_card(info, change, companions.licence(source), relative, sections)
         (draft / "README.md").write_text(card, encoding="utf-8", errors="backslashreplace")
         flush(draft)
         require_free(out, info)

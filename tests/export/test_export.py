@@ -1,6 +1,7 @@
 """Figures, folders, reports and archives."""
 
 import base64
+import html
 import io
 import json
 import re
@@ -10,17 +11,19 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from steering import found
 
 from lesion.core import LesionError, export_run, figures, open_run, run_pairs
 from lesion.core.charts import compare, maps, tokens
 from lesion.core.charts.catalogue import captions, catalogue
+from lesion.core.data.reading.cells import visible
 from lesion.core.export import archive
 from lesion.core.export.formats import as_image
 from lesion.core.export.report import report
 from lesion.core.methods.effects import shown_metric
 from lesion.core.runs.run import Run, folder_of, stage_tables, write_stage
 from lesion.core.runs.store import Store
-from lesion.core.tasks.registry import findings
+from lesion.core.tasks.registry import TASKS, findings, from_record
 
 pytestmark = pytest.mark.slow
 
@@ -152,6 +155,13 @@ def test_a_report_is_offline_and_keeps_text_as_text(marked_up):
     assert not re.search(r"<script|https?://|<b>a_b_c", page)
     assert "<b>" not in images
     assert "On 2 pairs, each head&#x27;s counterfactual output was path-patched" in page
+
+
+def test_a_report_gives_a_directions_steered_replies(llama):
+    run, *_ = found(llama, stages=("layers", "steering"))
+    cases = TASKS[run.study].stages["steering"].cases(run, from_record(run.record))
+    page = report(run, lambda name: b"")
+    assert cases and all(f"<p>{visible(html.escape(line))}</p>" in page for line in cases)
 
 
 def test_an_archive_opens_in_a_store_that_lacks_the_model(finished, tmp_path, monkeypatch):

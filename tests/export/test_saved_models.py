@@ -18,9 +18,10 @@ from reference import Reference
 from steering import found, steered
 from transformers import AutoModelForImageTextToText
 
+from lesion.benchmarks import shapes
 from lesion.core import LesionError, load_model, save_model
 from lesion.core.data.papers.arithmetic import unrelated_sentences
-from lesion.core.export import checkpoint, companions, reloading, weights
+from lesion.core.export import checking, checkpoint, companions, reloading, weights
 from lesion.core.loading import loading
 from lesion.core.model.spelling import parse_change
 from lesion.core.model.units import parse_units
@@ -168,6 +169,17 @@ def test_a_control_vector_from_a_file_is_added_after_each_of_its_layers(folder_o
     assert_equal(saved.folder, Reference(folder_of("gpt2")).run(IDS, added)[0])
 
 
+def test_a_model_that_magnifies_rounding_is_saved_and_a_wrong_edit_of_it_is_not(tmp_path, monkeypatch):
+    """Its first layer has Qwen 2.5's large biases. With no fixed limit, only its own noise decides."""
+    monkeypatch.setattr(checking, "_OF_SPREAD", 0)
+    model = load_model(shapes.write("small", tmp_path / "source"))
+    found(model)
+    assert 0 < save_model(tmp_path / "out", model, zero="d:sums", **SHORT).error < 1e-3
+    monkeypatch.setattr(weights.WeightEdits, "_edit_weight", lambda *arguments: None)
+    with pytest.raises(LesionError, match="nothing was saved"):
+        save_model(tmp_path / "wrong", model, zero="d:sums", **SHORT)
+
+
 def test_a_set_is_saved_as_its_own_change(llama, folder_of, tmp_path):
     _, layer, vectors = found(llama)
     change = parse_change("--units d:sums@every-token --add d:sums=-1 --ablation zero --where all")
@@ -185,6 +197,7 @@ def test_what_weights_cannot_hold_is_refused_before_any_are_read(folder_of, tmp_
         "resampled": (folder, "--units 1.2 --ablation resample --where all"),
         "mean": (llama, "--units 1.2 --ablation mean --where all"),
         "zero": (llama, "--units 1.2 --ablation zero --where all"),
+        "to its mean": (llama, "--units d:sums --add d:sums=mean --ablation zero --where all"),
         "added": (llama, "--units d:sums --add d:sums=2 --ablation zero --where all"),
     }.items():
         sets.save(Store(), name, model, parse_change(flags))
@@ -207,6 +220,8 @@ def test_what_weights_cannot_hold_is_refused_before_any_are_read(folder_of, tmp_
         ("out", {"set": "mean", "model": llama, "ablation": "mean"}, "each position a mean of its own"),
         ("out", {"set": "zero", "model": llama, "ablation": "mean"}, "says how its units are changed"),
         ("out", {"set": "added", "model": llama}, "first token.* the first included.*‹add={'d:sums': 2.0}›"),
+        ("out", {"set": "to its mean", "model": llama}, "second set's mean.* Zero lies.*‹zero='d:sums'›"),
+        ("out", {"add": "d:sums=mean", "model": llama}, "second set's mean"),
         ("out", {"zero": "1.2", "ablation": "mean"}, "needs a bias.*‹zero='1.2'›"),
         ("out", {"add": {"d:sums": 1}}, r"needs a bias(?!.*nearest).*direction\.gguf"),
         ("out", {"zero": "1.2", "model": quantised}, "quantised.* lab/original"),
