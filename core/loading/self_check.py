@@ -60,7 +60,7 @@ def _error(ours: Tensor, theirs: Tensor) -> float:
     return float(error / theirs.to(ours).std()) if error else 0.0
 
 
-class _RoundedAnew(TorchFunctionMode):
+class RoundedAnew(TorchFunctionMode):
     """Within this, attention computes (0.7 q) · k / 0.7 for q · k. That is the same number, rounded otherwise."""
 
     def __torch_function__(
@@ -79,7 +79,7 @@ def own_noise(model: Model) -> float:
     """
     errors = []
     for ids in _prompts(model):
-        with _RoundedAnew():
+        with RoundedAnew():
             anew = _own_logits(model, ids)
         errors.append(_error(anew, _own_logits(model, ids)))
     return max(errors)
