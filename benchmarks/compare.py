@@ -61,15 +61,14 @@ def one_round(
     whole: bool,
     ways: Collection[str] = WAYS,
 ) -> list[dict[str, Any]]:
-    rows, ours = [], {}
+    rows = []
     for work, job in jobs.items():
         order = entries(work, peers, workers, ways)
         turn = number % len(order)  # so that no entry always follows the same one
         results = {
             entry: workers[entry[0]](entry[1], work, job, whole) for entry in order[turn:] + order[:turn]
         }
-        ours[work] = results["Lesion", "ours"]["values"]
-        expected = ours["sweep" if work == "estimate" else work]
+        expected = job["effects"] if work == "estimate" else results["Lesion", "ours"]["values"]
         for library, way in order:
             result = results[library, way]
             values = result.pop("values")
@@ -136,19 +135,21 @@ def main() -> None:
     parser.add_argument("--whole", action="store_true", help="run every turn of the documented loops")
     parser.add_argument("--against", metavar="COMMIT", help="run this earlier commit too, in float32")
     parser.add_argument("--precisions", nargs="*", choices=NARROW.values(), default=list(NARROW.values()))
-    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS, help="the peers' entries")
+    parser.add_argument("--ways", nargs="*", choices=WAYS, default=WAYS, help="the peers' entries")
     options = parser.parse_args()
 
     model = load_model(options.model, precision="float32", device="cpu")
-    wanted = {*options.only, *(["sweep"] if "estimate" in options.only else [])}
     jobs = workloads.jobs(model)
     shape, operations = model.shape, limit.sweep_operations(model, jobs["sweep"])
-    jobs = {work: job for work, job in jobs.items() if work in wanted}
+    jobs = {work: job for work, job in jobs.items() if work in options.only}
     del model
     rows = []
     with ExitStack() as stack:
         ours = ["Lesion", *(name for name, precision in NARROW.items() if precision in options.precisions)]
-        theirs = [*PEERS, *(["transformers"] if "documented" in options.ways else [])]
+        theirs = [
+            *(PEERS if options.ways else []),
+            *(["transformers"] if "documented" in options.ways else []),
+        ]
         pythons = dict.fromkeys(ours, sys.executable) | dict.fromkeys(theirs, options.python)
         workers = {
             name: stack.enter_context(started(python, name, options.model))

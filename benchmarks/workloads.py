@@ -13,7 +13,6 @@ from lesion.core.methods.means import MeanPlan
 from lesion.core.methods.patching import patch_to_logits
 from lesion.core.model.answers import LAST, Pair
 from lesion.core.seeds import digest
-from lesion.core.stages.pairs.ranking import EXACT_UNITS
 
 from .scores import Job
 
@@ -22,7 +21,7 @@ SIZES = {"sweep": 8, "estimate": 8, "knockout": 32, "toggle": 64, "deltas": 16, 
 
 
 def years(model: Model, count: int) -> list[Pair]:
-    """Sums from the first years template, all of one length, with other operands as counterfactuals."""
+    """Return sums from the first years template, all of one length, with other operands as counterfactuals."""
     tokens, pairs = model.tokens, list[Pair]()
     for problem in arithmetic.problems(arithmetic.templates("addition")[0], arithmetic.pools(tokens), 0):
         query, other = problem.query(tokens), problem.counterfactuals("operands", 0)[0].query(tokens)
@@ -36,8 +35,8 @@ def years(model: Model, count: int) -> list[Pair]:
 
 def _arithmetic(model: Model, sizes: dict[str, int]) -> dict[str, Job]:
     pairs, shape = years(model, max(sizes.values())), model.shape
-    patched = patch_to_logits(model, pairs[:8], exact=EXACT_UNITS)
-    ranked = [shape.unit("head", flat) for flat in patched["senders"][patched["change"].mean(0).argsort()]]
+    effects = patch_to_logits(model, pairs[:8])["change"].mean(0)
+    ranked = [shape.unit("head", flat) for flat in effects.argsort()]
     curves = [order[:k] for order in (ranked, random_order(shape, "head", 10, 0, 0)) for k in range(1, 11)]
     # With a head of layer 0, a toggle can skip no layer: its slowest case.
     conditions = {"knockout": curves, "toggle": [[shape.unit("head", 0), ranked[0]]]}
@@ -48,6 +47,7 @@ def _arithmetic(model: Model, sizes: dict[str, int]) -> dict[str, Job]:
             "counterfactuals": [pair.counterfactual for pair in pairs[: sizes[work]]],
             "answers": [pair.answer[0] for pair in pairs[: sizes[work]]],
             "conditions": [[unit[1:3] for unit in units] for units in conditions.get(work, [])],
+            "effects": effects.tolist(),  # of the exact sweep, with which an estimate is compared
             "means": means["head"][:, LAST].tolist(),
         }
         for work in ("sweep", "estimate", "knockout", "toggle")

@@ -49,7 +49,9 @@ def test_it_equals_its_own_forward_pass_or_is_refused_before_any_weights(kind, t
         assert re.search(REASONS, str(error))
     else:
         print(f"\nOUTCOME {kind}: accepted.")
-        if model is None and kind.startswith("gemma4"):  # its sizes differ by layer; test_uneven.py has tiny ones
+        if model is None and kind.startswith(
+            "gemma4"
+        ):  # its sizes differ by layer; test_uneven.py has tiny ones
             return
         ids = tuple(range(3, 40))
         with torch.no_grad():
