@@ -1,0 +1,81 @@
+"""The figures of a habit of replies."""
+
+import altair as alt
+import pandas as pd
+
+from lesion.core.charts import maps, plots, style
+from lesion.core.charts.figure import Figure, FigureData, collector
+from lesion.core.charts.style import Chart
+from lesion.core.stages.sentences import counted, unit_names
+
+FIGURES: dict[str, Figure] = {}
+figure = collector(FIGURES)
+_RATE = "replies with the habit"
+_LOSS = "log-probability lost on other text (nats a token)"
+
+
+@figure("growth")
+def habit_and_damage(view: FigureData) -> Chart:
+    """The habit's rate against the damage to other text, as the set grows. Each point has the number of units that
+    are switched off, and the red one is the set that is tested. The lower left corner is best."""
+    columns = ["k", "rate", "low", "high", "loss", "spoilt", "n"]
+    growth = view["growth"]
+    data = style.with_interval(growth[[*columns, "chosen"]], ".0%")
+    # Sets that change nothing lie on one spot, where only the largest of them is named.
+    near = (growth["rate"].diff(-1).abs() < 0.04) & (growth["loss"].diff(-1).abs() < 0.06 * growth["loss"].abs().max())
+    data["label"] = growth["k"].map("{:,}".format).mask(near & ~growth["chosen"], "")
+    x = alt.X("loss:Q", title=_LOSS, axis=alt.Axis(tickCount=5), scale=alt.Scale(padding=24))
+    y = alt.Y("rate:Q", title=_RATE, axis=alt.Axis(format=".0%"), scale=alt.Scale(domain=[0, 1]))
+    base = alt.Chart(data).encode(x=x, tooltip=style.tooltips(data, columns, ".3f", ("rate", "low", "high", "loss")))
+    colour = alt.condition("datum.chosen", alt.value(style.RED), alt.value(style.BLUE))
+    return alt.layer(
+        base.mark_rule(opacity=0.35).encode(y=alt.Y("low:Q", title=_RATE), y2="high:Q", color=colour),
+        base.mark_line(color=style.BLUE).encode(y=y, order="k:Q"),
+        base.mark_point(filled=True, size=80, opacity=1).encode(y=y, color=colour),
+        base.mark_text(align="left", dx=8, dy=-8, color=style.NEUTRAL).encode(y=y, text="label:N"),
+    ).properties(
+        title=style.counted("The habit against the damage", data["n"], "95% intervals"), width=style.WIDTH, height=280
+    )
+
+
+@figure("neurons", "samples", clickable=True)
+def habit_neurons(view: FigureData) -> Chart:
+    """The neurons that joined the set first. A high score means that a neuron raises the habit much, and does little
+    for other text. It is an estimate from gradients."""
+    rows = view["neurons"].nsmallest(15, "rank")
+    rows = rows.assign(unit=unit_names(rows), n=int((view["samples"]["role"] == "find").sum()))
+    return plots.dots(rows, "score", "unit", "The first neurons of the ranking", "effect ÷ cost", ",.0f", off=view.off)
+
+
+@figure("heads", "samples", clickable=True)
+def habit_heads(view: FigureData) -> Chart:
+    """Each head's score. A high score means that a head raises the habit much, and does little for other text. It is
+    an estimate from gradients."""
+    rows = view["heads"].assign(n=int((view["samples"]["role"] == "find").sum()))
+    return maps.head_map(rows, "score", "Which heads raise the habit", "effect ÷ cost", ",.0f", view.off)
+
+
+@figure("rates", "removal_test")
+def habit_rates(view: FigureData) -> Chart:
+    """How many of the replies to held-out prompts have the habit. These prompts took no part in choosing the units."""
+    rates, test, settings = view["rates"], view["removal_test"].iloc[0], view.settings
+    units = counted(int(rates["k"].max()), settings["unit_kind"])
+    names = {
+        "intact": "intact model",
+        "top": f"{units} off",
+        "longer": "the same, replies twice as long",
+        test["control"]: "random sets off",
+        "instruction": "the instruction alone",
+        "strengthened": f"{units} × {settings['strengthen_by']:g}",
+    }
+    is_control = rates["choice"] == test["control"]
+    mean = {"choice": test["control"], "rate": test["control_mean"], "n": test["n"]}
+    mean |= {"low": test["control_low"], "high": test["control_high"]}
+    rows = pd.DataFrame([*rates[~is_control].to_dict("records"), *([mean] if test["draws"] else [])])
+    rows = rows.sort_values("choice", key=lambda choices: choices.map(list(names).index))
+    colours = {"longer": "top", "instruction": "clean", "strengthened": "typo"}
+    table, draws = (
+        some.assign(condition=some["choice"].map(names), colour=some["choice"].replace(colours))
+        for some in (rows, rates[is_control])
+    )
+    return plots.dots(table, "rate", "condition", "The habit on held-out prompts", _RATE, meaning="colour", draws=draws)
