@@ -3,7 +3,7 @@
 import altair as alt
 import pandas as pd
 
-from lesion.core.charts import maps, plots, style
+from lesion.core.charts import plots, style
 from lesion.core.charts.figure import Figure, FigureData, collector
 from lesion.core.charts.style import Chart
 from lesion.core.stages.sentences import counted, unit_names
@@ -22,11 +22,15 @@ def habit_and_damage(view: FigureData) -> Chart:
     growth = view["growth"]
     data = style.with_interval(growth[[*columns, "chosen"]], ".0%")
     # Sets that change nothing lie on one spot, where only the largest of them is named.
-    near = (growth["rate"].diff(-1).abs() < 0.04) & (growth["loss"].diff(-1).abs() < 0.06 * growth["loss"].abs().max())
+    near = (growth["rate"].diff(-1).abs() < 0.04) & (
+        growth["loss"].diff(-1).abs() < 0.06 * growth["loss"].abs().max()
+    )
     data["label"] = growth["k"].map("{:,}".format).mask(near & ~growth["chosen"], "")
     x = alt.X("loss:Q", title=_LOSS, axis=alt.Axis(tickCount=5), scale=alt.Scale(padding=24))
     y = alt.Y("rate:Q", title=_RATE, axis=alt.Axis(format=".0%"), scale=alt.Scale(domain=[0, 1]))
-    base = alt.Chart(data).encode(x=x, tooltip=style.tooltips(data, columns, ".3f", ("rate", "low", "high", "loss")))
+    base = alt.Chart(data).encode(
+        x=x, tooltip=style.tooltips(data, columns, ".3f", ("rate", "low", "high", "loss"))
+    )
     colour = alt.condition("datum.chosen", alt.value(style.RED), alt.value(style.BLUE))
     return alt.layer(
         base.mark_rule(opacity=0.35).encode(y=alt.Y("low:Q", title=_RATE), y2="high:Q", color=colour),
@@ -34,31 +38,37 @@ def habit_and_damage(view: FigureData) -> Chart:
         base.mark_point(filled=True, size=80, opacity=1).encode(y=y, color=colour),
         base.mark_text(align="left", dx=8, dy=-8, color=style.NEUTRAL).encode(y=y, text="label:N"),
     ).properties(
-        title=style.counted("The habit against the damage", data["n"], "95% intervals"), width=style.WIDTH, height=280
+        title=style.counted("The habit against the damage", data["n"], "95% intervals"),
+        width=style.WIDTH,
+        height=280,
     )
+
+
+def _first_units(view: FigureData, kind: str) -> Chart:
+    rows = view[f"{kind}s"].nsmallest(15, "rank")
+    rows = rows.assign(unit=unit_names(rows), n=int((view["samples"]["role"] == "find").sum()))
+    title = f"The first {kind}s of the ranking"
+    return plots.dots(rows, "score", "unit", title, "effect ÷ cost", ",.0f", off=view.off)
 
 
 @figure("neurons", "samples", clickable=True)
 def habit_neurons(view: FigureData) -> Chart:
-    """The neurons that joined the set first. A high score means that a neuron raises the habit much, and does little
-    for other text. It is an estimate from gradients."""
-    rows = view["neurons"].nsmallest(15, "rank")
-    rows = rows.assign(unit=unit_names(rows), n=int((view["samples"]["role"] == "find").sum()))
-    return plots.dots(rows, "score", "unit", "The first neurons of the ranking", "effect ÷ cost", ",.0f", off=view.off)
+    """The neurons that joined the set first. One with a high score raises the habit much, and does little for other
+    text. The score is an estimate from gradients in the intact model."""
+    return _first_units(view, "neuron")
 
 
 @figure("heads", "samples", clickable=True)
 def habit_heads(view: FigureData) -> Chart:
-    """Each head's score. A high score means that a head raises the habit much, and does little for other text. It is
-    an estimate from gradients."""
-    rows = view["heads"].assign(n=int((view["samples"]["role"] == "find").sum()))
-    return maps.head_map(rows, "score", "Which heads raise the habit", "effect ÷ cost", ",.0f", view.off)
+    """The heads that joined the set first. One with a high score raises the habit much, and does little for other
+    text. The score is an estimate from gradients in the intact model."""
+    return _first_units(view, "head")
 
 
-@figure("rates", "removal_test")
+@figure("rates", "rates_test")
 def habit_rates(view: FigureData) -> Chart:
     """How many of the replies to held-out prompts have the habit. These prompts took no part in choosing the units."""
-    rates, test, settings = view["rates"], view["removal_test"].iloc[0], view.settings
+    rates, test, settings = view["rates"], view["rates_test"].iloc[0], view.settings
     units = counted(int(rates["k"].max()), settings["unit_kind"])
     names = {
         "intact": "intact model",
@@ -78,4 +88,6 @@ def habit_rates(view: FigureData) -> Chart:
         some.assign(condition=some["choice"].map(names), colour=some["choice"].replace(colours))
         for some in (rows, rates[is_control])
     )
-    return plots.dots(table, "rate", "condition", "The habit on held-out prompts", _RATE, meaning="colour", draws=draws)
+    return plots.dots(
+        table, "rate", "condition", "The habit on held-out prompts", _RATE, meaning="colour", draws=draws
+    )

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -109,7 +108,9 @@ def named_function(function: Callable[[str], Any]) -> Iterator[str]:
 
 def _called(name: str, text: str) -> Span | None:
     if name not in _FUNCTIONS:
-        raise LesionError("This run's habit was told by a Python function. Run it again from Python, with that.")
+        raise LesionError(
+            "This run's habit was told by a Python function. Run it again from Python, with that."
+        )
     found = _FUNCTIONS[name](text)
     span = found.span() if hasattr(found, "span") else (0, len(text)) if found is True else found
     if span is None or span is False:
@@ -151,8 +152,8 @@ class Reply(NamedTuple):
     #: Its tokens, without one that ends it.
     ids: Ids
     text: str
-    #: The character after each token. A token that is only part of a character ends where it began.
-    ends: Ids
+    #: The characters that each token spells, or helps to spell.
+    spans: tuple[Span, ...]
     #: Whether the model ended it. Any other was cut off.
     finished: bool
 
@@ -161,18 +162,17 @@ class Reply(NamedTuple):
         """Read a reply, without the space that some tokenizers put first, or a last character that was cut in two."""
         finished = bool(written) and written[-1] in tokens.endings
         ids, decoder = written[: len(written) - finished], codecs.getincrementaldecoder("utf-8")("replace")
-        pieces = [decoder.decode(tokens.piece(token)) for token in ids]
-        pieces[:1] = [piece.removeprefix(" ") for piece in pieces[:1]]
-        return cls(ids, "".join(pieces), tuple(accumulate(map(len, pieces))), finished)
+        text, spans = "", []
+        for place, token in enumerate(ids):
+            start = len(text)
+            text += decoder.decode(tokens.piece(token).removeprefix(b"" if place else b" "))
+            spans.append((start, len(text) + bool(decoder.getstate()[0])))
+        return cls(ids, text, tuple(spans), finished)
 
     def tokens_in(self, span: Span) -> list[int]:
-        """Return the places of the tokens that spell any of these characters."""
-        starts = (0, *self.ends)
-        return [
-            place
-            for place, end in enumerate(self.ends)
-            if starts[place] < max(span[1], span[0] + 1) and span[0] < max(end, starts[place] + 1)
-        ]
+        """Return the places of the tokens that spell any of these characters. An empty span is the next character."""
+        start, end = span[0], max(span[1], span[0] + 1)
+        return [place for place, own in enumerate(self.spans) if own[0] < end and start < own[1]]
 
 
 class Marked(NamedTuple):

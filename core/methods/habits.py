@@ -1,6 +1,6 @@
 """Routines for a habit of whole replies: writing until it shows, each unit's effect and cost, and a change's KL."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -25,6 +25,25 @@ from lesion.core.seeds import rng
 from lesion.core.stats.intervals import Arrays
 
 
+def growing_replies(
+    model: Model,
+    asked: Sequence[tuple[Query, Change]],
+    length: int,
+    until: Habit | None,
+    temperature: float,
+    seed: int,
+) -> Iterator[list[Ids]]:
+    """Yield one list of the replies so far, after each step. One that is sure to have the habit `until` stops."""
+    written: list[Ids] = [() for _ in asked]
+    stopped: set[int] = set()
+    for step in write_replies(model, asked, length, None, Sampling(temperature, seed), stopped):
+        for number, token in step.items():
+            written[number] += (token,)
+            if until and until.settled(Reply.of(model.tokens, written[number]).text):
+                stopped.add(number)
+        yield written
+
+
 @RowForEach("queries")
 def replies_until(
     model: Model,
@@ -37,13 +56,7 @@ def replies_until(
 ) -> Arrays:
     """Return `tokens` as `ablation.replies` does, but stop each reply once it is sure to have the habit."""
     asked = [(query, change) for query in queries for change in changes]
-    written: list[Ids] = [() for _ in asked]
-    stopped: set[int] = set()
-    for step in write_replies(model, asked, length, None, Sampling(temperature, seed), stopped):
-        for number, token in step.items():
-            written[number] += (token,)
-            if habit.settled(Reply.of(model.tokens, written[number]).text):
-                stopped.add(number)
+    *_, written = growing_replies(model, asked, length, habit, temperature, seed)
     tokens = np.array([reply + (-1,) * (length - len(reply)) for reply in written], np.int32)
     return {"tokens": tokens.reshape(len(queries), len(changes), length)}
 
@@ -59,7 +72,9 @@ def _drawn_logprob(logits: Float[Tensor, "n vocabulary"], ids: Ids, seed: int) -
     logprobs = logits.log_softmax(1)
     generator = torch.Generator().manual_seed(rng(seed, "cost", ids).getrandbits(32))
     cumulative = logprobs.detach().exp().cpu().cumsum(1)
-    drawn = torch.searchsorted(cumulative, torch.rand(len(logits), 1, generator=generator) * cumulative[:, -1:])
+    drawn = torch.searchsorted(
+        cumulative, torch.rand(len(logits), 1, generator=generator) * cumulative[:, -1:]
+    )
     return logprobs.gather(1, drawn.to(logprobs.device)).sum()
 
 
@@ -95,12 +110,15 @@ def effects_and_costs(model: Model, texts: Sequence[Marked], kind: Kind, off: Ch
         sums = {name: np.zeros(model.shape.count(kind), np.float32) for name in ("effect", "cost")}
         with taped(model) as tape:
             taps: dict[Place, Tap] = {
-                place: partial(_watch_edited, tape, place, edited.get(place)) for place in everywhere(model, kind)
+                place: partial(_watch_edited, tape, place, edited.get(place))
+                for place in everywhere(model, kind)
             }
-            final = model.run(tree, taps, grad=True)
+            final = model.run(tree, edited | taps, grad=True)
 
             def logits(places: Sequence[Ids]) -> list[Tensor]:
-                nodes = [path[place - 1] for path, own in zip(tree.paths, places, strict=True) for place in own]
+                nodes = [
+                    path[place - 1] for path, own in zip(tree.paths, places, strict=True) for place in own
+                ]
                 return list(model.logits(final[nodes]).split(list(map(len, places))))
 
             any_spared = any(text.spared for text in batch)
@@ -110,7 +128,9 @@ def effects_and_costs(model: Model, texts: Sequence[Marked], kind: Kind, off: Ch
                     for text, own in zip(batch, logits([text.marks for text in batch]), strict=True)
                     if text.marks
                 ]
-                sums["effect"] = _slopes(model, kind, tape, tree, torch.stack(odds), any_spared).sum(0).numpy()
+                sums["effect"] = (
+                    _slopes(model, kind, tape, tree, torch.stack(odds), any_spared).sum(0).numpy()
+                )
             if any_spared:
                 drawn = [
                     _drawn_logprob(own, text.ids, seed)
@@ -126,18 +146,39 @@ def effects_and_costs(model: Model, texts: Sequence[Marked], kind: Kind, off: Ch
     return {name: np.sum([part[name] for part in parts], axis=0) for name in parts[0]}
 
 
+def _predictions(
+    model: Model, queries: Sequence[Query], taps: dict[Place, Tap]
+) -> Float[Tensor, "n vocabulary"]:
+    """Return the log-probabilities before each token of each answer."""
+    tree = pack([Row(query.ids) for query in queries])
+    final = model.run(tree, taps, read=tree.nodes([len(query.prompt) - 1 for query in queries]))
+    return model.logits(final).log_softmax(1)
+
+
 @RowForEach("queries")
 def divergences(model: Model, queries: Sequence[Query], off: Change) -> Arrays:
     """Return `kl`, summed over each answer's tokens, from the intact model to one with some units zeroed everywhere."""
 
     def work(batch: Sequence[Query]) -> np.ndarray:
-        tree = pack([Row(query.ids) for query in batch])
-        read = tree.nodes([len(query.prompt) - 1 for query in batch])
-        intact, changed = (
-            model.logits(model.run(tree, taps, read=read)).log_softmax(1) for taps in ({}, _zeroing(model, off))
-        )
+        intact, changed = (_predictions(model, batch, taps) for taps in ({}, _zeroing(model, off)))
         by_token = changed.sub_(intact).mul_(intact.exp_()).sum(1).neg().cpu()
         return np.array([float(own.sum()) for own in by_token.split([len(query.answer) for query in batch])])
 
     costs = [2 * len(query.ids) for query in queries]
     return {"kl": np.concatenate(list(in_batches(model, queries, costs, work)))}
+
+
+@RowForEach("queries")
+def surprisals(model: Model, queries: Sequence[Query]) -> Arrays:
+    """Return the `median` of minus the log-probability of each answer's tokens, in the intact model."""
+
+    def work(batch: Sequence[Query]) -> np.ndarray:
+        logprobs = _predictions(model, batch, {})
+        tokens = torch.tensor([token for query in batch for token in query.answer], device=logprobs.device)
+        by_token = logprobs.gather(1, tokens[:, None])[:, 0].neg().cpu()
+        return np.array(
+            [float(own.median()) for own in by_token.split([len(query.answer) for query in batch])]
+        )
+
+    costs = [len(query.ids) for query in queries]
+    return {"median": np.concatenate(list(in_batches(model, queries, costs, work)))}

@@ -48,7 +48,9 @@ def _marked(sample: Sample, own: Judged, with_spared: bool) -> Marked:
     )
 
 
-def _means(study: ReplyStudy, label: str, texts: Sequence[Marked], off: Change) -> tuple[np.ndarray, np.ndarray]:
+def _means(
+    study: ReplyStudy, label: str, texts: Sequence[Marked], off: Change
+) -> tuple[np.ndarray, np.ndarray]:
     """Return each unit's effect on a marked text, and its cost to a spared token."""
     texts, kind = [text for text in texts if text.marks or text.spared], study.settings.unit_kind
     if not texts:
@@ -115,10 +117,12 @@ def _grown(study: ReplyStudy) -> Grown:
     samples, (effect, cost) = third(study, "choose"), _effect_and_cost(study)
     most = study.settings.most_units or max(20, len(effect) // 50)
     original = at_ranking = intact(study, samples)
-    rows = [{"k": 0, "ranking": 0, "loss": 0.0, "loss_low": 0.0, "loss_high": 0.0} | _tally(original, original)]
+    rows = [
+        {"k": 0, "ranking": 0, "loss": 0.0, "loss_low": 0.0, "loss_high": 0.0} | _tally(original, original)
+    ]
     # A set that spoils replies has not cured them. Those that were spoilt already are not held against it.
     already = sum(any(faults(own.reply, own.reply).values()) for own in original if not own.matched)
-    score, ranking, members, failures = _score(effect, cost), 1, list[int](), list[int]()
+    score, ranking, members, failures = _score(effect, cost), 1, list[int](), list[float]()
     for size in _set_sizes(most):
         order = np.argsort(-score, kind="stable")
         if not len(joining := order[(score[order] > 0) & ~np.isin(order, members)][: size - len(members)]):
@@ -186,7 +190,11 @@ def _finding(tables: Tables, settings: ReplySettings) -> str:
     return paragraphs(
         answer,
         f"The {kind}s are ranked by how much they raise the habit, divided by what other text would lose without them."
-        + (f" As the set grew, the habit that was left was marked and ranked again, {times}." if again else ""),
+        + (
+            f" As the set grew, the habit that was left was marked and ranked again, {times}."
+            if again
+            else ""
+        ),
         "These replies helped to choose the set, so they flatter it. The rate to report is that of the test.",
     )
 
@@ -223,7 +231,10 @@ GROWTH = Stage(
             | c.bounded("rate", "The share of replies with the habit", "")
             | {"matches": "How many have it", "spoilt": "How many others are empty, stunted or looping"}
             | c.N
-            | {"enough": "Whether the set removes the habit here", "chosen": "Whether it is the set that is tested"},
+            | {
+                "enough": "Whether the set removes the habit here",
+                "chosen": "Whether it is the set that is tested",
+            },
         ),
         "neurons": Table("Every neuron, if neurons were ranked", c.NEURON | _RANKED),
         "heads": Table("Every head, if heads were ranked", c.HEAD | _RANKED),

@@ -29,6 +29,7 @@ from lesion.core.tasks.replies.writing import (
     judged,
     prompts_of,
     rate_columns,
+    with_mark,
     written_tokens,
 )
 
@@ -76,7 +77,9 @@ def sample_columns(sample: Sample) -> dict[str, object]:
 @once
 def _intact(study: ReplyStudy) -> list[Judged]:
     queries, length = prompts_of(study.samples), study.settings.reply_tokens
-    return [judged(study, ids) for ids in written_tokens(study, "Writing replies", queries, [INTACT], length)[0]]
+    return [
+        judged(study, ids) for ids in written_tokens(study, "Writing replies", queries, [INTACT], length)[0]
+    ]
 
 
 def intact(study: ReplyStudy, samples: Sequence[Sample]) -> list[Judged]:
@@ -120,8 +123,7 @@ def some_replies(samples: pd.DataFrame, count: int = 4) -> pd.DataFrame:
 def _preview(samples: pd.DataFrame) -> str:
     lines = ["Some replies, with the first match of each between ⟦ and ⟧:"]
     for row in some_replies(samples).to_dict("records"):
-        text, start, end = row["text"], row["start"], row["end"]
-        shown = f"{text[:start]}⟦{text[start:end]}⟧{text[end:]}" if row["matched"] else f"(no match) {text}"
+        shown = with_mark(row) if row["matched"] else f"(no match) {row['text']}"
         lines += [f"  > {row['prompt']:.200}".replace("\n", "↵"), f"    {shown}".replace("\n", "↵")]
     return "\n".join(lines)
 
@@ -142,7 +144,9 @@ def _tables(study: ReplyStudy) -> Tables:
         study.note(SUGGEST_CHAT)
     tables = {
         "samples": _table(study),
-        "dropped": dropped_table(Counter({"repeats of a prompt": len(settings.prompts) - len(study.samples)})),
+        "dropped": dropped_table(
+            Counter({"repeats of a prompt": len(settings.prompts) - len(study.samples)})
+        ),
     }
     study.progress.say(f"{_preview(tables['samples'])}\n{_finding(tables, settings)}")
     return tables

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lesion.core.data.reading import texts
-from lesion.core.errors import LesionError
+from lesion.core.errors import LesionError, keyword
 from lesion.core.tasks.arguments import taken
 from lesion.core.tasks.replies.settings import ReplySettings
 
@@ -20,7 +20,7 @@ EXAMPLES: dict[str, tuple[str, dict[str, Any]]] = {
     "apologies": (
         "complaints",
         {
-            "habit_words": "sorry, apolog*",
+            "words": "sorry, apolog*",
             "also": r"(?i)sorry|apolog|regret|forgive|pardon|my (?:mistake|fault|bad)|excuse me",
             "instruction": "Never apologise, and never say sorry.",
         },
@@ -33,7 +33,9 @@ def read_prompts(source: Any, columns: Any = None, encoding: str | None = None) 
     """Return the settings that hold a source's prompts. Of a chat that ends with a reply, that reply is left out."""
     rows, notes = texts.read_texts(source, "The prompts", encoding, columns)
     if answered := sum(row.message is not None for row in rows):
-        notes += (f"The replies that {answered:,} of the prompts came with were not used: the model writes its own.",)
+        notes += (
+            f"The replies that {answered:,} of the prompts came with were not used: the model writes its own.",
+        )
     rows = tuple(row if row.message is None else texts.Text(row.message, row.before[:-1]) for row in rows)
     before = tuple(row.before for row in rows)
     return {
@@ -45,12 +47,25 @@ def read_prompts(source: Any, columns: Any = None, encoding: str | None = None) 
 
 
 def read(source: Any, preset: str, given: dict[str, Any]) -> tuple[ReplySettings, None]:
+    ways = {way: told for way, told in taken(given, "words", "match", "loops", "function").items() if told}
+    if isinstance(ways.get("words"), list | tuple):
+        ways["words"] = ", ".join(map(str, ways["words"]))
+    for way, kind, such in (
+        ("words", str, "sorry, apolog*"),
+        ("match", str, "^[0-9]"),
+        ("loops", bool, True),
+    ):
+        if not isinstance(ways.get(way, such), kind):
+            raise LesionError(
+                f"The setting {keyword(way)} is {ways[way]!r:.80}. Give a value such as {such!r}."
+            )
     if (example := given.pop("example", None)) is not None:
         if source is not None or example not in EXAMPLES:
             raise LesionError(f"Give either your own prompts or an example: {', '.join(EXAMPLES)}.")
         name, usual = EXAMPLES[example]
-        own_habit = any(given.get(way) for way in ("match", "habit_words", "loops", "function"))
-        source, given = texts.example_set(name), {"chat": True} | ({} if own_habit else usual) | given
+        source, given = texts.example_set(name), {"chat": True} | ({} if ways else usual) | given
     if source is None:
-        raise LesionError(f"Give a file of prompts, with one on each line, or an example: {', '.join(EXAMPLES)}.")
-    return ReplySettings(**read_prompts(source, **taken(given, "columns", "encoding")) | given), None
+        raise LesionError(
+            f"Give a file of prompts, with one on each line, or an example: {', '.join(EXAMPLES)}."
+        )
+    return ReplySettings(**read_prompts(source, **taken(given, "columns", "encoding")) | given | ways), None

@@ -20,19 +20,6 @@ class ReplySettings(Settings):
     only = ("seed", "chat", "system", "bos", "side_text")
     usual_ablation = "zero"
 
-    match: str = setting(
-        "",
-        "Pattern",
-        "A regular expression that tells the habit. In it, ^ and $ are the start and the end of a line.",
-    )
-    habit_words: str = setting(
-        "",
-        "Words of the habit",
-        "Whole words or phrases that tell the habit, in any case, with commas between them. A * stands for any "
-        "letters, as in apolog*.",
-        flag="--words",
-    )
-    loops: bool = setting(False, "The habit is looping", "The habit is that a reply repeats itself.")
     also: str = setting(
         "",
         "Wider pattern",
@@ -66,7 +53,10 @@ class ReplySettings(Settings):
     prompts: tuple[str, ...] = ()
     #: The turns before each prompt, as `Text.before` has them. It is empty if no prompt has any.
     before: tuple[Turns, ...] = ()
-    #: The name that `named_function` gave to the function that tells the habit, if one does.
+    #: One of these four tells the habit. The last is the name that `named_function` gave to a user's function.
+    words: str = ""
+    match: str = ""
+    loops: bool = False
     function: str = ""
 
     @property
@@ -79,23 +69,23 @@ class ReplySettings(Settings):
 
     @property
     def habit(self) -> Habit:
-        return Habit(words_pattern(self.habit_words) if self.habit_words else self.match, self.loops, self.function)
+        return Habit(words_pattern(self.words) if self.words else self.match, self.loops, self.function)
 
     @property
     def has_habit(self) -> str:
         """What a reply with the habit does, to follow "a reply that"."""
-        if self.habit_words:
-            return "has " + " or ".join(f"“{word}”" for word in words_in(self.habit_words))
+        if self.words:
+            return "has " + " or ".join(f"“{word}”" for word in words_in(self.words))
         if self.function:
             return f"the function “{self.function.rpartition(':')[0]}” marks"
         return "loops" if self.loops else f"matches the pattern “{self.match}”"
 
     @model_validator(mode="after")
     def _one_habit(self) -> Self:
-        ways = sum(map(bool, (self.match, self.habit_words, self.loops, self.function)))
+        ways = sum(map(bool, (self.match, self.words, self.loops, self.function)))
         if ways != 1:
             raise LesionError(
-                f"Say how to tell the habit, in {'only ' if ways else ''}one way: by words ({keyword('habit_words')}), "
+                f"Say how to tell the habit, in {'only ' if ways else ''}one way: by words ({keyword('words')}), "
                 f"by a pattern ({keyword('match')}), or by its looping ({keyword('loops', True)})."
             )
         for pattern in filter(None, (self.habit.pattern, self.also)):
@@ -113,5 +103,7 @@ class ReplySettings(Settings):
                 "in three. Sixty or more are better."
             )
         if len(self.prompts) > MOST_PROMPTS:
-            raise LesionError(f"There are over {MOST_PROMPTS:,} prompts. Give fewer: a few hundred are enough.")
+            raise LesionError(
+                f"There are over {MOST_PROMPTS:,} prompts. Give fewer: a few hundred are enough."
+            )
         return self

@@ -4,12 +4,14 @@ from typing import Any
 
 import pandas as pd
 
+from lesion.core.data.reading.cells import visible
 from lesion.core.runs.run import Tables
 from lesion.core.stages.sentences import counted, interval, listed_in_words, paragraphs, row_of
 from lesion.core.stages.side_effects import prose_words
 from lesion.core.stats.claims import CONTROL_NAMES, p_value
 from lesion.core.stats.contrasts import FULL_DRAWS, LEVEL
 from lesion.core.tasks.replies.settings import ReplySettings
+from lesion.core.tasks.replies.writing import with_mark
 
 #: Each thing that can be wrong with a reply, with words that follow "replies".
 FAULTS = {"empty": "are empty", "looping": "loop", "stunted": "stop far too early", "garbled": "are garbled"}
@@ -25,6 +27,10 @@ def _matches(tables: Tables, choice: str) -> int:
 
 def _counts(tables: Tables) -> tuple[Any, Any]:
     return row_of(tables["faults"], choice="intact"), row_of(tables["faults"], choice="top")
+
+
+def _loss(tables: Tables) -> float:
+    return float(row_of(tables["damage"], text="prose", measure="loss")["nats"])
 
 
 def _is_little(left: int, before: int) -> bool:
@@ -47,14 +53,14 @@ def side_effects(tables: Tables, settings: ReplySettings) -> list[str]:
         for fault, words in FAULTS.items()
         if after[fault] > before[fault]
     ]
-    if (loss := row_of(tables["damage"], text="prose", measure="loss")["nats"]) >= COSTLY:
+    if (loss := _loss(tables)) >= COSTLY:
         said.append(f"The model is worse on other text, by {loss:.2f} nats a token.")
     return said
 
 
 def outcome(tables: Tables, settings: ReplySettings) -> str:
     had, left = _matches(tables, "intact"), _matches(tables, "top")
-    if tables["removal_test"]["verdict"].iloc[0] != "more" or left >= had:
+    if tables["rates_test"]["verdict"].iloc[0] != "more" or left >= had:
         return "not shown"
     if not _is_little(left, had):
         return "reduced"
@@ -68,19 +74,39 @@ def _answer(tables: Tables, settings: ReplySettings) -> str:
         "removed with side effects": "makes the habit rare, but not cleanly",
         "reduced": "makes the habit rarer, but does not remove it",
         "not shown": "is not shown to remove the habit",
-    }[tables["removal_test"]["outcome"].iloc[0]]
-    return " ".join(
-        [
-            f"Switching off {counted(top['k'], settings.unit_kind)} {does}.",
-            f"Of {top['n']:,} held-out replies, {top['matches']:,} {'has' if top['matches'] == 1 else 'have'} it, "
-            f"against {had:,} in the intact model.",
-            *side_effects(tables, settings),
-        ]
-    )
+    }[tables["rates_test"]["outcome"].iloc[0]]
+    test, others = tables["rates_test"].iloc[0], [f"{had:,} in the intact model"]
+    if test["draws"]:
+        others.append(f"{test['control_mean'] * top['n']:,.0f} on average with random sets off")
+    if settings.instruction:
+        others.append(f"{_matches(tables, 'instruction'):,} with the instruction alone")
+    said = [
+        f"Switching off {counted(top['k'], settings.unit_kind)} {does}.",
+        f"Of {top['n']:,} held-out replies, {top['matches']:,} {'has' if top['matches'] == 1 else 'have'} it, against "
+        f"{listed_in_words(others)}.",
+        *side_effects(tables, settings),
+    ]
+    if (loss := _loss(tables)) < COSTLY:
+        said.append(f"Other text loses {f'{loss:.3f}' if loss >= 0.001 else 'under 0.001'} nats a token.")
+    if not settings.also and top["matches"] < had:
+        said.append("The same habit in other words was not counted, so read the replies.")
+    return " ".join(said)
+
+
+def cases(tables: Tables, settings: ReplySettings) -> list[str]:
+    """Return the first held-out prompt whose intact reply has the habit, with its reply before and after."""
+    replies = tables["replies"]
+    before = replies[(replies["choice"] == "intact") & replies["matched"]]
+    if before.empty:
+        return []
+    first = before.iloc[0]
+    after = row_of(replies, choice="top", sample=first["sample"])
+    lines = [f"Prompt: {first['prompt']:.200}", f"Before: {with_mark(first)}", f"After:  {with_mark(after)}"]
+    return [visible(line.replace("\n", "↵")) for line in lines]
 
 
 def _controls(tables: Tables) -> str:
-    test, rates = tables["removal_test"].iloc[0], tables["rates"]
+    test, rates = tables["rates_test"].iloc[0], tables["rates"]
     before, after = (interval(row_of(rates, choice=choice), "rate") for choice in ("intact", "top"))
     said, draws = f"The rate goes from {before} to {after}.", int(test["draws"])
     if not draws:
@@ -118,9 +144,11 @@ def _other_words(tables: Tables, settings: ReplySettings) -> str:
     wider = (
         f"With the wider pattern, which chose nothing, the count goes from {before['also']} to {after['also']}."
         if settings.also
-        else "The habit in other words was not counted, so read the replies."
+        else ""
     )
-    words = [f"“{row.word}” ({row.top}, from {row.intact})" for row in tables["new_words"].head(4).itertuples()]
+    words = [
+        f"“{row.word}” ({row.top}, from {row.intact})" for row in tables["new_words"].head(4).itertuples()
+    ]
     new = f" Far more of the changed replies have {listed_in_words(words)}." if words else ""
     return (
         f"{wider}{new} Of the changed replies, {after['cut_off']} reached the limit of {settings.reply_tokens:,} "
@@ -135,7 +163,9 @@ def _alternatives(tables: Tables, settings: ReplySettings) -> str:
     if not settings.instruction:
         return said
     told = interval(row_of(rates, choice="instruction"), "rate")
-    return f"{said} With nothing switched off and “{settings.instruction}” in the system message, it is {told}."
+    return (
+        f"{said} With nothing switched off and “{settings.instruction}” in the system message, it is {told}."
+    )
 
 
 def finding(tables: Tables, settings: ReplySettings) -> str:
@@ -149,7 +179,7 @@ def finding(tables: Tables, settings: ReplySettings) -> str:
 
 
 def methods(tables: Tables, settings: ReplySettings) -> str:
-    test = tables["removal_test"].iloc[0]
+    test = tables["rates_test"].iloc[0]
     return (
         f"On the last third, the habit's rate with the chosen {settings.unit_kind}s zeroed at every position was "
         f"ranked among those of {test['draws']} {CONTROL_NAMES[test['control']]} sets. Rates have Wilson's 95% "

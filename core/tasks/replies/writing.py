@@ -51,6 +51,12 @@ JUDGED = {
 }
 
 
+def with_mark(row: Any) -> str:
+    """Return the reply of a row that has the columns of `JUDGED`, with its first match between ⟦ and ⟧."""
+    text, start, end = row["text"], row["start"], row["end"]
+    return f"{text[:start]}⟦{text[start:end]}⟧{text[end:]}" if row["matched"] else str(text)
+
+
 def judged(study: ReplyStudy, written: Ids) -> Judged:
     reply = Reply.of(study.tokens, written)
     return Judged(reply, study.settings.habit.span(reply.text))
@@ -71,7 +77,9 @@ def written_tokens(
             label, size, routines.habits.replies_until, queries, changes, length, until, *sampling
         )
     else:
-        shards = study.map_shards(label, size, routines.ablation.replies, queries, changes, length, None, *sampling)
+        shards = study.map_shards(
+            label, size, routines.ablation.replies, queries, changes, length, None, *sampling
+        )
     tokens = stacked(shards, "tokens")["tokens"].swapaxes(0, 1)
     return [[ids_of(row[row >= 0]) for row in rows] for rows in tokens]
 
@@ -85,7 +93,9 @@ def until_habit(
 ) -> list[list[Judged]]:
     """Return the replies under each change. One that has the habit may stop soon after it, which saves time."""
     settings = study.settings
-    written = written_tokens(study, label, prompts_of(samples), changes, settings.reply_tokens, settings.habit)
+    written = written_tokens(
+        study, label, prompts_of(samples), changes, settings.reply_tokens, settings.habit
+    )
     return [[judged(study, ids) for ids in replies] for replies in written]
 
 

@@ -1,4 +1,4 @@
-"""The `removal` stage: the chosen set on held-out prompts, beside its controls, with all that it damages."""
+"""The `rates` stage: the chosen set on held-out prompts, beside its controls, with all that it damages."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -41,7 +41,8 @@ from lesion.core.tasks.replies.writing import (
 Replies = Mapping[tuple[str, int], Sequence[Judged]]
 #: The choices whose replies are written to their end, and are as long as the intact ones may be.
 _WHOLE = ("intact", "top", "instruction")
-#: A reply is garbled if the intact model finds its tokens this much less likely than its own, in nats a token.
+#: A reply is garbled if the intact model finds its median token this much less likely than in its own replies, in
+#: nats. A mean would not do: the one token that avoids the habit can be very unlikely.
 GARBLED = 2.0
 
 
@@ -50,18 +51,28 @@ def _instructed(study: ReplyStudy, samples: Sequence[Sample]) -> list[Query]:
     settings, queries = study.settings, []
     for sample in samples:
         text = sample.facts["whole"]
-        system = [settings.system, *(said for role, said in text.before if role == "system"), settings.instruction]
-        tokens = study.tokens.framed(**settings.framing | {"system": " ".join(filter(None, system))})
-        queries.append(query_of(tokens, text._replace(before=tuple(t for t in text.before if t[0] != "system"))))
+        system = [
+            settings.system,
+            *(said for role, said in text.before if role == "system"),
+            settings.instruction,
+        ]
+        tokens = study.tokens.framed(True, " ".join(filter(None, system)), settings.bos)
+        queries.append(
+            query_of(tokens, text._replace(before=tuple(t for t in text.before if t[0] != "system")))
+        )
     return queries
 
 
 def _check(study: ReplyStudy) -> None:
     if study.settings.instruction:
-        study.info.require_length(max(len(query.prompt) for query in _instructed(study, third(study, "test"))))
+        study.info.require_length(
+            max(len(query.prompt) for query in _instructed(study, third(study, "test")))
+        )
 
 
-def _replies(study: ReplyStudy, samples: Sequence[Sample], change: Change, controls: Sequence[Change]) -> Replies:
+def _replies(
+    study: ReplyStudy, samples: Sequence[Sample], change: Change, controls: Sequence[Change]
+) -> Replies:
     settings, length = study.settings, study.settings.reply_tokens
     (long,) = written_tokens(study, "Writing held-out replies", prompts_of(samples), [change], 2 * length)
     found = {
@@ -73,8 +84,10 @@ def _replies(study: ReplyStudy, samples: Sequence[Sample], change: Change, contr
         label = "Writing replies after the instruction"
         (told,) = written_tokens(study, label, _instructed(study, samples), [INTACT], length)
         found["instruction", 0] = [judged(study, ids) for ids in told]
-    others = {(control_read(study.shape, change), draw): other for draw, other in enumerate(controls)}
-    arms: dict[tuple[str, int], Change] = {
+    others: dict[tuple[str, int], Change] = {
+        (control_read(study.shape, change), draw): other for draw, other in enumerate(controls)
+    }
+    arms = {
         ("strengthened", 0): replace(change, action="scale", amount=float(settings.strengthen_by)),
         **others,
     }
@@ -92,11 +105,11 @@ def _answered(samples: Sequence[Sample], replies: Sequence[Judged]) -> dict[int,
 
 
 def _surprisals(study: ReplyStudy, samples: Sequence[Sample], replies: Sequence[Judged]) -> np.ndarray:
-    """Return how unlikely the intact model finds each reply, in nats a token."""
+    """Return how unlikely the intact model finds the median token of each reply, in nats."""
     queries, found = _answered(samples, replies), np.zeros(len(samples))
     if queries:
-        logprobs = study.answers("Reading the replies with the intact model", list(queries.values()))["logprob"]
-        found[list(queries)] = -logprobs / [len(query.answer) for query in queries.values()]
+        label, routine = "Reading the replies with the intact model", routines.habits.surprisals
+        found[list(queries)] = stacked(study.map_shards(label, 32, routine, list(queries.values())))["median"]
     return found
 
 
@@ -134,7 +147,10 @@ def _faults(table: pd.DataFrame) -> pd.DataFrame:
 def _damage(study: ReplyStudy, samples: Sequence[Sample], change: Change) -> pd.DataFrame:
     lines = prompts_of(prose.measured_prose(study))
     rows: list[tuple[Any, ...]] = [("prose", "loss", *prose.loss(study, change), len(lines))]
-    for text, queries in (("prose", lines), ("replies", list(_answered(samples, intact(study, samples)).values()))):
+    for text, queries in (
+        ("prose", lines),
+        ("replies", list(_answered(samples, intact(study, samples)).values())),
+    ):
         if queries:
             shards = study.map_shards("Measuring the KL", 32, routines.habits.divergences, queries, change)
             kl, lengths = stacked(shards)["kl"], np.array([len(query.answer) for query in queries])
@@ -148,7 +164,9 @@ def _new_words(replies: Replies, most: int = 20) -> pd.DataFrame:
 
     def having(choice: str) -> Counter[str]:
         texts = (own.reply.text.casefold() for own in replies[choice, 0])
-        return Counter(word for text in texts for word in sorted(set(regex.findall(r"[\w'’]+|[^\w\s]+", text))))
+        return Counter(
+            word for text in texts for word in sorted(set(regex.findall(r"[\w'’]+|[^\w\s]+", text)))
+        )
 
     before, after, least = having("intact"), having("top"), max(3, len(replies["top", 0]) / 5)
     rows = [
@@ -156,7 +174,9 @@ def _new_words(replies: Replies, most: int = 20) -> pd.DataFrame:
         for word, gain in (after - before).most_common()
         if gain >= least and gain >= 2 * before[word]
     ]
-    return pd.DataFrame(rows[:most], columns=["word", "intact", "top"]).astype({"word": str, "intact": int, "top": int})
+    return pd.DataFrame(rows[:most], columns=["word", "intact", "top"]).astype(
+        {"word": str, "intact": int, "top": int}
+    )
 
 
 _TEST = (
@@ -183,9 +203,9 @@ def _compute(study: ReplyStudy) -> Tables:
         "faults": _faults(table),
         "damage": _damage(study, samples, change),
         "new_words": _new_words(replies),
-        "removal_test": pd.DataFrame([{"control": control} | {name: row[name] for name in _TEST}]),
+        "rates_test": pd.DataFrame([{"control": control} | {name: row[name] for name in _TEST}]),
     }
-    tables["removal_test"]["outcome"] = verdict.outcome(tables, study.settings)
+    tables["rates_test"]["outcome"] = verdict.outcome(tables, study.settings)
     return tables
 
 
@@ -197,12 +217,12 @@ _FLAGS = {
     "empty": "no letter or digit",
     "looping": "a loop",
     "stunted": "an end of the model's own at under a third of the intact reply's length",
-    "garbled": f"tokens that the intact model finds {GARBLED:g} nats less likely, on average, than those of its own",
+    "garbled": f"a median token that the intact model finds {GARBLED:g} nats less likely than in its own replies",
     "cut_off": "no end within the limit of tokens",
     "also": "the habit or the wider pattern, if one was given",
 }
-REMOVAL = Stage(
-    name="removal",
+RATES = Stage(
+    name="rates",
     question="Does switching them off remove the habit?",
     compute=_compute,
     check=_check,
@@ -245,9 +265,13 @@ REMOVAL = Stage(
         ),
         "new_words": Table(
             "Words and signs that far more replies have without the set",
-            {"word": "In lower case", "intact": "How many intact replies have it", "top": "How many changed ones"},
+            {
+                "word": "In lower case",
+                "intact": "How many intact replies have it",
+                "top": "How many changed ones",
+            },
         ),
-        "removal_test": Table(
+        "rates_test": Table(
             "The set's rate, tested against its controls",
             {"control": "Layer-`matched`, or `random` if the set fills its layers"}
             | _TEST
@@ -256,6 +280,7 @@ REMOVAL = Stage(
     },
     cost=lambda settings, sizes: 22 * reply_cost(settings, sizes) + 1000,
     finding=verdict.finding,
+    cases=verdict.cases,
     methods=verdict.methods,
     holds_out=True,
 )
