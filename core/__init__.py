@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         run_arithmetic,
         run_pairs,
         run_prompts,
+        run_replies,
         run_task,
         run_typos,
     )
@@ -50,6 +51,7 @@ __all__ = [
     "run_arithmetic",
     "run_pairs",
     "run_prompts",
+    "run_replies",
     "run_task",
     "run_typos",
     "save_model",

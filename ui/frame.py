@@ -15,7 +15,7 @@ from streamlit.runtime.scriptrunner import get_script_run_ctx
 from lesion.core.errors import LesionError
 from lesion.core.requests.request import Request
 from lesion.ui import dock, navigation, readying, sidebar
-from lesion.ui.panels import ablations, details, live, steering
+from lesion.ui.panels import ablations, details, habits_live, live, steering
 from lesion.ui.panels.results import Results
 from lesion.ui.state import changing, choices, resources, session, url
 from lesion.ui.state.fields import Form
@@ -162,7 +162,8 @@ def page(
 
 
 def _usual_panel(results: Results) -> None:
-    (steering.panel if app_task(results.study).two_sets else live.panel)(results)
+    task = app_task(results.study)
+    (steering if task.two_sets else habits_live if task.writes_replies else live).panel(results)
 
 
 @contextmanager

@@ -76,6 +76,12 @@ _FIND = (
         ("separation", "differing_neurons", "differing_heads"),
     ),
     Section(
+        "growth",
+        "Units are ranked by how much they raise the habit, divided by what other text would lose without them. More "
+        "and more of them are then switched off, until the replies no longer have the habit.",
+        ("habit_and_damage", "habit_neurons", "habit_heads"),
+    ),
+    Section(
         "total",
         "A head or an MLP is patched at one position, and everything after it is computed again. That gives its "
         "total effect, so it also finds units that work through other heads.",
@@ -112,6 +118,12 @@ _TEST = (
         "The part of the model's states that lies along the direction is set to its mean on the second set, as Remove "
         "does. For comparison, it is also set to zero.",
         ("removal",),
+    ),
+    Section(
+        "rates",
+        "The model answers prompts that took no part in the choice, with the chosen units switched off. It answers "
+        "them again with each of 19 random sets from the same layers switched off.",
+        ("habit_rates",),
     ),
     Section(
         "set",

@@ -13,6 +13,7 @@ from lesion.core.charts import (
     explain_figures,
     pair_figures,
     plots,
+    reply_figures,
     typo_figures,
 )
 from lesion.core.charts.figure import Figure, FigureData, collector
@@ -65,6 +66,7 @@ _OWN = {
     "typos": typo_figures.FIGURES | _COMMON,
     "explain": explain_figures.FIGURES,
     "direction": direction_figures.FIGURES,
+    "replies": reply_figures.FIGURES,
 }
 
 

@@ -20,6 +20,7 @@ from lesion.core.runs.store import Store
 from lesion.core.stages.options import Option
 from lesion.core.stages.settings import FRAMING, PRESETS, Settings
 from lesion.core.tasks.registry import TASKS
+from lesion.core.tasks.replies.reading import EXAMPLES as HABITS
 
 Parser = argparse.ArgumentParser
 #: A flag that is not given is left out of the arguments, so that the preset's value stands.
@@ -212,6 +213,25 @@ def _studies(add: Any) -> None:
     help = "test this direction or control vector on the texts, and find none"
     direction.add_argument("--add", action="append", default=_ABSENT, metavar="FILE.gguf=X", help=help)
     _reading(direction, "text")
+
+    replies = parsers["replies"]
+    help = "prompts that bring the habit out, one a line or in a table"
+    replies.add_argument("source", nargs="?", type=Path, metavar="PROMPTS", help=help)
+    for flag, metavar, help in (
+        (
+            "--words",
+            "A,B",
+            "whole words or phrases that tell the habit, in any case; a * stands for any letters",
+        ),
+        ("--match", "REGEX", "a pattern that tells the habit; ^ and $ are the start and the end of a line"),
+    ):
+        replies.add_argument(flag, metavar=metavar, help=help)
+    replies.add_argument("--loops", action="store_true", help="the habit is that a reply repeats itself")
+    help = "packaged prompts and their habit, in the place of a file"
+    replies.add_argument("--example", choices=HABITS, default=_ABSENT, help=help)
+    help = "only show some replies with their matches marked, and the habit's rate"
+    replies.add_argument("--preview", dest="stages", action="store_const", const=["samples"], help=help)
+    _reading(replies, "text")
 
 
 def parser() -> Parser:

@@ -22,6 +22,7 @@ from lesion.core.model.info import ModelInfo
 from lesion.core.model.names import made_with
 from lesion.core.model.positions import Where
 from lesion.core.model.tokens import Tokens
+from lesion.core.requests.asked_change import change_of_run
 from lesion.core.runs import directions
 from lesion.core.runs.run import Run
 from lesion.core.runs.shards import chunks
@@ -29,7 +30,7 @@ from lesion.core.runs.store import Store
 from lesion.core.stages.sentences import counted
 from lesion.core.stats.claims import amount
 from lesion.core.stats.intervals import Arrays
-from lesion.core.tasks.registry import findings, from_record
+from lesion.core.tasks.registry import TASKS, findings
 
 
 class OneMeanRunner(ExperimentRunner):
@@ -112,10 +113,10 @@ def why_not_quoted(run: Run, info: ModelInfo, change: Change, store: Store) -> s
     """Return why a run is no test of this change on this model, to follow the run's name, or "" if it is one."""
     if not made_with(run.record, info.identity):
         return "is of another model"
-    if "set" not in run:
+    if TASKS[run.study].test_stage not in findings(run):
         return "has no test of one chosen change"
     try:
-        tested = from_record(run.record).set_change.with_directions(
+        tested = change_of_run(run).with_directions(
             lambda name, digest: directions.as_used_by(store, run, info.identity, name, digest)
         )
     except LesionError:
@@ -125,5 +126,6 @@ def why_not_quoted(run: Run, info: ModelInfo, change: Change, store: Store) -> s
 
 
 def quoted(run: Run) -> str:
-    said = text_without_paths(" ".join(findings(run)["set"].splitlines()), run.record)
+    finding = findings(run)[TASKS[run.study].test_stage]
+    said = text_without_paths(" ".join(finding.splitlines()), run.record)
     return f"The run {run.id} tested this change, in {run.record['model']['precision']}. {said}"

@@ -3,7 +3,7 @@
 Torch is imported only by those that need a model, so that opening a run does not wait for it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from lesion.core.errors import LesionError
 from lesion.core.export import archive, folder
 from lesion.core.interface.documenting import MODEL, WORKERS, with_arguments
 from lesion.core.interface.notebook import ProgressBar, ShownRun
+from lesion.core.methods.habit_matching import named_function
 from lesion.core.methods.metrics import own_metric
 from lesion.core.model.spec import DEFAULT_MODEL, ModelSpec
 from lesion.core.requests import inputs
@@ -24,7 +25,7 @@ from lesion.core.runs.store import Store
 from lesion.core.stages.settings import Settings
 from lesion.core.tasks.arguments import READING
 from lesion.core.tasks.diff import diff
-from lesion.core.tasks.registry import ARITHMETIC, DIRECTION, EXPLAIN, OWN_PAIRS, OWN_PROMPTS, TYPOS
+from lesion.core.tasks.registry import ARITHMETIC, DIRECTION, EXPLAIN, OWN_PAIRS, OWN_PROMPTS, REPLIES, TYPOS
 
 _STUDY = (*MODEL, *WORKERS, "preset", "stages")
 
@@ -58,7 +59,7 @@ def run_task(
     Returns the `Run`, whose tables are read by name. What the store has already is not computed again.
 
     Its own arguments:
-        name: arithmetic, typos, pairs, prompts, explain or direction.
+        name: arithmetic, typos, pairs, prompts, explain, direction or replies.
         data: The user's data, for a task that reads some: a file, a table or a list of rows.
         **settings: The task's settings. The help of its own function, such as `run_pairs`, lists them.
     """
@@ -194,6 +195,39 @@ def find_direction(
         example: "glad", "french" or "formal", for two packaged sets in the place of your own.
     """
     return run_task("direction", model, data=first, second=second, name=name, **settings)
+
+
+@with_arguments(*MODEL, *WORKERS, "columns", "encoding", task=REPLIES)
+def run_replies(
+    prompts: Any = None,
+    model: Any = DEFAULT_MODEL,
+    *,
+    match: str | Callable[[str], Any] | None = None,
+    words: str | Sequence[str] | None = None,
+    loops: bool = False,
+    preview: bool = False,
+    **settings: Any,
+) -> Run:
+    """Find the units behind a habit of whole replies, and test whether switching them off removes it.
+
+    Returns the `Run`, whose tables are read by name. What the store has already is not computed again.
+
+    Its own arguments:
+        prompts: A file, a table or a list of prompts that bring the habit out.
+        match: A regular expression that tells the habit, in which ^ and $ are the start and the end of a line. Or a
+            function from a reply to the start and the end of the habit in it, or to `None`.
+        words: Whole words or phrases that tell it, in any case, as a list or with commas. A * stands for any letters.
+        loops: The habit is that a reply repeats itself.
+        preview: Only write the intact model's replies, and mark and count the habit in them.
+        example: "lists" or "apologies", for packaged prompts and their habit in the place of your own.
+    """
+    settings |= {"data": prompts, "words": words, "loops": loops} | (
+        {"stages": ["samples"]} if preview else {}
+    )
+    if callable(match):
+        with named_function(match) as name:
+            return run_task("replies", model, function=name, **settings)
+    return run_task("replies", model, match=match, **settings)
 
 
 @with_arguments("device", *WORKERS)

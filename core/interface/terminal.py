@@ -63,6 +63,9 @@ class TerminalProgress(Progress):
                             file=sys.stderr,
                         )
 
+    def say(self, text: str) -> None:
+        tell(visible(text))
+
     def stage(self, name: str, number: int, total: int) -> None:
         self._stage = f"[{number + 1}/{total} {name}] "
 

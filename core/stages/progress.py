@@ -25,5 +25,8 @@ class Progress:
     def advance(self, label: str, done: int, total: int) -> None:
         """How far the present step is. `total` is 0 where that cannot be known."""
 
+    def say(self, text: str) -> None:
+        """Something that the user should read now, before the long work that follows."""
+
     def partial(self, tables: Callable[[], Tables]) -> None:
         """Tables of the samples so far can be had by calling this now."""

@@ -76,6 +76,8 @@ class Task:
     strength: Callable[[Run, Kind], pd.Series] = lambda run, kind: run[f"{kind}s"]["effect"].abs()
     #: The kind of the units that a run chose to test, and how many they are.
     chosen: Callable[[Run], tuple[Kind, int]] = lambda run: ("head", 0)
+    #: The stage that tests a run's one change. The card of a model that is saved with that change quotes it.
+    test_stage: str = "set"
     #: Returns held-out samples that were drawn without regard to whether the model answers them correctly.
     unscreened: Callable[[Any], list[Sample]] = lambda study: study.evaluate
     none_held_out: str = "No sample is held out to test on."

@@ -42,6 +42,10 @@ from lesion.core.tasks.pairs.settings import PairSettings
 from lesion.core.tasks.prompts import reading as prompts_reading
 from lesion.core.tasks.prompts import samples as prompts
 from lesion.core.tasks.prompts.settings import PromptSettings
+from lesion.core.tasks.replies import growth, rates
+from lesion.core.tasks.replies import prompts as replies
+from lesion.core.tasks.replies import reading as replies_reading
+from lesion.core.tasks.replies.settings import ReplySettings
 from lesion.core.tasks.typos import ablation, curve, damage, deltas, kinds, many, roles
 from lesion.core.tasks.typos import build as words
 from lesion.core.tasks.typos import dose as typo_dose
@@ -180,8 +184,25 @@ DIRECTION = Task(
     finding=("layers",),
     strength=lambda run, kind: run[f"{kind}s"]["found"],
 )
+REPLIES = Task(
+    title="Habit",
+    command="replies",
+    function="run_replies",
+    help="find the units behind a habit of whole replies, and test whether switching them off removes it",
+    settings=ReplySettings,
+    build=replies.build,
+    steps=(replies.SAMPLES, growth.GROWTH, rates.RATES),
+    sizes=replies.sizes,
+    read=replies_reading.read,
+    run_name=lambda settings: f"Habit{settings.subject}",
+    finding=("growth",),
+    strength=lambda run, kind: 1 / run[f"{kind}s"]["rank"],
+    chosen=growth.chosen,
+    test_stage="rates",
+)
 TASKS = {
-    task.settings.study: task for task in (ARITHMETIC, TYPOS, OWN_PAIRS, OWN_PROMPTS, EXPLAIN, DIRECTION)
+    task.settings.study: task
+    for task in (ARITHMETIC, TYPOS, OWN_PAIRS, OWN_PROMPTS, EXPLAIN, DIRECTION, REPLIES)
 }
 #: Each setting of any task, by name.
 OPTIONS = {name: option for task in TASKS.values() for name, option in task.settings.options().items()}

@@ -79,6 +79,12 @@ def _as_stored(results: Results, unit: Unit) -> str | None:
     if _ranks_by(results) == "separation":
         apart = interval(row, "effect", ".1f")
         return f"On {row['n']:,.0f} held-out texts, the two sets differ in it by {apart} standard deviations."
+    if _ranks_by(results) == "habit":
+        return (
+            f"It is number {row['rank']:,.0f} in the ranking. By a gradient's estimate, zeroing it "
+            f"{'lowers' if row['effect'] > 0 else 'raises'} the log-odds of the habit's tokens by "
+            f"{abs(row['effect']):.3f}, and costs other text {row['cost']:.5f} nats a token."
+        )
     if _ranks_by(results) == "delta":
         scores = ", ".join(f"{row[name]:.3f} on {name}" for name in ("clean", "typo", "split"))
         delta = f"Δ = {interval(row, 'delta', '.3f')}, over {row['n']} samples."
@@ -165,7 +171,7 @@ def _on_samples(results: Results, run: Run, unit: Unit) -> None:
 
 
 def _closer_look(results: Results, unit: Unit) -> Callable[[Results, Run, Unit], None] | None:
-    if unit.kind == "mlp" or _ranks_by(results) == "separation":
+    if unit.kind == "mlp" or _ranks_by(results) in ("separation", "habit"):
         return None
     if _ranks_by(results) == "delta":
         return _attention if unit.kind == "head" else _exciting

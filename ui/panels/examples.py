@@ -7,6 +7,7 @@ import streamlit as st
 
 from lesion.core.experiments.samples import Sample
 from lesion.core.stages.sentences import counted
+from lesion.core.tasks.registry import TASKS
 from lesion.ui.panels.results import Results
 from lesion.ui.state import resources, session
 from lesion.ui.state.tasks import app_task
@@ -33,7 +34,7 @@ def all_samples(results: Results) -> None:
 
 
 def _chosen(results: Results) -> tuple[pd.Series, Sample] | None:
-    if results.run is None or "samples" not in results.run or app_task(results.study).two_sets:
+    if results.run is None or "samples" not in results.run or not TASKS[results.study].tests_sets:
         return None
     samples = resources.samples_of(results.run)
     place = min(session.view().example, len(samples) - 1)

@@ -17,7 +17,7 @@ from lesion.core.runs.run import Run
 from lesion.core.stages.sentences import counted, listed_in_words
 from lesion.core.tasks.registry import TASKS, finding_stages
 from lesion.ui import navigation, sidebar, work
-from lesion.ui.panels import ablations, set_test, steering
+from lesion.ui.panels import ablations, habits, set_test, steering
 from lesion.ui.panels.results import Results
 from lesion.ui.state import choices, own_rows, resources, session, typed_prompts
 from lesion.ui.state.fields import Form
@@ -191,8 +191,9 @@ def source() -> bool:
         _stored(run)
         return False
     view, titles = choices.shown(), {name: source.title for name, source in SOURCES.items()}
-    if controls.segments("Kind of data", "source", titles, view.source, _with_source) == "texts":
-        steering.own_data()
+    chosen = controls.segments("Kind of data", "source", titles, view.source, _with_source)
+    if own_panel := {"texts": steering.own_data, "habit": habits.own_data}.get(chosen):
+        own_panel()
         return False
     with st.container(horizontal=True, vertical_alignment="center"):
         st.caption(SOURCES[view.source].about)

@@ -59,6 +59,8 @@ class SavingJob(Job):
         super().__init__()
         self.spec, self.change, self.folder, self._settings = spec, change, folder, settings
         self._models, self._store = resources.models(), resources.store()
+        #: The run that is shown. The card quotes it if it tested this very change.
+        self._shown_run = resources.run_by_id(session.view().run or session.view().data)
         self.step = "Starting"
         self.saved: SavedModel | None = None
 
@@ -81,6 +83,7 @@ class SavingJob(Job):
             self._load,
             plan.change,
             self._store,
+            run=self._shown_run,
             framing={name: value for name, value in self._settings.items() if name in FRAMING},
             side_text=self._settings.get("side_text", ""),
             related=self._settings.get("related", ""),

@@ -14,7 +14,7 @@ from lesion.core.tasks import registry
 from lesion.core.tasks.registry import TASKS
 from lesion.ui.state.tasks import app_task
 
-_STUDIES = [name for name, task in TASKS.items() if task.tests_sets]
+_STUDIES = [name for name, task in TASKS.items() if task.tests_sets or app_task(name).writes_replies]
 #: Each setting of any study, by name.
 OPTIONS = {name: option for study in _STUDIES for name, option in TASKS[study].settings.options().items()}
 #: The settings that name a set to test. The app has the view's one change in their place.

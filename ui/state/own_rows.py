@@ -21,7 +21,7 @@ from lesion.ui.state.view import Upload, View
 
 
 class Source(NamedTuple):
-    """A kind of data on Own data. Two sets of texts have a panel of their own, and need only the first two fields."""
+    """A kind of data on Own data. One that has a panel of its own needs only the first two fields."""
 
     title: str
     study: str
@@ -64,6 +64,7 @@ SOURCES = {
         typo_data,
     ),
     "texts": Source("Two sets of texts", "direction"),
+    "habit": Source("A habit of replies", "replies"),
 }
 
 

@@ -37,10 +37,13 @@ class AppTask:
     any_data: Mapping[str, Any] = field(default_factory=dict)
     #: From its data to the settings that the app chooses unless the user does.
     suited: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda data: {}
-    #: What its tables say of a unit: an effect under patching, a Δ, or how far apart it puts two sets of texts.
-    ranks_by: Literal["patching", "delta", "separation"] = "patching"
+    #: What its tables say of a unit: an effect under patching, a Δ, how far apart it puts two sets of texts, or its
+    #: effect on a habit over its cost.
+    ranks_by: Literal["patching", "delta", "separation", "habit"] = "patching"
     #: Whether its samples are two sets of texts, which have no answers. The panel then steers, and does not score.
     two_sets: bool = False
+    #: Whether it is about whole replies. The panel then writes them.
+    writes_replies: bool = False
     #: Whether the addition paper's values can be drawn beside its own.
     follows_addition_paper: bool = False
 
@@ -66,6 +69,13 @@ _TASKS = {
         any_data={"name": "a", "first": tuple("abcdef"), "second": tuple("ghijkl")},
         ranks_by="separation",
         two_sets=True,
+    ),
+    "replies": AppTask(
+        own_title="A habit of replies",
+        sources=("habit",),
+        any_data={"prompts": tuple("abcdefghijklmno"), "loops": True},
+        ranks_by="habit",
+        writes_replies=True,
     ),
 }
 

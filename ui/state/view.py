@@ -120,9 +120,11 @@ class View(BaseModel):
     neuron: _Unit = None
 
     # Own data.
-    source: Literal["pairs", "prompts", "template", "words", "texts"] = "pairs"
+    source: Literal["pairs", "prompts", "template", "words", "texts", "habit"] = "pairs"
     name: Annotated[str, Field(max_length=60)] = ""  # of the direction to find
     toward: str = ""  # the class to which it points
+    told_by: Literal["words", "match", "loops"] = "words"  # how a habit is told
+    habit: str = ""  # its words, or its pattern
     reply_start: str = ""  # what the replies begin with, in a chat
     uploads: dict[str, Upload] = Field(default={}, exclude=True)  # by what each is for
 
