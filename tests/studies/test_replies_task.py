@@ -121,11 +121,10 @@ def test_empty_replies_are_no_cure(planted, few_lines, monkeypatch):
     assert "More replies are empty: 10, against 0 before" in run.findings["rates"].splitlines()[0]
 
 
-def test_garbled_replies_are_no_cure(trained, monkeypatch):
-    wrecked = Change(frozenset(load_model(trained).shape.units("head")))
+def test_garbled_replies_and_damage_to_other_text_are_said(planted, few_lines, monkeypatch):
+    wrecked = Change(parse_units("m0,m1"), "scale", amount=4.0)
     monkeypatch.setattr("lesion.core.tasks.replies.rates.chosen_change", lambda study: wrecked)
-    prompts = [f"The sum of {a} and {b} is" for a in range(1, 5) for b in range(1, 6)]
-    run = run_replies(prompts, trained, match=r"\d", reply_tokens=6, side_text=prompts[:4], most_units=1)
+    run = run_replies(PROMPTS, planted(), match="sorry", reply_tokens=6, side_text=few_lines)
     answer = run.findings["rates"].splitlines()[0]
     assert "More replies are garbled" in answer and "The model is worse on other text" in answer
     assert "no other set of this size" in run.findings["rates"] and "habit_rates" in figures(run)
