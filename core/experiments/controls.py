@@ -2,7 +2,9 @@
 
 import itertools
 import math
-from collections import Counter
+from bisect import insort
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -59,41 +61,61 @@ def _with_control_directions(shape: Shape, change: Change, seed: int, draws: int
     )
 
 
+def _placings(units: Sequence[Unit], wanted: Sequence[str]) -> Iterator[tuple[tuple[Unit, str], ...]]:
+    """Yield every way to give each of the `wanted` choices of positions to a different unit."""
+    if not wanted:
+        yield ()
+        return
+    at, count = wanted[0], wanted.count(wanted[0])
+    for some in itertools.combinations(units, count):
+        rest = [unit for unit in units if unit not in some] if count < len(wanted) else []
+        for others in _placings(rest, wanted[count:]):
+            yield *((unit, at) for unit in some), *others
+
+
+def _ways(units: int, wanted: Sequence[str]) -> int:
+    """Return how many `_placings` there are."""
+    return math.perm(units, len(wanted)) // math.prod(map(math.factorial, Counter(wanted).values()))
+
+
 def _drawn_sets(
     shape: Shape, chosen: _Placed, control: Control, seed: int, draws: int
 ) -> tuple[list[_Placed], bool]:
-    # A pool is the units of one kind in a layer, or in the model, as a range of flat indices, at some positions.
-    pools: Counter[tuple[Kind, range, str]] = Counter()
+    # A pool is the units of one kind in a layer, or in the model, as a range of flat indices. It has the positions of
+    # each chosen unit in it, and a draw gives those to as many different units.
+    pools: dict[tuple[Kind, range], list[str]] = defaultdict(list)
     for unit, positions in sorted(chosen):
         first = shape.flat(unit) - unit.number
         in_layer = range(first, first + shape.per_layer(unit.kind))
-        pools[unit.kind, in_layer if control == "matched" else range(shape.count(unit.kind)), positions] += 1
-    others = math.prod(math.comb(len(flats), count) for (_, flats, _), count in pools.items()) - 1
+        insort(
+            pools[unit.kind, in_layer if control == "matched" else range(shape.count(unit.kind))], positions
+        )
+    others = math.prod(_ways(len(flats), wanted) for (_, flats), wanted in pools.items()) - 1
     if others <= max(draws, FULL_DRAWS - 1):
         choices = [
-            itertools.combinations([(shape.unit(kind, flat), at) for flat in flats], count)
-            for (kind, flats, at), count in pools.items()
+            _placings([shape.unit(kind, flat) for flat in flats], wanted)
+            for (kind, flats), wanted in pools.items()
         ]
         every = (frozenset(itertools.chain(*parts)) for parts in itertools.product(*choices))
         sets = [found for found in every if found != chosen]
         rng(seed, "order of all sets").shuffle(sets)
         return sets, True
 
-    # Each choice of positions after the first draws with a seed of its own.
-    order = sorted({at for _, at in chosen})
-    seeds = {at: rng(seed, "positions", n).getrandbits(32) if n else seed for n, at in enumerate(order)}
-
-    def from_pool(kind: Kind, flats: range, at: str, count: int, draw: int) -> list[Unit]:
+    def from_pool(kind: Kind, flats: range, count: int, draw: int) -> list[Unit]:
         if control == "random":
-            return random_order(shape, kind, count, seeds[at], draw)
-        sample = rng(seeds[at], "rival", kind, flats.start, draw).sample(flats, count)
-        return [shape.unit(kind, flat) for flat in sample]
+            return random_order(shape, kind, count, seed, draw)
+        return [
+            shape.unit(kind, flat)
+            for flat in rng(seed, "rival", kind, flats.start, draw).sample(flats, count)
+        ]
 
     found, numbers = {chosen: None}, itertools.count()
     while len(found) <= draws:
         draw = next(numbers)
-        drawn = ((unit, pool[2]) for pool, count in pools.items() for unit in from_pool(*pool, count, draw))
-        found[frozenset(drawn)] = None
+        parts = (
+            zip(from_pool(*pool, len(wanted), draw), wanted, strict=True) for pool, wanted in pools.items()
+        )
+        found[frozenset(itertools.chain(*parts))] = None
     return list(found)[1:], False
 
 
@@ -108,11 +130,4 @@ def control_changes(shape: Shape, change: Change, control: Control, seed: int, d
     if control == "shuffled":
         return _with_control_directions(shape, change, seed, draws)
     sets, complete = _drawn_sets(shape, frozenset(change.placed.items()), control, seed, draws)
-
-    def same_change(drawn: _Placed) -> Change:
-        placed: dict[Unit, str] = {}
-        for unit, at in drawn:  # a unit can be drawn at two choices of positions
-            placed[unit] = f"{placed[unit]},{at}" if unit in placed else at
-        return change.placing(placed)
-
-    return Controls(list(map(same_change, sets)), complete)
+    return Controls([change.placing(dict(drawn)) for drawn in sets], complete)

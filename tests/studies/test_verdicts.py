@@ -11,14 +11,16 @@ from reference import Reference
 
 from lesion.core import load_model, run_arithmetic, run_pairs
 from lesion.core.experiments.conditions import Arm, Condition
+from lesion.core.experiments.controls import control_changes
 from lesion.core.experiments.measurements import Measurements
 from lesion.core.experiments.samples import of_queries, read_targets
 from lesion.core.inspect import toggles
 from lesion.core.interface.terminal import summary
 from lesion.core.model.answers import Query
 from lesion.core.model.changes import Change
+from lesion.core.model.nodes import parse_nodes
 from lesion.core.model.units import parse_units
-from lesion.core.runs.run import Run
+from lesion.core.runs.run import Run, shape_of
 from lesion.core.runs.store import EXAMPLES
 from lesion.core.stages.flips import prompts_table
 from lesion.core.stages.verdict import Tested as Evidence
@@ -217,6 +219,16 @@ def test_a_factor_of_one_gets_a_plain_sentence_in_the_stage_and_the_panel(traine
     run = run_arithmetic(trained, samples=6, units="1.2", scale_by=1)
     said = "Multiplying head 1.2 by 1 at every position leaves the model exactly as it is, so there is nothing to test."
     assert run.findings["set"] == said == str(Panel(load_model(trained), run).verdict("1.2"))
+
+
+@pytest.mark.parametrize("control", ["matched", "random"])
+@pytest.mark.parametrize("nodes", ["0.1@1,0.1@8,0.2@1", "0.1@1,0.1@8,0.2@1,0.3@8,1.0@1"])
+def test_a_control_changes_as_many_nodes_as_the_set_where_positions_overlap(finished, control, nodes):
+    change = Change.of_nodes(parse_nodes(nodes), "zero")
+    drawn, complete = control_changes(shape_of(finished["arithmetic"]), change, control, 0, 19)
+    assert {len(other.nodes) for other in drawn} == {len(change.nodes)}
+    few = control == "matched" and len(change.units) == 2  # two of a layer's four heads, in either order
+    assert (len({other.nodes for other in drawn} - {change.nodes}), complete) == (11 if few else 19, few)
 
 
 def test_a_run_that_lists_no_prompts_still_has_its_verdict(finished):
