@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -142,23 +143,40 @@ def _page(version: Version, address: str, name: str, study: str) -> str:
     return f"{address}/{name}?task={study}"
 
 
-def _later_clicks(page: Page, name: str) -> dict[str, float]:
-    medians = pd.DataFrame(clicking(page, unit) for unit in ("24.9", "26.2", "24.10")).median()
-    return {f"{name}: {wait}": took for wait, took in medians.items()}
+def _processor_time(server: psutil.Process) -> pd.Series:
+    browser = [child for child in psutil.Process().children(recursive=True) if "chrom" in child.name()]
+    sides = {"processor time of the server": [server], "processor time of the browser": browser}
+    return pd.Series({name: sum(sum(one.cpu_times()[:2]) for one in some) for name, some in sides.items()})
 
 
-def session(page: Page, version: Version, root: Path) -> dict[str, float]:
-    """A new server, on a store that is new but for any passed self-check."""
-    with served(version, root) as (address, _):
+def _later_clicks(page: Page, name: str, server: psutil.Process) -> dict[str, float]:
+    units, before = ("24.9", "26.2", "24.10"), _processor_time(server)
+    medians = pd.DataFrame(clicking(page, unit) for unit in units).median()
+    each = (_processor_time(server) - before) / len(units)
+    return {f"{name}: {wait}": took for wait, took in (*medians.items(), *each.items())}
+
+
+def _peak(server: psutil.Process) -> dict[str, float]:
+    status = Path(f"/proc/{server.pid}/status")
+    found = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
+    return {"the server's peak memory, in GB": int(found[1]) * 1024 / 1e9} if found else {}
+
+
+def session(page: Page, version: Version, root: Path, only_clicks: bool) -> dict[str, float]:
+    """Time a new server. Only the first round's store is new, and lacks the self-check and the means."""
+    start = "a later start" if any(root.iterdir()) else "a new store"
+    with served(version, root) as (address, server):
         find = _page(version, address, "Find", "arithmetic")
         found = opening(page, "the first page", find)
         page.wait_for_timeout(1000 * _READING)
-        found |= {f"first click: {name}": took for name, took in clicking(page, "24.2").items()}
-        found |= _later_clicks(page, "later clicks")
+        found |= {f"first click, {start}: {name}": took for name, took in clicking(page, "24.2").items()}
+        found |= _later_clicks(page, "later clicks", server) | _peak(server)
+        if only_clicks:
+            return found
         if version.root == PACKAGE:  # A click acts at every position. In release a212b1c it acts at the last.
             opening(page, "", f"{find}&at=last")
             clicking(page, "24.2")
-            found |= _later_clicks(page, "later clicks at the last position")
+            found |= _later_clicks(page, "later clicks at the last position", server)
         for study, names in PAGES.items():
             for name in names:
                 found |= opening(page, f"{name}, {study}", _page(version, address, name, study))
@@ -175,6 +193,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--against", metavar="COMMIT", help="also run this earlier commit, in turn")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only-clicks", action="store_true", help="leave out the other pages")
     options, rows = parser.parse_args(), []
     with (
         versions(options.against) as found,
@@ -186,15 +205,20 @@ def main() -> None:
             args=["--disable-gpu"],  # or it emulates one, on the cores that the model needs
         )
         for _ in range(options.rounds):
-            print(f"Plain transformers loads the model in {plain_loading():.1f} s.")
+            if not options.only_clicks:
+                print(f"Plain transformers loads the model in {plain_loading():.1f} s.")
             for version in found:
                 with browser.new_page(viewport={"width": 1280, "height": 800}) as page:
                     page.set_default_timeout(120_000)
                     store = Path(root) / version.name
                     store.mkdir(exist_ok=True)
-                    rows += [(version.name, *item) for item in session(page, version, store).items()]
+                    times = session(page, version, store, options.only_clicks)
+                    rows += [(version.name, *item) for item in times.items()]
     table = pd.DataFrame(rows, columns=["version", "wait", "seconds"])
-    print(table.pivot_table("seconds", "wait", "version", "median", sort=False).round(1).to_string())
+    medians = table.pivot_table("seconds", "wait", "version", "median", sort=False)
+    if options.against:
+        medians["ratio"] = medians["now"] / medians[options.against]
+    print(medians.round(2).to_string())
 
 
 if __name__ == "__main__":

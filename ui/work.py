@@ -1,5 +1,7 @@
 """Work for the screen, done behind it: the script never waits for a model, and the page asks again."""
 
+import math
+import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -27,17 +29,22 @@ class Work(Job):
         self.key, self._function, self._after, self._pace = key, function, after, pace
         self.value: Any = None
         self.version = 0  # rises when a value is worth drawing
+        self.begun = threading.Event()  # set by its first value, or by its end
         self.identity: Identity | None = None  # of the weights that it is computed with, once they are loaded
 
     def work(self) -> None:
-        while self._after and not self._after.finished.wait(0.02):
-            self.checkpoint()
-        self._after = None
-        result, drawn = self._function(), time.monotonic()
-        for self.value in result if isinstance(result, Iterator) else [result]:
-            if time.monotonic() - drawn >= self._pace:
-                self.version, drawn = self.version + 1, time.monotonic()
-            self.checkpoint()
+        try:
+            while self._after and not self._after.finished.wait(0.02):
+                self.checkpoint()
+            self._after = None
+            result, drawn = self._function(), -math.inf
+            for self.value in result if isinstance(result, Iterator) else [result]:
+                if time.monotonic() - drawn >= self._pace:
+                    self.version, drawn = self.version + 1, time.monotonic()
+                self.begun.set()
+                self.checkpoint()
+        finally:
+            self.begun.set()
 
 
 def run_in_background(
@@ -51,8 +58,8 @@ def run_in_background(
 ) -> Work:
     """This tab's work for a purpose. A new key cancels the old work.
 
-    It starts once the work for the purpose `after` has ended. New work gets `patience` seconds to end. Its
-    values before the last are drawn at most every `pace` seconds, since drawing holds the work up.
+    It starts once the work for the purpose `after` has ended. New work gets `patience` seconds for its first value,
+    which then needs no drawing of its own. Later ones are drawn at most every `pace` seconds, since that holds it up.
     """
     tab, models = session.session(), resources.models()
     job: Work | None = tab.work.get(purpose)
@@ -61,7 +68,8 @@ def run_in_background(
         readying.give_way(tab)
         job = tab.work[purpose] = Work((spec, key), function, tab.work.get(after), pace)
         job.start()
-        job.finished.wait(patience if models.held(spec) else 0)
+        if patience and models.held(spec) and job.begun.wait(patience):
+            job.finished.wait(0.005)  # work of one value ends at once
     if job.identity is None and (held := models.held(spec)):
         job.identity = held.info.identity
     if job.active:

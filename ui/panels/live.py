@@ -218,7 +218,13 @@ def panel(results: Results) -> None:
             "preview", spec, (key, shown), lambda: toggles.preview(runner(), settings, *shown), patience=0.3
         )
         second = work.run_in_background(
-            "accuracy", spec, key, lambda: toggles.look(runner(), settings), "preview", pace=_PACE
+            "accuracy",
+            spec,
+            key,
+            lambda: toggles.look(runner(), settings),
+            "preview",
+            patience=0 if first.active else 0.25,
+            pace=_PACE,
         )
         jobs = [first, second]
         # The controls begin once the accuracy is being drawn, since they would take the cores from that.
