@@ -83,3 +83,13 @@ def numbers(app, row):
     """The panel's intact and changed percentages, in the row `preview` or `accuracy`."""
     cells = re.search(f'id="live-{row}".*?</tr>', markup(app))[0]
     return [float(value) for value in re.findall(r'"big">(?:&lt;)?([\d.]+)%', cells)[:2]]
+
+
+def every_word(app):
+    """All that a page says: its text, its alerts, and its controls with their help."""
+    said = [re.sub(r"(?s)<style>.*?</style>|<[^>]*>", " ", markup(app)), *re.findall('title="([^"]*)"', markup(app))]
+    for element in (*app.main, *app.sidebar):
+        for part in ("body", "label", "help", "placeholder"):
+            if element.type != "html" and isinstance(text := getattr(element.proto, part, None), str):
+                said.append(text.replace("\\", ""))
+    return "\n".join(said)

@@ -2,6 +2,7 @@
 
 import gc
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -10,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 import tiny
-from driving import captions, enter, errors, field, markup, opened, press, settle, shown, sound
+from driving import captions, enter, errors, every_word, field, markup, opened, press, settle, shown, sound
 from streamlit.runtime.scriptrunner_utils.script_requests import RerunData, ScriptRequests
 
 from lesion.core import run_arithmetic
@@ -26,12 +27,15 @@ from lesion.ui.jobs.job import Job
 from lesion.ui.jobs.models import Models
 from lesion.ui.jobs.studies import StudyJob
 from lesion.ui.panels import explanation, live
-from lesion.ui.state import resources, session
+from lesion.ui.state import fields, resources, session
 from lesion.ui.widgets import bridge, controls, figures
 
 pytestmark = pytest.mark.slow
 
 
+#: A flag, a setting by its field or as a keyword, or a commit.
+_FIELDS = "|".join(name for name in fields.OPTIONS if "_" in name)
+INTERNAL = rf"(?<![\w-])--[a-z][\w-]*|\b(?:{_FIELDS})\b(?!\.csv|\.pdf|\.svg|\.png|\.one)|‹\w+|\b(?:bc1a159|a212b1c|7d3d3a7)"
 STUDY_PAGES = [
     (study, page.name)
     for study, task in TASKS.items()
@@ -47,9 +51,17 @@ def test_a_stored_run_opens_with_its_answer_and_charts_and_no_model(stocked, stu
     assert 'class="finding"' in shown(app) and "Your run" in shown(app)
     assert app.get("vega_lite_chart") and "<b>answer</b>" in shown(app) and "<abbr" in markup(app)
     assert not app.error
-    assert not re.search(
-        r"(?<![\w-])--[a-z]|\b1 (units|heads|pairs)", shown(app).rpartition("</style>")[2] + captions(app)
-    )
+    assert not re.findall(rf"{INTERNAL}|\b1 (?:units|heads|pairs)", every_word(app))
+
+
+@pytest.mark.parametrize("page", ["Runs", "Own_data", "Playground", "Test"])
+def test_older_runs_and_the_settings_are_worded_without_flags_fields_or_commits(stocked, store, fixtures, page):
+    shutil.copytree(fixtures / "store-format-1" / "runs", store / "runs", dirs_exist_ok=True)
+    oldest = next((fixtures / "store-format-1" / "runs").glob("arithmetic-*")).name
+    app = opened(page, run=oldest, compared=f"{oldest},{stocked['arithmetic'].id}")
+    said = every_word(press(press(app, "Settings"), "More settings"))
+    assert "Steps of the circuit search" in said or page == "Own_data"
+    assert not re.findall(rf"{INTERNAL}|\b[Oo]n (?:the app's |the )?{page.replace('_', ' ')}\b", said)
 
 
 def test_every_file_in_pages_is_in_the_navigation_and_every_figure_on_a_page():

@@ -19,7 +19,7 @@ _STUDIES = [name for name, task in TASKS.items() if task.tests_sets or app_task(
 OPTIONS = {name: option for study in _STUDIES for name, option in TASKS[study].settings.options().items()}
 #: The settings that name a set to test. The app has the view's one change in their place.
 SET_SETTINGS = ("units", "add", "keep_only", "scale_by", "samples_of")
-#: The labels of the controls that messages name, and that are not settings of a task.
+#: The labels of the controls that messages name, and that are not among the settings in the sidebar.
 _LABELS = {
     "model": "Model",
     "precision": "Precision",
@@ -32,9 +32,12 @@ _LABELS = {
     "columns": "Columns",
     "pair_rows": "Pair the rows",
     "lists_as_text": "Keep lists as text",
-    "set": "Set to test",
+    "set": "Sets",
     "toward": "Point towards",
     "zero": "Toggle by name",
+    "units": "Toggle by name",
+    "scale_by": "Scale them by",
+    "keep_only": "Keep only these units",
     "prefill": "The reply begins",
 }
 
@@ -120,7 +123,7 @@ def described(chosen: Mapping[str, Any]) -> list[str]:
 
 def _label(name: str, value: Any) -> str:
     option = registry.OPTIONS.get(name)
-    label = option.label if option else _LABELS.get(name, name.replace("_", " ").capitalize())
+    label = _LABELS.get(name) or (option.label if option else name.replace("_", " ").capitalize())
     if value is False:
         return f"“{label}” off"
     return f"“{label}” set to {value}" if option and value is not None and value is not True else f"“{label}”"
