@@ -40,7 +40,7 @@ STUDY_PAGES = [
     (study, page.name)
     for study, task in TASKS.items()
     for page in navigation.PAGES.values()
-    if set(page.stages) & set(task.stages) and task.tests_sets
+    if (set(page.stages) & set(task.stages)) - {"set"} and task.tests_sets
 ]
 
 
