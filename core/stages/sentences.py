@@ -121,10 +121,13 @@ def beside_draws(tables: Any, name: str, settings: Settings) -> str:
 def with_kinds(units: Collection[Unit], most: int = 8) -> str:
     """Return units by kind and name, as "heads 24.2 and 24.9 and MLP m3"."""
     shown, parts = sorted(units)[:most], []
+    more = [f"{len(units) - most:,} more"] if len(units) > most else []
     for noun in dict.fromkeys(unit.noun for unit in shown):
         names = [str(unit) for unit in shown if unit.noun == noun]
-        parts.append(f"{noun}{'s' if len(names) > 1 else ''} {listed_in_words(names)}")
-    return listed_in_words(parts + ([f"{len(units) - most:,} more"] if len(units) > most else []))
+        parts.append(
+            f"{noun}{'s' if len(names) > 1 else ''} {', '.join(names) if more else listed_in_words(names)}"
+        )
+    return listed_in_words(parts + more)
 
 
 def _part_in_words(part: Change) -> str:

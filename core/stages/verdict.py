@@ -29,6 +29,8 @@ _RESAMPLING = "giving these units their values on the counterfactuals"
 @dataclass(frozen=True)
 class Verdict:
     effect: Effect
+    #: What the change does, to follow its name, as in "makes the model worse".
+    does: str
     #: The answer, in at most three sentences: what the change does, by how much, and whether other sets do the same.
     lead: tuple[str, ...]
     #: The other measures, the controls and the caveats, a paragraph each.
@@ -287,9 +289,12 @@ def verdict(
             controls, third = [third, *controls], collapsed
     lead = (f"{done} {reading.does}.", reading.size, third)
     evidence = paragraphs(by_prompt, reading.other_measures, " ".join(controls), *caveats)
-    return Verdict(reading.effect, tuple(filter(None, lead)), tuple(evidence.splitlines()), prompts)
+    return Verdict(
+        reading.effect, reading.does, tuple(filter(None, lead)), tuple(evidence.splitlines()), prompts
+    )
 
 
 def no_change(done: str) -> Verdict:
     """Return the verdict on a change that leaves the model as it is, such as a factor of 1."""
-    return Verdict("none", (f"{done} leaves the model exactly as it is, so there is nothing to test.",))
+    does = "leaves the model exactly as it is"
+    return Verdict("none", does, (f"{done} {does}, so there is nothing to test.",))

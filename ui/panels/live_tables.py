@@ -97,9 +97,11 @@ def _dots(measured: Measurements | None) -> str:
 
 
 def _status(tried: Tried | None, settings: Settings, doing: str) -> str:
-    """Return how many answers flip, and on which samples. Only the verdict judges the change."""
+    """Return the verdict in a few words. Until there is one, only count the answers that flip, and say on what."""
     if tried is None:
         return escape(doing)
+    if tried.verdict:
+        return f"<b>It {escape(tried.verdict.does)}.</b> The whole verdict is below."
     measured = tried.results[settings.inputs[0]]
     count, held_out = len(measured.samples), all(sample.role == "evaluate" for sample in measured.samples)
     basis = counted(tried.total, f"held-out {settings.noun}" if held_out else settings.noun)

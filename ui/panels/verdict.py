@@ -1,34 +1,40 @@
 """A verdict in the live panel, and the prompts that a change flipped, there and on a page."""
 
+import math
 from html import escape
+from typing import Any
 
-import numpy as np
 import pandas as pd
 import streamlit as st
 
+from lesion.core.model.tokens import shown
 from lesion.core.runs.run import Tables
 from lesion.core.stages.verdict import Verdict
 from lesion.ui.state import fields
+from lesion.ui.widgets import text
 
 _WAYS = {"to wrong": "From right to wrong", "to right": "From wrong to right"}
-#: A table shows so many rows. The run's own table has them all.
-_SHOWN = 500
+#: A list shows so many prompts, and so many of the last characters of each. The run's own table has them whole.
+_SHOWN, _CHARACTERS = 200, 300
+_LIST_STYLE = "max-height: 18rem; overflow-y: auto; overflow-wrap: anywhere; font-size: .85rem"
 
 
 def _paragraphs(paragraphs: tuple[str, ...]) -> str:
     return "".join(f"<p>{escape(fields.with_labels(paragraph))}</p>" for paragraph in paragraphs)
 
 
-def _readable(rows: pd.DataFrame) -> pd.DataFrame:
-    columns = {
-        "prompt": rows["prompt"],
-        "answer": rows["answers"].map(" | ".join),
-        "said before": rows["said_before"],
-        "says now": rows["said_after"],
-        "answer's probability before": np.exp(rows["logprob_before"]),
-        "and now": np.exp(rows["logprob_after"]),
-    }
-    return pd.DataFrame(({"units": rows["units"]} if "units" in rows else {}) | columns)
+def _case(row: Any) -> str:
+    """Return HTML for one prompt, with what the model says after it without and with the change."""
+    prompt = row["prompt"] if len(row["prompt"]) <= _CHARACTERS else f"…{row['prompt'][-_CHARACTERS:]}"
+    before, after = (text.token(shown(row[f"said_{when}"])) for when in ("before", "after"))
+    was, now = (f"{math.exp(row[f'logprob_{when}']):.0%}" for when in ("before", "after"))
+    answer = escape(row["answers"][0].strip())
+    others = " or another right answer" if len(row["answers"]) > 1 else ""
+    units = f"Without the {escape(row['units'])}: " if "units" in row else ""
+    return (
+        f"<p>{escape(prompt)}<br><small>{units}{before} becomes {after}. The probability of “{answer}”{others} goes "
+        f"from {was} to {now}.</small></p>"
+    )
 
 
 def flipped(prompts: pd.DataFrame, key: str) -> None:
@@ -39,17 +45,12 @@ def flipped(prompts: pd.DataFrame, key: str) -> None:
     fold = st.expander(title, key=f"flipped-{key}", on_change="rerun")
     if not fold.open:
         return
-    percent = st.column_config.NumberColumn(format="percent")
     for way, words in _WAYS.items():
         rows = prompts[prompts["flip"] == way]
         cut = f", of which the first {_SHOWN} are shown" if len(rows) > _SHOWN else ""
         fold.caption(f"{words}: {len(rows) or 'none'}{cut}.")
-        if len(rows):
-            table = _readable(rows[:_SHOWN])
-            shares = dict.fromkeys(table.columns[-2:], percent)
-            fold.dataframe(
-                table, hide_index=True, height=min(260, 38 + 35 * len(table)), column_config=shares
-            )
+        if cases := "".join(map(_case, rows[:_SHOWN].to_dict("records"))):
+            fold.html(f'<div class="flipped" style="{_LIST_STYLE}">{cases}</div>')
 
 
 def of_stage(tables: Tables, stage: str) -> None:
