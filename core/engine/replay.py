@@ -29,7 +29,7 @@ def mixer_output(model: Model, layer: int, values: Values) -> Tensor:
 
 
 def frozen_layer(model: Model, layer: int, resid: Tensor, mixed: Tensor, values: Values) -> Tensor:
-    """Run a layer with `mixed` as its attention's output. It runs its own `forward`, so that its norms stay as they are."""
+    """Run a layer's own `forward`, whatever its family, with `mixed` in the place of its attention's output."""
     family, block, recurrent = model.info.family, model.layers[layer], layer in model.shape.recurrent
     owner, _, name = (family.recurrent if recurrent else family.attention).rpartition(".")
     with swapped(
