@@ -10,6 +10,7 @@ from importlib import import_module
 
 from tqdm.auto import tqdm
 
+from lesion.core.data.reading.cells import visible
 from lesion.core.errors import LesionError
 from lesion.core.interface.terminal import TerminalProgress, summary
 from lesion.core.runs.run import Run, asked_stages, folder_of
@@ -35,6 +36,9 @@ class ProgressBar(Progress):
     def stage(self, name: str, number: int, total: int) -> None:
         self._stage = f"{number + 1}/{total} {name}: "
         self._lines.stage(name, number, total)
+
+    def say(self, text: str) -> None:
+        self.bar.write(visible(text), file=sys.stderr)
 
     def advance(self, label: str, done: int, total: int) -> None:
         if self.bar.disable:

@@ -32,7 +32,7 @@ class _Reply(NamedTuple):
 
 
 class ChatTemplate:
-    """The template of a transformers tokenizer that has one. `name` is the model's, which may say that it never thinks."""
+    """The template of a transformers tokenizer that has one. `name` is that of its model."""
 
     def __init__(self, tokenizer: Any, name: str = "") -> None:
         self._tokenizer, self._name = tokenizer, PurePath(name).name
