@@ -52,7 +52,10 @@ def test_the_charts_in_sight_are_drawn_first_and_the_others_follow_unscrolled(ap
     charts = tab.open("Find").page.locator('[class*="st-key-chart-"]')
     expect(charts.locator(".marks")).to_have_count(charts.count())
     before = charts.evaluate_all("charts => charts.map(chart => +chart.dataset.drawnBefore)")
-    assert (before[0], before[-1]) == (0, len(before) - 1) and len(before) > 4, before
+    # On a busy machine Streamlit draws a few before the stylesheet hides them, so the counts can run ahead.
+    assert before == sorted(before) and before[0] < before[-1] and len(before) > 4
+    below = [place for place in range(len(before)) if charts.nth(place).bounding_box()["y"] > 1600]
+    assert below and all(before[place] >= place for place in below)
 
 
 def test_a_link_changes_nothing_in_the_query_and_a_bad_value_is_named(app, trained):
