@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from driving import enter, errors, markup, opened, press, query, send, settle
+from playwright.sync_api import expect
 from steering import FIRST, SECOND, found
 
-from lesion.core import find_direction, load_model
+from lesion.core import ask, find_direction, generate, load_model
 from lesion.core.model.control_vectors import ControlVector, as_gguf
 from lesion.core.runs import directions, imported
 from lesion.core.runs.store import Store
@@ -83,3 +84,22 @@ def test_a_control_vector_is_uploaded_tested_on_texts_and_forgotten(trained):
     assert f"Adding d:{kept.name}" in markup(app).replace("\u2060", "")
     press(app, "Forget it")
     assert not imported.every(Store()) and "added" not in query(app)
+
+
+def test_two_files_become_a_direction_that_steers_a_reply_and_is_saved_away(app, trained, tmp_path):
+    tab = app().open("Own_data", model=trained, source="texts")
+    for name, texts in (("sums.txt", FIRST), ("prose.txt", SECOND)):
+        tab.upload(name, "\n".join(texts).encode())
+    tab.press("Find and test the direction").press("Open the results").says(".finding", "“sums” from “prose”")
+    tab.go("Test").says(".finding", "Adding d:sums").press("Steer a reply")
+    tab.has_query(lambda query: query.get("added") == "d:sums=2")
+    replies = generate(tab.query["text"], trained, add={"d:sums": 2}, tokens=40)["text"]
+    expect(tab.page.locator(".reply")).to_have_text([" ".join(reply.split()) for reply in replies])
+    tab.page.get_by_text("Remove", exact=True).click()
+    tab.has_query(lambda query: query.get("added") == "d:sums=mean").settle()
+    tab.press("Save the model").press("Switch to that change").has_query(lambda query: "added" not in query)
+    tab.type("A new folder, on the machine that runs Lesion", str(tmp_path / "out"))
+    tab.press("Write it").says('[data-testid="stPopoverBody"]', "Saved to")
+    with pytest.warns(UserWarning, match="zero lies"):
+        saved, live = ask("3 plus 4 is", tmp_path / "out"), ask("3 plus 4 is", trained, zero="d:sums")
+    assert list(saved["probability"]) == pytest.approx(list(live["probability"]), abs=1e-4)

@@ -27,6 +27,7 @@ from lesion.core.model.answers import Query
 from lesion.core.model.directions import zero_in_words
 from lesion.core.requests.request import Request
 from lesion.core.runs import directions, sets
+from lesion.core.runs.run import folder_of as folder_of_run
 from lesion.core.runs.run import stage_tables
 from lesion.core.runs.store import PACKAGE, Store
 from lesion.core.stats import separation
@@ -365,6 +366,19 @@ def test_a_taken_name_is_replaced_on_request_and_every_result_follows(llama, fol
         new["direction"]["layer"][0] == 2
     )  # the only layer to choose, so the new vector is the old one turned round
     pd.testing.assert_frame_equal(turned, ask(PROMPT, llama, add="d:sums=1"), atol=1e-5)
+
+
+def test_an_earlier_releases_run_of_the_same_texts_is_kept_and_its_name_means_the_newer(llama):
+    old, *_ = found(llama)
+    stage, table = folder_of_run(old) / "layers" / "stage.json", old["direction"].drop(columns="second_mean")
+    stage.write_text(json.dumps(json.loads(stage.read_text()) | {"version": 1}))
+    table.assign(values=2 * table["values"]).to_parquet(stage.with_name("direction.parquet"))
+    record = stage.parents[1] / "run.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"created": "2020-01-01T00:00:00+00:00"}))
+    assert main(["sets", "save", "old", "--add", "d:sums=1", "--model", llama.info.identity.name]) == 0
+    new, *_ = found(llama)
+    assert [run.id for run in directions.runs_named(Store(), "sums")] == [new.id, old.id]
+    pd.testing.assert_frame_equal(ask(PROMPT, llama, set="old"), ask(PROMPT, llama, add="d:sums=2"))
 
 
 def test_sets_too_small_to_shuffle_say_that_nothing_could_pass(llama):
