@@ -87,7 +87,10 @@ def numbers(app, row):
 
 def every_word(app):
     """All that a page says: its text, its alerts, and its controls with their help."""
-    said = [re.sub(r"(?s)<style>.*?</style>|<[^>]*>", " ", markup(app)), *re.findall('title="([^"]*)"', markup(app))]
+    said = [
+        re.sub(r"(?s)<style>.*?</style>|<[^>]*>", " ", markup(app)),
+        *re.findall('title="([^"]*)"', markup(app)),
+    ]
     for element in (*app.main, *app.sidebar):
         for part in ("body", "label", "help", "placeholder"):
             if element.type != "html" and isinstance(text := getattr(element.proto, part, None), str):

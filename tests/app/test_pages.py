@@ -55,7 +55,9 @@ def test_a_stored_run_opens_with_its_answer_and_charts_and_no_model(stocked, stu
 
 
 @pytest.mark.parametrize("page", ["Runs", "Own_data", "Playground", "Test"])
-def test_older_runs_and_the_settings_are_worded_without_flags_fields_or_commits(stocked, store, fixtures, page):
+def test_older_runs_and_the_settings_are_worded_without_flags_fields_or_commits(
+    stocked, store, fixtures, page
+):
     shutil.copytree(fixtures / "store-format-1" / "runs", store / "runs", dirs_exist_ok=True)
     oldest = next((fixtures / "store-format-1" / "runs").glob("arithmetic-*")).name
     app = opened(page, run=oldest, compared=f"{oldest},{stocked['arithmetic'].id}")

@@ -106,9 +106,7 @@ def steered(view: View, name: str, strength: Strength | None) -> View:
     if strength != 0:
         found = resources.directions(choices.spec_of(view).name)
         if name not in found:
-            raise LesionError(
-                f"This model has no direction d:{name}. Find one from two sets of texts first."
-            )
+            raise LesionError(f"This model has no direction d:{name}. Find one from two sets of texts first.")
         own[name] = replace(steering.doing(strength).with_vectors(found[name]), found=None)
     return _with(view, change.steering(own.values()))
 

@@ -19,8 +19,8 @@ from lesion.core.tasks.direction.texts import DirectionStudy, is_message
 
 #: The most tokens of a reply.
 LENGTH = 24
-#: The most tokens of a plain text that the model is given to continue.
-_OPENING = 3
+#: How many tokens of a plain text the model is given to continue, before the last word is completed.
+_OPENING = 4
 
 
 def _written(study: DirectionStudy, prompts: Sequence[Ids], changes: Sequence[Change]) -> list[list[Ids]]:
@@ -64,8 +64,12 @@ def _opening(study: DirectionStudy, sample: Sample) -> tuple[Ids, str]:
     query = sample.inputs["prompt"]
     if study.settings.chat or sample.facts.get("message"):
         return query.prompt, sample.facts.get("message") or sample.facts["prompt"]
-    ids = (query.prompt + query.answer[:-1])[: study.tokens.has_bos + _OPENING]
-    return ids, study.tokens.decode(ids[study.tokens.has_bos :])
+    ids, start = query.prompt + query.answer, int(study.tokens.has_bos)
+    end = start + _OPENING
+    while end < min(len(ids), start + 3 * _OPENING) and study.tokens.continues_word(ids[end]):
+        end += 1
+    ids = ids[: min(end, len(ids) - 1)]
+    return ids, study.tokens.decode(ids[start:])
 
 
 def replies_table(

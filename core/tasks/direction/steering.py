@@ -57,7 +57,7 @@ def _compute(study: DirectionStudy) -> Tables:
     spared = study.measure("Steering unrelated text", prose, conditions(()))
     draws = pd.DataFrame(arm.labels | {"draw": arm.draw} for arm in measured.arms)
     shown = {"Intact": INTACT} | {
-        _strength(x, study.settings).capitalize(): scores.times(change, x) for x in (1, 2)
+        _strength(x, study.settings).capitalize(): scores.times(change, x) for x in (0.5, 1, 2)
     }
     return {
         "steering": measured.summary(**scores.score_columns(measured), n=len(samples)),

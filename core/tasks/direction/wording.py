@@ -24,6 +24,8 @@ def size(row: Any, value: str, prefix: str = "") -> str:
 
 def likelier(gain: float, unit: str = " nats a token", amount: str = "") -> str:
     """Return a change of log-probability, as "0.14 nats a token less likely". `amount` can replace the number."""
+    if not amount and not round(gain, 2):
+        return "neither more nor less likely"
     return f"{amount or format(abs(gain), '.2f')}{unit} {'less' if gain < 0 else 'more'} likely"
 
 
