@@ -258,11 +258,9 @@ def test_upload_pairs_run_toggle_reload_and_take_the_results_away(app, serve, tr
 
 
 def test_replies_stream_side_by_side_and_the_server_stops_cleanly_after_a_toggle(app, serve, trained):
-    tab = (
-        app(serve())
-        .open("Playground", model=trained, text="3 plus 4 is ", show="reply", length=6)
-        .press("Load the model")
-    )
+    tab = app(serve(env={"LESION_PRELOAD": "1"}))
+    tab.open("Playground", model=trained, text="3 plus 4 is ", show="reply", length=6)
+    expect(tab.page.locator(".reply")).to_have_count(1)  # the model was loaded unasked
     every = ",".join(f"m{layer},{layer}.0,{layer}.1,{layer}.2,{layer}.3" for layer in range(3))
     tab.type("Toggle by name", every)
     expected = list(generate("3 plus 4 is ", trained, zero=every, tokens=6)["text"])

@@ -17,7 +17,7 @@ def _folder(store: Store) -> Path:
     return store.root / "uploads"
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=8)
 def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
