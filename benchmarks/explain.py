@@ -1,7 +1,8 @@
-"""Explanations: their speed against plain hooks, their memory, and how far ten cut nodes lower twenty answers."""
+"""Explanations: their speed and memory, whether they name the deciding word, what they miss, and what cuts do."""
 
 import argparse
 import os
+import re
 import tempfile
 import time
 from collections.abc import Callable
@@ -15,18 +16,26 @@ import torch
 
 from lesion.core import explain, load_model
 from lesion.core.data.papers.arithmetic import unrelated_sentences
+from lesion.core.engine.edits import cut_value
 from lesion.core.engine.model import Model
+from lesion.core.engine.node_passes import NodePasses
+from lesion.core.experiments.unrelated import unrelated_means
+from lesion.core.methods import prompting
+from lesion.core.methods.node_estimates import Score, estimate_graph
 from lesion.core.model.nodes import Node, parse_nodes
 from lesion.core.model.spec import DEFAULT_MODEL
 from lesion.core.model.units import UNIT_KINDS, Unit
-from lesion.core.requests.execute import run_study
+from lesion.core.requests.execute import run_study, runner_for
 from lesion.core.runs.run import Run
 from lesion.core.runs.store import Store
 from lesion.core.stages.progress import Progress
-from lesion.core.tasks.explain.nodes import nodes_of
+from lesion.core.tasks.explain.retelling import retold
+from lesion.core.tasks.explain.roles import USUAL_NODES, nodes_of
 from lesion.core.tasks.explain.settings import ExplainSettings
+from lesion.core.tasks.explain.words import Words, bare
 
 from .clock import Clock
+from .deciding_words import DECIDED
 
 #: Model-written, and fixed before any was explained.
 PROMPTS = (
@@ -72,6 +81,55 @@ def ten_cut(model: Model) -> None:
     table = pd.DataFrame(rows, columns=["prompt", "token", "intact", "top ten", "matched", "below all"])
     print(table.to_string(float_format="{:.3f}".format))
     print(f"Medians:\n{table[['intact', 'top ten', 'matched']].median().round(3).to_string()}")
+
+
+def deciding_words(model: Model) -> None:
+    """Count the prompts whose sentences say that the deciding word is read, beside the word that gets most attention."""
+    rows = []
+    for prompt, answer, word in DECIDED:
+        run = explain(prompt, model, answer=answer, stages=["nodes"])
+        words, told = Words.of(run), " ".join(retold(run)[0])
+        # An answer that repeats the word does not count: the sentences must give it as a word of the prompt.
+        named = list(
+            dict.fromkeys(re.findall(r"(?:most from|reads?|works? on|while at) (?:the \w+ )?“(.+?)”", told))
+        )
+        ids = tuple(run["samples"]["prompt_ids"][0].tolist())
+        attention = prompting.activations(model, ids, "attention")[:, -1].nanmean((0, 1)).numpy()
+        # The first token is the attention sink, and would always win. The last is where the heads stand.
+        most, between = (
+            bare(words.spelt[words.starts[at]]) for at in (attention.argmax(), 1 + attention[1:-1].argmax())
+        )
+        rows.append(
+            {
+                "word": word,
+                "words named": ", ".join(named),
+                "named": word in named,
+                "named first": named[:1] == [word],
+            }
+            | {"most attention": most == word, "most, of the inner tokens": between == word}
+            | {"count": len(named), "words": len(words.spelt), "right": run["answer"]["rank"][0] == 1}
+        )
+    table = pd.DataFrame(rows)
+    print(table.to_string())
+    print(f"Of {len(table)} prompts:\n{table.select_dtypes(bool).sum().to_string()}")
+    print(f"The sentences name {table['count'].mean():.1f} of a prompt's {table['words'].mean():.1f} words.")
+
+
+def missed(model: Model) -> None:
+    """Cut every head at every position, and count those of the strongest that an explanation never measured."""
+    means, rows = unrelated_means(runner_for(model, Store()), None), []
+    for prompt in PROMPTS[:6]:
+        run = explain(prompt, model, stages=["nodes"])
+        ids = tuple(run["samples"]["prompt_ids"][0].tolist())
+        score, passes = Score.of(estimate_graph(model, ids, None, None, means)), NodePasses(model, ids)
+        heads = [Node(unit, position) for unit in model.shape.units("head") for position in range(len(ids))]
+        outcomes = passes.run([{node: cut_value(model.shape, node, means)} for node in heads])
+        with model.locked():
+            effects = score(model, torch.stack([one.final for one in outcomes])) - score(model, passes.intact)
+        measured = set(nodes_of(run["nodes"].query("exact")))
+        found = [heads[n] in measured for n in effects.abs().argsort(descending=True)[:USUAL_NODES]]
+        rows.append({"prompt": prompt} | {f"of the top {k}": sum(found[:k]) for k in (1, 3, USUAL_NODES)})
+    print(pd.DataFrame(rows).to_string())
 
 
 def _plain_pass(model: Model, ids: list[int], cut: list[Node]) -> None:
@@ -120,9 +178,11 @@ def speed(model: Model) -> None:
             Node(Unit.parse(str(row.sender if row.receiver == "logits" else row.receiver)), 0)
             for row in run["links"].itertuples()
         ]
+        links += nodes_of(run["nodes"].dropna(subset="reads_effect"))
         graph = [[node] for node in (*nodes_of(run["nodes"].query("exact")), *links)]
         plain = _plain_seconds(model, run, graph)
-        cuts = _plain_seconds(model, run, [list(parse_nodes(nodes)) for nodes in run["cuts"]["nodes"]])
+        sets = {*run["cuts"]["nodes"], *run["graph_cuts"]["nodes"]}
+        cuts = _plain_seconds(model, run, [list(parse_nodes(nodes)) for nodes in sets])
         rows.append(
             {
                 "tokens": len(run["samples"]["prompt_ids"][0]),
@@ -148,7 +208,7 @@ def memory(model: Model) -> None:
     )
 
 
-WORK = {work.__name__: work for work in (speed, memory, ten_cut)}
+WORK = {work.__name__: work for work in (speed, memory, ten_cut, deciding_words, missed)}
 
 
 def main() -> None:

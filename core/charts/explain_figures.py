@@ -1,7 +1,5 @@
 """The figures of an explanation."""
 
-from collections.abc import Collection
-
 import altair as alt
 import pandas as pd
 
@@ -9,29 +7,31 @@ from lesion.core.charts import style
 from lesion.core.charts.figure import Figure, FigureData, collector
 from lesion.core.charts.node_graph import node_graph
 from lesion.core.charts.style import Chart
-from lesion.core.model.nodes import Node
 from lesion.core.runs.run import Tables
-from lesion.core.tasks.explain.nodes import USUAL_NODES, left_out
+from lesion.core.tasks.explain.retelling import retold
+from lesion.core.tasks.explain.roles import USUAL_NODES
+from lesion.core.tasks.explain.words import quoted
 
 FIGURES: dict[str, Figure] = {}
 figure = collector(FIGURES)
+#: How many characters a line of the sentences has.
+_CHARACTERS = 92
 _CHOICES = {"top": "the nodes that support it most", "matched": "random nodes (median)"}
 
 
-def pruned_graph(tables: Tables, count: int, cut: Collection[Node] | None = None) -> Chart:
-    """Return the graph of a run's strongest `count` nodes."""
-    nodes, tokens = tables["nodes"], tables["samples"]["prompt_tokens"][0]
-    last = len(tokens) - 1, tokens[-1]
-    return node_graph(nodes[nodes["shown"]][:count], tables["links"], tables["answer"].iloc[0], last, cut)
+def told_graph(tables: Tables, count: int) -> Chart:
+    """Return the graph of a run's first `count` nodes under its sentences, to stand by itself."""
+    title = style.heading(f"Why {quoted(tables['answer']['token'][0])}?", "")
+    title.subtitle = style.wrapped(" ".join(retold(tables, count)[0]), _CHARACTERS)
+    return node_graph(tables, count).properties(title=title)
 
 
 @figure("nodes", "links", "answer", "samples")
 def graph(view: FigureData) -> Chart:
-    """The heads and neurons that made one token, each at the position where it acts. A box's colour is the change of
-    the answer's score when that node is cut. A line is the part of that change which passes through a later node."""
-    chart = pruned_graph(view.tables, USUAL_NODES)
-    chart.title.subtitle = [chart.title.subtitle, left_out(view["nodes"], USUAL_NODES)]
-    return chart
+    """How one token follows from the prompt's words. Nodes that do the same thing share a box, and 9.6 is head 6 of
+    layer 9. Orange supports the answer and blue opposes it. A node's own shade is the effect of cutting it alone. Only
+    the strongest links are drawn. A dashed line shows where a node acts, or a path through nodes not drawn."""
+    return told_graph(view.tables, USUAL_NODES)
 
 
 @figure("cuts", "answer")
@@ -58,7 +58,7 @@ def cuts(view: FigureData) -> Chart:
         .encode(**place, tooltip=[*about, "nodes:N"]),
         alt.Chart(lines).mark_line(point=True).encode(**place, tooltip=about),
     ).properties(
-        title=style.heading(f"The probability of “{answer['token']}” as nodes are cut", "one prompt"),
+        title=style.heading(f"The probability of {quoted(answer['token'])} as nodes are cut", "one prompt"),
         width=style.WIDTH,
         height=220,
     )

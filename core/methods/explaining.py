@@ -1,212 +1,170 @@
-"""Why one token follows one prompt: the effects of nodes, and the links between them."""
+"""Why one token follows one prompt: the measured effects of nodes, what they read and write, and their links."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
-from lesion.core.engine import uneven
-from lesion.core.engine.attention import Place, Tap
-from lesion.core.engine.batches import everywhere, gradient_costs, record
+from lesion.core.engine.attention import Place
 from lesion.core.engine.edits import Means, cut_value
-from lesion.core.engine.gradients import first_order, taped
-from lesion.core.engine.model import Model, remember
-from lesion.core.engine.node_passes import NodePasses
-from lesion.core.engine.packing import Row, pack
+from lesion.core.engine.model import Model
+from lesion.core.engine.node_passes import NodePasses, Outcome, Watched
 from lesion.core.engine.replay import Replay
 from lesion.core.methods import prompting
-from lesion.core.methods.node_lists import (
-    CANDIDATES,
-    FIRST_MEASURED,
-    LINKS,
-    RIVALS,
-    SHOWN,
-    listed_nodes,
-)
+from lesion.core.methods.cards import token_scores
+from lesion.core.methods.node_estimates import Score, estimate_graph
+from lesion.core.methods.node_lists import FIRST_MEASURED, LINKS, READERS, SHOWN, SINK, WRITTEN, Listed
 from lesion.core.model.answers import BETWEEN, FIRST
-from lesion.core.model.nodes import Node, node_kinds
+from lesion.core.model.nodes import node_kinds
 from lesion.core.model.tokens import Ids
-from lesion.core.model.units import Kind
-from lesion.core.stats.intervals import Arrays, largest
+from lesion.core.stats.intervals import Arrays
+
+__all__ = ["estimate_graph", "greedy_reply", "measure_graph"]
 
 #: A link whose estimate is smaller than this, in logits, is rounding.
 _NO_LINK = 1e-5
+#: More nodes are measured, whatever their estimates, while that takes fewer operations than this: a blink of a CPU.
+_SPARE_OPERATIONS = 5e9
 
 
-class Score(NamedTuple):
-    """The answer's logit, less the mean logit of its rivals."""
+class _Graph:
+    """The measurements of one explanation. Nodes are numbered as in `Listed`."""
 
-    answer: int
-    rivals: Ids
+    def __init__(self, model: Model, ids: Ids, estimated: Arrays, means: Means, template: Ids) -> None:
+        self.model, self.means, self.last = model, means, len(ids) - 1
+        self.passes, self.score = NodePasses(model, ids), Score.of(estimated)
+        self.listed = Listed(model.shape, estimated, template)
+        self.nodes, kinds = self.listed.nodes, node_kinds(model.shape)
+        self.watched = {
+            kind: Watched(*(torch.tensor(estimated[f"{kind}_{name}"]) for name in ("nodes", "values")))
+            for kind in kinds
+        }
+        self.gradients = {kind: torch.tensor(estimated[f"{kind}_gradients"]) for kind in kinds}
+        #: Each node's place among those of its kind.
+        self.ranks = [rank for kind in kinds for rank in range(len(self.watched[kind].nodes))]
+        self.unread = torch.tensor(estimated["head_unread"])
+        self.effects, self.directs = self.listed.estimates.copy(), self.listed.directs.copy()
+        self.cut: dict[int, Outcome] = {}
+        self.replay = Replay(model, self.passes.trace.take(slice(self.last, None)))
 
-    @classmethod
-    def of(cls, estimated: Arrays) -> "Score":
-        return cls(int(estimated["answer"][0]), tuple(estimated["rivals"].tolist()))
+    def _changes(self, finals: Sequence[Tensor]) -> np.ndarray:
+        with self.model.locked():
+            scores = self.score(self.model, torch.stack([self.passes.intact[0], *finals]))
+        return (scores[1:] - scores[0]).cpu().numpy()
 
-    def __call__(self, model: Model, finals: Float[Tensor, "n hidden"]) -> Float[Tensor, " n"]:
-        tokens = (self.answer, *self.rivals)
-        logits = model.logit(finals[:, None].expand(-1, len(tokens), -1), tokens)
-        return logits[:, 0] - logits[:, 1:].mean(1)
-
-
-def _prediction(model: Model, final: Tensor, answer: int | None, versus: int | None) -> Arrays:
-    """Return what the intact model says, with the answer and the rivals that the score compares."""
-    with torch.no_grad():
-        logprobs = model.logits(final).log_softmax(-1).cpu()
-    likeliest = logprobs.topk(RIVALS + 1).indices.tolist()
-    answer = likeliest[0] if answer is None else answer
-    rivals = [token for token in likeliest if token != answer][:RIVALS] if versus is None else [versus]
-    return {
-        "answer": np.array([answer]),
-        "rivals": np.array(rivals),
-        "likeliest": np.array(likeliest[:1]),
-        "logprobs": logprobs[[answer, rivals[0], likeliest[0]]].numpy(),
-        "rank": np.array([int((logprobs > logprobs[answer]).sum()) + 1]),
-    }
-
-
-def _backward(
-    model: Model, ids: Ids, answer: int | None, versus: int | None, said: Arrays
-) -> Iterator[tuple[Kind, int, Tensor, Tensor]]:
-    """Yield each layer's values of each kind with the score's gradient, and put the prediction into `said`.
-
-    A long prompt goes back through a few layers at a time, so that no pass keeps all of them.
-    """
-    layers, tree = model.shape.layers, pack([Row(ids)])
-    step = max(1, int(layers * min(model.budget, model.gradient_budget) / gradient_costs(model, [ids])[0]))
-    if uneven.shares_keys(model.info):  # a gradient then also goes back by another way than the stream
-        step = layers
-    inputs = record(model, [ids], [0], everywhere(model, "resid")[::step]) if step < layers else None
-    above = torch.empty(0)  # the gradient at the output of the layers in hand
-    for first in reversed(range(0, layers, step)):
-        end, kept = min(first + step, layers), dict[Place, Tensor]()
-        places = [
-            (kind, layer)
-            for kind in node_kinds(model.shape)
-            for layer in range(first, end)
-            if layer in model.shape.layers_of(kind)
-        ]
-        with taped(model) as tape:
-            taps: dict[Place, Tap] = tape.taps(places)
-            resume = (first, tape.watch("input", inputs["resid", first])) if inputs else None
-            if end < layers:
-                taps["resid", end] = partial(remember, kept, ("resid", end))
-                model.run(tree, taps, resume=resume, through=end, grad=True)
-                score = kept.pop(("resid", end)) * above
-            else:
-                final = model.run(tree, taps, resume=resume, grad=True)[-1:]
-                said |= _prediction(model, final[0], answer, versus)
-                score = Score.of(said)(model, final)
-                said["score"] = score.detach().cpu().numpy()
-            gradients = tape.gradients(score)
-        above = gradients.get("input", above)
-        for kind, layer in places:
-            yield kind, layer, tape.values.pop((kind, layer)).detach(), gradients.pop((kind, layer))
-
-
-def estimate_nodes(model: Model, ids: Ids, answer: int | None, versus: int | None, means: Means) -> Arrays:
-    """Estimate the effect of cutting every node, from one backward pass, and keep the strongest of each kind.
-
-    With no `answer` it is the model's own next token. With no `means`, a cut gives zero. For each kind the arrays
-    are its `nodes` (layer, number and position), and their `estimates`, `values` and `gradients`. `total` is the
-    sum of all nodes' estimated magnitudes.
-    """
-    said: Arrays = {}
-    parts: dict[Kind, list[Arrays]] = {kind: [] for kind in node_kinds(model.shape)}
-    total, rows = 0.0, [FIRST] + [BETWEEN] * (len(ids) - 1)
-    for kind, layer, values, gradients in _backward(model, ids, answer, versus, said):
-        cut = torch.tensor(means[kind][layer])[rows].to(values) if means else 0.0
-        estimates = first_order(model.shape, kind, gradients, cut - values).numpy()
-        total += float(np.abs(estimates).sum(dtype=float))
-        at = np.unravel_index(largest(np.abs(estimates), CANDIDATES), estimates.shape)
-        by_unit = (
-            part.unflatten(1, (estimates.shape[1], -1))[at].cpu().numpy() for part in (values, gradients)
-        )
-        nodes = np.stack([np.full_like(at[0], layer), at[1], at[0]], axis=1)
-        parts[kind].append(
-            {"nodes": nodes, "estimates": estimates[at]}
-            | dict(zip(("values", "gradients"), by_unit, strict=True))
-        )
-    for kind, layers in parts.items():
-        joined = {name: np.concatenate([part[name] for part in layers]) for name in layers[0]}
-        strongest = largest(np.abs(joined["estimates"]), CANDIDATES)
-        said |= {f"{kind}_{name}": array[strongest] for name, array in joined.items()}
-    return said | {"total": np.array([total])}
-
-
-def _direct_effects(passes: NodePasses, score: Score, nodes: Sequence[Node], means: Means) -> np.ndarray:
-    """Return the direct effects of some nodes at the last position, which come in order of layer."""
-    model, last = passes.model, len(passes.ids) - 1
-    donor: dict[Place, Tensor] = {}
-    for unit, _ in nodes:
-        zeros = np.zeros(model.shape.columns_of(unit.kind), np.float32)
-        row = means[unit.kind][unit.layer][BETWEEN if last else FIRST] if means else zeros
-        donor[unit.kind, unit.layer] = torch.tensor(row)[None]
-    with model.locked():
-        replay = Replay(model, passes.trace.take(slice(last, last + 1)))
-        finals = model.normalise(replay.patched([node.unit for node in nodes], donor))[:, 0]
-        return (score(model, finals) - score(model, passes.intact)).cpu().numpy()
-
-
-def measure_graph(model: Model, ids: Ids, estimated: Arrays, means: Means) -> Arrays:
-    """Measure the strongest nodes of `estimate_nodes`, and the strongest links between those that are shown.
-
-    Nodes are numbered as `listed_nodes` lists them. `links` has a sender and a receiver, which is -1 for the logits.
-    """
-    kinds, passes, score = node_kinds(model.shape), NodePasses(model, ids), Score.of(estimated)
-    nodes, estimates = listed_nodes(model.shape, estimated)
-    values, gradients = (
-        dict(
-            zip(
-                nodes,
-                (row for kind in kinds for row in torch.tensor(estimated[f"{kind}_{name}"])),
-                strict=True,
+    def _measure(self, numbers: list[int]) -> None:
+        model, nodes = self.model, self.nodes
+        cuts = [{nodes[n]: cut_value(model.shape, nodes[n], self.means)} for n in numbers]
+        self.cut.update(zip(numbers, self.passes.run(cuts, self.watched), strict=True))
+        self.effects[numbers] = self._changes([self.cut[n].final for n in numbers])
+        if not (
+            last := sorted(
+                (n for n in numbers if nodes[n].position == self.last), key=lambda n: nodes[n].depth
             )
-        )
-        for name in ("values", "gradients")
-    )
-
-    def changes(finals: Tensor) -> list[float]:
+        ):
+            return
+        donor: dict[Place, Tensor] = {}
+        for unit in (nodes[n].unit for n in last):
+            zeros = np.zeros(model.shape.columns_of(unit.kind), np.float32)
+            row = self.means[unit.kind][unit.layer][BETWEEN if self.last else FIRST] if self.means else zeros
+            donor[unit.kind, unit.layer] = torch.tensor(row)[None]
         with model.locked():
-            return list((score(model, finals) - score(model, passes.intact)).tolist())
+            streams = self.replay.patched([nodes[n].unit for n in last], donor)[:, 0]
+            self.directs[last] = self._changes(list(model.normalise(streams)))
 
-    effects: dict[int, float] = {}
-    after_cut: dict[int, dict[Node, Tensor]] = {}
-    of_kind = [[n for n, node in enumerate(nodes) if node.unit.kind == kind] for kind in kinds]
-    todo = [n for kind, numbers in zip(kinds, of_kind, strict=True) for n in numbers[: FIRST_MEASURED[kind]]]
-    while todo:
-        finals, seen = passes.run([{nodes[n]: cut_value(model.shape, nodes[n], means)} for n in todo], values)
-        effects.update(zip(todo, changes(finals), strict=True))
-        after_cut.update(zip(todo, seen, strict=True))
-        shown = sorted(effects, key=lambda n: -abs(effects[n]))[:SHOWN]
-        weakest = abs(effects[shown[-1]])
-        todo = [n for n in range(len(nodes)) if n not in effects and abs(estimates[n]) > weakest]
+    def _first(self) -> list[int]:
+        """Return the nodes that are measured whatever the others turn out to do."""
+        turns = [
+            rank / FIRST_MEASURED[node.unit.kind] for rank, node in zip(self.ranks, self.nodes, strict=True)
+        ]
+        order = np.argsort(turns, kind="stable")
+        tokens = np.cumsum([self.last + 1 - self.nodes[n].position for n in order])
+        cheap = 2 * self.model.info.identity.parameters * tokens < _SPARE_OPERATIONS
+        readers = self.listed.readers(self.effects, self.directs)[:READERS]
+        return sorted({*order[cheap | (np.sort(turns) < 1)].tolist(), *readers})
 
-    guesses = {
-        (sender, n): float((after_cut[sender][nodes[n]] - values[nodes[n]]) @ gradients[nodes[n]])
-        for sender in shown
-        for n in shown
-        if nodes[sender].can_reach(nodes[n])
-    }
-    links = sorted(
-        (link for link in guesses if abs(guesses[link]) > _NO_LINK), key=lambda k: -abs(guesses[k])
-    )
-    links = links[:LINKS]
-    through = changes(passes.run([{nodes[n]: after_cut[sender][nodes[n]]} for sender, n in links])[0])
-    if last := sorted((n for n in shown if nodes[n].position == len(ids) - 1), key=lambda n: nodes[n].depth):
-        links += [(n, -1) for n in last]
-        through += _direct_effects(passes, score, [nodes[n] for n in last], means).tolist()
-    return {
-        "measured": np.array(list(effects)),
-        "effects": np.array(list(effects.values())),
-        "shown": np.array(shown),
-        "links": np.array(links, int).reshape(-1, 2),
-        "link_effects": np.array(through, float),
-    }
+    def measure_nodes(self) -> list[int]:
+        """Measure nodes until all that a graph would show are measured, and return those."""
+        todo = self._first()
+        while todo:
+            self._measure(todo)
+            shown = self.listed.shown(self.effects, self.directs)
+            if todo := [n for n in shown if n not in self.cut]:
+                # Some will prove weaker than their estimates, and another round costs more than a few more nodes.
+                wider = self.listed.shown(self.effects, self.directs, SHOWN + 6)
+                todo = [n for n in wider if n not in self.cut]
+        return shown
+
+    def _after(self, sender: int, receiver: int) -> Tensor:
+        """Return the receiver's value when the sender is cut."""
+        return self.cut[sender].seen[self.nodes[receiver].unit.kind][self.ranks[receiver]]
+
+    def _strongest_links(self, shown: list[int]) -> list[tuple[int, int]]:
+        """Return, by their estimates, the strongest link into each of the first nodes, and the strongest others."""
+        guesses = {}
+        for sender in shown:
+            row = torch.cat(
+                [
+                    ((self.cut[sender].seen[kind] - own.values) * self.gradients[kind]).sum(1)
+                    for kind, own in self.watched.items()
+                ]
+            ).abs()
+            for n, guess in zip(shown, row[shown].tolist(), strict=True):
+                if guess > _NO_LINK and self.nodes[sender].can_reach(self.nodes[n]):
+                    guesses[sender, n] = guess
+        ranked = sorted(guesses, key=lambda link: -guesses[link])
+        into = {link[1]: link for link in reversed(ranked)}
+        return list(dict.fromkeys([*(into[n] for n in shown[: LINKS // 2] if n in into), *ranked]))[:LINKS]
+
+    def links(self, shown: list[int]) -> Arrays:
+        links, reads = self._strongest_links(shown), self.listed.reads
+        readers = [n for n in shown if reads[n] != SINK]
+        passes = [{self.nodes[n]: self._after(sender, n)} for sender, n in links]
+        passes += [{self.nodes[n]: self.unread[n]} for n in readers]
+        effects = self._changes([outcome.final for outcome in self.passes.run(passes)])
+        return {
+            "links": np.array(links, int).reshape(-1, 2),
+            "link_effects": effects[: len(links)],
+            "readers": np.array(readers, int),
+            "read_effects": effects[len(links) :],
+        }
+
+    def writes(self, shown: list[int]) -> Arrays:
+        """Return what the nodes at the last position add to the logits with nothing in between.
+
+        `standing` has, for the answer and each rival, the share of all tokens that the node raises less.
+        """
+        model, writers = self.model, [n for n in shown if self.nodes[n].position == self.last]
+        if not writers:
+            return {"writers": np.array([], int)}
+        written = torch.stack([self.cut[n].unwritten for n in writers])
+        stream = self.passes.stream
+        with model.locked():
+            straight = self._changes(list(model.normalise(stream - written.to(stream))))
+        scores = token_scores(model, written)
+        # A model may have more logits than its tokenizer has tokens. Those count as neither raised nor lowered.
+        padded = torch.nn.functional.pad(scores, (0, max(0, model.info.config.vocab_size - scores.shape[1])))
+        own = padded[:, [self.score.answer, *self.score.rivals]].numpy()
+        below = [(row < some[:, None]).mean(1) for row, some in zip(scores.numpy(), own, strict=True)]
+        return {
+            "writers": np.array(writers),
+            "write_effects": straight,
+            "written": scores.topk(WRITTEN).indices.numpy(),
+            "standing": np.stack(below),
+        }
+
+
+def measure_graph(model: Model, ids: Ids, estimated: Arrays, means: Means, template: Ids) -> Arrays:
+    """Measure the strongest nodes of `estimate_graph`, and the links, readings and writings of those that are shown.
+
+    `template` has the positions that are no words of the user's. `effects` and `directs` have an entry for every
+    listed node, which is its estimate unless it is among the `measured`.
+    """
+    graph = _Graph(model, ids, estimated, means, template)
+    shown = graph.measure_nodes()
+    found = {"measured": np.array(list(graph.cut)), "effects": graph.effects, "directs": graph.directs}
+    return found | graph.links(shown) | graph.writes(shown)
 
 
 def greedy_reply(model: Model, ids: Ids, length: int) -> Arrays:

@@ -116,11 +116,13 @@ def _next_tokens(view: View, shape: Shape) -> None:
 
 def _replies(view: View, shape: Shape) -> None:
     controls.number("Longest reply, in tokens", "length", view.length, 1, 1000, width=200)
-    found = _computed(lambda made: made.replies(view.text, view.length), view.text, view.length, ablated=True)
+    if cut := explanation.cut_nodes():
+        found, names = explanation.replies(view.length), ["Intact", explanation.headline(cut)]
+    else:
+        key, names = (view.text, view.length), _conditions()
+        found = _computed(lambda made: made.replies(*key), *key, ablated=True)
     writing = session.session().work["playground"].active
-    for column, name, (reply, ended) in zip(
-        st.columns(2, border=True), _conditions(), found or (), strict=False
-    ):
+    for column, name, (reply, ended) in zip(st.columns(2, border=True), names, found or (), strict=False):
         with column:
             text.finding(name)
             st.html(f'<p class="reply">{escape(visible(reply))}{" ▍" if writing and not ended else ""}</p>')
@@ -307,7 +309,8 @@ def views() -> None:
 
 
 def panel() -> None:
-    if _shown(session.view()) == "why" and session.view().text:
+    shown = _shown(session.view())
+    if session.view().text and (shown == "why" or (shown == "reply" and explanation.cut_nodes())):
         with suppress(LesionError):  # the page itself says what is wrong with the question
             explanation.panel()
         return

@@ -65,6 +65,6 @@ def explanation_card() -> None:
         st.subheader("Why did it say that?")
         results = Results(Request.of_run(run), ["nodes", "cuts"], run.id, examples=False)
         labels.label(results)
-        text.finding((results.finding("cuts") or "").partition("\n")[0])
+        text.finding((results.finding("nodes") or "").partition("\n")[0])
         opening = session.going("Playground", partial(choices.open_run, run))
         controls.button("See the graph, and cut it", opening, key="open-explanation", type="primary")

@@ -184,7 +184,7 @@ def mended(view: View) -> tuple[View, list[str]]:
             said.append(f"This store has no run {run_id[:60]} that can be read, so the page does without it.")
             view = view.replace(**{key: "" for key, name in named.items() if name == run_id})
     if (run := resources.run_by_id(view.run)) is not None and TASKS[run.study].of_one_prompt:
-        view = _open_explanation(run, view.replace(run="")).replace(cuts=view.cuts, unit=view.unit)
+        view = _open_explanation(run, view.replace(run="")).replace(cuts=view.cuts, node=view.node)
     try:
         if view.graph:
             resources.store().graph(view.graph)

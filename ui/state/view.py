@@ -19,7 +19,7 @@ from lesion.core.model.positions import sample_names
 from lesion.core.model.spec import DEFAULT_MODEL, PRECISIONS, ModelSpec
 from lesion.core.model.units import Kind, Unit
 from lesion.core.stages.settings import PRESETS
-from lesion.core.tasks.explain.nodes import USUAL_NODES
+from lesion.core.tasks.explain.roles import USUAL_NODES
 from lesion.core.tasks.explain.settings import MAX_TOKEN
 from lesion.ui.state.tasks import TASK_TITLES
 
@@ -114,6 +114,7 @@ class View(BaseModel):
     token: Annotated[int, Field(ge=0, le=MAX_TOKEN)] = 0  # of the reply, or of the answer, to explain
     explained: str = ""  # a stored explanation that was opened
     nodes: Annotated[int, Field(ge=1, le=SHOWN)] = USUAL_NODES  # how many its graph shows
+    node: Annotated[Node | None, PlainValidator(Node.parse)] = None  # whose card is open
     cuts: Annotated[frozenset[Node], PlainValidator(parse_nodes)] = frozenset()
     length: Annotated[int, Field(ge=1, le=1000)] = 40  # of a reply, in tokens
     head: _Unit = None
@@ -219,12 +220,9 @@ class View(BaseModel):
         change = change.placing(placed)
         return view.with_change(None if change.is_empty else change)
 
-    def with_node_toggled(self, node: Node, chart: str) -> Self:
-        return self.replace(cuts=self.cuts ^ {node}, unit=node.unit, chart=chart)
-
     def asking(self, **fields: Any) -> Self:
         """Change what the Playground explains. The nodes of one prompt mean nothing in another, so none stays cut."""
-        return self.replace(**{"token": 0, "cuts": frozenset(), "unit": None, "explained": ""} | fields)
+        return self.replace(**{"token": 0, "cuts": frozenset(), "node": None, "explained": ""} | fields)
 
     def with_cut_toggled(self, part: str) -> Self:
         """Cut an edge or a node, or put it back. Putting an edge back also puts back its two ends."""

@@ -24,8 +24,7 @@ _LONGEST_POLL = 10
 
 def _clicked(tab: session.Session, click: dict[str, Any], view: View) -> View:
     if "@" in (click["part"] or ""):
-        view = view.with_node_toggled(Node.parse(click["part"]), click["chart"])
-        return tab.after_click.get(click["chart"].rpartition("-")[0], lambda view: view)(view)
+        return view.replace(node=Node.parse(click["part"]))
     unit = Unit.parse(click["unit"]) if click["unit"] else None
     if click["part"]:
         view = view.with_cut_toggled(click["part"])

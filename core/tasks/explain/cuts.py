@@ -14,13 +14,37 @@ from lesion.core.stages import columns as c
 from lesion.core.stages.sentences import counted, paragraphs
 from lesion.core.stages.stage import Stage, Table
 from lesion.core.stats.contrasts import FULL_DRAWS
-from lesion.core.tasks.explain.nodes import graph_tables, nodes_of, percent, supporting
-from lesion.core.tasks.explain.prompt import ExplainStudy, asked
+from lesion.core.tasks.explain.nodes import graph_tables, supporting
+from lesion.core.tasks.explain.prompt import ExplainStudy, asked, template
+from lesion.core.tasks.explain.roles import nodes_of, roles_of
 from lesion.core.tasks.explain.settings import ExplainSettings
+from lesion.core.tasks.explain.words import Words, percent, quoted
 
 SIZES = (1, 3, 5, 10, 20)
 #: The size that the finding reports. It is fixed, since the best of several would be picked for its result.
 REPORTED = 10
+
+
+def _drawn(study: ExplainStudy, graph: Tables, query: Query) -> pd.DataFrame:
+    """Return, for a graph of each size, what the model says with those of its nodes cut that support the answer."""
+    roles = roles_of(graph, Words(study.tokens.labels(query.prompt), template(study)))
+    sets = [
+        frozenset(role.node for role in roles[:count] if role.supports) for count in range(1, len(roles) + 1)
+    ]
+    distinct = list(dict.fromkeys(sets))
+    conditions = [Condition(Change.of_nodes(nodes, study.settings.ablation)) for nodes in distinct]
+    scores = study.measure("Cutting the graph's nodes", of_queries([query]), conditions).scores
+    return pd.DataFrame(
+        {
+            "drawn": count,
+            "k": len(nodes),
+            "probability": np.exp(float(scores["logprob"][0, arm])),
+            "likeliest": study.tokens.label(int(scores["top"][0, arm, 0])),
+            "likeliest_probability": float(scores["top_probability"][0, arm, 0]),
+            "nodes": format_nodes(nodes),
+        }
+        for count, (nodes, arm) in enumerate(zip(sets, map(distinct.index, sets), strict=True), start=1)
+    )
 
 
 def _compute(study: ExplainStudy) -> Tables:
@@ -49,7 +73,8 @@ def _compute(study: ExplainStudy) -> Tables:
         for arm, logprob in zip(measured.arms, measured.scores["logprob"][0], strict=True)
     )
     return {
-        "cuts": table.sort_values(["k", "choice", "draw"], ascending=[True, False, True], ignore_index=True)
+        "cuts": table.sort_values(["k", "choice", "draw"], ascending=[True, False, True], ignore_index=True),
+        "graph_cuts": _drawn(study, graph, query),
     }
 
 
@@ -64,8 +89,8 @@ def _finding(tables: Tables, settings: ExplainSettings) -> str:
     if "answer" in tables:
         answer = tables["answer"].iloc[0]
         said = (
-            f"Cutting {which} “{answer['token']}” most takes its probability from {percent(answer['probability'])} to "
-            f"{percent(own.item())}."
+            f"Cutting {which} {quoted(answer['token'])} most takes its probability from "
+            f"{percent(answer['probability'])} to {percent(own.item())}."
         )
     if others.empty:
         return paragraphs(
@@ -95,9 +120,21 @@ CUTS = Stage(
                 "probability": "The answer's",
                 "nodes": "Which they are, as `9.9@13` for head 9.9 at position 13",
             },
-        )
+        ),
+        "graph_cuts": Table(
+            "For a graph of each size, what the model says when its nodes that support the answer are cut together",
+            {
+                "drawn": "How many nodes the graph has",
+                "k": "How many of them are cut",
+                "probability": "The answer's",
+                "likeliest": "The model's next token then",
+                "likeliest_probability": "That token's probability",
+                "nodes": "Which are cut",
+            },
+        ),
     },
-    cost=lambda settings, sizes: 60 * sizes.length,
+    changes=("It does not say what cutting the graph's nodes does.",),
+    cost=lambda settings, sizes: 75 * sizes.length,
     finding=_finding,
     methods=lambda tables, settings: (
         f"The nodes that support the answer most were also cut together, beside up to {FULL_DRAWS} random sets of "

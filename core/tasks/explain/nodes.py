@@ -1,27 +1,24 @@
 """The `nodes` stage: which heads and neurons, at which positions, made the token, and through which others."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 
 from lesion.core.errors import LesionError
 from lesion.core.experiments.unrelated import unrelated_means
 from lesion.core.methods import routines
-from lesion.core.methods.node_lists import CANDIDATES, LINKS, RIVALS, SHOWN, listed_nodes
-from lesion.core.model.nodes import Node
-from lesion.core.model.units import Unit
+from lesion.core.methods.node_lists import CANDIDATES, SHOWN, SINK, WRITTEN, Listed
 from lesion.core.runs.run import Tables
-from lesion.core.stages.sentences import counted, paragraphs, with_kinds
 from lesion.core.stages.stage import Stage, Table
 from lesion.core.stages.study import once
 from lesion.core.stats.intervals import Arrays
-from lesion.core.tasks.explain.prompt import ExplainStudy, asked
+from lesion.core.tasks.explain.prompt import ExplainStudy, asked, template
+from lesion.core.tasks.explain.retelling import finding, rivals_in_words
+from lesion.core.tasks.explain.roles import REAL_PART, drawing_order, with_every_column
 from lesion.core.tasks.explain.settings import ExplainSettings
+from lesion.core.tasks.explain.words import Words
 
-#: How many nodes a graph has until the user asks for more.
-USUAL_NODES = 16
-ONE_PROMPT = "This is one prompt, so it says nothing of what these units do on others."
+#: A node clearly raises a token, or lowers it, if it does so to no more than this share of all tokens.
+_CLEAR = 0.01
 _LINK_COLUMNS = ["sender", "sender_position", "receiver", "receiver_position", "effect"]
 
 
@@ -38,7 +35,7 @@ def cut_values(study: ExplainStudy) -> Arrays:
 def estimated(study: ExplainStudy) -> Arrays:
     (ids, answer, versus, _), means = asked(study), cut_values(study)
     study.advance("Estimating every node", 0, 0)
-    found = study.runner.call(routines.explaining.estimate_nodes, ids, answer, versus, means)
+    found = study.runner.call(routines.explaining.estimate_graph, ids, answer, versus, means)
     if versus is not None and found["answer"][0] == versus:
         raise LesionError(
             f"The model's next token is “{study.tokens.label(versus)}” itself, so there is nothing to contrast. Name "
@@ -61,33 +58,94 @@ def _answer_table(study: ExplainStudy) -> pd.DataFrame:
         "versus_probability": rival if contrasted else np.nan,
     }
     row |= {"likeliest": label(found["likeliest"][0]), "likeliest_probability": likeliest}
-    return pd.DataFrame([row | {"score": found["score"][0]}])
+    texts = study.tokens.text(found["answer"][0]), study.tokens.text(found["rivals"][0]) * contrasted
+    return pd.DataFrame([row | {"score": found["score"][0], "text": texts[0], "versus_text": texts[1]}])
+
+
+def _clearest(labels: list[str], standing: np.ndarray, supports: bool) -> dict[str, str]:
+    """Return the token that a node's writing moves clearly in the way that it acts: the answer, or else a rival."""
+    helped = standing if supports else 1 - standing
+    if helped[0] >= 1 - _CLEAR:
+        return {"raises" if supports else "lowers": labels[0]}
+    rival = 1 + int(helped[1:].argmin())
+    return {"lowers" if supports else "raises": labels[rival]} if helped[rival] <= _CLEAR else {}
+
+
+def _writing(study: ExplainStudy, measured: Arrays) -> pd.DataFrame:
+    """Return the columns on what nodes write, for those whose writing is a real part of their effect."""
+    found, label, rows = estimated(study), study.tokens.label, {}
+    compared = [label(token) for token in (*found["answer"], *found["rivals"])]
+    for place, n in enumerate(measured["writers"]):
+        effect = float(measured["write_effects"][place])
+        if abs(effect) >= REAL_PART * max(abs(measured["effects"][n]), abs(measured["directs"][n])):
+            rows[n] = {"writes": " ".join(map(label, measured["written"][place])), "writes_effect": effect}
+            rows[n] |= _clearest(compared, measured["standing"][place], effect < 0)
+    table = pd.DataFrame(
+        rows.values(), index=list(rows), columns=["writes", "writes_effect", "raises", "lowers"]
+    )
+    return table.astype({"writes_effect": float})
+
+
+def _looks(found: Arrays, nodes: pd.DataFrame, labels: list[str]) -> pd.DataFrame:
+    heads = nodes[nodes["shown"] & (nodes.index < len(found["head_nodes"]))]
+    return (
+        heads.loc[heads.index.repeat(len(labels)), ["unit", "position"]]
+        .assign(
+            source=np.tile(np.arange(len(labels)), len(heads)),
+            attention=found["head_attention"][heads.index].ravel(),
+            share=found["head_shares"][heads.index, :-1].ravel(),
+        )
+        .query("source <= position")
+        .reset_index(drop=True)
+    )
 
 
 def _tables(study: ExplainStudy, measured: Arrays | None) -> Tables:
     """Return the stage's tables. Before anything is `measured` they hold estimates, and no links."""
     found, labels = estimated(study), study.tokens.labels(asked(study).ids)
-    nodes, estimates = listed_nodes(study.shape, found)
+    listed = Listed(study.shape, found, template(study))
+    effects, directs = (
+        (measured["effects"], measured["directs"]) if measured else (listed.estimates, listed.directs)
+    )
+    numbers, shown = np.arange(len(effects)), listed.shown(effects, directs)
+    units, positions = [str(node.unit) for node in listed.nodes], [node.position for node in listed.nodes]
     table = pd.DataFrame(
-        {"unit": str(unit), "position": position, "token": labels[position]} for unit, position in nodes
-    ).assign(effect=estimates.astype(float), exact=False, estimate=estimates)
-    table["share"] = np.abs(estimates) / (found["total"][0] or 1)
-    table["shown"] = table.index.isin(measured["shown"] if measured else table["share"].nlargest(SHOWN).index)
+        {
+            "unit": units,
+            "position": positions,
+            "token": [labels[position] for position in positions],
+            "effect": effects,
+            "exact": np.isin(numbers, measured["measured"] if measured else []),
+            "estimate": listed.estimates,
+            "share": np.abs(listed.estimates) / (found["total"][0] or 1),
+            "shown": np.isin(numbers, shown),
+            "direct": directs,
+            "reads_position": pd.Series(listed.reads, dtype="Int64").mask(listed.reads == SINK),
+            "reads_token": ["" if read == SINK else labels[read] for read in listed.reads],
+            "reads_share": np.where(numbers < len(found["head_nodes"]), listed.shares, np.nan),
+        }
+    )
     links = []
     if measured:
-        table.loc[measured["measured"], "effect"] = measured["effects"]
-        table.loc[measured["measured"], "exact"] = True
-        ends = [*((str(unit), position) for unit, position in nodes), ("logits", len(labels) - 1)]
+        table["reads_effect"] = pd.Series(measured["read_effects"], measured["readers"], float)
+        table = table.join(_writing(study, measured))
         links = [
-            (*ends[sender], *ends[receiver], effect)
+            (units[sender], positions[sender], units[receiver], positions[receiver], float(effect))
             for (sender, receiver), effect in zip(measured["links"], measured["link_effects"], strict=True)
         ]
-    order = np.lexsort([-table["effect"].abs(), ~table["exact"], ~table["shown"]])
-    return {
-        "nodes": table.iloc[order].reset_index(drop=True),
+        last = len(labels) - 1
+        links += [(units[n], last, "logits", last, directs[n]) for n in shown if positions[n] == last]
+    tables = {
+        "nodes": with_every_column(table).loc[shown],
         "links": pd.DataFrame(sorted(links, key=lambda link: -abs(link[-1])), columns=_LINK_COLUMNS),
         "answer": _answer_table(study),
     }
+    first = drawing_order(tables, Words(labels, template(study)))
+    rest = table.drop(first).sort_values(
+        ["exact", "effect"], ascending=False, key=lambda column: column.abs()
+    )
+    table = with_every_column(table).loc[[*first, *rest.index]]
+    return tables | {"nodes": table.reset_index(drop=True), "looks": _looks(found, table, labels)}
 
 
 @once
@@ -96,25 +154,9 @@ def graph_tables(study: ExplainStudy) -> Tables:
     study.progress.partial(lambda: _tables(study, None))
     study.advance("Measuring the strongest nodes", 0, 0)
     measured = study.runner.call(
-        routines.explaining.measure_graph, asked(study).ids, found, cut_values(study)
+        routines.explaining.measure_graph, asked(study).ids, found, cut_values(study), template(study)
     )
     return _tables(study, measured)
-
-
-def _compute(study: ExplainStudy) -> Tables:
-    tables = graph_tables(study)
-    by_kind = tables["nodes"].groupby([node.unit.kind for node in nodes_of(tables["nodes"])])["exact"].sum()
-    if (by_kind == CANDIDATES).any():
-        study.note(
-            f"At most {CANDIDATES} nodes of a kind are measured, so a node as strong as the weakest may be missing."
-        )
-    return tables
-
-
-def nodes_of(table: pd.DataFrame) -> list[Node]:
-    return [
-        Node(Unit.parse(unit), int(at)) for unit, at in zip(table["unit"], table["position"], strict=True)
-    ]
 
 
 def supporting(nodes: pd.DataFrame) -> pd.DataFrame:
@@ -122,74 +164,24 @@ def supporting(nodes: pd.DataFrame) -> pd.DataFrame:
     return nodes[nodes["exact"] & (nodes["effect"] < 0)].sort_values("effect", kind="stable")
 
 
-def percent(probability: float) -> str:
-    """Return a probability as a percentage, which is never rounded to 0% or to 100%."""
-    if probability < 1e-5:
-        return "under 0.001%"
-    return "over 99.9%" if probability > 0.999 else f"{100 * probability:.{3 if probability > 0.99 else 2}g}%"
-
-
-def left_out(nodes: pd.DataFrame, count: int) -> str:
-    """Return the sentence on what a graph of the strongest `count` nodes does not show."""
-    drawn = nodes[nodes["shown"]][:count]
-    return (
-        f"The graph has the {counted(len(drawn), 'strongest node')}. It leaves out "
-        f"{percent(1 - drawn['share'].sum())} of the sum of all nodes' estimated effects, signs aside."
-    )
-
-
-def _named(row: Any) -> str:
-    return f"{with_kinds([Unit.parse(row['unit'])])} at “{row['token']}” (position {row['position']})"
-
-
-def _rivals(answer: Any) -> str:
-    return (
-        f"that of “{answer['versus']}”"
-        if answer["versus"]
-        else f"the mean of the {RIVALS} likeliest other tokens"
-    )
-
-
-def _finding(tables: Tables, settings: ExplainSettings) -> str:
-    nodes, answer = tables["nodes"], tables["answer"].iloc[0]
-    token, measured = f"“{answer['token']}”", bool(nodes["exact"].any())
-    nodes = nodes[nodes["exact"] == measured]
-    ranked = nodes.sort_values("effect")
-    best, worst = ranked.iloc[0], ranked.iloc[-1]
-    rivals = f"“{answer['versus']}”" if answer["versus"] else "other likely tokens"
-    about = "" if measured else "an estimated "
-    said = f"On this prompt, no node that was measured supports {token}."
-    if best["effect"] < 0:
-        said = (
-            f"On this prompt, {_named(best)} does most for {token}: cutting it lowers that token's logit by "
-            f"{about}{-best['effect']:.2g}, compared with {rivals}."
-        )
-    chance = f"The model gives {token} a probability of {percent(answer['probability'])}."
-    if answer["rank"] > 1:
-        chance += (
-            f" It would not say that: it ranks number {answer['rank']:,}, and the model's choice is "
-            f"“{answer['likeliest']}” ({percent(answer['likeliest_probability'])})."
-        )
-    score = f"Effects are on its score: its logit less {_rivals(answer)}."
-    score += f" That is {answer['score']:.2f} with nothing cut."
-    against = ""
-    if worst["effect"] > 0:
-        against = f"The node that works against it most is {_named(worst)}: "
-        against += f"cutting that adds {about}{worst['effect']:.2g}."
-    return paragraphs(said, f"{chance} {score.replace('is -', 'is −')}", f"{against} {ONE_PROMPT}")
-
-
 def _methods(tables: Tables, settings: ExplainSettings) -> str:
     given = "its mean over model-written, unrelated sentences, with a mean of its own for the first position"
-    nodes = tables["nodes"]
+    nodes, reading = tables["nodes"], ""
+    if "looks" in tables:
+        reading = (
+            " A head's effect was split over the tokens that it attends to, by attention × (mean − value) · gradient. "
+            "It was said to read the token with the largest share, and that link was measured by cutting that one "
+            "value. What a node writes is its output less its cut output, through the final norm and the unembedding."
+        )
     return (
         "A node is a unit at one position, and was cut by giving it "
         f"{'zero' if settings.ablation == 'zero' else given}. "
-        f"The score was the answer's logit less {_rivals(tables['answer'].iloc[0])}. Every node's effect on it was "
-        f"estimated by one gradient, and {nodes['exact'].sum()} were then measured, with everything after them "
+        f"The score was the answer's logit less {rivals_in_words(tables['answer'].iloc[0])}. Every node's effect on it "
+        f"was estimated by one gradient, and {nodes['exact'].sum()} were then measured, with everything after them "
         f"computed again. A link is the change of the score when its receiver alone takes the value that it has "
-        f"with the sender cut. Of the links among the {nodes['shown'].sum()} strongest nodes, at most {LINKS} were "
-        "measured, by the size of their estimates. A link to the logits is the sender's direct effect."
+        f"with the sender cut. Of the links among the {nodes['shown'].sum()} nodes that a graph can show, "
+        f"{(tables['links']['receiver'] != 'logits').sum()} were measured, by the size of their estimates. A link to "
+        f"the logits is the sender's direct effect, with all other heads held fixed.{reading}"
     )
 
 
@@ -197,10 +189,10 @@ _POSITION = "From 0, in the tokens that the model reads"
 NODES = Stage(
     name="nodes",
     question="Which heads and neurons made this token?",
-    compute=_compute,
+    compute=graph_tables,
     tables={
         "nodes": Table(
-            f"The {CANDIDATES} nodes of each kind with the largest estimates. Those of the graph come first",
+            f"The {CANDIDATES} nodes of each kind that may be strongest. Those of the graph come first, in its order",
             {
                 "unit": "Such as `9.9` or `n11.1660`",
                 "position": _POSITION,
@@ -209,7 +201,18 @@ NODES = Stage(
                 "exact": "Whether it was measured. If not, `effect` is the estimate",
                 "estimate": "The effect by a gradient",
                 "share": "The estimate's magnitude, as a share of the sum over all nodes",
-                "shown": f"Whether it is among the {SHOWN} strongest, which the graph can show",
+                "shown": f"Whether it is among the {SHOWN} that the graph can show",
+                "direct": "Its effect with all other heads held fixed, which is 0 before the last position",
+                "reads_position": "For a head, where the token with the largest share of its effect is. It is empty "
+                "if the attention sink has that share",
+                "reads_token": "That token",
+                "reads_share": "That share, as estimated",
+                "reads_effect": "The change of the score when that token's value alone is cut, for this node alone",
+                "writes": f"The {WRITTEN} tokens that its output raises most, with spaces between them. It is empty "
+                "unless `writes_effect` is at least a third of the larger of `effect` and `direct`",
+                "writes_effect": "The change of the score when its output is taken straight out of the logits",
+                "raises": "The answer or a rival, if it is in the hundredth of all tokens that the output raises most",
+                "lowers": "The same, for those that it lowers most. Only one of the two is given",
             },
         ),
         "links": Table(
@@ -220,6 +223,16 @@ NODES = Stage(
                 "receiver": "A later unit, or `logits`",
                 "receiver_position": _POSITION,
                 "effect": "The part of the sender's effect that passes through the receiver",
+            },
+        ),
+        "looks": Table(
+            "Where each head of the graph looks",
+            {
+                "unit": "A head",
+                "position": _POSITION,
+                "source": "The position that it looks at",
+                "attention": "Its attention to that position",
+                "share": "That token's share of the head's effect, as estimated. Below 0, it pulls the other way",
             },
         ),
         "answer": Table(
@@ -234,10 +247,16 @@ NODES = Stage(
                 "likeliest": "The model's own next token",
                 "likeliest_probability": "That token's probability",
                 "score": "The answer's logit less that of `versus`, or less the mean of the ten likeliest others",
+                "text": "The token as it is typed, where `token` makes white space visible",
+                "versus_text": "The same for `versus`",
             },
         ),
     },
     cost=lambda settings, sizes: 45 * sizes.length,
-    finding=_finding,
+    finding=lambda tables, settings: finding(tables),
+    changes=(
+        "An earlier Lesion made this explanation. It does not say what its nodes read and write, and it misses those "
+        "that others make up for. Explain the prompt again for both.",
+    ),
     methods=_methods,
 )

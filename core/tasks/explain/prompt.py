@@ -10,7 +10,7 @@ from lesion.core.data.spacing import ending_space
 from lesion.core.errors import LesionError
 from lesion.core.experiments.samples import Sample
 from lesion.core.methods import routines
-from lesion.core.model.answers import Pair, Query
+from lesion.core.model.answers import Pair, Query, shared_length
 from lesion.core.model.tokens import Ids, Tokens
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
@@ -23,6 +23,8 @@ from lesion.core.tasks.explain.settings import ExplainSettings
 ExplainStudy = Study[ExplainSettings]
 #: A reply is written in steps of so many tokens, and goes on a few past the one that is explained.
 _REPLY, _BEYOND = 24, 4
+#: A message by which to see where a chat template puts one.
+_MARK = "TheMessageGoesHere"
 
 
 class Asked(NamedTuple):
@@ -121,6 +123,34 @@ def asked(study: ExplainStudy) -> Asked:
     return Asked(found.ids + reply[:number], reply[number])
 
 
+@once
+def template(study: ExplainStudy) -> Ids:
+    """Return the positions of BOS and of a chat's template, which are no words of the user's or of the reply."""
+    tokens, settings = _tokens(study), study.settings
+    whole, spans = tokens.prompt(settings.prompt), []
+    if settings.chat:
+        message = len(tokens.prompt(_MARK).partition(_MARK)[0])
+        for text, after in ((settings.system or "", 0), (settings.prompt, message)):
+            if (start := whole.find(text.strip(), after)) >= 0:
+                spans.append((start, start + len(text.strip())))
+    spans.append((len(whole) - len(tokens.before_answer(settings.prompt)), len(whole)))
+    ends = tokens.encode_with_ends(whole)[1][: len(asked(study).ids)]
+    return tuple(
+        position
+        for position, (start, end) in enumerate(zip((0, *ends), ends, strict=False))
+        if not any(first < end and min(start, end - 1) < last and first < last for first, last in spans)
+    )
+
+
+def _continued(study: ExplainStudy) -> str:
+    """Return the running text that the token continues: the prompt, or in a chat the reply so far."""
+    typed, read = study.tokens.decode(_plain_ids(study)), study.tokens.decode(asked(study).ids)
+    # A last space may have gone to the answer, and earlier tokens of the answer or the reply may have been added.
+    same = shared_length(tuple(map(ord, typed)), tuple(map(ord, read)))
+    text = _tokens(study).before_answer(study.settings.prompt)
+    return text[: max(0, len(text) - len(typed) + same)] + read[same:]
+
+
 def build(study: ExplainStudy) -> list[Sample]:
     ids, answer, *_ = asked(study)
     return [Sample(0, {"prompt": Query(ids, () if answer is None else (answer,))}, group=0)]
@@ -139,7 +169,14 @@ def _samples(study: ExplainStudy) -> Tables:
     ):
         study.note(note)
     row = {"sample": 0, "prompt": study.tokens.decode(ids), "prompt_tokens": study.tokens.labels(ids)}
-    return {"samples": pd.DataFrame([row | {"prompt_ids": list(ids)}]), "dropped": dropped_table(Counter())}
+    row |= {
+        "prompt_ids": list(ids),
+        "template": [position in template(study) for position in range(len(ids))],
+    }
+    return {
+        "samples": pd.DataFrame([row | {"continued": _continued(study)}]),
+        "dropped": dropped_table(Counter()),
+    }
 
 
 def _reply_table(study: ExplainStudy) -> Tables:
@@ -155,7 +192,10 @@ SAMPLES = Stage(
     tables={
         "samples": Table(
             "The one prompt, with any earlier tokens of the reply",
-            c.SAMPLE | {"prompt": "Its text", "prompt_tokens": "Its tokens", "prompt_ids": "Their ids"},
+            c.SAMPLE
+            | {"prompt": "Its text", "prompt_tokens": "Its tokens", "prompt_ids": "Their ids"}
+            | {"template": "For each, whether it is BOS or belongs to a chat's template"}
+            | {"continued": "The text that the token continues: the prompt, or in a chat the reply so far"},
         ),
         "dropped": Table("It is empty, since nothing is dropped", c.DROPPED),
     },
