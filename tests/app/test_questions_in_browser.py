@@ -50,11 +50,19 @@ def test_a_node_is_cut_from_its_card_and_stays_cut_in_the_reply(app, trained):
     tab.page.get_by_text("What it does on other texts").click()
     tab.press("texts for its card").says(".st-key-card", "Promotes", "excite it most", "model-written")
 
-    tab.press("supporting node").has_query(lambda query: query["cuts"] == run["graph_cuts"]["nodes"][11])
+    tab.press("Close").press("supporting node").has_query(
+        lambda query: query["cuts"] == run["graph_cuts"]["nodes"][11]
+    )
     tab.open("Playground", **tab.query, show="reply", length=1).says(".st-key-charts", "nodes cut")
     said = (run["answer"]["likeliest"][0], run["graph_cuts"]["likeliest"][11])
     assert said[0] != said[1]
     expect(tab.page.locator(".st-key-charts .reply")).to_have_text([token.strip("␣↵") for token in said])
+
+    tab.page.get_by_text("Why", exact=True).click()
+    tab.page.locator(".st-key-reply-1 button").click()
+    tab.has_query(lambda query: query.get("token") == "1" and "cuts" not in query)
+    tab.says(".st-key-charts", "What is left of the answer").settle()
+    assert {run.record["settings"]["token"] for run in own_runs()} == {0, 1}
 
 
 def test_a_token_in_the_middle_of_a_chat_reply_is_taken_to_more_prompts(app, tmp_path):
@@ -71,15 +79,3 @@ def test_a_token_in_the_middle_of_a_chat_reply_is_taken_to_more_prompts(app, tmp
     tab.press("Test your change").press("Open the results on Test").says("h1", "Do they matter more")
     (tested,) = (other for other in own_runs() if other.study == "prompts" and "set" in other)
     assert tested["targets"]["prompt_ids"][0].tolist() == run["samples"]["prompt_ids"][0].tolist()
-
-
-def test_a_click_on_a_token_of_the_reply_explains_that_one(app, trained):
-    tab = (
-        app()
-        .open("Playground", model=trained, text="3 plus 4 is ", answer="", cuts="1.1@2")
-        .press("Explain it")
-    )
-    tab.page.locator(".st-key-reply-1 button").click()
-    tab.has_query(lambda query: query.get("token") == "1" and "cuts" not in query)
-    tab.says(".st-key-charts", "What is left of the answer").settle()
-    assert {run.record["settings"]["token"] for run in own_runs()} == {0, 1}

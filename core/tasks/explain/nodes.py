@@ -71,33 +71,30 @@ def _clearest(labels: list[str], standing: np.ndarray, supports: bool) -> dict[s
     return {"lowers" if supports else "raises": labels[rival]} if helped[rival] <= _CLEAR else {}
 
 
-def _writing(study: ExplainStudy, measured: Arrays) -> pd.DataFrame:
-    """Return the columns on what nodes write, for those whose writing is a real part of their effect."""
-    found, label, rows = estimated(study), study.tokens.label, {}
+def _writing(study: ExplainStudy, measured: Arrays) -> dict[str, Any]:
+    """Return the columns on what nodes write, filled for those whose writing is a real part of their effect."""
+    found, label, count = estimated(study), study.tokens.label, len(measured["effects"])
     compared = [label(token) for token in (*found["answer"], *found["rivals"])]
+    columns: dict[str, Any] = {"writes": [""] * count, "writes_effect": np.full(count, np.nan)}
+    columns |= {"raises": [""] * count, "lowers": [""] * count}
     for place, n in enumerate(measured["writers"]):
         effect = float(measured["write_effects"][place])
         if abs(effect) >= REAL_PART * max(abs(measured["effects"][n]), abs(measured["directs"][n])):
-            rows[n] = {"writes": " ".join(map(label, measured["written"][place])), "writes_effect": effect}
-            rows[n] |= _clearest(compared, measured["standing"][place], effect < 0)
-    table = pd.DataFrame(
-        rows.values(), index=list(rows), columns=["writes", "writes_effect", "raises", "lowers"]
-    )
-    return table.astype({"writes_effect": float})
+            row = {"writes": " ".join(map(label, measured["written"][place])), "writes_effect": effect}
+            for name, value in (row | _clearest(compared, measured["standing"][place], effect < 0)).items():
+                columns[name][n] = value
+    return columns
 
 
-def _looks(found: Arrays, nodes: pd.DataFrame, labels: list[str]) -> pd.DataFrame:
-    heads = nodes[nodes["shown"] & (nodes.index < len(found["head_nodes"]))]
-    return (
-        heads.loc[heads.index.repeat(len(labels)), ["unit", "position"]]
-        .assign(
-            source=np.tile(np.arange(len(labels)), len(heads)),
-            attention=found["head_attention"][heads.index].ravel(),
-            share=found["head_shares"][heads.index, :-1].ravel(),
-        )
-        .query("source <= position")
-        .reset_index(drop=True)
-    )
+def _looks(found: Arrays, listed: Listed, shown: list[int]) -> pd.DataFrame:
+    attention, shares = found["head_attention"], found["head_shares"]
+    rows = [
+        (str(node.unit), node.position, source, attention[n, source], shares[n, source])
+        for n in shown
+        if (node := listed.nodes[n]).unit.kind == "head"
+        for source in range(node.position + 1)
+    ]
+    return pd.DataFrame(rows, columns=["unit", "position", "source", "attention", "share"])
 
 
 def _tables(study: ExplainStudy, measured: Arrays | None) -> Tables:
@@ -128,24 +125,23 @@ def _tables(study: ExplainStudy, measured: Arrays | None) -> Tables:
     links = []
     if measured:
         table["reads_effect"] = pd.Series(measured["read_effects"], measured["readers"], float)
-        table = table.join(_writing(study, measured))
+        table = table.assign(**_writing(study, measured))
         links = [
             (units[sender], positions[sender], units[receiver], positions[receiver], float(effect))
             for (sender, receiver), effect in zip(measured["links"], measured["link_effects"], strict=True)
         ]
         last = len(labels) - 1
         links += [(units[n], last, "logits", last, directs[n]) for n in shown if positions[n] == last]
+    table = with_every_column(table)
     tables = {
-        "nodes": with_every_column(table).loc[shown],
+        "nodes": table.loc[shown],
         "links": pd.DataFrame(sorted(links, key=lambda link: -abs(link[-1])), columns=_LINK_COLUMNS),
         "answer": _answer_table(study),
     }
     first = drawing_order(tables, Words(labels, template(study)))
-    rest = table.drop(first).sort_values(
-        ["exact", "effect"], ascending=False, key=lambda column: column.abs()
-    )
-    table = with_every_column(table).loc[[*first, *rest.index]]
-    return tables | {"nodes": table.reset_index(drop=True), "looks": _looks(found, table, labels)}
+    rest = [n for n in np.lexsort([-np.abs(effects), ~table["exact"]]) if n not in shown]
+    table = table.loc[first + rest]
+    return tables | {"nodes": table.reset_index(drop=True), "looks": _looks(found, listed, shown)}
 
 
 @once

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from math import isnan
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +35,10 @@ _OPTIONAL: dict[str, Any] = {
 }
 
 
+def _or_zero(value: float) -> float:
+    return 0.0 if isnan(value) else float(value)
+
+
 class Deed(NamedTuple):
     """One thing that a node does, such as: reads “Mary”."""
 
@@ -64,11 +69,11 @@ class Role(NamedTuple):
     @property
     def own_effect(self) -> float:
         """What it does to the score before other nodes can make up for it."""
-        return float(self.row.writes_effect if self.writes else np.nan_to_num(self.row.direct))
+        return float(self.row.writes_effect) if self.writes else _or_zero(self.row.direct)
 
     @property
     def strength(self) -> float:
-        return float(np.nanmax(np.abs([self.row.effect, self.row.direct])))
+        return max(abs(float(self.row.effect)), abs(_or_zero(self.row.direct)))
 
     @property
     def weight(self) -> float:
@@ -92,9 +97,8 @@ def nodes_of(table: pd.DataFrame) -> list[Node]:
 
 
 def with_every_column(nodes: pd.DataFrame) -> pd.DataFrame:
-    texts = {name: empty for name, empty in _OPTIONAL.items() if empty == ""}
     lacking = {name: empty for name, empty in _OPTIONAL.items() if name not in nodes}
-    return nodes.assign(**lacking).astype(dict.fromkeys(texts, "str")).fillna(texts)
+    return nodes.assign(**lacking) if lacking else nodes
 
 
 def _clearly_read(row: Any) -> int | None:
@@ -194,7 +198,7 @@ def _next(waiting: Sequence[Role], drawn: Sequence[Role], links: dict[tuple[Node
 
     def worth(role: Role) -> float:
         novelty = 0.9 ** told[role.story] if role.story in told else 0.6
-        more = 1 + (role.word is not None) * np.nan_to_num(role.row.reads_share) + 0.5 * role.writes
+        more = 1 + (role.word is not None) * _or_zero(role.row.reads_share) + 0.5 * role.writes
         return role.weight * (more + (role.node in feeding)) * (1 if role.supports else 0.6) * novelty
 
     return max(waiting, key=worth)
