@@ -84,7 +84,7 @@ def ten_cut(model: Model) -> None:
 
 
 def deciding_words(model: Model) -> None:
-    """Count the prompts whose sentences say that the deciding word is read, beside the word that gets most attention."""
+    """Count the prompts whose sentences name the deciding word, beside the word that gets most attention."""
     rows = []
     for prompt, answer, word in DECIDED:
         run = explain(prompt, model, answer=answer, stages=["nodes"])

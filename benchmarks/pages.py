@@ -213,7 +213,9 @@ def main() -> None:
                     store = Path(root) / version.name
                     store.mkdir(exist_ok=True)
                     times = session(page, version, store, options.only_clicks)
-                    print(version.name, {name: round(took, 2) for name, took in times.items()}, file=sys.stderr)
+                    print(
+                        version.name, {name: round(took, 2) for name, took in times.items()}, file=sys.stderr
+                    )
                     rows += [(version.name, *item) for item in times.items()]
     table = pd.DataFrame(rows, columns=["version", "wait", "seconds"])
     medians = table.pivot_table("seconds", "wait", "version", "median", sort=False)

@@ -145,7 +145,7 @@ def _spread(row: list[Box]) -> None:
 def arrange(
     boxes: Sequence[Box], senders: dict[Box, list[Box]], words: dict[Box, list[Word]]
 ) -> list[list[Box]]:
-    """Put each box below those that send to it and near its sources, and return the rows. Boxes come in order of depth."""
+    """Put each box below its senders and near its sources, and return the rows. Boxes come in order of depth."""
     rows: list[list[Box]] = []
     for box in boxes:
         first = max(

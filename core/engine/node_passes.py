@@ -51,7 +51,7 @@ class Outcome(NamedTuple):
 
 
 def _write(values: Values) -> Place:
-    """Return the first place at which all that a pass's lowest node writes can be seen, and nothing else has changed."""
+    """Return the first place that shows all that a pass's lowest node writes, and no other change."""
     unit = min(values, key=lambda node: node.depth).unit
     return ("attention_write", unit.layer) if unit.kind == "head" else ("resid", unit.layer + 1)
 

@@ -35,7 +35,8 @@ pytestmark = pytest.mark.slow
 
 #: A flag, a setting by its field or as a keyword, or a commit.
 _FIELDS = "|".join(name for name in fields.OPTIONS if "_" in name)
-INTERNAL = rf"(?<![\w-])--[a-z][\w-]*|\b(?:{_FIELDS})\b(?!\.csv|\.pdf|\.svg|\.png|\.one)|‹\w+|\b(?:bc1a159|a212b1c|7d3d3a7)"
+_COMMITS = r"\b(?:bc1a159|a212b1c|7d3d3a7)"
+INTERNAL = rf"(?<![\w-])--[a-z][\w-]*|\b(?:{_FIELDS})\b(?!\.csv|\.pdf|\.svg|\.png|\.one)|‹\w+|{_COMMITS}"
 STUDY_PAGES = [
     (study, page.name)
     for study, task in TASKS.items()

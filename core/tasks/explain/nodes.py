@@ -1,5 +1,7 @@
 """The `nodes` stage: which heads and neurons, at which positions, made the token, and through which others."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
@@ -139,7 +141,7 @@ def _tables(study: ExplainStudy, measured: Arrays | None) -> Tables:
         "answer": _answer_table(study),
     }
     first = drawing_order(tables, Words(labels, template(study)))
-    rest = [n for n in np.lexsort([-np.abs(effects), ~table["exact"]]) if n not in shown]
+    rest = [n for n in np.lexsort([-np.abs(effects), ~table["exact"].to_numpy()]) if n not in shown]
     table = table.loc[first + rest]
     return tables | {"nodes": table.reset_index(drop=True), "looks": _looks(found, listed, shown)}
 
