@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 _KEYWORD = re.compile(r"‹([a-z_]+)(?:=([^‹›\n]+))?›")
@@ -65,6 +65,11 @@ def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in a sentence."""
     lines = str(error).strip().splitlines()
     return lines[0][:300].rstrip(".") if lines else type(error).__name__
+
+
+def listed_in_words(items: Sequence[str]) -> str:
+    """Return names as a list in a sentence, such as "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 def listed(sentence: str, problems: list[str], most: int = 50) -> str:

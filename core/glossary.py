@@ -174,7 +174,7 @@ _ANY = re.compile(
 )
 
 
-def pieces(text: str) -> list[tuple[str, Term | None]]:
+def split_at_terms(text: str) -> list[tuple[str, Term | None]]:
     """Cut a text into stretches, each with the term that it is, if it is one."""
     found: list[tuple[str, Term | None]] = []
     end = 0
@@ -185,5 +185,5 @@ def pieces(text: str) -> list[tuple[str, Term | None]]:
 
 
 def terms_in(text: str) -> list[Term]:
-    used = {term for _, term in pieces(text)}
+    used = {term for _, term in split_at_terms(text)}
     return [term for term in TERMS if term in used]

@@ -9,7 +9,7 @@ import pytest
 import torch
 from reference import Reference
 
-from lesion.core import load_model, run_arithmetic, run_pairs, run_typos
+from lesion.core import find_direction, load_model, run_arithmetic, run_pairs, run_typos
 from lesion.core.cli import main
 from lesion.core.data.papers.typos import INPUTS
 from lesion.core.data.papers.words import starter_words
@@ -89,6 +89,13 @@ def test_gpt2_gives_a_short_prompt_the_same_logits_among_long_ones():
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_gpt2_passes_the_self_check_in_16_bits(precision):
     assert load_model("openai-community/gpt2", precision=precision).info.identity.precision == precision
+
+
+@pytest.mark.real
+@pytest.mark.thorough
+@pytest.mark.parametrize("example", ["glad", "french", "formal"])
+def test_each_packaged_direction_steers_the_default_model(model, example):
+    assert find_direction(model=model, example=example, stages=["steering"])["steering_tests"]["steers"][0]
 
 
 def test_the_examples_are_small_whole_current_and_of_the_standard_size(examples):

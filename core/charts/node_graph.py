@@ -250,7 +250,8 @@ def _chart(
             alt.Tooltip("effect:Q", format="+.2f", title="total effect"),
             *(
                 [alt.Tooltip("direct:Q", format="+.2f", title="direct effect")]
-                * int(nodes["direct"].notna().all())
+                if nodes["direct"].notna().all()
+                else []
             ),
             alt.Tooltip("basis:N", title="measured as"),
         ]

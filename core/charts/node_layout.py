@@ -109,7 +109,7 @@ class Box:
         ordered = sorted(self.roles, key=lambda role: role.node)
         for noun, some in groupby(ordered, lambda role: role.node.unit.noun):
             named: list[tuple[str, Role | None]] = [(str(role.node.unit), role) for role in some]
-            for number, (text, role) in enumerate([(noun + "s" * (len(named) > 1), None), *named]):
+            for number, (text, role) in enumerate([(f"{noun}s" if len(named) > 1 else noun, None), *named]):
                 width = text_width(text, SMALL) + (8 if role else 1)
                 if left and (left + width > _WIDEST_NODES or not number):
                     left, top = 0.0, top + NODE + 3

@@ -123,7 +123,7 @@ def _changed(arguments: Namespace) -> tuple[ModelSpec, dict[str, Any]]:
     from lesion.core.export import archive
 
     spec, zero = _spec(arguments), tidy_members(",".join(arguments.zero))
-    run = archive.opened(arguments.run) if arguments.run else None
+    run = archive.opened(arguments.run, arguments.store) if arguments.run else None
     if arguments.model is None and run is not None:
         spec = model_of(run, arguments.device)
     elif arguments.model is None and arguments.saved:

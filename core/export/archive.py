@@ -163,8 +163,7 @@ def _checked(source: BinaryIO, folder: Path) -> Run:
         if is_refused_write(error):
             raise
         raise LesionError(
-            f"This is not a whole Lesion archive ({first_line(error)}). Give the run.zip that --out or the "
-            "Runs page wrote."
+            f"This is not a whole Lesion archive ({first_line(error)}). Give a run.zip that Lesion exported."
         ) from error
 
 
@@ -196,7 +195,6 @@ def unpack(source: Path | BinaryIO, store: Store) -> Run:
     return Run(folder)
 
 
-def opened(source: str | Path, store: Store | None = None) -> Run:
+def opened(source: str | Path, store: Store) -> Run:
     """Return a stored run by its id, or an exported `run.zip`, which is added to the store."""
-    store = store or Store()
     return unpack(Path(source), store) if Path(source).suffix == ".zip" else store.find(str(source))

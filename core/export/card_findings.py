@@ -86,7 +86,7 @@ def _how_asked(tokens: Tokens, system: str | None) -> list[str]:
         plain = "The related prompts were given as plain text, outside the model's chat template."
         return [plain] if tokens.has_template else []
     after = f", after the system message “{system}”" if system else ""
-    begun = f" Each reply began “{tokens.prefill}”." if tokens.prefill else ""
+    begun = f" Each reply began “{tokens.prefill}”." if tokens.prefill else " The answer opened the reply."
     return [f"Each related prompt was the user's message in the model's chat template{after}.{begun}"]
 
 

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from lesion.core.errors import LesionError, keyword
+from lesion.core.errors import LesionError, keyword, listed_in_words
 from lesion.core.export.weights import Layout
 from lesion.core.model.changes import Change
 from lesion.core.model.directions import Steering, zero_in_words
 from lesion.core.model.units import format_units
-from lesion.core.stages.sentences import change_in_words, listed_in_words
+from lesion.core.stages.sentences import change_in_words
 
 #: A longer list of units is not repeated in a message.
 _MOST_NAMED = 20

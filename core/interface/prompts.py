@@ -134,7 +134,7 @@ def _changed(
     zero = listed_units(zero)
     loaded = _for_one_prompt(model, run is not None, add, saved, "d:" in zero)
     store = Store()
-    stored = run if isinstance(run, Run | None) else archive.opened(run)
+    stored = run if isinstance(run, Run | None) else archive.opened(run, store)
     asked = asked_change(store, loaded.info, zero, add, saved, stored, scale)
     if asked.note:
         warnings.warn(asked.note, stacklevel=3)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lesion.core.engine.model import Model
-from lesion.core.errors import LesionError, keyword
+from lesion.core.errors import LesionError, keyword, listed_in_words
 from lesion.core.experiments.spared_text import related_prompts, whole_lines
 from lesion.core.export import archive, card_findings, checking, checkpoint, companions, holding
 from lesion.core.export.loading_code import for_folder, loading_code
@@ -26,7 +26,6 @@ from lesion.core.runs.checks import load_checked
 from lesion.core.runs.files import draft_in, flush, writing
 from lesion.core.runs.run import Run
 from lesion.core.runs.store import Store
-from lesion.core.stages.sentences import listed_in_words
 from lesion.core.tasks.registry import from_record
 
 Tell = Callable[[str], None]

@@ -249,7 +249,7 @@ def open_run(source: str | Path) -> Run:
     Args:
         source: The run's id, or the path of an exported `run.zip`, which is then added to the store.
     """
-    return ShownRun(archive.opened(source))
+    return ShownRun(archive.opened(source, Store()))
 
 
 def diff_runs(first: Run | str | Path, second: Run | str | Path) -> pd.DataFrame:

@@ -8,11 +8,11 @@ from contextlib import suppress
 from typing import Any
 
 from lesion.core.data.reading.cells import visible
-from lesion.core.errors import LesionError, reworded
+from lesion.core.errors import LesionError, listed_in_words, reworded
 from lesion.core.requests.matching import outdated
 from lesion.core.runs.run import Run
 from lesion.core.stages.progress import Progress
-from lesion.core.stages.sentences import counted, listed_in_words
+from lesion.core.stages.sentences import counted
 from lesion.core.stages.stage import Stage
 from lesion.core.stages.task import Task
 from lesion.core.tasks.registry import OPTIONS, TASKS, findings, from_record
@@ -112,7 +112,9 @@ def summary(run: Run, details: bool = False, way_to_details: str = "read run.fin
     for stage in shown:
         answer, *evidence = said[stage].splitlines()
         lines.append(f"{stage}: {answer}")
-        lines += [f"  {line}" for line in (*task.stages[stage].cases(run, settings), *(evidence * details))]
+        lines += [
+            f"  {line}" for line in (*task.stages[stage].cases(run, settings), *(evidence if details else ()))
+        ]
     for stage, own in record["notes"].items():
         notes += own if stage in (*shown, "samples") or stage not in said else []
     lines += [f"Note: {' '.join(note.splitlines())}" for note in dict.fromkeys([*notes, *outdated(run)])]

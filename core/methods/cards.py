@@ -57,7 +57,7 @@ def readings(model: Model, unit: Unit, rows: Sequence[Ids], mean: np.ndarray) ->
         *(site for site, own in everywhere(model, "head", "recurrent") if own == layer),
         "mlp",
         unit.kind,
-        *["attention"] * is_head,
+        *(["attention"] if is_head else []),
     }
 
     def work(batch: Sequence[Ids]) -> list[Reading]:

@@ -31,6 +31,9 @@ class _Reporting(Progress):
     def advance(self, label: str, done: int, total: int) -> None:
         self.queue.put(("advance", label, done, total))
 
+    def say(self, text: str) -> None:
+        self.queue.put(("say", text))
+
 
 def _run(request: Request, store: Store, workers: int | None, ray: str | None) -> None:
     from lesion.core.requests.execute import run_study

@@ -58,7 +58,7 @@ def _shards(store: Store) -> list[Path]:
 
 def _folders(store: Store) -> list[Path]:
     """Return the folders in which Lesion writes."""
-    places = ("shards/??/", "runs/", "runs/[!.]*/", "sets/", "graphs/", "uploads/")
+    places = ("shards/??/", "runs/", "runs/[!.]*/", "sets/", "graphs/", "uploads/", "vectors/")
     return [store.root, *(folder for place in places for folder in store.root.glob(place))]
 
 
@@ -69,7 +69,7 @@ def _leftovers(store: Store) -> list[Path]:
 def usage(store: Store) -> Usage:
     kept = [
         path
-        for place in ("runs/[!.]*/[!.]*", "sets/*.json", "uploads/[!.]*")
+        for place in ("runs/[!.]*/[!.]*", "sets/*.json", "graphs/[!.]*", "uploads/[!.]*", "vectors/[!.]*")
         for path in store.root.glob(place)
     ]
     return Usage(bytes_in(kept), bytes_in(_shards(store)), bytes_in(_leftovers(store)))

@@ -4,12 +4,12 @@ A finding is a few short paragraphs, one on each line. The first gives the answe
 the caveats.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import pandas as pd
 
-from lesion.core.errors import keyword
+from lesion.core.errors import keyword, listed_in_words
 from lesion.core.model.changes import Change
 from lesion.core.model.units import UNIT_KINDS, Unit
 from lesion.core.stages.settings import Settings
@@ -88,11 +88,6 @@ def framing(settings: Settings) -> str:
     """Return a space and a sentence on how texts became chat prompts, or "" if they did not."""
     system = f", after the system message {settings.system!r}" if settings.system else ""
     return f" Each text was the user's message in the model's chat template{system}." if settings.chat else ""
-
-
-def listed_in_words(items: Sequence[str]) -> str:
-    """Return names as a list in a sentence, such as "a, b and c"."""
-    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 def left_out(tables: Any, settings: Settings) -> str:

@@ -228,7 +228,7 @@ class _Reading:
 
     @property
     def other_measures(self) -> str:
-        measures = ["accuracy", "logprob", *["metric"] * self._has_metric]
+        measures = ["accuracy", "logprob", "metric"] if self._has_metric else ["accuracy", "logprob"]
         clauses = [self._said(measure) for measure in measures if measure not in self._first_measures]
         said = [f"{clause[0].upper()}{clause[1:]}." for clause in clauses]
         if (

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lesion.core.errors import LesionError, keyword
+from lesion.core.errors import LesionError, keyword, listed_in_words
 from lesion.core.methods.effects import unit_columns
 from lesion.core.methods.metrics import Scale, metric_of
 from lesion.core.model.units import Kind, Shape
 from lesion.core.runs.run import Run, shape_of
-from lesion.core.stages.sentences import counted, listed_in_words, unit_names
+from lesion.core.stages.sentences import counted, unit_names
 from lesion.core.stages.task import Statistic, UnitMap
 from lesion.core.stats.intervals import Arrays, jackknife
 from lesion.core.tasks.registry import TASKS, from_record

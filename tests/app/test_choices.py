@@ -54,6 +54,11 @@ def test_adding_a_unit_alters_no_other_and_a_second_click_undoes_the_first(stock
     assert changing.toggled(placed, mlp, position="B").change == two.change
     assert url.read(url.write(placed)) == (placed, [])
 
+    for unit, position in ((mlp, ""), (Unit.parse("1.2"), "B")):
+        without = changing.toggled(placed, unit, position=position)
+        assert without.active == placed.active - {unit}
+        assert changing.toggled(without, unit, position=position).change == placed.change
+
 
 def test_what_names_a_models_units_or_a_tasks_positions_goes_with_them():
     view = View().replace(

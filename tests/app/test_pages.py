@@ -108,6 +108,11 @@ assert not {{"torch", "transformers"}} & set(sys.modules)
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+def test_the_card_on_typo_neurons_switches_neurons_off(as_examples, trained):
+    app = settle(sound(opened("app", model=trained).button(key="ablate-typos").click().run()))
+    assert {unit.kind for unit in app.session_state["lesion"].view.active} == {"neuron"}
+
+
 def test_a_job_can_be_cancelled_and_resumed_and_hides_no_example(trained, as_examples, monkeypatch):
     compute, reached, go_on = runner.compute, threading.Event(), threading.Event()
 

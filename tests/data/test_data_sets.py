@@ -74,7 +74,7 @@ def test_a_subject_fills_its_slot_and_is_a_position(save):
     row = sources.load(data, pair_rows=True, columns=named).rows[0]
     assert (row[0], *row[2:]) == ("The Nile flows into the sea in", "Peru", "Chile")
     assert sources.load_for_typos(data).rows[0] == ("The Nile flows into the sea in", "Egypt", "")
-    with pytest.raises(LesionError, match=r"no column counterfactual\. .*‹pair_rows=True›"):
+    with pytest.raises(LesionError, match=r"Which is the counterfactual\? .*‹pair_rows=True›"):
         sources.load(data)
 
 
@@ -215,7 +215,7 @@ def test_a_dictionary_as_one_object():
     assert sources.load_for_typos(large).rows == tuple(large.items())
     assert sources.load_for_typos({"word": "cat", "definition": "a pet"}).rows == (("cat", "a pet"),)
     assert sources.load_for_typos({"prompt": "a", "answer": "b"}).layout == PROMPTS
-    with pytest.raises(LesionError, match="no column"):
+    with pytest.raises(LesionError, match="Which is the"):
         sources.load_for_typos({"w": ["cat", "dog"], "d": ["a pet", "a friend"]})
 
 

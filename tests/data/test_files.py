@@ -122,7 +122,7 @@ def test_all_faults_are_told_at_once_with_row_and_column():
     ("data", "sentence"),
     [
         (b"", "is empty"),
-        (b"prompt,answer\na,b", "no column counterfactual"),
+        (b"prompt,answer\na,b", "The columns are “prompt” and “answer”. Which is the counterfactual"),
         (b"prompt,counterfactual,answer\n", "no rows"),
         (b"clean,reference,corrupted,answer\na,b,c,d", "could each be prompt"),
         (

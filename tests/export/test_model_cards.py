@@ -107,6 +107,7 @@ def test_related_prompts_are_asked_as_the_run_asked_them_and_the_card_says_how(t
     assert (
         chances("3", chat=True, system="Add.") in followed and "after the system message “Add.”" in followed
     )
+    assert "The answer opened the reply." in followed
     plain = save_model(tmp_path / "b", model, run=run, chat=False, **texts).report
     assert (
         "outside the model's chat template" in plain and chances("3", chat=True, system="Add.") not in plain

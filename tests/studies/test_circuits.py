@@ -113,7 +113,7 @@ def test_an_8b_models_graph_is_read_back_and_all_its_edges_would_fit_the_limit()
     graph = Graph(36, 32, False)  # Qwen3-8B
     numbers = np.arange(len(graph))[::-400]
     scores = np.linspace(1, 1e-3, len(numbers)) / 3
-    data = graphs.written(graph, 4096, graph.edges(numbers), scores.tolist(), (scores > 0.3).tolist())
+    data = graphs.as_file(graph, 4096, graph.edges(numbers), scores.tolist(), (scores > 0.3).tolist())
     assert 1e8 < len(data) * 400 < graphs.MAX_BYTES
     read = graphs.unpack(graphs.read(data))
     assert (read.graph, list(read.order)) == (graph, list(numbers))

@@ -343,7 +343,7 @@ def test_a_number_has_only_the_digits_that_its_interval_supports(numbers, form, 
 
 def test_the_glossary_finds_its_words_and_leaves_the_text_whole():
     text = "Head 24.2, on held-out pairs: <b>62%</b> [51%, 73%], p = 0.05. A repair is no circuit-breaker."
-    pieces = glossary.pieces(text)
+    pieces = glossary.split_at_terms(text)
     assert "".join(piece for piece, _ in pieces) == text
     assert [term.name for _, term in pieces if term] == ["Head", "Held out", "Pair", "95% interval", "p"]
 

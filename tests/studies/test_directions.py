@@ -1,6 +1,7 @@
 """Directions against plain hooks: finding them, testing them, and using them wherever a head can be switched off."""
 
 import json
+import re
 import shlex
 import textwrap
 from functools import partial
@@ -154,6 +155,9 @@ def test_a_real_difference_steers_and_random_halves_seldom_do(trained):
         )
         passed += run["steering_tests"]["steers"][0]
         assert ("steers the model" in run.findings["steering"]) == run["steering_tests"]["steers"][0]
+        favoured, other = re.search("favours (.*?) over (.*?) by ", run.findings["steering"]).groups()
+        ahead = favoured if run["steering_tests"]["set_mean"][0] >= 0 else other
+        assert f"“{from_record(run.record).labels[0]}”" in ahead
     assert passed <= 3  # at a rate of 5%, four or more of twenty has a chance of 1.6%
 
 

@@ -17,7 +17,7 @@ def to_own_prompts(
     rows = typed_prompts.rows(earlier) if earlier and earlier.name == typed_prompts.NAME else []
     if not any(row[0] == prompt for row in rows) or start != view.reply_start:
         rows = [[prompt, answer, wrong_answer]]
-    view = view.with_upload("prompts", typed_prompts.upload(typed_prompts.written(rows)))
+    view = view.with_upload("prompts", typed_prompts.upload(typed_prompts.as_lines(rows)))
     session.session().tell(
         "Your prompt is the first line. Add some like it, each with the answer that the model should give, and then "
         "test your change."

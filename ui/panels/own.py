@@ -14,7 +14,7 @@ from lesion.core.errors import LesionError
 from lesion.core.methods.metrics import metric_of
 from lesion.core.requests.request import Request
 from lesion.core.runs.run import Run
-from lesion.core.stages.sentences import counted, listed_in_words
+from lesion.core.stages.sentences import counted
 from lesion.core.tasks.registry import TASKS, finding_stages
 from lesion.ui import navigation, sidebar, work
 from lesion.ui.panels import ablations, habits, set_test, steering
@@ -113,7 +113,7 @@ def _typed(upload: Upload | None) -> None:
         height=140,
     )
     if upload and all(len(row) == 3 for row in typed_prompts.rows(upload)):
-        swapped = typed_prompts.written((row[0], row[2], row[1]) for row in typed_prompts.rows(upload))
+        swapped = typed_prompts.as_lines((row[0], row[2], row[1]) for row in typed_prompts.rows(upload))
         controls.button(
             "Swap the answers and the wrong answers", partial(_type, text=swapped), type="tertiary"
         )
@@ -126,12 +126,7 @@ def _as_prompts(view: View) -> View:
 
 def _missing(found: MissingColumns) -> None:
     """Ask which column is which. The pickers above take the answer."""
-    first, *others = (name.replace("_", " ") for name in found.missing)
-    parts = [f"Which is the {first}", *(f"which the {name}" for name in others)]
-    question = ", ".join([*parts[:-1], f"and {parts[-1]}"] if others else parts)
-    header = listed_in_words([f"“{name}”" for name in found.header])
-    columns = "The columns are" if len(found.header) > 1 else "The only column is"
-    st.error(text.plain(f"{columns} {header:.300}. {question}?"))
+    st.error(text.plain(found.question))
     if found.can_pair:
         st.caption(
             "If it has no counterfactuals, Pair the rows gives each row another's prompt. To test units that you have "

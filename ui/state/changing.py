@@ -47,12 +47,20 @@ def _with(view: View, change: Change) -> View:
 
 
 def toggled(view: View, unit: Unit, chart: str = "", position: str = "") -> View:
-    """The event of a click on a unit, or on a unit at one position. No other unit is altered."""
-    change = current(view)
+    """The event of a click on a unit, or on a unit at one position. No other unit is altered.
+
+    A second click undoes the first, so a unit that the first took away comes back at the positions that it had.
+    """
+    tab, change = session.session(), current(view)
+    last, tab.last_click = tab.last_click, None
+    if last and last[:2] == (view, position) and view.unit == unit and unit not in change.units:
+        return view.replace(change=last[2], chart=chart)
     own = set(change.placed[unit].split(",")) if unit in change.units else set()
     own = set() if own and (not position or "all" in own) else own ^ {position or change.positions}
     change = change.placing({**change.placed, unit: ",".join(own)})
-    return _with(view, change).replace(unit=unit, chart=chart)
+    after = _with(view, change).replace(unit=unit, chart=chart)
+    tab.last_click = after, position, view.change
+    return after
 
 
 def with_top(view: View, run: str, kind: Kind, count: int) -> View:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import streamlit as st
 
 from lesion.core.errors import LesionError
+from lesion.core.model.changes import Change
 from lesion.core.model.spec import ModelSpec
 from lesion.core.model.units import Unit
 from lesion.ui.jobs.job import Job
@@ -61,6 +62,8 @@ class Session:
     answered: int = 0  # the number of the browser's last request
     mounts: int = 0  # of the bridge, so that each one is news to the browser
     pages: int = 0  # how often the whole page was drawn
+    #: The view after the last click on a unit, the position that was clicked, and the change before that click.
+    last_click: tuple[View, str, Change | None] | None = None
     after_click: dict[str, Event] = field(default_factory=dict)  # by figure, on this page
     glossed: set[str] = field(default_factory=set)  # the terms that this page has explained
     surveyed: set[object] = field(default_factory=set)  # the models and texts that were asked for, for cards

@@ -20,13 +20,13 @@ def rows(typed: Upload) -> list[list[str]]:
     return [[cell.replace("↵", "\n") for cell in re.split(" ?=> ?", line)] for line in lines]
 
 
-def written(rows: Iterable[Sequence[str]]) -> str:
+def as_lines(rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(" => ".join(filter(None, row)).replace("\n", "↵") for row in rows)
 
 
 def records(typed: Upload) -> list[dict[str, str]]:
     found = rows(typed)
-    if faulty := [f"“{written([row])[:80]}”" for row in found if not 2 <= len(row) <= len(_COLUMNS)]:
+    if faulty := [f"“{as_lines([row])[:80]}”" for row in found if not 2 <= len(row) <= len(_COLUMNS)]:
         sentence = (
             "Each line needs a prompt, then => and its answer, and can end with => and a wrong answer. If a prompt has "
             "=> in it, give the prompts as a file. These lines have no arrow, or too many:"

@@ -52,7 +52,7 @@ def members_named(change: Change, most: int = 8) -> str:
 def _glossed(sentences: str) -> str:
     """HTML for some sentences, in which a term that is new on this page has its meaning as a tooltip."""
     seen, parts = session.session().glossed, []
-    for piece, term in glossary.pieces(fields.with_labels(sentences)):
+    for piece, term in glossary.split_at_terms(fields.with_labels(sentences)):
         if term and term.name not in seen:
             seen.add(term.name)
             parts.append(f'<abbr title="{escape(term.meaning)}">{escape(piece)}</abbr>')

@@ -161,7 +161,7 @@ def read(source: Path | str | bytes) -> str:
     return parse(source if isinstance(source, bytes) else read_bytes(source, MAX_BYTES)).packed()
 
 
-def written(
+def as_file(
     graph: Graph, hidden: int, edges: Sequence[Edge], scores: Sequence[float], marked: Sequence[bool]
 ) -> bytes:
     """The file for some edges. MIB's reader gives each of the others a score of 0."""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from lesion.core.errors import LesionError, keyword
+from lesion.core.errors import LesionError, keyword, listed_in_words
 
 
 def column_key(name: str) -> str:
@@ -161,11 +161,19 @@ PROMPTS = Layout(
 )
 
 
+def _which_is_which(header: Sequence[str], missing: Sequence[str]) -> str:
+    first, *others = (name.replace("_", " ") for name in missing)
+    parts = [f"Which is the {first}", *(f"which the {name}" for name in others)]
+    question = ", ".join([*parts[:-1], f"and {parts[-1]}"] if others else parts)
+    names = listed_in_words([f"“{name}”" for name in header])
+    return f"{'The columns are' if len(header) > 1 else 'The only column is'} {names:.300}. {question}?"
+
+
 class MissingColumns(LesionError):
     """A file lacks a column, or has it under a name that Lesion does not know.
 
     `header` is the file's likeliest header, `columns` what was recognised in it, and `missing` what was not.
-    `sentence` is the message without its settings, for a page that offers a picker instead.
+    `question` is the message without its remedies, for a page that offers a picker instead.
     """
 
     def __init__(self, layout: Layout, header: Sequence[str], named: Mapping[str, str]) -> None:
@@ -174,22 +182,21 @@ class MissingColumns(LesionError):
         self.columns = {column: header[at[0]] for column, at in layout.find(header, named).items() if at}
         self.missing = tuple(layout.missing(header, named))
         self.can_pair = "counterfactual" in self.missing
-        lacking = " or ".join(repr(named[column]) if named.get(column) else column for column in self.missing)
-        found = ", ".join(f"“{name}”" for name in self.header)
-        opening = f"The file has no column {lacking}. Its columns are {found:.300}. "
+        unknown = [f"There is no column “{named[column]}”." for column in self.missing if named.get(column)]
+        self.question = " ".join([*unknown, _which_is_which(self.header, self.missing)])
         column = next((column for column in self.missing if column != "counterfactual"), "counterfactual")
-        remedies = {"Say which column is which": f" ({keyword('columns', {column: 'NAME'})})"}
+        remedies = [f"Name the columns ({keyword('columns', {column: 'NAME'})})."]
         if self.can_pair:
-            remedies["Or pair each row with another that has a different answer"] = (
-                f" ({keyword('pair_rows', True)})"
+            remedies.append(
+                "If there are no counterfactuals, pair each row with another that has a different answer "
+                f"({keyword('pair_rows', True)})."
             )
         if "answer" in self.missing and layout.answers:
-            remedies[
+            remedies.append(
                 "If the file gives a class and no answer, add a column answer with each row's answer set, "
-                'written as a list: [" are", " were"]'
-            ] = ""
-        self.sentence = opening + " ".join(f"{remedy}." for remedy in remedies)
-        super().__init__(opening + " ".join(f"{remedy}{flags}." for remedy, flags in remedies.items()))
+                'written as a list: [" are", " were"].'
+            )
+        super().__init__(" ".join([self.question, *remedies]))
 
     def __reduce__(self) -> tuple[type, tuple[Layout, tuple[str, ...], dict[str, str]]]:
         return type(self), self._arguments

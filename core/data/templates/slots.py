@@ -175,7 +175,7 @@ def expand(
         found = found.noted("The prefill that you gave takes the place of the template's own.")
     if len(parts) == 2:
         found = replace(found, held_out=tuple(row not in parts[0][0] for row in rows)).noted(
-            f"The values of the slot {slot} were split in two: one half finds the units, and the other tests them."
+            f"Half of the values of “{slot}” find the units, and the other half test them."
         )
     if unusable := sum(skipped for _, skipped in parts):
         found = found.noted(f"{unusable:,} of the ways to fill the template were skipped: {why}.")

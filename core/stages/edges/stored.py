@@ -170,7 +170,7 @@ class Stored:
         """`graph.json`, in which `at(size)` is marked, less what is `cut`."""
         table = self.marked(size, cut)
         scores = table.get("score", table.get("sign", 1) / table["rank"])
-        return graphs.written(
+        return graphs.as_file(
             self.graph, self.setup["hidden"], edges_of(table), scores.tolist(), table["in_graph"].tolist()
         )
 

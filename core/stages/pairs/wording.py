@@ -4,6 +4,7 @@ from typing import Any
 
 import pandas as pd
 
+from lesion.core.errors import listed_in_words
 from lesion.core.methods.effects import shown_metric, support
 from lesion.core.runs.run import Tables
 from lesion.core.stages.pairs.settings import PatchSettings
@@ -11,7 +12,6 @@ from lesion.core.stages.sentences import (
     counted,
     interval,
     largest_rows,
-    listed_in_words,
     supported,
     ties,
     unit_names,

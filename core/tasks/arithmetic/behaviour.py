@@ -7,6 +7,7 @@ import pandas as pd
 
 from lesion.core.data.papers import arithmetic
 from lesion.core.data.papers.arithmetic import Problem
+from lesion.core.errors import listed_in_words
 from lesion.core.methods import routines
 from lesion.core.methods.effects import unit_columns
 from lesion.core.model.tokens import Ids, Tokens
@@ -15,7 +16,7 @@ from lesion.core.runs.run import Tables
 from lesion.core.runs.shards import stacked
 from lesion.core.stages import columns as c
 from lesion.core.stages.pairs.ranking import key_heads
-from lesion.core.stages.sentences import interval, listed_in_words, unit_names
+from lesion.core.stages.sentences import interval, unit_names
 from lesion.core.stages.stage import NARROW_INTERVALS, Stage, Table
 from lesion.core.stages.tables import labelled
 from lesion.core.stats.intervals import Arrays, Bootstrap

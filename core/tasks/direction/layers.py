@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import safetensors.numpy
 
-from lesion.core.errors import LesionError, Unavailable
+from lesion.core.errors import LesionError, Unavailable, listed_in_words
 from lesion.core.experiments.conditions import Condition
 from lesion.core.experiments.samples import Sample
 from lesion.core.experiments.spared_text import lengths_of
@@ -23,7 +23,7 @@ from lesion.core.runs.run import Run, Tables, shape_of
 from lesion.core.runs.shards import summed
 from lesion.core.seeds import rng
 from lesion.core.stages import columns as c
-from lesion.core.stages.sentences import counted, interval, listed_in_words, paragraphs, unit_names
+from lesion.core.stages.sentences import counted, interval, paragraphs, unit_names
 from lesion.core.stages.stage import Stage, Table
 from lesion.core.stages.study import once
 from lesion.core.stats import separation

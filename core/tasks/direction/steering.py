@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from lesion.core.errors import listed_in_words
 from lesion.core.experiments.conditions import Condition
 from lesion.core.experiments.measurements import Measurements
 from lesion.core.experiments.spared_text import per_token
 from lesion.core.model.changes import INTACT, Change
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
-from lesion.core.stages.sentences import counted, listed_in_words, paragraphs, row_of
+from lesion.core.stages.sentences import counted, paragraphs, row_of
 from lesion.core.stages.set_tests import described_tests
 from lesion.core.stages.side_effects import prose_words
 from lesion.core.stages.stage import Sizes, Stage, Table

@@ -150,7 +150,8 @@ def about_node(role: Role, words: Words, token: str) -> str:
     if row.position == words.last and not pd.isna(row.direct):
         said += f" With the other heads held fixed, the score {direct}."
     if role.made_up_for:
-        said += f" What it writes adds {-role.own_effect:.2f} to the score." * role.writes
+        if role.writes:
+            said += f" What it writes adds {-role.own_effect:.2f} to the score."
         said += " So other nodes make up for it."
     if pd.isna(row.reads_position) and row.reads_share >= REAL_PART:
         said += (

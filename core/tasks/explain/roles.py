@@ -132,7 +132,9 @@ def _role(node: Node, row: Any, words: Words, answer: str) -> Role:
     if moved:
         alike = moved != answer and bare(moved) == bare(answer)
         rest = f"the token “{moved}”" if alike else quoted(moved)
-        gives = Deed("raise" if row.raises else "lower", rest + " (which later nodes overturn)" * overturned)
+        gives = Deed(
+            "raise" if row.raises else "lower", f"{rest} (which later nodes overturn)" if overturned else rest
+        )
     elif not early:
         gives = Deed("support" if supports else "oppose", quoted(answer))
     word = words.starts[reads] if reads is not None and elsewhere and reads not in words.template else None

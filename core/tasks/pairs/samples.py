@@ -8,14 +8,14 @@ import pandas as pd
 from lesion.core.data.pairs import Tokenised, pair_notes
 from lesion.core.data.reading.cells import hidden_characters, members
 from lesion.core.data.templates.builtin import TEMPLATES
-from lesion.core.errors import keyword
+from lesion.core.errors import keyword, listed_in_words
 from lesion.core.experiments.samples import targets_table
 from lesion.core.methods.metrics import METRICS, metric_of
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
 from lesion.core.stages.pairs import baseline
 from lesion.core.stages.pairs.ranking import PAIR, pairs_table
-from lesion.core.stages.sentences import SUGGEST_CHAT, counted, framing, listed_in_words
+from lesion.core.stages.sentences import SUGGEST_CHAT, counted, framing
 from lesion.core.stages.stage import Stage, Table
 from lesion.core.stages.study import Study
 from lesion.core.stages.tables import PAIR_TARGETS, dropped_table
@@ -95,7 +95,7 @@ def sample_tables(study: OwnPairsStudy) -> Tables:
     }
 
 
-def _wordings(settings: PairSettings) -> list[str]:
+def _prompt_templates(settings: PairSettings) -> list[str]:
     """The different prompts, with each slot's name in the place of its value."""
     found: dict[str, None] = {}
     for (prompt, *_), spans in zip(settings.rows, settings.spans, strict=False):
@@ -117,7 +117,7 @@ def _methods(tables: Tables, settings: PairSettings) -> str:
         f"We used {counted(len(samples), 'pair')} of a prompt and a counterfactual, with "
         f"{counted(samples['prompt_ids'].map(tuple).nunique(), 'different prompt')}, {source}."
     ]
-    if wordings := _wordings(settings):
+    if wordings := _prompt_templates(settings):
         more = [counted(len(wordings) - _WORDINGS, "other")] if len(wordings) > _WORDINGS else []
         said.append(
             f"The prompts were worded as {listed_in_words([*map(repr, wordings[:_WORDINGS]), *more])}."

@@ -24,7 +24,7 @@ def prompt_data(found: Rows) -> dict[str, Any]:
         "rows": tuple((prompt, "", answer, wrong) for prompt, _, answer, wrong in found.rows),
         "lines": found.lines,
         "chats": tuple((own, own) for own, _ in found.chats),
-        "reading": (*found.notes, *[_UNUSED] * any(row[1] for row in found.rows)),
+        "reading": (*found.notes, _UNUSED) if any(row[1] for row in found.rows) else found.notes,
     }
 
 

@@ -5,8 +5,9 @@ from typing import Any
 import pandas as pd
 
 from lesion.core.data.reading.cells import visible
+from lesion.core.errors import listed_in_words
 from lesion.core.runs.run import Tables
-from lesion.core.stages.sentences import counted, interval, listed_in_words, paragraphs, row_of
+from lesion.core.stages.sentences import counted, interval, paragraphs, row_of
 from lesion.core.stages.side_effects import prose_words
 from lesion.core.stats.claims import CONTROL_NAMES, p_value
 from lesion.core.stats.contrasts import FULL_DRAWS, LEVEL

@@ -6,12 +6,13 @@ import numpy as np
 import pandas as pd
 
 from lesion.core.data.papers.typos import INPUTS
+from lesion.core.errors import listed_in_words
 from lesion.core.methods import routines
 from lesion.core.model.units import NEEDS_DENSE, Kind, Unit
 from lesion.core.runs.run import Tables
 from lesion.core.stages import columns as c
 from lesion.core.stages.block_sums import DELTA_SUMS
-from lesion.core.stages.sentences import counted, interval, largest_rows, listed_in_words, paragraphs, row_of
+from lesion.core.stages.sentences import counted, interval, largest_rows, paragraphs, row_of
 from lesion.core.stages.stage import NARROW_INTERVALS, Stage, Table
 from lesion.core.stats.intervals import Arrays
 from lesion.core.tasks.typos.blocks import (
