@@ -120,6 +120,8 @@ class Model:
     @property
     def rounding(self) -> torch.dtype | None:
         """The type in which differences from a reference run are multiplied, or `None` if they are exact."""
+        if self.info.family.experts:  # the least rounding can send a token to another expert
+            return None
         return hardware.rounding_type(self.info.identity.precision, self.device)
 
     def require_ready(self) -> None:

@@ -123,7 +123,7 @@ def announcement(info: ModelInfo) -> str:
     base = info.sources[-1]
     size = None if base.is_downloaded else sizes.size_of(base.name, base.commit)
     download = f"{size.download / GB:.1f} GB to download and " if size else ""
-    slow = info.identity.precision == "float32" and not base.is_quantised
+    slow = info.identity.precision == "float32" and not (base.is_quantised or info.family.experts)
     rounding = hardware.rounding_type("8bit", torch.device(info.device)) if slow else None
     quicker = "8bit" if rounding == torch.int8 else "bfloat16"
     hint = f" ({quicker} patches heads faster on this device)" if rounding else ""
