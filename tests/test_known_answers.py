@@ -50,9 +50,9 @@ def test_the_command_finds_the_classes_of_the_indirect_object_circuit(tmp_path, 
     rows = own("ioi", 12)
     with (tmp_path / "pairs.csv").open("w", newline="") as file:
         csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
-    assert main(["patch", str(tmp_path / "pairs.csv"), "--model", GPT2]) == 0
+    assert main(["patch", str(tmp_path / "pairs.csv"), "--model", GPT2, "--details"]) == 0
     found = open_run(Store().runs()[0].id).findings
-    assert found["total"].replace("\n", " ") in capsys.readouterr().out
+    assert found["total"].replace("\n", "\n  ") in capsys.readouterr().out
     assert {"9.9", "9.6", "10.0"} <= set(named(found["patch"]))  # name movers
     assert named(found["patch"], "opposed")[:2] == ["10.7", "11.10"]  # negative name movers
     assert {"7.3", "7.9", "8.6", "8.10"} <= set(named(found["total"], at="last"))  # S-inhibition

@@ -1,6 +1,7 @@
-"""Remake the stored examples (`make examples`). Only the stages that the store lacks are computed."""
+"""Remake the stored examples (`make examples`), or those of the tasks that are named. Stored work is reused."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +13,12 @@ from lesion.core.model.spec import ModelSpec
 from lesion.core.requests import inputs
 from lesion.core.requests.execute import run_study
 from lesion.core.runs.run import Run, folder_of
-from lesion.core.runs.store import EXAMPLES, Store
+from lesion.core.runs.store import EXAMPLES, Store, is_example
 from lesion.core.stages.settings import Settings
 from lesion.core.tasks.arithmetic.settings import ArithmeticSettings
 from lesion.core.tasks.explain.settings import ExplainSettings
-from lesion.core.tasks.registry import all_stages
+from lesion.core.tasks.registry import TASKS, all_stages
+from lesion.core.tasks.replies import reading as habits
 from lesion.core.tasks.typos.settings import TypoSettings
 
 _LARGE = 40_000  # rows: the tables with one for every neuron or edge
@@ -42,6 +44,7 @@ def examples() -> list[tuple[Settings, ModelSpec]]:
         (TypoSettings(samples=300, neuron_draws=19), ModelSpec()),
         (pairs, ModelSpec(ioi.model)),
         (ExplainSettings(prompt="The sum of 3 and 4 is ", answer="7"), ModelSpec()),
+        (habits.read(None, "standard", {"example": "lists"})[0], ModelSpec(habits.EXAMPLE_MODEL)),
         (ArithmeticSettings.preset("standard", edge_steps=200, edge_seeds=1, total_samples=24), ModelSpec()),
     ]
 
@@ -70,13 +73,13 @@ def keep(run: Run) -> None:
 
 
 def main() -> None:
-    runs = [
-        run_study(settings, spec, all_stages(settings), progress=TerminalProgress(), store=Store())
-        for settings, spec in examples()
-    ]
-    shutil.rmtree(EXAMPLES, ignore_errors=True)
-    for run in runs:
-        keep(run)
+    wanted = [(settings, spec) for settings, spec in examples() if settings.study in (sys.argv[1:] or TASKS)]
+    for settings, spec in wanted:
+        run = run_study(settings, spec, all_stages(settings), progress=TerminalProgress(), store=Store())
+        if not is_example(run):
+            for old in EXAMPLES.glob(f"{run.study}-*"):
+                shutil.rmtree(old)
+            keep(run)
 
 
 if __name__ == "__main__":

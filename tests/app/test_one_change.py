@@ -102,6 +102,8 @@ def roads_taken(view, run, model, runner, name, capsys):
         plain = net(torch.tensor([sample.ids("prompt")])).logits[0, -1].softmax(-1).topk(5).values
         np.testing.assert_allclose(plain.detach(), shown["probability"], rtol=5e-3, atol=1e-5)
         taken.append("weights")
+    plain_change = change.action in ("zero", "scale") and not (change.directions or change.keep_only)
+    assert "weights" in taken or not (plain_change and set(change.placed.values()) == {"all"})
     return taken
 
 
@@ -129,7 +131,7 @@ def test_every_road_gives_the_panels_probability_or_refuses(stage, group, capsys
         view = clicked(start, number, model.shape, generator)
         print(number, format_change(view.change))
         taken.update(roads_taken(view, run, model, runner, f"set-{number}", capsys))
-    assert taken["panel"] == EACH and taken["ask"] > EACH // 2 and taken["weights"]
+    assert taken["panel"] == EACH and taken["ask"] > EACH // 2
 
 
 def test_the_contract_fails_if_a_saved_set_forgets_its_action(stage, capsys, monkeypatch):
@@ -137,6 +139,8 @@ def test_the_contract_fails_if_a_saved_set_forgets_its_action(stage, capsys, mon
     view = changing.toggled(start, model.shape.units("head")[1])
     assert view.change.action == "mean"
     assert roads_taken(view, run, model, runner, "kept", capsys) == ["panel", "ask"]
+    zeroed = changing.with_action(view, "zero")
+    assert roads_taken(zeroed, run, model, runner, "zeroed", capsys) == ["panel", "ask", "weights"]
     monkeypatch.setattr(sets, "parse_change", lambda text: replace(parse_change(text), action="zero"))
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         roads_taken(view, run, model, runner, "forgotten", capsys)

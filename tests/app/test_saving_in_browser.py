@@ -26,7 +26,10 @@ def test_the_nearest_change_is_offered_at_once_and_an_outcome_stays_with_its_cha
     tab.type(FOLDER, trained).press("Write it").says(BODY, "is in the way")
     tab.type(FOLDER, str(tmp_path / "out")).press("Write it").says(BODY, "Saved to", 'dtype="float32"')
     tab.page.keyboard.press("Escape")
-    tab.settle().press("Sets").type("Save this change as", "shown")
+    tab.settle().page.get_by_test_id("stPopoverButton").filter(has_text="Sets").locator(
+        "visible=true"
+    ).click()
+    tab.type("Save this change as", "shown")
     saved, shown = ask("3 plus 4 is", tmp_path / "out"), ask("3 plus 4 is", model, set="shown")
     assert list(saved["probability"]) == pytest.approx(list(shown["probability"]), abs=1e-4)
 

@@ -361,6 +361,8 @@ def test_the_sentences_say_what_the_tables_hold():
         "shown": True,
         "reads_share": 0.9,
         "reads_position": 0,
+        "raises": "",
+        "lowers": "",
     }
     nodes = [
         row | {"unit": "9.9", "effect": -0.1, "direct": -2, "writes_effect": -2, "raises": "␣Ann"},
