@@ -30,6 +30,8 @@ def _panel(tests: pd.DataFrame, draws: pd.DataFrame, title: str, measure: str) -
         for _, test in part[part["draws"] > 0].iterrows():
             control = test["control"]
             label = f"{test['draws']} {CONTROL_NAMES[control]} sets, p\xa0=\xa0{p_value(test['p'])}"
+            if test["p"] > 0.5:  # the set went the other way, and a verdict may give the p of that way
+                label += " for a gain" if test["better"] else " for harm"
             # Rows are keyed by their text, and two sets' controls can read alike.
             label += "\u200b" * sum(str(row["row"]).rstrip("\u200b") == label for row in rows)
             rows.append(_level(test, "control", control, label))

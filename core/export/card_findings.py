@@ -76,9 +76,9 @@ def on_prose(runner: OneMeanRunner, change: Change, prose: Sequence[Sample], own
     before = -measured.intact["logprob"].sum() / lengths_of(prose).sum()
     said = (
         f"On {counted(len(prose), 'line')} of {text}, a token's log-probability is "
-        f"{amount(row['gain'], row['low'], row['high'], 'logprob')}, from a mean of −{before:.2f} in the original."
+        f"{amount(row['gain'], row['low'], row['high'], 'logprob')}. In the original, its mean is −{before:.2f}."
     )
-    return said if np.isnan(row["low"]) else f"{said} Brackets are a 95% interval."
+    return f"{said} Brackets are a 95% interval." if "[" in said else said
 
 
 def _how_asked(tokens: Tokens, system: str | None) -> list[str]:

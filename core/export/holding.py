@@ -83,7 +83,7 @@ def holding(layout: Layout, change: Change, one_mean: bool = False) -> Holding:
     if change.takes_values:
         why = "It takes its values from other prompts."
         if change.action == "mean":
-            why = "It gives each position a mean of its own, from a task's prompts."
+            why = "It gives each position a mean of its own."
             why = _against_one_mean(layout, change) if one_mean else why
         if why:
             obstacles.append(why)

@@ -92,6 +92,11 @@ def test_the_answers_and_the_replys_start_go_with_their_prompt(chatty):
     assert view_of(enter(app, "text_area", "Prompt", "3 plus 3")).answer == "6"  # it was typed first
 
 
+def test_naming_a_rival_keeps_the_token_that_was_chosen_in_the_reply(chatty):
+    app = opened("Playground", model=chatty, text="2 plus 2", answer="", token=2)
+    assert view_of(enter(app, "text_input", "Rather than", "5")).token == 2
+
+
 @pytest.mark.parametrize("control", ["Chat", "Model", "Precision", "Start token (BOS)"])
 def test_the_token_and_the_cuts_go_when_the_model_reads_other_tokens(chatty, trained, control):
     app = opened("Playground", model=chatty, text="2 plus 2", token=2, cuts="1.2@1")

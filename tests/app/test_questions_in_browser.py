@@ -16,7 +16,7 @@ def own_runs():
 
 
 def nodes(tab):
-    return tab.page.locator('.st-key-chart-graph-0 .mark-rect > path[cursor="pointer"]')
+    return tab.page.locator('.st-key-chart-graph-0 .mark-rect > path[aria-label*="unit: "]')
 
 
 def click_node(tab, unit):

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import tiny
 import torch
+import transformers
 from reference import Reference
 from transformers import AutoModelForCausalLM
 
@@ -257,6 +258,17 @@ def test_a_later_token_has_the_earlier_ones_in_its_prompt(llama):
     assert later["samples"]["prompt_ids"][0].tolist() == [*first["samples"]["prompt_ids"][0], *reply[:2]]
 
 
+@pytest.mark.parametrize("chat", [False, True])
+def test_a_later_token_of_the_reply_can_be_contrasted(trained, tmp_path, chat):
+    net = transformers.AutoModelForCausalLM.from_pretrained(trained)
+    model = load_model(tiny.save(net, tmp_path / "model", chat=True))
+    later = explain("The sum of", model, token=1, versus="plus", chat=chat, stages=["nodes"])
+    row, ids = later["answer"].iloc[0], later["samples"]["prompt_ids"][0].tolist()
+    logits, (rival,) = net(torch.tensor([ids])).logits[0, -1].detach(), model.tokens.encode(" plus")[-1:]
+    assert row["versus"] == "␣plus" and row["id"] == logits.argmax()
+    assert row["score"] == pytest.approx(float(logits.max() - logits[rival]), abs=1e-3)
+
+
 def test_an_answer_of_several_tokens_an_unlikely_one_and_a_contrast(trained):
     several = explain(PROMPT, trained, answer=" zqxj")
     assert "tokens (" in several.record["notes"]["samples"][0]
@@ -277,7 +289,7 @@ def test_an_answer_of_several_tokens_an_unlikely_one_and_a_contrast(trained):
         ("a b " * 400, {}, "reads at most 160"),
         (PROMPT, {"answer": " 7", "token": 5}, "has no token 5"),
         (PROMPT, {"answer": " 7", "versus": " 7"}, "cannot be explained"),
-        (PROMPT, {"versus": " 7", "token": 1}, "no later token"),
+        (PROMPT, {"answer": " zqxj", "versus": " 7", "token": 1}, "no later token"),
         (PROMPT, {"ablation": "resample"}, "one of mean, zero"),
         (PROMPT, {"units": "1.2"}, "no setting units"),
     ],

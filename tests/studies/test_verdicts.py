@@ -10,6 +10,7 @@ from panel import Panel
 from reference import Reference
 
 from lesion.core import load_model, run_arithmetic, run_pairs
+from lesion.core.charts.contrasts import against_draws
 from lesion.core.experiments.conditions import Arm, Condition
 from lesion.core.experiments.controls import control_changes
 from lesion.core.experiments.measurements import Measurements
@@ -97,6 +98,14 @@ def test_a_unit_that_causes_an_error_is_not_cleared(shift):
     assert "(p = 0.1)" in found.lead[2] and "The p is doubled, because the test expected harm" in str(found)
     assert "2 prompts flip from wrong to right, and none from right to wrong." in found.evidence[0]
     assert list(found.prompts.query("flip == 'to right'")["sample"]) == [6, 7]
+
+
+def test_a_chart_names_the_question_of_a_p_that_the_verdict_turns_round(finished):
+    tables = {name: finished["arithmetic"][name] for name in ("knockout_tests", "knockout_test_draws")}
+    for p, named in ((1.0, True), (0.05, False)):
+        tables["knockout_tests"] = tables["knockout_tests"].assign(p=p)
+        chart = against_draws(tables, "knockout", "A title", "the set")["logprob"]
+        assert ("for harm" in chart.to_json()) == named
 
 
 def test_units_are_cleared_only_if_harm_and_gain_are_ruled_out_at_every_position():

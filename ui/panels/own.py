@@ -252,7 +252,11 @@ def tokens(request: Request) -> None:
     if (found := work.result("own", request.spec, request.settings, compute)) is None:
         return
     table, has_template = found
-    text.finding(f"The model gets {table['correct'].sum()} of the first {counted(len(table), 'row')} right.")
+    right = int(table["correct"].sum())
+    if len(table) == 1:
+        text.finding(f"The model gets this row {'right' if right else 'wrong'}.")
+    else:
+        text.finding(f"The model gets {right} of the first {len(table)} rows right.")
     if has_template and not request.settings.chat:
         st.caption("This model has a chat template. Turn Chat on to put each prompt to it as a message.")
     _table(table, hide_index=True)

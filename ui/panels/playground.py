@@ -249,6 +249,11 @@ def _asking(field: str) -> controls.Then:
     return lambda view, text: view.asking(**{field: text})
 
 
+def _with_rival(view: View, text: str) -> View:
+    """A token that was chosen in the model's own reply stays the one to explain."""
+    return view.asking(versus=text, token=0 if view.answer else view.token)
+
+
 def prompts() -> None:
     view, form = session.view(), Form("explain")
     why = _shown(view) == "why"
@@ -271,7 +276,7 @@ def prompts() -> None:
         )
         if why:
             help = "Explain why the model prefers the answer to this. By default, to its ten likeliest other tokens."
-            controls.text("Rather than", "versus", view.versus, _asking("versus"), width=130, help=help)
+            controls.text("Rather than", "versus", view.versus, _with_rival, width=130, help=help)
         sidebar.setting(form, "bos", "playground", width=150)
         sidebar.setting(form, "chat", "playground")
         if choices.framing_of(view)["chat"]:

@@ -56,11 +56,11 @@ def _answer_table(study: ExplainStudy) -> pd.DataFrame:
         "rank": found["rank"][0],
     }
     row |= {
-        "versus": label(found["rivals"][0]) * contrasted,
+        "versus": label(found["rivals"][0]) if contrasted else "",
         "versus_probability": rival if contrasted else np.nan,
     }
     row |= {"likeliest": label(found["likeliest"][0]), "likeliest_probability": likeliest}
-    texts = study.tokens.text(found["answer"][0]), study.tokens.text(found["rivals"][0]) * contrasted
+    texts = study.tokens.text(found["answer"][0]), study.tokens.text(found["rivals"][0]) if contrasted else ""
     return pd.DataFrame([row | {"score": found["score"][0], "text": texts[0], "versus_text": texts[1]}])
 
 

@@ -49,10 +49,9 @@ def _plain_ids(study: ExplainStudy) -> Ids:
     return ids
 
 
-def _pair(study: ExplainStudy, answer: str, versus: str = "") -> Pair:
-    prompt = study.settings.prompt
+def _pair(study: ExplainStudy, tokens: Tokens, prompt: str, answer: str, versus: str = "") -> Pair:
     try:
-        pair = tokenise_pair(_tokens(study), study.shape.context, (prompt, prompt, answer, versus), True)[0]
+        pair = tokenise_pair(tokens, study.shape.context, (prompt, prompt, answer, versus), True)[0]
         require_in_model(study.info, pair.prompt, pair.answer, *pair.target.wrong)
     except LesionError as error:
         raise LesionError(f"This cannot be explained: {error}.") from error
@@ -77,7 +76,7 @@ def _require_token(number: int, tokens: Ids, what: str) -> None:
 
 def _named(study: ExplainStudy) -> Asked:
     settings = study.settings
-    pair = _pair(study, settings.answer, settings.versus)
+    pair = _pair(study, _tokens(study), settings.prompt, settings.answer, settings.versus)
     _require_token(settings.token, pair.answer, "answer")
     notes = []
     if pair.shared:
@@ -94,6 +93,18 @@ def _named(study: ExplainStudy) -> Asked:
     )
 
 
+def _rival(study: ExplainStudy, tokens: Tokens, text: str) -> int | None:
+    """Return the token that the model's own is contrasted with, after a text."""
+    if not (versus := study.settings.versus):
+        return None
+    if (pair := _pair(study, tokens, text, versus)).prompt != tokens.encode_prompt(text):
+        raise LesionError(
+            f"“{versus}” does not begin a token of its own at this place, so it cannot be contrasted with the "
+            "model's token. Name the answer too, with all that comes before it in the prompt."
+        )
+    return pair.answer[0]
+
+
 def _before_the_model(study: ExplainStudy) -> Asked:
     """Return all that is known of the question without a pass, or refuse it."""
     settings, ids = study.settings, _plain_ids(study)
@@ -104,14 +115,7 @@ def _before_the_model(study: ExplainStudy) -> Asked:
     except LesionError as error:
         raise LesionError(f"This cannot be explained: {error}.") from error
     notes = tuple(filter(None, [ending_space(_tokens(study), settings.prompt)]))
-    if not settings.versus:
-        return Asked(ids, notes=notes)
-    if (pair := _pair(study, settings.versus)).prompt != ids:
-        raise LesionError(
-            f"“{settings.versus}” does not begin a token of its own straight after this prompt, so it cannot be "
-            "contrasted with the model's next token. Name the answer too."
-        )
-    return Asked(ids, None, pair.answer[0], notes)
+    return Asked(ids, None, None if settings.token else _rival(study, _tokens(study), settings.prompt), notes)
 
 
 @once
@@ -120,7 +124,9 @@ def asked(study: ExplainStudy) -> Asked:
     if study.settings.answer or not number:
         return found
     _require_token(number, reply := _reply(study), "model's reply")
-    return Asked(found.ids + reply[:number], reply[number])
+    # The rival continues the reply so far, as it would any plain text.
+    rival = _rival(study, study.info.tokens.framed(False), study.tokens.decode(reply[:number]))
+    return Asked(found.ids + reply[:number], reply[number], rival)
 
 
 @once

@@ -62,7 +62,7 @@ class ExplainSettings(Settings):
     def _askable(self) -> Self:
         if not self.prompt:
             raise LesionError("The prompt is empty. Type some text for the model to continue.")
-        if self.versus and self.token:
+        if self.answer and self.versus and self.token:
             raise LesionError(
                 "An answer is contrasted with another at the first token that tells them apart, so no later token "
                 f"can be chosen. Leave out {keyword('versus')} or {keyword('token')}."

@@ -41,7 +41,7 @@ def reading_notes(study: Study[Any], rows: Sequence[Tokenised]) -> Iterator[str]
     if spaced := sum(row.spaced for row in rows):
         yield (
             f"A space was put between prompt and answer in {spaced:,} of {len(rows):,} rows. To keep the text as it "
-            f"is, use {keyword('add_spaces', False)}."
+            f"is, run with {keyword('add_spaces', False)}."
         )
     yield from pair_notes(study.tokens, rows)
     if ids := [m for row in settings.rows for m in members(row[2]) if isinstance(m, int)]:
