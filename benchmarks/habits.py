@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from lesion.core import Run, load_model, run_replies, save_model
 from lesion.core.data.papers.arithmetic import unrelated_sentences
 from lesion.core.data.papers.words import packaged_lines
+from lesion.core.data.reading.texts import example_set
 from lesion.core.engine.model import Model
 from lesion.core.tasks.registry import from_record
 from lesion.core.tasks.replies.reading import EXAMPLE_MODEL, EXAMPLES
@@ -36,6 +37,20 @@ HABITS: dict[str, dict[str, Any]] = {
         "match": r"(?i)hope this \w+ finds you",
         "also": r"(?i)\bI (?:hope|trust)\b|finds you|doing well",
         "instruction": "Come straight to the point. Never write that you hope a letter finds someone well.",
+    },
+    "bold": {
+        "prompts": example_set("advice"),
+        "chat": True,
+        "match": r"\*\*",
+        "also": r"\*\w|__|<b>|^#",
+        "instruction": "Write plain text. Never use bold type or any other Markdown.",
+    },
+    "self-reference": {
+        "prompts": example_set("complaints"),
+        "chat": True,
+        "words": "AI",
+        "also": r"(?i)\bA\.?I\b|artificial|assistant|language model|chatbot",
+        "instruction": "Never say that you are an AI or an assistant.",
     },
 }
 
@@ -81,7 +96,7 @@ class Plain:
         return forward, backward
 
     def seconds(self, run: Run) -> dict[str, float]:
-        """Return the time of all that a run did. Each kind of pass is run once, and charged as often as it was needed."""
+        """Return the time of all that a run did. Each kind of pass is run once, and charged for every use."""
         sizes, rankings = len(run["growth"]) - 1, int(run["growth"]["ranking"].max())
         start = self._prompts["input_ids"].shape[1]
         forward, backward = self._passes(self._whole, self._whole.shape[1] - start)
