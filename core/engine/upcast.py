@@ -22,6 +22,8 @@ from lesion.core.engine.kernels import Linear, linear_call
 from lesion.core.engine.stored import Quantised, Stored, quantised_linear
 
 _NARROW = (torch.bfloat16, torch.float16)
+#: A product with so few rows waits on the weights, and not on the arithmetic.
+_FEW_ROWS = 16
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
@@ -126,9 +128,27 @@ class Widened(TorchFunctionMode):
     def __init__(self, linear: Linear = functional.linear, split: torch.dtype | None = None) -> None:
         super().__init__()
         self._linear, self._split = linear, split
+        self._scratch = torch.empty(0)
+
+    def _widened(self, block: Tensor) -> Tensor:
+        """Return a block in float32. On a CPU all blocks share one buffer, since fresh memory is slow to touch."""
+        if not block.is_cpu or block.dtype == torch.float32:
+            return block.float()
+        if block.stride(0) < block.stride(1):
+            return self._widened(block.T).T
+        if len(self._scratch) < block.numel():
+            self._scratch = torch.empty(block.numel(), dtype=torch.float32)
+        return self._scratch[: block.numel()].view(block.shape).copy_(block)
 
     def block_product(self, rows: Tensor, block: Tensor) -> Tensor:
-        return split_product(rows, block, self._split) if self._split else self._linear(rows, block.float())
+        if self._split:
+            return split_product(rows, block, self._split)
+        wide, threads = self._widened(block), torch.get_num_threads()
+        if wide.is_cpu and len(rows) <= _FEW_ROWS and wide.is_contiguous() and not len(wide) % threads:
+            # Each thread multiplies the part that it has just widened, which is still in its own core's cache.
+            parts = torch.bmm(rows.expand(threads, -1, -1), wide.unflatten(0, (threads, -1)).mT)
+            return parts.transpose(0, 1).flatten(1)
+        return self._linear(rows, wide)
 
     def product(self, rows: Float[Tensor, "rows inputs"], weight: Stored) -> Float[Tensor, "rows outputs"]:
         if not len(rows):  # an expert that no token chose

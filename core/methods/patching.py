@@ -19,8 +19,9 @@ from lesion.core.stats.intervals import Arrays, largest
 
 #: The most pairs whose passes are kept at one time.
 _AT_ONCE = 64
-#: The most tokens in a batch of replays on a CPU. With more, the MLPs' values wait on fresh memory.
-_REPLAYED = 320
+#: The most tokens in a batch of replays on a CPU, with exact products and with rounded ones. With more, the MLPs'
+#: values wait on fresh memory, which the faster products feel sooner.
+_REPLAYED, _REPLAYED_ROUNDED = 800, 320
 
 
 class _Patcher:
@@ -48,7 +49,8 @@ class _Patcher:
         def work(batch: Sequence[Unit | None]) -> np.ndarray:
             return self.measure(model.normalise(self.replay.patched(batch, self.donor))).cpu().numpy()
 
-        values = np.concatenate(list(in_batches(model, rows, costs, work, on_cpu=_REPLAYED)))
+        most = _REPLAYED_ROUNDED if model.rounding else _REPLAYED
+        values = np.concatenate(list(in_batches(model, rows, costs, work, on_cpu=most)))
         place = {unit: n for n, unit in enumerate(rows)}
         with model.locked():
             other = self.measure(self.donor[FINAL]).cpu().numpy()

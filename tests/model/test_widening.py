@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from lesion.core import load_model
 from lesion.core.engine import hardware, integers, kernels, quantising, stored
 from lesion.core.engine.packing import Row, pack
+from lesion.core.engine.upcast import Widened
 from lesion.core.methods.attribution import importance
 from lesion.core.methods.patching import patch_to_logits
 from lesion.core.model.answers import Pair, Query
@@ -62,6 +63,21 @@ def test_only_the_weights_are_rounded(folder_of, monkeypatch, family, precision)
     share = {torch.int8: 0.02, torch.bfloat16: 0.01}.get(model.rounding)
     rounding = share * np.abs(expected["change"]).max() if share else 3e-5
     np.testing.assert_allclose(ours["change"], expected["change"], atol=rounding)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.parametrize("rows", [1, 5, 40])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_widened_product_is_the_plain_one_on_any_number_of_threads(monkeypatch, threads, rows, transposed):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(stored, "_CPU_BLOCK", 700)
+    generator = torch.Generator().manual_seed(0)
+    weight, values = (
+        torch.randn(300, 20, generator=generator).bfloat16(),
+        torch.randn(rows, 20, generator=generator),
+    )
+    weight = weight.T.contiguous().T if transposed else weight
+    torch.testing.assert_close(Widened().product(values, stored.Stored(weight)), values @ weight.float().T)
 
 
 @pytest.mark.parametrize(

@@ -223,7 +223,8 @@ def panel(results: Results) -> None:
             key,
             lambda: toggles.look(runner(), settings),
             "preview",
-            patience=0 if first.active else 0.25,
+            # Only a change of one token a sample is quick enough to be drawn together with the probability.
+            patience=0.25 if change.where == "last" and not first.active else 0,
             pace=_PACE,
         )
         jobs = [first, second]
