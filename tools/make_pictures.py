@@ -37,7 +37,7 @@ def main() -> None:
         _save(tab.open("Find", off="24.2,24.9").press("See the effect"), "find")
         for page in ("Test", "Unit", "Transfer"):
             _save(tab.go(page), page.lower())
-        _save(tab.open().press("See the graph, and cut it").press("Cut the top"), "playground")
+        _save(tab.open().press("See the graph, and cut it").press("supporting nodes"), "playground")
         _save(tab.open("Circuit", task="ioi", model="openai-community/gpt2"), "circuit")
         _save(tab.open("Own_data").press("Try the example"), "own-data")
         _save(tab.go("Runs"), "runs")
