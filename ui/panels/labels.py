@@ -1,6 +1,7 @@
 """A result's label: whose it is, what made it, and how to make it again."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -92,7 +93,7 @@ def label(results: ShownResults) -> None:
     spec = results.request.spec if results.run is None else model_of(results.run)
     name = Path(spec.name).name
     if revision := _asked_revision(results):
-        name += f" at {revision}"
+        name += f" at {revision[:7] if re.fullmatch('[0-9a-f]{40}', revision) else revision}"
     facts = [task_title(results.settings), name]
     if "samples" in results.tables and not TASKS[results.study].of_one_prompt:
         facts.append(counted(len(results.tables["samples"]), "sample"))
