@@ -48,7 +48,7 @@ def test_the_installed_package_runs_both_studies_and_the_app(wheel, tmp_path, tr
 from lesion.core import cli
 from lesion.core.runs import store
 assert str(store.PACKAGE) == {str((site / "lesion").resolve())!r}
-assert store.PACKAGE not in store.default_root().parents and len(store.Store().runs()) == 4
+assert store.PACKAGE not in store.default_root().parents and len(store.Store().runs()) == 5
 assert cli.main(["arithmetic", "--model", {trained!r}, "--samples", "8", "--stages", "knockout"]) == 0
 assert cli.main(["typos", "--model", {trained!r}, "--words", {str(words_file)!r}, "--stages", "deltas"]) == 0
 """
