@@ -69,7 +69,7 @@ class Plain:
         )
         self.tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
         prompts = run["replies"].query("choice == 'top'")["prompt"]
-        self._prompts = self.tokenizer.apply_chat_template(
+        self._prompts: Any = self.tokenizer.apply_chat_template(
             [[{"role": "user", "content": text}] for text in prompts],
             add_generation_prompt=True,
             padding=True,
