@@ -67,9 +67,9 @@ class Plain:
         self.net: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(
             False
         )
-        self.tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
+        self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, padding_side="left")
         prompts = run["replies"].query("choice == 'top'")["prompt"]
-        self._prompts: Any = self.tokenizer.apply_chat_template(
+        self._prompts = self.tokenizer.apply_chat_template(
             [[{"role": "user", "content": text}] for text in prompts],
             add_generation_prompt=True,
             padding=True,
