@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -67,7 +67,7 @@ class Plain:
         self.net: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(
             False
         )
-        self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, padding_side="left")
+        self.tokenizer = cast(Any, AutoTokenizer.from_pretrained(folder, padding_side="left"))
         prompts = run["replies"].query("choice == 'top'")["prompt"]
         self._prompts = self.tokenizer.apply_chat_template(
             [[{"role": "user", "content": text}] for text in prompts],
