@@ -18,16 +18,6 @@ from lesion.core.engine.stored import Stored
 from lesion.core.engine.upcast import by_blocks, narrow_call
 
 
-def _rounded_product(
-    difference: Float[Tensor, "rows inputs"], weight: Stored, rounding: torch.dtype
-) -> Float[Tensor, "rows outputs"]:
-    if rounding == torch.int8 and weight.scales is not None:
-        return integers.product(difference, weight.data, weight.scales, count=1)
-    rounded = difference.bfloat16()
-    blocks = [weight.data] if weight.data.dtype == torch.bfloat16 else weight.blocks(torch.bfloat16)
-    return by_blocks(lambda block: functional.linear(rounded, block.bfloat16()), blocks, weight)
-
-
 class Differences(TorchFunctionMode):
     """Within this, a layer's first call is its reference, and is exact. Later calls bring whole copies of its rows.
 
@@ -38,6 +28,17 @@ class Differences(TorchFunctionMode):
         super().__init__()
         self._rounding = rounding
         self._references: dict[Tensor, tuple[Tensor, Tensor]] = {}
+        self._terms = integers.SharedTerms(integers.rounded_difference)
+
+    def _change(
+        self, values: Tensor, reference: Float[Tensor, "n inputs"], weight: Stored
+    ) -> Float[Tensor, "rows outputs"]:
+        """Return the product of the weight with the values' rounded difference from the reference."""
+        if self._rounding == torch.int8 and weight.scales is not None:
+            return integers.product(self._terms(values, reference), weight.data, weight.scales)
+        rounded = (values.reshape(-1, *reference.shape) - reference).flatten(0, 1).bfloat16()
+        blocks = [weight.data] if weight.data.dtype == torch.bfloat16 else weight.blocks(torch.bfloat16)
+        return by_blocks(lambda block: functional.linear(rounded, block.bfloat16()), blocks, weight)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -51,6 +52,5 @@ class Differences(TorchFunctionMode):
             self._references[call.parameter] = call.values.flatten(0, -2), output.flatten(0, -2).clone()
             return output
         inputs, outputs = self._references[call.parameter]
-        difference = call.values.reshape(-1, *inputs.shape) - inputs
-        change = _rounded_product(difference.flatten(0, 1), call.weight, self._rounding)
+        change = self._change(call.values, inputs, call.weight)
         return change.view(-1, *outputs.shape).add_(outputs).view(*call.values.shape[:-1], -1)

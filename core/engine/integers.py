@@ -1,11 +1,13 @@
 """Products with int8 weights, in a processor's integer dot products.
 
 Each row of the input is scaled to ±127 by its own largest value, so no row affects another. Rounded once, it keeps 8
-bits, which is enough for a difference from a reference run. Three terms, each of what the one before left over, keep
-24 bits, as float32 does. Their products are summed exactly, in int32.
+bits, which is enough for a difference from a reference run. Three terms, the bytes of one larger integer, keep 24
+bits, as float32 does. Their products are summed exactly, in int32.
 """
 
+from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float, Int8
@@ -13,44 +15,79 @@ from torch import Tensor
 
 from lesion.core.engine import kernels
 
-#: So many terms are as exact as float32.
-EXACT = 3
-#: What a term leaves over is at most a half, and this brings it to ±127 again.
-_BASE = 254
+#: What 1 in a term stands for in the next.
+_BASE = 256
 #: The most int32 sums to hold at one time, so that they are still in the processor's cache when they are scaled.
 _SUMS = 2**20
 
 
-def _terms(values: Float[Tensor, "rows inputs"], count: int) -> tuple[Tensor, Tensor]:
-    """Return the terms, as count × rows × inputs, and what 1 stands for in the first term of each row."""
-    rest = values.abs()
-    step = rest.amax(1, keepdim=True).div_(127).clamp_min_(2.0**-100)
-    torch.div(values, step, out=rest)
-    terms = torch.empty(count, *values.shape, dtype=torch.int8)
-    for number in range(count - 1):
-        whole = rest.round()
-        terms[number] = whole
-        rest.sub_(whole).mul_(_BASE)
-    terms[-1] = rest.round_()
-    return terms, step
+class Terms(NamedTuple):
+    """An input as integers, the largest term first."""
+
+    digits: Int8[Tensor, "terms rows inputs"]
+    #: What 1 stands for in the first term of each row.
+    step: Float[Tensor, "rows 1"]
+
+
+def _step(values: Float[Tensor, "rows inputs"]) -> Tensor:
+    # Reading the values twice is faster than writing their magnitudes.
+    largest = torch.maximum(values.amax(1, keepdim=True), values.amin(1, keepdim=True).neg_())
+    return largest.div_(127).clamp_min_(2.0**-100)
+
+
+def rounded_difference(values: Tensor, reference: Float[Tensor, "n inputs"]) -> Terms:
+    """Return as one term the difference from the reference of `values`, which are whole copies of its rows."""
+    difference = (values.reshape(-1, *reference.shape) - reference).flatten(0, 1)
+    step = _step(difference)
+    return Terms(difference.mul_(step.reciprocal()).round_().to(torch.int8)[None], step)
+
+
+def exact_terms(values: Float[Tensor, "rows inputs"]) -> Terms:
+    """Return three terms, which are as exact as float32."""
+    step = _step(values)
+    scaled = (values * (_BASE**2 / step)).round_()
+    # The lower bytes must be signed. So 128 is added to each, and flipping its top bit takes that off again.
+    whole = scaled.view(torch.int32).copy_(scaled).add_(0x8080)
+    digits = torch.empty(3, *values.shape, dtype=torch.int8)
+    digits[2] = whole
+    digits[1] = whole.bitwise_right_shift_(8)
+    digits[0] = whole.bitwise_right_shift_(8)
+    digits[1:].bitwise_xor_(-128)
+    return Terms(digits, step)
+
+
+class SharedTerms:
+    """Calls `make`, but once for layers that read the same input in turn, as queries, keys and values do."""
+
+    def __init__(self, make: Callable[..., Terms]) -> None:
+        self._make = make
+        self._last: tuple[list[tuple[Tensor, int]], Terms] | None = None
+
+    def __call__(self, *inputs: Tensor) -> Terms:
+        if any(own.is_inference() for own in inputs):  # which do not count the writes to them
+            return self._make(*inputs)
+        if self._last is None or not all(
+            own.is_set_to(last) and own._version == version
+            for own, (last, version) in zip(inputs, self._last[0], strict=True)
+        ):
+            self._last = None  # so that its memory is free for the new terms
+            self._last = [(own.detach(), own._version) for own in inputs], self._make(*inputs)
+        return self._last[1]
 
 
 def product(
-    values: Float[Tensor, "rows inputs"],
-    weight: Int8[Tensor, "outputs inputs"],
-    scales: Float[Tensor, " outputs"],
-    count: int = EXACT,
+    terms: Terms, weight: Int8[Tensor, "outputs inputs"], scales: Float[Tensor, " outputs"]
 ) -> Float[Tensor, "rows outputs"]:
-    """Return `values @ weight.T * scales`, with the values rounded to `count` terms."""
-    terms, step = _terms(values, count)
-    rows, width = terms.flatten(0, 1), max(256, _SUMS // max(1, count * len(values)) // 64 * 64)
+    """Return `values @ weight.T * scales`, for the values that these terms stand for."""
+    count, rows = len(terms.digits), terms.digits.flatten(0, 1)
+    width = max(256, _SUMS // max(1, len(rows)) // 64 * 64)
     if count == 1 or width >= len(weight):
-        return _summed(rows, weight, count).mul_(scales).mul_(step)
-    result = values.new_empty(len(values), len(weight))
+        return _summed(rows, weight, count).mul_(scales).mul_(terms.step)
+    result = scales.new_empty(len(terms.step), len(weight))
     for first in range(0, len(weight), width):
         block = slice(first, first + width)
         torch.mul(_summed(rows, weight[block], count), scales[block], out=result[:, block])
-    return result.mul_(step)
+    return result.mul_(terms.step)
 
 
 def _summed(terms: Tensor, weight: Tensor, count: int) -> Tensor:
@@ -67,7 +104,7 @@ def _exact() -> bool:
     """Return whether this processor's kernel gives the true sums. Some overflow 16 bits on the way."""
     generator = torch.Generator().manual_seed(0)
     weight = torch.randint(-127, 128, (96, 512), generator=generator, dtype=torch.int8)
-    weight[0], weight[1] = 127, -127
+    weight[0], weight[1] = 127, -128
     # A kernel for one row is often another than that for many.
     return all(
         torch.equal(torch._int_mm(rows, weight.T).double(), rows.double() @ weight.double().T)

@@ -129,6 +129,7 @@ class Widened(TorchFunctionMode):
         super().__init__()
         self._linear, self._split = linear, split
         self._scratch = torch.empty(0)
+        self._terms = integers.SharedTerms(integers.exact_terms)
 
     def _widened(self, block: Tensor) -> Tensor:
         """Return a block in float32. On a CPU all blocks share one buffer, since fresh memory is slow to touch."""
@@ -154,7 +155,7 @@ class Widened(TorchFunctionMode):
         if not len(rows):  # an expert that no token chose
             return rows.new_zeros(0, weight.shape[0])
         if weight.scales is not None and not self._split and integers.worthwhile(rows.device):
-            return integers.product(rows, weight.data, weight.scales)
+            return integers.product(self._terms(rows), weight.data, weight.scales)
         return by_blocks(lambda block: self.block_product(rows, block), weight.blocks(), weight)
 
     def __torch_function__(

@@ -21,7 +21,7 @@ from lesion.core.stats.intervals import Arrays, largest
 _AT_ONCE = 64
 #: The most tokens in a batch of replays on a CPU, with exact products and with rounded ones. With more, the MLPs'
 #: values wait on fresh memory, which the faster products feel sooner.
-_REPLAYED, _REPLAYED_ROUNDED = 800, 320
+_REPLAYED, _REPLAYED_ROUNDED = 800, 480
 
 
 class _Patcher:

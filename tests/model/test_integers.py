@@ -39,7 +39,9 @@ def used(monkeypatch):
     counts, product = [], integers.product
     monkeypatch.setattr(integers, "_passes_probe", lambda: True)
     monkeypatch.setattr(
-        integers, "product", lambda *given, count=3: counts.append(count) or product(*given, count)
+        integers,
+        "product",
+        lambda terms, *weight: counts.append(len(terms.digits)) or product(terms, *weight),
     )
     return counts
 
@@ -53,29 +55,56 @@ def operands(rows, inputs=300, outputs=600):
     return values, weight, torch.rand(outputs, generator=generator)
 
 
+def product(values, weight, scales, count=3):
+    zeros = torch.zeros(1, values.shape[1])
+    terms = integers.exact_terms(values) if count == 3 else integers.rounded_difference(values, zeros)
+    return integers.product(terms, weight, scales)
+
+
+def test_three_terms_add_up_to_the_value_at_every_carry():
+    top = 127 * 256**2
+    edges = [byte * 256**place + step for byte in (0, 127, 128) for place in (0, 1) for step in (-1, 0, 1)]
+    wholes = torch.tensor([[*edges, *(-n for n in edges), top - 1, top, -top]])
+    digits, step = integers.exact_terms(wholes.float())
+    assert step == 256**2
+    assert torch.equal(digits[0].long() * 256**2 + digits[1].long() * 256 + digits[2].long(), wholes)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_terms_are_shared_only_while_the_input_is_the_same(mode):
+    shared = integers.SharedTerms(integers.exact_terms)
+    with mode():
+        values = operands(4)[0]
+        first = shared(values)
+        assert (shared(values.view(4, -1)) is first) == (mode is torch.no_grad)
+        for changed in (values.neg_, lambda: values[:2], lambda: values[2:], lambda: -values[2:]):
+            other = changed()
+            assert torch.equal(shared(other).digits, integers.exact_terms(other).digits)
+
+
 @pytest.mark.parametrize(("count", "error"), [(1, 0.1), (3, 2e-6)])
 @pytest.mark.parametrize("rows", [1, 7, 700])
 def test_a_product_is_near_float64s_at_any_size(used, rows, count, error):
     values, weight, scales = operands(rows)
     expected = values.double() @ weight.double().T * scales
-    found = integers.product(values, weight, scales, count=count)
+    found = product(values, weight, scales, count=count)
     assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).max() < error
-    assert not integers.product(0 * values, weight, scales, count=count).any()
+    assert not product(0 * values, weight, scales, count=count).any()
 
 
 @pytest.mark.parametrize("count", [1, 3])
 def test_a_row_has_the_same_bits_in_any_batch(used, count):
     values, weight, scales = operands(700, outputs=640)
-    together = integers.product(values, weight, scales, count=count)
+    together = product(values, weight, scales, count=count)
     for rows in (slice(0, 1), slice(300, 305)):
-        assert torch.equal(integers.product(values[rows], weight, scales, count=count), together[rows])
+        assert torch.equal(product(values[rows], weight, scales, count=count), together[rows])
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_an_overflow_stays_visible_and_in_its_row(used, value):
     values, weight, scales = operands(3)
     values[1, 0] = value
-    assert integers.product(values, weight, scales).isfinite().any(1).tolist() == [True, False, True]
+    assert product(values, weight, scales).isfinite().any(1).tolist() == [True, False, True]
 
 
 @pytest.mark.parametrize(
@@ -111,16 +140,18 @@ def test_knockouts_equal_those_by_widened_weights(folder_of, used, monkeypatch):
 
 def test_a_tiny_effect_is_as_accurate_as_a_large_one(tmp_path, used, monkeypatch):
     net = tiny.random_net("llama")
-    net.model.layers[0].self_attn.v_proj.weight.data[:6] *= 5e-4
+    net.model.layers[0].self_attn.v_proj.weight.data[:6] *= 2e-4
     model = load_model(tiny.save(net, tmp_path), precision="8bit")
-    rounded = patch_to_logits(model, PAIRS)["change"]
+    # Over only a few pairs, one head's error is mostly chance.
+    pairs = [Pair((n, 20, 30, 40), (n + 9, 21, 30, 40), (7,)) for n in range(1, 41)]
+    rounded = patch_to_logits(model, pairs)["change"]
     assert set(used) == {1, 3}
     monkeypatch.setattr(hardware, "rounding_type", lambda precision, device: None)
-    exact = patch_to_logits(model, PAIRS)["change"]
+    exact = patch_to_logits(model, pairs)["change"]
     assert np.abs(exact[:, 0]).max() < 1e-3
     errors = np.linalg.norm(rounded - exact, axis=0) / np.linalg.norm(exact, axis=0)
     assert 1e-4 < np.median(errors) < 0.02
-    assert errors[0] < 0.03
+    assert errors[0] < 0.02
 
 
 def test_a_pairs_effects_do_not_depend_on_the_other_pairs(tmp_path, used):
