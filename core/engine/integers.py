@@ -17,14 +17,19 @@ from lesion.core.engine import kernels
 
 #: What 1 in a term stands for in the next.
 _BASE = 256
+# With one row, as in a reply, turning a Python number into a tensor takes longer than the arithmetic.
+_MOST, _UNIT = torch.tensor([127, _BASE**2], dtype=torch.float32, device="cpu")
+_BYTE, _HALVES = torch.tensor([8, 0x8080], dtype=torch.int32, device="cpu")
+_TOP_BIT = torch.tensor(-128, dtype=torch.int8, device="cpu")
 #: The most int32 sums to hold at one time, so that they are still in the processor's cache when they are scaled.
 _SUMS = 2**20
 
 
 class Terms(NamedTuple):
-    """An input as integers, the largest term first."""
+    """An input as one or three integer terms."""
 
-    digits: Int8[Tensor, "terms rows inputs"]
+    #: All rows of the largest term, and then those of each smaller one.
+    digits: Int8[Tensor, "terms*rows inputs"]
     #: What 1 stands for in the first term of each row.
     step: Float[Tensor, "rows 1"]
 
@@ -32,27 +37,28 @@ class Terms(NamedTuple):
 def _step(values: Float[Tensor, "rows inputs"]) -> Tensor:
     # Reading the values twice is faster than writing their magnitudes.
     largest = torch.maximum(values.amax(1, keepdim=True), values.amin(1, keepdim=True).neg_())
-    return largest.div_(127).clamp_min_(2.0**-100)
+    return largest.div_(_MOST).clamp_min_(2.0**-100)
 
 
 def rounded_difference(values: Tensor, reference: Float[Tensor, "n inputs"]) -> Terms:
     """Return as one term the difference from the reference of `values`, which are whole copies of its rows."""
     difference = (values.reshape(-1, *reference.shape) - reference).flatten(0, 1)
     step = _step(difference)
-    return Terms(difference.mul_(step.reciprocal()).round_().to(torch.int8)[None], step)
+    return Terms(difference.mul_(step.reciprocal()).round_().to(torch.int8), step)
 
 
 def exact_terms(values: Float[Tensor, "rows inputs"]) -> Terms:
     """Return three terms, which are as exact as float32."""
     step = _step(values)
-    scaled = (values * (_BASE**2 / step)).round_()
+    scaled = (values / (step / _UNIT)).round_()
     # The lower bytes must be signed. So 128 is added to each, and flipping its top bit takes that off again.
-    whole = scaled.view(torch.int32).copy_(scaled).add_(0x8080)
-    digits = torch.empty(3, *values.shape, dtype=torch.int8)
-    digits[2] = whole
-    digits[1] = whole.bitwise_right_shift_(8)
-    digits[0] = whole.bitwise_right_shift_(8)
-    digits[1:].bitwise_xor_(-128)
+    whole = scaled.view(torch.int32).copy_(scaled).add_(_HALVES)
+    digits = torch.empty(3 * values.shape[0], values.shape[1], dtype=torch.int8)
+    high, middle, low = digits.chunk(3)
+    low.copy_(whole)
+    middle.copy_(whole.bitwise_right_shift_(_BYTE))
+    high.copy_(whole.bitwise_right_shift_(_BYTE))
+    digits[values.shape[0] :].bitwise_xor_(_TOP_BIT)
     return Terms(digits, step)
 
 
@@ -79,25 +85,27 @@ def product(
     terms: Terms, weight: Int8[Tensor, "outputs inputs"], scales: Float[Tensor, " outputs"]
 ) -> Float[Tensor, "rows outputs"]:
     """Return `values @ weight.T * scales`, for the values that these terms stand for."""
-    count, rows = len(terms.digits), terms.digits.flatten(0, 1)
-    width = max(256, _SUMS // max(1, len(rows)) // 64 * 64)
-    if count == 1 or width >= len(weight):
-        return _summed(rows, weight, count).mul_(scales).mul_(terms.step)
-    result = scales.new_empty(len(terms.step), len(weight))
-    for first in range(0, len(weight), width):
+    digits, step = terms
+    rows, outputs = step.shape[0], weight.shape[0]
+    count = digits.shape[0] // rows
+    width = max(256, _SUMS // (count * rows) // 64 * 64)
+    if count == 1 or width >= outputs:
+        return _summed(digits, weight, count).mul_(scales).mul_(step)
+    result = scales.new_empty(rows, outputs)
+    for first in range(0, outputs, width):
         block = slice(first, first + width)
-        torch.mul(_summed(rows, weight[block], count), scales[block], out=result[:, block])
-    return result.mul_(terms.step)
+        torch.mul(_summed(digits, weight[block], count), scales[block], out=result[:, block])
+    return result.mul_(step)
 
 
-def _summed(terms: Tensor, weight: Tensor, count: int) -> Tensor:
+def _summed(digits: Tensor, weight: Tensor, count: int) -> Tensor:
     """Return the sum of the terms' products with a weight, in units of the first term."""
-    sums = torch._int_mm(terms, weight.T)
-    parts = sums.view(torch.float32).copy_(sums).view(count, -1, len(weight))  # converted where they lie
-    total = parts[0]
-    for number in range(1, count):
-        total = torch.add(total, parts[number], alpha=_BASE**-number, out=None if number == 1 else total)
-    return total
+    whole = torch._int_mm(digits, weight.T)
+    sums = whole.view(torch.float32).copy_(whole)  # converted where they lie
+    if count == 1:
+        return sums
+    high, middle, low = sums.chunk(3)
+    return torch.add(high, middle, alpha=1 / _BASE).add_(low, alpha=1 / _BASE**2)
 
 
 def _exact() -> bool:

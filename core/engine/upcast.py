@@ -9,6 +9,7 @@ weights are stored, and each product is as exact as float32. It is made in the f
 """
 
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,8 @@ _NARROW = (torch.bfloat16, torch.float16)
 #: A product with so few rows waits on the weights, and not on the arithmetic.
 _FEW_ROWS = 16
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
+_NORMS = (functional.layer_norm, functional.rms_norm)
+_TAKING_WEIGHTS = {quantised_linear, functional.linear, torch.addmm, functional.embedding, *_MATMULS, *_NORMS}
 
 
 def _two_terms(values: Tensor, dtype: torch.dtype) -> list[Tensor]:
@@ -131,6 +134,10 @@ class Widened(TorchFunctionMode):
         self._scratch = torch.empty(0)
         self._terms = integers.SharedTerms(integers.exact_terms)
 
+    @cached_property
+    def _in_integers(self) -> bool:
+        return not self._split and integers.worthwhile(torch.device("cpu"))
+
     def _widened(self, block: Tensor) -> Tensor:
         """Return a block in float32. On a CPU all blocks share one buffer, since fresh memory is slow to touch."""
         if not block.is_cpu or block.dtype == torch.float32:
@@ -152,9 +159,9 @@ class Widened(TorchFunctionMode):
         return self._linear(rows, wide)
 
     def product(self, rows: Float[Tensor, "rows inputs"], weight: Stored) -> Float[Tensor, "rows outputs"]:
-        if not len(rows):  # an expert that no token chose
+        if not rows.shape[0]:  # an expert that no token chose
             return rows.new_zeros(0, weight.shape[0])
-        if weight.scales is not None and not self._split and integers.worthwhile(rows.device):
+        if weight.scales is not None and rows.is_cpu and self._in_integers:
             return integers.product(self._terms(rows), weight.data, weight.scales)
         return by_blocks(lambda block: self.block_product(rows, block), weight.blocks(), weight)
 
@@ -162,6 +169,8 @@ class Widened(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func not in _TAKING_WEIGHTS:  # nearly every call, and a reply makes thousands for each token
+            return func(*args, **kwargs)
         if func is functional.linear and kwargs:  # as PEFT calls it for tokens that an adapter trains
             args, kwargs = (
                 (*args, *(kwargs.get(name) for name in ("input", "weight", "bias")[len(args) :])),
@@ -175,7 +184,7 @@ class Widened(TorchFunctionMode):
             return result if call.bias is None else result + call.bias
         if func is functional.embedding:
             return _wide(func(*args, **kwargs))
-        if func is functional.layer_norm or func is functional.rms_norm:
+        if func in _NORMS:
             return func(*map(_wide, args), **{name: _wide(value) for name, value in kwargs.items()})
         return func(*args, **kwargs)
 

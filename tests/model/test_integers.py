@@ -41,7 +41,7 @@ def used(monkeypatch):
     monkeypatch.setattr(
         integers,
         "product",
-        lambda terms, *weight: counts.append(len(terms.digits)) or product(terms, *weight),
+        lambda terms, *weight: counts.append(len(terms.digits) // len(terms.step)) or product(terms, *weight),
     )
     return counts
 
@@ -67,7 +67,7 @@ def test_three_terms_add_up_to_the_value_at_every_carry():
     wholes = torch.tensor([[*edges, *(-n for n in edges), top - 1, top, -top]])
     digits, step = integers.exact_terms(wholes.float())
     assert step == 256**2
-    assert torch.equal(digits[0].long() * 256**2 + digits[1].long() * 256 + digits[2].long(), wholes)
+    assert torch.equal(digits[0].long() * 256**2 + digits[1].long() * 256 + digits[2].long(), wholes[0])
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
