@@ -36,6 +36,8 @@ _WORK = ("preview", "accuracy", "controls", "test")
 _UNASKED_SECONDS, _FEW_DRAWS = 15, 3
 #: Seconds between two drawings of unfinished numbers.
 _PACE = 2
+#: Seconds for which the panel waits for a number before it is drawn without it.
+_PATIENCE = 0.3
 _OTHER_SETS = {
     "matched": "The other sets have as many units, drawn from the same layers.",
     "random": "The other sets have as many units, drawn from any layer.",
@@ -109,6 +111,14 @@ def _seconds(
         return None
     tokens = toggles.control_tokens(settings, samples, shape_of(run), full)
     return 2 * size.parameters * tokens / cost.machine_rate(spec.device)
+
+
+def _begins_at_once(run: Run, spec: ModelSpec, settings: Settings, samples: Sequence[Sample]) -> bool:
+    """Return whether the change's first accuracy, which is of eight samples, should be worth waiting for."""
+    if settings.set_change.where == "last":
+        return True
+    seconds = _seconds(run, spec, settings, samples[:8], full=False)
+    return seconds is not None and seconds / settings.test_draws(named=True) < _PATIENCE
 
 
 def _full_test(
@@ -215,7 +225,11 @@ def panel(results: Results) -> None:
         seconds = _seconds(run, spec, settings, samples, full=False)
         draws = None if seconds is not None and seconds < _UNASKED_SECONDS else _FEW_DRAWS
         first = work.run_in_background(
-            "preview", spec, (key, shown), lambda: toggles.preview(runner(), settings, *shown), patience=0.3
+            "preview",
+            spec,
+            (key, shown),
+            lambda: toggles.preview(runner(), settings, *shown),
+            patience=_PATIENCE,
         )
         second = work.run_in_background(
             "accuracy",
@@ -223,8 +237,8 @@ def panel(results: Results) -> None:
             key,
             lambda: toggles.look(runner(), settings),
             "preview",
-            # Only a change of one token a sample is quick enough to be drawn together with the probability.
-            patience=0.25 if change.where == "last" and not first.active else 0,
+            # A first accuracy that is drawn together with the probability spares the page one drawing.
+            patience=_PATIENCE if not first.active and _begins_at_once(run, spec, settings, samples) else 0,
             pace=_PACE,
         )
         jobs = [first, second]
