@@ -2,16 +2,17 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable
 
 import psutil
 
+from lesion.core.engine.lock import interruptible
+from lesion.core.errors import Cancelled
 from lesion.core.model.sizes import Size, on_disk
 from lesion.core.model.spec import ModelSpec
 from lesion.ui.jobs.job import Job
 from lesion.ui.jobs.models import Models
 from lesion.ui.state import resources, session
-from lesion.ui.state.session import Expected
+from lesion.ui.state.session import Expected, Passes
 
 
 class _Readying(Job):
@@ -34,11 +35,20 @@ class _Readying(Job):
         for _ in self._expected.passes():
             if self.overtaken.is_set():
                 return
+        # The user's work seldom needs these, so they give way at their next batch.
+        with interruptible(self._stop_if_overtaken):
+            for _ in self._expected.spare():
+                pass
+
+    def _stop_if_overtaken(self) -> None:
+        self.checkpoint()
+        if self.overtaken.is_set():
+            raise Cancelled
 
 
-def expect(spec: ModelSpec, key: object = None, passes: Callable[[], Iterable[object]] = tuple) -> None:
-    """Say which model a click on this page would use. `passes` computes, step by step, what it would then wait for."""
-    session.session().expected = Expected(spec, key, passes)
+def expect(spec: ModelSpec, key: object = None, passes: Passes = tuple, spare: Passes = tuple) -> None:
+    """Say which model a click on this page would use, and what it would then wait for."""
+    session.session().expected = Expected(spec, key, passes, spare)
 
 
 def is_due() -> bool:

@@ -1,5 +1,7 @@
 """What a click would wait for is done while the user reads, and done once."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from driving import enter, numbers, opened, settle
@@ -15,6 +17,7 @@ from lesion.core.tasks.registry import from_record
 from lesion.ui import readying
 from lesion.ui.panels import live
 from lesion.ui.state import resources
+from lesion.ui.state.session import Expected
 
 pytestmark = pytest.mark.slow
 
@@ -50,6 +53,24 @@ def test_after_reading_a_click_and_the_slider_compute_only_their_own_change(stoc
     assert not computed
     enter(enter(app, "text_input", "Toggle by name", "1.2"), "slider", "Top heads", 1)
     assert app.session_state["lesion"].view.change.positions == "last" and not computed
+
+
+@pytest.mark.parametrize(("clicked_in", "batches"), [("passes", 3), ("spare", 4), (None, 6)])
+def test_a_click_waits_only_for_a_step_that_it_needs_too(trained, clicked_in, batches):
+    tab, done = opened("Find", model=trained).session_state["lesion"], []
+
+    def step(name):
+        for _ in range(3):
+            with resources.models().get(ModelSpec(trained)).locked():
+                done.append(name)
+                if name == clicked_in:
+                    readying.give_way(tab)
+        yield
+
+    tab.expected = Expected(ModelSpec(trained), "key", partial(step, "passes"), partial(step, "spare"))
+    readying.begin(tab)
+    assert tab.readying.finished.wait(120) and not tab.readying.error
+    assert len(done) == batches
 
 
 def test_a_page_that_offered_to_load_the_model_goes_on_by_itself(stocked):

@@ -80,7 +80,7 @@ def get_ready(results: ShownResults, run: Run, view: View, top_first: bool = Fal
             yield from toggles.look(runner, settings)
 
     tests = [request_of(results, run, view.with_change(change)).settings for change in changes]
-    readying.expect(spec, run.id, partial(passes, tests))
+    readying.expect(spec, run.id, partial(passes, tests[:1]), partial(passes, tests[1:]))
 
 
 def _sample(results: Results, samples: Sequence[Sample], change: Change) -> tuple[int, str]:

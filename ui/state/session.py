@@ -29,13 +29,19 @@ class Probe:
         return self._read() != self._drawn
 
 
+#: Computes, step by step, what an act of the user's would wait for.
+Passes = Callable[[], Iterable[object]]
+
+
 @dataclass(frozen=True)
 class Expected:
     """The model that a click on the page would use, and the passes that it would wait for, which `key` names."""
 
     spec: ModelSpec
     key: object
-    passes: Callable[[], Iterable[object]] = field(compare=False)
+    passes: Passes = field(compare=False)
+    #: Those of a less likely act, such as moving a slider.
+    spare: Passes = field(compare=False)
 
 
 @dataclass
