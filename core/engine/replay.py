@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 
 from lesion.core.engine import uneven
 from lesion.core.engine.attention import Place
@@ -15,6 +15,7 @@ from lesion.core.engine.differences import Differences
 from lesion.core.engine.edits import Edit, edited, taps
 from lesion.core.engine.gradients import Tape
 from lesion.core.engine.model import Model, StubModule, swapped
+from lesion.core.model.families import listed_rows
 from lesion.core.model.units import Kind, Unit
 
 #: Recorded values of n tokens at each place.
@@ -28,15 +29,21 @@ def mixer_output(model: Model, layer: int, values: Values) -> Tensor:
     return model.projection(layer)(values["head", layer][None])[0]
 
 
+def _without_attention_norm(model: Model, block: nn.Module) -> AbstractContextManager[None]:
+    """Skip the norm that only attention reads. A family that is not listed may let its MLP read it too."""
+    family = model.info.family
+    if family not in listed_rows(model.net.config.model_type) or not (wiring := family.wiring):
+        return nullcontext()
+    shared = wiring.attention_norm == wiring.mlp_norm
+    return nullcontext() if shared else swapped(block, wiring.attention_norm, nn.Identity())
+
+
 def frozen_layer(model: Model, layer: int, resid: Tensor, mixed: Tensor, values: Values) -> Tensor:
     """Run a layer's own `forward`, whatever its family, with `mixed` in the place of its attention's output."""
     family, block, recurrent = model.info.family, model.layers[layer], layer in model.shape.recurrent
     owner, _, name = (family.recurrent if recurrent else family.attention).rpartition(".")
-    with swapped(
-        block.get_submodule(owner),
-        name,
-        StubModule(lambda: mixed[None] if recurrent else (mixed[None], None)),
-    ):
+    stub = StubModule(lambda: mixed[None] if recurrent else (mixed[None], None))
+    with swapped(block.get_submodule(owner), name, stub), _without_attention_norm(model, block):
         output = block(
             resid[None], **model.layer_arguments, **uneven.replayed_input(values, layer, len(resid))
         )
