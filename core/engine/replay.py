@@ -53,8 +53,12 @@ def frozen_layer(model: Model, layer: int, resid: Tensor, mixed: Tensor, values:
 class Replay:
     """Replays n tokens from their recorded `resid`, `head` and `recurrent` values, up to the input of layer `end`."""
 
-    def __init__(self, model: Model, reference: Values, end: int | None = None) -> None:
+    def __init__(
+        self, model: Model, reference: Values, end: int | None = None, may_round: bool = True
+    ) -> None:
         self.model, self.reference = model, reference
+        #: The type in which differences from the reference are multiplied, or `None` if they are exact.
+        self.rounding = model.rounding if may_round else None
         self.end = model.shape.layers if end is None else end
         with model.hooked({}):
             self._outputs = [mixer_output(model, n, reference) for n in range(self.end)]
@@ -62,9 +66,9 @@ class Replay:
     @cached_property
     def _products(self) -> AbstractContextManager[Any]:
         """Where it is faster, layers multiply only their differences from the reference, which this first runs."""
-        if (rounding := self.model.rounding) is None:
+        if self.rounding is None:
             return nullcontext()
-        with self.model.hooked({}), Differences(rounding) as differences:
+        with self.model.hooked({}), Differences(self.rounding) as differences:
             for layer, output in enumerate(self._outputs):
                 mixer_output(self.model, layer, self.reference)
                 frozen_layer(self.model, layer, self.reference["resid", layer], output, self.reference)

@@ -124,7 +124,9 @@ class Playground:
         }
 
     def patching(self, prompt: str, counterfactual: str, answer: str) -> pd.DataFrame:
-        patched = patch_to_logits(self.model, [self._pair(prompt, counterfactual, answer)], metric="logprob")
+        patched = patch_to_logits(
+            self.model, [self._pair(prompt, counterfactual, answer)], metric="logprob", may_round=False
+        )
         return effect_table(
             unit_columns(self.model.shape, "head"),
             patched["senders"],

@@ -97,7 +97,7 @@ def patch_heads(
         replace(row.pair, cells=(*zip(PAIRS.columns, cells, strict=True), *extras.items()))
         for row, cells, extras in zip(rows, found.rows, found.extras or [{}] * len(rows), strict=True)
     ]
-    parts = [patch_to_logits(loaded, shard, metric=measure) for shard in chunks(made, 8)]
+    parts = [patch_to_logits(loaded, shard, metric=measure, may_round=False) for shard in chunks(made, 8)]
     patched = stacked(parts, "reference", "other", "change")
     bootstrap = Bootstrap([pair.prompt for pair in made], seed)
     return effect_table(

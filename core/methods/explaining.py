@@ -46,7 +46,7 @@ class _Graph:
         self.unread = torch.tensor(estimated["head_unread"])
         self.effects, self.directs = self.listed.estimates.copy(), self.listed.directs.copy()
         self.cut: dict[int, Outcome] = {}
-        self.replay = Replay(model, self.passes.trace.take(slice(self.last, None)))
+        self.replay = Replay(model, self.passes.trace.take(slice(self.last, None)), may_round=False)
 
     def _changes(self, finals: Sequence[Tensor]) -> np.ndarray:
         with self.model.locked():

@@ -28,7 +28,13 @@ class _Patcher:
     """One reference and one counterfactual pass, kept at the positions that the metric reads."""
 
     def __init__(
-        self, model: Model, pairs: Sequence[Pair], kind: Kind, metric: str | Metric, reverse: bool
+        self,
+        model: Model,
+        pairs: Sequence[Pair],
+        kind: Kind,
+        metric: str | Metric,
+        reverse: bool,
+        may_round: bool,
     ) -> None:
         self.model, self.kind, self.measure = model, kind, PairMetric(model, pairs, metric)
         rows, slots = self.measure.prompts + self.measure.counterfactuals, len(self.measure.slots)
@@ -37,7 +43,7 @@ class _Patcher:
         halves: list[Values] = [trace.take(slice(slots)), trace.take(slice(slots, None))]
         self.measure.anchor(halves[0][FINAL], halves[1][FINAL])
         self.reference, self.donor = halves[::-1] if reverse else halves
-        self.replay = Replay(model, self.reference)
+        self.replay = Replay(model, self.reference, may_round=may_round)
 
     def exact(self, senders: Sequence[Unit]) -> Arrays:
         model, layers = self.model, self.model.shape.layers
@@ -49,7 +55,7 @@ class _Patcher:
         def work(batch: Sequence[Unit | None]) -> np.ndarray:
             return self.measure(model.normalise(self.replay.patched(batch, self.donor))).cpu().numpy()
 
-        most = _REPLAYED_ROUNDED if model.rounding else _REPLAYED
+        most = _REPLAYED_ROUNDED if self.replay.rounding else _REPLAYED
         values = np.concatenate(list(in_batches(model, rows, costs, work, on_cpu=most)))
         place = {unit: n for n, unit in enumerate(rows)}
         with model.locked():
@@ -58,6 +64,7 @@ class _Patcher:
             "reference": values[0],
             "other": other,
             "change": (values[[place[unit] for unit in senders]] - values[0]).T,
+            "rounded": np.full(len(other), self.replay.rounding is not None),
             "senders": np.array([model.shape.flat(unit) for unit in senders]),
         }
 
@@ -89,7 +96,10 @@ def _joined(first: Arrays, second: Arrays) -> Arrays:
     return (
         first
         | sums
-        | {name: np.concatenate([first[name], second[name]]) for name in ("reference", "other", "change")}
+        | {
+            name: np.concatenate([first[name], second[name]])
+            for name in ("reference", "other", "change", "rounded")
+        }
     )
 
 
@@ -103,8 +113,9 @@ def patch_to_logits(
     metric: str | Metric = "logit",
     reverse: bool = False,
     exact: int | Sequence[Unit] | None = None,
+    may_round: bool = True,
 ) -> Arrays:
-    """Each sender's change of the metric, for each pair.
+    """Each sender's change of the metric, for each pair, and whether its differences were `rounded`.
 
     `exact` is `None` for all units of the kind. Otherwise all are estimated, and it names those to compute
     exactly, or how many of the largest by mean absolute estimate.
@@ -112,10 +123,11 @@ def patch_to_logits(
     if len(pairs) > _AT_ONCE and isinstance(exact, Sequence):
         starts = range(0, len(pairs), _AT_ONCE)
         parts = (
-            patch_to_logits(model, pairs[n : n + _AT_ONCE], kind, metric, reverse, exact) for n in starts
+            patch_to_logits(model, pairs[n : n + _AT_ONCE], kind, metric, reverse, exact, may_round)
+            for n in starts
         )
         return reduce(_joined, parts)
-    patcher = _Patcher(model, pairs, kind, metric, reverse)
+    patcher = _Patcher(model, pairs, kind, metric, reverse, may_round)
     if exact is None:
         return patcher.exact(model.shape.units(kind))
     estimates = patcher.estimate()

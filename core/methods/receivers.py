@@ -158,4 +158,5 @@ def patch_to_receiver(
         "reference": metrics[:, 0, 0],
         "other": np.array(others),
         "change": metrics[..., 1:] - metrics[..., :1],
+        "rounded": np.full(len(pairs), model.rounding is not None),
     }

@@ -5,7 +5,7 @@ import pytest
 import tiny
 import torch
 
-from lesion.core import load_model
+from lesion.core import explain, load_model, patch_heads, run_pairs
 from lesion.core.engine import hardware, integers, kernels
 from lesion.core.methods.ablation import ablate
 from lesion.core.methods.patching import patch_to_logits
@@ -161,3 +161,31 @@ def test_a_pairs_effects_do_not_depend_on_the_other_pairs(tmp_path, used):
     pairs = [Pair(tuple(range(n, 9 * n)), tuple(range(n + 50, 9 * n + 50)), (7,)) for n in range(1, 5)]
     alone = np.concatenate([patch_to_logits(model, [pair])["change"] for pair in pairs])
     np.testing.assert_allclose(patch_to_logits(model, pairs)["change"], alone, atol=1e-5)
+
+
+TEXTS = [
+    {"prompt": "Snow is", "counterfactual": "Coal is", "answer": " white"},
+    {"prompt": "The sky is", "counterfactual": "The sun is", "answer": " blue"},
+]
+
+
+@pytest.mark.parametrize("settings", [{}, {"receiver": "2.1:v"}])
+def test_a_run_says_whether_its_differences_were_rounded(folder_of, used, settings):
+    for precision in ("8bit", "float32"):
+        used.clear()
+        model = load_model(folder_of("llama"), precision=precision)
+        run = run_pairs(TEXTS, model, stages=["patch"], **settings)
+        assert (
+            ("rounded the differences" in " ".join(run.record["notes"].get("patch", [])))
+            == (1 in used)
+            == (precision == "8bit")
+        )
+
+
+def test_nothing_is_rounded_where_no_note_would_say_so(folder_of, used):
+    model = load_model(folder_of("llama"), precision="8bit")
+    explain("Snow is", model)  # after which the self-check, which rounds, is stored
+    used.clear()
+    explain("The sky is", model)
+    patch_heads(TEXTS, model, lambda logits, answers: logits[:, 0])
+    assert set(used) == {3}

@@ -69,6 +69,17 @@ def pairs_table(study: PairStudy) -> pd.DataFrame:
     return pd.DataFrame([row(sample) for sample in study.samples])
 
 
+def noting_rounding(study: PairStudy, part: Arrays) -> Arrays:
+    """Return a shard of path patching, and say so if the device that computed it rounded its differences."""
+    if np.any(part.pop("rounded", False)):
+        study.note(
+            "To be faster in this precision, path patching rounded the differences between its runs. That can move a "
+            "weak unit's effect by several percent of its size, and swap units that nearly tie. In float32 nothing "
+            "is rounded."
+        )
+    return part
+
+
 def patch_units(
     study: PairStudy, label: str, samples: Sequence[Sample], kind: Kind, estimate: bool, show: bool = False
 ) -> Arrays:
@@ -89,7 +100,7 @@ def patch_units(
             for name in {"estimate", "magnitude"} & set(part):
                 merged[name] = merged.get(name, 0) + part.pop(name).astype(float)
             merged["senders"] = part["senders"]
-            rows.append(part)
+            rows.append(noting_rounding(study, part))
             if show:
                 study.progress.partial(lambda: {"heads": unit_effects(study, samples, kind, so_far())})
 

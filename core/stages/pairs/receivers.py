@@ -13,7 +13,14 @@ from lesion.core.model.units import Receiver
 from lesion.core.runs.run import Tables
 from lesion.core.runs.shards import stacked, summed
 from lesion.core.stages import columns as c
-from lesion.core.stages.pairs.ranking import TRACED, PairStudy, first_samples, key_heads, scaled_effects
+from lesion.core.stages.pairs.ranking import (
+    TRACED,
+    PairStudy,
+    first_samples,
+    key_heads,
+    noting_rounding,
+    scaled_effects,
+)
 from lesion.core.stages.pairs.settings import PatchSettings
 from lesion.core.stages.pairs.wording import Wording
 from lesion.core.stages.sentences import counted, largest_rows, paragraphs, ties
@@ -54,7 +61,8 @@ def into(
         estimates = summed(study.map_shards(label, 4, estimate, pairs, receiver, **common))
         senders = [senders[n] for n in largest(estimates["magnitude"].max(axis=0), exact)]
     label, patch = f"Patching paths into {receiver}", routines.receivers.patch_to_receiver
-    patched = stacked(study.map_shards(label, 1, patch, pairs, receiver, senders=senders, **common))
+    parts = study.map_shards(label, 1, patch, pairs, receiver, senders=senders, **common)
+    patched = stacked(noting_rounding(study, part) for part in parts)
     flats = [study.shape.flat(sender) for sender in senders]
     tables = {}
     for n, name in enumerate(sites):
