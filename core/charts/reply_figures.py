@@ -14,18 +14,23 @@ _RATE = "replies with the habit"
 _LOSS = "log-probability lost on other text (nats a token)"
 
 
+def _named(growth: pd.DataFrame) -> list[object]:
+    """Return the rows whose labels have room. Of sets that lie close together, the tested or the largest has it."""
+    width, kept = 0.09 * (growth["loss"].max() - growth["loss"].min()), growth.iloc[:0]
+    for index, row in growth.sort_values(["chosen", "k"], ascending=False).iterrows():
+        near = ((kept["rate"] - row["rate"]).abs() < 0.07) & ((kept["loss"] - row["loss"]).abs() <= width)
+        kept = kept if near.any() else growth.loc[[*kept.index, index]]
+    return list(kept.index)
+
+
 @figure("growth")
 def habit_and_damage(view: FigureData) -> Chart:
-    """The habit's rate against the damage to other text, as the set grows. Each point has the number of units that
-    are switched off, and the red one is the set that is tested. The lower left corner is best."""
+    """The habit's rate against the damage to other text, as the set grows. Where there is room, a point has the number
+    of units that are switched off. The red one is the set that is tested. The lower left corner is best."""
     columns = ["k", "rate", "low", "high", "loss", "spoilt", "n"]
     growth = view["growth"]
     data = style.with_interval(growth[[*columns, "chosen"]], ".0%")
-    # Sets that change nothing lie on one spot, where only the largest of them is named.
-    near = (growth["rate"].diff(-1).abs() < 0.04) & (
-        growth["loss"].diff(-1).abs() < 0.06 * growth["loss"].abs().max()
-    )
-    data["label"] = growth["k"].map("{:,}".format).mask(near & ~growth["chosen"], "")
+    data["label"] = growth["k"].map("{:,}".format).where(growth.index.isin(_named(growth)), "")
     x = alt.X("loss:Q", title=_LOSS, axis=alt.Axis(tickCount=5), scale=alt.Scale(padding=24))
     y = alt.Y("rate:Q", title=_RATE, axis=alt.Axis(format=".0%"), scale=alt.Scale(domain=[0, 1]))
     base = alt.Chart(data).encode(

@@ -7,6 +7,7 @@ from functools import cache
 
 import numpy as np
 import planted_habit
+import pandas as pd
 import pytest
 import tiny
 import torch
@@ -15,6 +16,7 @@ from reference import Reference
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lesion.core import LesionError, figures, generate, load_model, run_replies, save_model
+from lesion.core.charts import reply_figures
 from lesion.core.cli.parser import main
 from lesion.core.errors import Cancelled
 from lesion.core.export.methods import methods_paragraph
@@ -326,3 +328,9 @@ def test_effect_cost_and_kl_are_those_of_plain_hooks(folder_of, family, name):
     assert abs(np.mean(costs) - kl(0.95) / 0.05**2) < 3 * np.std(costs) / 60**0.5
     measured = habits.divergences(model, [Query(ids[:1], ids[1:])], Change(frozenset([unit])))["kl"].item()
     assert measured == pytest.approx(kl(0), rel=0.01, abs=1e-5)
+
+
+def test_of_sets_on_one_spot_the_tested_or_else_the_largest_is_named():
+    rows = [(0, 1, 0), (1, 0.8, 0), (3, 1, 0), (10, 0, 0.1), (20, 0, 0.101), (40, 0, 0.2)]
+    growth = pd.DataFrame(rows, columns=["k", "rate", "loss"]).assign(chosen=lambda own: own["k"] == 10)
+    assert sorted(growth.loc[reply_figures._named(growth), "k"]) == [1, 3, 10, 40]
