@@ -6,8 +6,8 @@ import re
 from functools import cache
 
 import numpy as np
-import planted_habit
 import pandas as pd
+import planted_habit
 import pytest
 import tiny
 import torch
