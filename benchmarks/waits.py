@@ -5,6 +5,7 @@ import json
 import sys
 import time
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -98,7 +99,7 @@ def verdict() -> dict[str, float]:
     )
     found = {}
     for name, steps in {
-        "the plain passes": toggles.full_test(runner, one),
+        "the plain passes": chain(toggles.look(runner, one), toggles.full_test(runner, one)),
         "a toggle": toggles.look(runner, ten),
         "19 matched sets": toggles.look(runner, ten, None),
         "the rest of the verdict": toggles.full_test(runner, ten),

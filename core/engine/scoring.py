@@ -171,7 +171,9 @@ class Baseline:
             for n, query in enumerate(queries)
             for position in range(len(query.prompt) - 1, len(query.ids))
         ]
-        self._intact = judge(model, queries, self._trace[FINAL][scored])
+        #: Each row's final states in the plain pass, from its prompt's last token on.
+        self.intact_finals = self._trace[FINAL][scored]
+        self._intact = judge(model, queries, self.intact_finals)
 
     def _holds(self, rows: Sequence[Ids], starts: Sequence[int], cache: bool) -> bool:
         """Return whether its plain pass has these rows from these starts on, and their keys if those are wanted."""
@@ -242,6 +244,13 @@ class Baseline:
 
     def _run(self, branches: Sequence[tuple[Change, int]]) -> Scores:
         return judge(self.model, [self.queries[n] for _, n in branches], self.finals(branches))
+
+    def finals_under(self, change: Change, count: int) -> Float[Tensor, "positions hidden"]:
+        """Return `finals` for one change and the first so many rows, in batches that fit."""
+        costs = [len(self.queries[n].ids) - self._start(change, n) for n in range(count)]
+        return torch.cat(
+            list(in_batches(self.model, [(change, n) for n in range(count)], costs, self.finals))
+        )
 
     def finals(self, branches: Sequence[tuple[Change, int]]) -> Float[Tensor, "positions hidden"]:
         """Return, for each change and row of `queries`, the final states from the prompt's last token on."""

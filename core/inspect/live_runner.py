@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -16,8 +17,9 @@ from lesion.core.errors import LesionError
 from lesion.core.experiments.runner import ExperimentRunner
 from lesion.core.experiments.samples import Sample, read_targets, with_role
 from lesion.core.methods import ablation
+from lesion.core.methods.changed_metric import on_baseline
 from lesion.core.methods.means import MeanPlan
-from lesion.core.model.answers import LAST, Query
+from lesion.core.model.answers import LAST, Pair, Query
 from lesion.core.model.changes import INTACT, Change
 from lesion.core.model.directions import Steering
 from lesion.core.model.names import made_with
@@ -32,6 +34,7 @@ from lesion.core.runs.store import Store
 from lesion.core.stats.intervals import Arrays
 from lesion.core.tasks.registry import from_record
 
+Item = TypeVar("Item")
 #: Plain passes before the last position are kept between toggles only if they take fewer bytes than this.
 _KEPT_BYTES = 1e9
 #: The scores of so many changes are kept for each step of an experiment.
@@ -128,7 +131,7 @@ class LiveRunner(ExperimentRunner):
         # Each token keeps every layer's input, keys and values, in float32.
         tokens = sum(len(query.ids) for query in queries)
         keeps = sort.where == "last" or 3 * 4 * tokens * self.shape.layers * self.shape.hidden < _KEPT_BYTES
-        for step in map(tuple, [queries[: size // 2], *chunks(queries[size // 2 :], size)]):
+        for step in _steps(queries, size):
             known = scores[step] if 0 < len(scores.get(step, ())) < _KEPT_SCORES else {}
             if new := [change for change in dict.fromkeys(changes) if change not in known]:
                 # With the plain pass kept, a change starts at its own layer and, at the last position, is one token.
@@ -142,6 +145,20 @@ class LiveRunner(ExperimentRunner):
                 }
             joined = Scores.join([known[change] for change in changes])
             yield {name: values.swapaxes(0, 1) for name, values in vars(joined).items()}
+
+    def metric(self, rows: Sequence[tuple[Query, Pair]], change: Change, name: str) -> np.ndarray:
+        """Return a metric as rows × (intact, changed), from the plain passes that scoring those rows has kept."""
+        sort, parts = sort_of(change), []
+        for step in _steps(rows, self.samples_at_once(change, 1)):
+            queries = tuple(replace(query, also=()) for query, _ in step)
+            baseline = self._passes(sort).get(queries) or self._baseline(queries, sort)
+            parts.append(on_baseline(baseline, [pair for _, pair in step], change, name))
+        return np.concatenate(parts)
+
+
+def _steps(items: Sequence[Item], size: int) -> list[tuple[Item, ...]]:
+    """Cut samples into steps of this size, after a first one of half as many."""
+    return [tuple(step) for step in (items[: size // 2], *chunks(items[size // 2 :], size))]
 
 
 def sort_of(change: Change) -> Change:

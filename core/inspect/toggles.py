@@ -1,6 +1,7 @@
 """What the live panel shows: the `set` stage's experiment, a step at a time. Importing this does not import torch."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -11,10 +12,8 @@ from lesion.core.experiments.experiment import Results, measure_in_steps
 from lesion.core.experiments.samples import Sample, changeable, with_role
 from lesion.core.methods import routines
 from lesion.core.methods.metrics import METRICS
-from lesion.core.model.answers import Pair, Query
-from lesion.core.model.changes import INTACT, Change
+from lesion.core.model.changes import INTACT
 from lesion.core.model.units import Shape
-from lesion.core.runs.shards import chunks, stacked
 from lesion.core.stages import flips
 from lesion.core.stages.named_set import (
     second_experiment,
@@ -144,17 +143,11 @@ def full_test(runner: "LiveRunner", settings: Settings) -> Iterator[Tried]:
         done[name] = results
         tables |= tests_tables(name, results[first].tests())
 
-    def read_metric(rows: Sequence[tuple[Query, Pair]], change: Change) -> np.ndarray:
-        read, means = routines.changed_metric.metric_under, runner.means_for(change)
-        parts = (
-            read(runner.model, some, change, settings.metric_name, means)
-            for some in chunks(rows, flips.AT_ONCE)
-        )
-        return stacked(parts)["metric"]
-
     if tables:  # a function of the user's lives only in the process that made the run
         readable = flips.has_other_metric(settings) and not settings.has_own_metric
         tables["set_prompts"] = flips.prompts_table(
-            runner, done["set"][first], read_metric if readable else None
+            runner,
+            done["set"][first],
+            partial(runner.metric, name=settings.metric_name) if readable else None,
         )
     yield Tried(done["set"], 1.0, notes, set_verdict(tables, settings), len(samples))

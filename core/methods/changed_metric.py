@@ -12,7 +12,7 @@ from lesion.core.engine.model import Model
 from lesion.core.engine.scoring import Baseline
 from lesion.core.methods.pair_metric import PairMetric
 from lesion.core.model.answers import Pair, Query
-from lesion.core.model.changes import INTACT, Change
+from lesion.core.model.changes import Change
 from lesion.core.stats.intervals import Arrays
 
 
@@ -21,8 +21,8 @@ def on_baseline(baseline: Baseline, pairs: Sequence[Pair], change: Change, metri
     rows = baseline.queries[: len(pairs)]
     starts = [0, *accumulate(len(row.ids) - len(row.prompt) + 1 for row in rows)]
     read = [start + pair.shared for start, pair in zip(starts, pairs, strict=False)]
-    with baseline.model.locked(), torch.no_grad():
-        finals = [baseline.finals([(made, n) for n in range(len(rows))])[read] for made in (INTACT, change)]
+    finals = [baseline.intact_finals[read], baseline.finals_under(change, len(rows))[read]]
+    with baseline.model.locked():
         measured = PairMetric(baseline.model, pairs, metric)
         measured.anchor(finals[0], finals[0])
         return torch.stack([measured(final) for final in finals], 1).float().cpu().numpy()

@@ -4,13 +4,18 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 from driving import enter, numbers, opened, settle
 
 from lesion.core import load_model
+from lesion.core.engine import scoring
 from lesion.core.inspect import live_runner, toggles
 from lesion.core.inspect.live_runner import LiveRunner
+from lesion.core.methods.changed_metric import metric_under
+from lesion.core.model.changes import Change
 from lesion.core.model.memory import Room
 from lesion.core.model.spec import GB, ModelSpec
+from lesion.core.model.units import parse_units
 from lesion.core.runs import space
 from lesion.core.runs.store import Store
 from lesion.core.tasks.registry import from_record
@@ -97,6 +102,29 @@ def test_the_model_follows_this_tabs_own_choice(trained):
     app = read(opened("Find", model=trained))
     read(enter(app, "selectbox", "Precision", "8bit"))
     assert resources.models().held(ModelSpec(trained, "8bit")).info.identity.precision == "8bit"
+
+
+@pytest.mark.parametrize("positions", ["last", "all"])
+def test_a_second_verdict_makes_no_plain_pass_and_has_the_stages_metric(
+    stocked, trained, positions, monkeypatch
+):
+    run, model = stocked["arithmetic"], load_model(trained)
+    stored = from_record(run.record)
+    runner = LiveRunner(model, run, stored.averaged_inputs, Store())
+    first, second = (
+        stored.testing(Change(frozenset(parse_units(units)), "mean", positions)) for units in ("1.2", "0.1")
+    )
+    list(toggles.full_test(runner, first))
+    change = second.set_change
+    rows = [(runner.query(sample, "prompt", change), sample.pair) for sample in runner.samples]
+    expected = metric_under(model, rows, change, "logit", runner.means_for(change))["metric"]
+    np.testing.assert_allclose(runner.metric(rows, change, "logit"), expected, atol=1e-4)
+    for (_, pair), intact in zip(rows, expected[:, 0], strict=True):
+        logits = model.net(torch.tensor([pair.prompt + pair.answer[: pair.shared]])).logits
+        assert intact == pytest.approx(logits[0, -1, pair.answer[pair.shared]].item(), abs=1e-3)
+    assert np.abs(np.diff(expected)).max() > 1e-2
+    monkeypatch.setattr(scoring, "record", lambda *given: pytest.fail("a plain pass was made again"))
+    assert [*toggles.full_test(runner, second)][-1].verdict
 
 
 def test_means_are_stored_for_one_precision_and_accuracy_begins_with_eight_samples(
