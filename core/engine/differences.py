@@ -18,6 +18,11 @@ from lesion.core.engine.stored import Stored
 from lesion.core.engine.upcast import by_blocks, narrow_call
 
 
+def _difference(values: Tensor, reference: Float[Tensor, "n inputs"]) -> Float[Tensor, "rows inputs"]:
+    """Return `values`, which are whole copies of the reference's rows, less the reference."""
+    return (values.reshape(-1, *reference.shape) - reference).flatten(0, 1)
+
+
 class Differences(TorchFunctionMode):
     """Within this, a layer's first call is its reference, and is exact. Later calls bring whole copies of its rows.
 
@@ -28,7 +33,7 @@ class Differences(TorchFunctionMode):
         super().__init__()
         self._rounding = rounding
         self._references: dict[Tensor, tuple[Tensor, Tensor]] = {}
-        self._terms = integers.SharedTerms(integers.rounded_difference)
+        self._terms = integers.SharedTerms(lambda *inputs: integers.one_term(_difference(*inputs)))
 
     def _change(
         self, values: Tensor, reference: Float[Tensor, "n inputs"], weight: Stored
@@ -36,7 +41,7 @@ class Differences(TorchFunctionMode):
         """Return the product of the weight with the values' rounded difference from the reference."""
         if self._rounding == torch.int8 and weight.scales is not None:
             return integers.product(self._terms(values, reference), weight.data, weight.scales)
-        rounded = (values.reshape(-1, *reference.shape) - reference).flatten(0, 1).bfloat16()
+        rounded = _difference(values, reference).bfloat16()
         blocks = [weight.data] if weight.data.dtype == torch.bfloat16 else weight.blocks(torch.bfloat16)
         return by_blocks(lambda block: functional.linear(rounded, block.bfloat16()), blocks, weight)
 

@@ -40,9 +40,8 @@ def _step(values: Float[Tensor, "rows inputs"]) -> Tensor:
     return largest.div_(_MOST).clamp_min_(2.0**-100)
 
 
-def rounded_difference(values: Tensor, reference: Float[Tensor, "n inputs"]) -> Terms:
-    """Return as one term the difference from the reference of `values`, which are whole copies of its rows."""
-    difference = (values.reshape(-1, *reference.shape) - reference).flatten(0, 1)
+def one_term(difference: Float[Tensor, "rows inputs"]) -> Terms:
+    """Return a difference from a reference run as one term. The difference is overwritten."""
     step = _step(difference)
     return Terms(difference.mul_(step.reciprocal()).round_().to(torch.int8), step)
 

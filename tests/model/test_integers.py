@@ -56,8 +56,7 @@ def operands(rows, inputs=300, outputs=600):
 
 
 def product(values, weight, scales, count=3):
-    zeros = torch.zeros(1, values.shape[1])
-    terms = integers.exact_terms(values) if count == 3 else integers.rounded_difference(values, zeros)
+    terms = integers.exact_terms(values) if count == 3 else integers.one_term(values.clone())
     return integers.product(terms, weight, scales)
 
 
